@@ -1,0 +1,50 @@
+"""The standard preprocessing of Atari games (Mnih et al., 2015). Frames are stacked by a view, not here."""
+
+import importlib.util
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers
+
+from rollick.errors import missing_extra
+
+
+def make(env_id: str) -> gymnasium.Env[Any, Any]:
+    if importlib.util.find_spec("cv2") is None:
+        raise missing_extra(f"The environment {env_id!r}", "atari")
+    game = gymnasium.make(env_id, frameskip=1, obs_type="grayscale")
+    frames = wrappers.AtariPreprocessing(game, grayscale_newaxis=True)
+    # Scores are recorded inside the clipping and the lives, so that logs show whole games.
+    return Lives(wrappers.RecordEpisodeStatistics(frames))
+
+
+class Lives(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Each life is an episode that starts by pressing FIRE, and a reward is reduced to its sign."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        game: Any = env.unwrapped
+        self._ale = game.ale
+        meanings = game.get_action_meanings()
+        self._opening = meanings.index("FIRE") if "FIRE" in meanings else 0
+        self._lives = 0
+        self._game_goes_on = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None or not self._game_goes_on:
+            self.env.reset(seed=seed, options=options)
+        self._game_goes_on = False
+        obs, _, terminated, truncated, info = self.env.step(self._opening)
+        if terminated or truncated:
+            return self.reset(options=options)
+        self._lives = self._ale.lives()
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lives = self._ale.lives()
+        # Some games show no lives for a few frames before they end, and that is not a life of its own.
+        self._game_goes_on = 0 < lives < self._lives and not (terminated or truncated)
+        self._lives = lives
+        return obs, float(np.sign(float(reward))), terminated or self._game_goes_on, truncated, info

@@ -1,0 +1,137 @@
+"""Writing what an environment returns into a table, and refusing what doesn't fit."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick.errors import BadValueError, ConfigError
+from rollick.experience.layout import Column
+from rollick.experience.rollout import Episode
+from rollick.experience.table import Table
+from rollick.kernels import records
+from rollick.spaces.spec import MASK_KEY, has_mask
+from rollick.spaces.tree import Array, Tree, numeric
+
+MaskMethod = Callable[[], Any] | None
+InfoKeys = Mapping[str, Column | None]
+"""The `info` keys to store. With a column, its initial value stands in where a step lacks the key."""
+
+
+class Recorder:
+    """Writes one table. Faults are raised as `BadValueError`, for the driver to say where they arose."""
+
+    def __init__(self, table: Table, info_keys: InfoKeys, fallback_action: Any) -> None:
+        self.table = table
+        self.spec = spec = table.layout.spec
+        self.info_keys = info_keys
+        self.finals: list[tuple[int, int, Array]] = []
+        """(stream, index of the last row, record that follows it) of the episodes since the last report."""
+        self._mask_in_obs = has_mask(spec.observation_space)
+        self._fallback = None
+        if fallback_action is not None and spec.masked:
+            try:
+                self._fallback = spec.action.mask_of(fallback_action)
+            except BadValueError as error:
+                raise ConfigError(f"fallback_action={fallback_action!r} is no action: {error}.") from None
+
+    def observe(self, row: int, obs: Any, info: Any, method: MaskMethod, live: bool = True) -> None:
+        """Write an observation and its mask. A state that isn't `live` is the last of its episode."""
+        for column, array in zip(self.table.leaves("obs"), self.spec.obs.split(obs, "obs"), strict=True):
+            column[row] = array
+        self.write_mask(row, obs[MASK_KEY] if self._mask_in_obs else None, info, method, live)
+
+    def write_mask(self, row: int, in_obs: Any, info: Any, method: MaskMethod, live: bool) -> None:
+        if not self.spec.masked:
+            if MASK_KEY in info:
+                raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")
+            return
+        if in_obs is not None:
+            mask = self.spec.action.flat_mask(in_obs, f"obs[{MASK_KEY!r}]")
+        elif MASK_KEY in info:
+            mask = self.spec.action.flat_mask(info[MASK_KEY], f"info[{MASK_KEY!r}]")
+        elif method is not None:
+            mask = self.spec.action.flat_mask(method(), "action_masks()")
+        elif live:
+            raise BadValueError(f"info[{MASK_KEY!r}] is missing, though the first reset gave one")
+        else:
+            mask = np.ones(self.spec.action.n_options, bool)
+        if self._fallback is not None and live:
+            mask = self.spec.action.opened(mask, self._fallback)
+        self.table["mask"][row] = mask
+
+    def write_info(self, row: int, info: Mapping[str, Any]) -> None:
+        """Store the chosen keys. This may move the table to wider records."""
+        for key, declared in self.info_keys.items():
+            if key in info:
+                value = info[key]
+            elif declared is not None and declared.initial is not None:
+                value = declared.tree.nest(declared.initial)
+            else:
+                raise BadValueError(
+                    f"info has no {key!r}. For a key that comes and goes, give a default: info_keys={{{key!r}: 0.0}}"
+                )
+            write_column(self.table, key, row, value, ())
+
+    def begin(self, row: int) -> None:
+        """Make a row whose observation is written the first of an episode."""
+        if not records.begin_episode(self.table.records, row, self.table.layout.checks):
+            raise self.fault(row)
+
+    def close(self, row: int) -> None:
+        if not records.close_row(self.table.records, row, self.table.layout.checks):
+            raise self.fault(row + 1, row)
+
+    def fault(self, row: int, closed: int | None = None) -> BadValueError:
+        """The error for an unsound observation in `row`, or an unsound reward in the row `closed`."""
+        if closed is not None and not np.isfinite(reward := self.table["reward"][closed]):
+            return BadValueError(f"the reward is {reward}")
+        return BadValueError(self.table.layout.fault(self.table.records, row))
+
+    def keep_final(self, row: int) -> None:
+        """Set aside the observation in `row` as its episode's last, before a reset overwrites it."""
+        stream, index = divmod(row, self.table.capacity)
+        self.finals.append((stream, index - 1, self.table.records[stream, index].copy()))
+
+    def abandon(self, stream: int) -> int:
+        """Prepare a stream for a forced reset, and return its waiting row."""
+        table = self.table
+        row = stream * table.capacity + int(table.cursors[stream])
+        if table.cursors[stream] > table.history and table["t"][row] > 0 and table["_state"][row] != records.EMPTY:
+            self.keep_final(row)
+        return row
+
+    def episode(self, row: int, env: int, agent: Hashable, info: Mapping[str, Any], monitored: bool) -> Episode | None:
+        """The episode whose last observation is in `row`.
+
+        A statistics wrapper knows better than the rows: it sees rewards before scaling, and whole games.
+        """
+        success = bool(info["is_success"]) if "is_success" in info else None
+        player = int(self.table["_player"][row])
+        if not monitored:
+            return Episode(env, agent, float(self.table["_return"][row]), int(self.table["t"][row]), success, player)
+        if "episode" not in info:
+            return None
+        return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success, player)
+
+
+def write_column(table: Table, name: str, rows: Any, value: Any, batch: tuple[int, ...]) -> None:
+    """Write a column that its first value defines. This may move the table to wider records."""
+    column = table.layout.extras.get(name)
+    if column is not None and column.tree.is_flat and isinstance(value, np.ndarray | np.generic | float | int):
+        leaf, array = column.tree.leaves[0], np.asarray(value)
+        if array.dtype == leaf.dtype and array.shape == batch + leaf.shape:
+            table[name][rows] = array
+            return
+    table.include({name: Column(Tree.of_value(value, name, len(batch)))})
+    arrays = table.layout.columns[name].tree.split(value, name, batch)
+    for stored, array in zip(table.leaves(name), arrays, strict=True):
+        stored[rows] = array
+
+
+def scalar(value: Any, name: str) -> Any:
+    """A reward or flag as one number. An array of one element passes, as it does in SB3."""
+    array = numeric(value, name)
+    if array.size != 1:
+        raise BadValueError(f"{name} has shape {array.shape}, but one number was expected")
+    return array.item()

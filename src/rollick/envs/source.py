@@ -1,0 +1,128 @@
+"""The `env` argument, in any of its forms, as a list of factories."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from rollick import checks
+from rollick.envs import atari
+from rollick.errors import ConfigError, missing_extra, suggest
+
+Factory = Callable[[], Any]
+
+
+def descends_from(value: Any, *names: str) -> bool:
+    """`isinstance` by class name, so that no optional package has to be imported."""
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def is_batched(env: Any) -> bool:
+    return isinstance(env, gymnasium.vector.VectorEnv) or descends_from(env, "VecEnv", "EnvPoolMixin")
+
+
+def is_game(env: Any) -> bool:
+    return descends_from(env, "AECEnv", "ParallelEnv")
+
+
+def is_env(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env) or is_batched(env) or is_game(env)
+
+
+@dataclass(frozen=True)
+class Registered:
+    """The factory of an environment id."""
+
+    id: str
+    is_atari: bool
+
+    @classmethod
+    def find(cls, name: str) -> "Registered":
+        module, _, env_id = name.rpartition(":")
+        if module:
+            try:
+                importlib.import_module(module)
+            except (ImportError, ValueError, TypeError) as error:
+                raise ConfigError(f"The module of the environment {name!r} can't be imported: {error}") from None
+        if env_id not in registration.registry and (env_id.startswith("ALE/") or "NoFrameskip" in env_id):
+            if importlib.util.find_spec("ale_py") is None:
+                raise missing_extra(f"The environment {name!r}", "atari")
+            importlib.import_module("ale_py")
+        versions = [spec for spec in registration.registry.values() if spec.id.rpartition("-v")[0] == env_id]
+        spec = registration.registry.get(env_id) or max(versions, key=lambda s: s.version or 0, default=None)
+        if spec is None:
+            hint = suggest(env_id, registration.registry)
+            hint = hint if hint.startswith("Did") else "gymnasium.pprint_registry() lists those that are."
+            raise ConfigError(
+                f"No environment {name!r} is registered. {hint} For one that a module registers, write "
+                "'module:Env-v0'."
+            )
+        return cls(spec.id, str(spec.entry_point).startswith("ale_py"))
+
+    def __call__(self) -> Any:
+        return atari.make(self.id) if self.is_atari else gymnasium.make(self.id)
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """The factory of an instance that the user built, and that stays theirs to close."""
+
+    env: Any
+
+    def __call__(self) -> Any:
+        return self.env
+
+
+def factories(env: Any, n_envs: int | None) -> list[Factory]:
+    """One factory per environment. A batched environment has one for all its members."""
+    n_envs = checks.optional(checks.whole())("n_envs", n_envs)
+    if isinstance(env, list | tuple):
+        made = [_factory(entry) for entry in env]
+        if not made or n_envs not in (None, len(made)):
+            raise ConfigError(
+                f"The list has {len(made)} environments, but n_envs is {n_envs}. Give one entry per environment."
+            )
+        instances = [id(factory.env) for factory in made if isinstance(factory, Given)]
+        if len(set(instances)) < len(instances):
+            raise ConfigError("The list holds one environment instance twice. Give separate instances.")
+        return made
+    if is_env(env):
+        size = batch_size(env) if is_batched(env) else 1
+        if n_envs not in (None, size):
+            raise ConfigError(
+                f"n_envs={n_envs}, but the instance given holds {size}, and it can't be copied safely. Give an "
+                "id or a function that makes the environment."
+            )
+        return [Given(env)]
+    return [_factory(env)] * (n_envs or 1)
+
+
+def fixes_count(env: Any) -> bool:
+    """Whether `env` itself says how many environments there are."""
+    return isinstance(env, list | tuple) or is_env(env)
+
+
+def is_atari(env: Any) -> bool:
+    """Whether `env` is made by id as an Atari game, whose frames are then left for a view to stack."""
+    first = env[0] if isinstance(env, list | tuple) else env
+    return isinstance(first, str) and Registered.find(first).is_atari
+
+
+def batch_size(env: Any) -> int:
+    return len(env) if descends_from(env, "EnvPoolMixin") else int(env.num_envs)
+
+
+def _factory(env: Any) -> Factory:
+    if isinstance(env, str):
+        return Registered.find(env)
+    if is_env(env):
+        return Given(env)
+    if callable(env):
+        return env  # type: ignore[no-any-return]
+    raise checks.refuse(
+        "env", env, "an id, a Gymnasium, SB3 or PettingZoo environment, a function that makes one, or a list of these"
+    )

@@ -1,0 +1,1 @@
+"""The one record of experience, and pure functions over it."""

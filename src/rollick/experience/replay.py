@@ -1,0 +1,235 @@
+"""The replay buffer."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick import checks
+from rollick.errors import BadValueError, ConfigError
+from rollick.experience.layout import Layout
+from rollick.experience.rollout import Rollout
+from rollick.experience.table import Table
+from rollick.experience.views import Reader, View, history_for, named_views, readable
+from rollick.kernels import replay
+from rollick.kernels.jit import specialised
+from rollick.kernels.noise import mix
+from rollick.kernels.records import CLOSED, HEADER_BYTES, WAITING
+from rollick.machine import require_memory
+from rollick.seeding import Purpose, derive, fresh_seed
+from rollick.spaces.tree import Array, numeric
+
+
+def blank_draw(size: int) -> replay.Drawn:
+    return replay.Drawn(np.zeros(size, np.int64), np.zeros(size, np.int64), *np.zeros((3, size)))
+
+
+class ReplayBuffer:
+    """The newest rows of every stream, each observation stored once. It takes its shape from the first rollout.
+
+    Args:
+        capacity: How many rows it holds, over all streams.
+        n_steps: The most rewards that a drawn row sums up before it bootstraps.
+        gamma: The discount of those.
+        views: Views to gather for each drawn row, and under "next_" + name for the state that follows it.
+        prioritized: Draw rows in proportion to their priorities (Schaul et al., 2016).
+        alpha: The power of the error that a priority is.
+        seed: Decides the draws. None draws one.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        views: Mapping[str, View] | None = None,
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        seed: int | None = None,
+    ) -> None:
+        self.capacity: int = checks.whole()("capacity", capacity)
+        self._views = named_views("views", views)
+        for name, view in self._views.items():
+            if view.every != 1 or view.use == "acting" or name in ("discount", "weight", "index"):
+                raise ConfigError(f"The view {name!r} has a name in use, every={view.every} or use='acting'.")
+        self._prioritized = checks.flag("prioritized", prioritized)
+        self._terms = np.array(
+            [checks.whole()("n_steps", n_steps), checks.share("gamma", gamma), 1, np.inf, checks.real()("alpha", alpha), 1]
+        )
+        self._key = derive(fresh_seed() if seed is None else checks.whole(0)("seed", seed), Purpose.REPLAY)
+        self._draws = 0
+        self._table: Any = None
+        self._ring: Any = None
+        self._source: tuple[Layout, Array, int] | None = None
+
+    def __len__(self) -> int:
+        """The rows that can be drawn."""
+        return 0 if self._ring is None else int(self._ring.counts[replay.SIZE])
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes when it is full."""
+        return 0 if self._ring is None else sum(part.nbytes for part in self._ring[:-1])
+
+    def add(self, rollout: Rollout) -> None:
+        """Append a rollout's rows. Rollouts that follow each other in a sampler join up."""
+        if not isinstance(rollout, Rollout):
+            raise checks.refuse("rollout", rollout, "what Sampler.collect returns")
+        if len(rollout._tables) > 1:
+            raise ConfigError("The rollout's agents have different spaces, and a buffer holds one kind of row.")
+        table = rollout._tables[0]
+        self._add(table, np.arange(len(table.records)), None, rollout._extras)
+
+    def sample(self, batch_size: int, beta: float = 1.0) -> dict[str, Any]:
+        """Draw rows, with replacement.
+
+        Returns:
+            The stored columns and the views, with a row for each draw. Of the n-step window from that row,
+            "reward" is the discounted sum, and "next_obs", "next_mask", "terminated" and "truncated" are those of
+            the last row. So the target is `reward + discount * V(next_obs)`: "discount" is 0 after a termination.
+            "weight" is the importance weight for `beta`, at most 1, and "index" is for `update_priorities`.
+        """
+        drawn = blank_draw(checks.whole()("batch_size", batch_size))
+        self._terms[replay.BETA] = checks.share("beta", beta)
+        if not len(self):
+            raise ConfigError("The replay buffer is empty. Add a rollout first.")
+        replay.draw(self._ring, mix(self._key, self._draws), self._terms, drawn)
+        self._draws += 1
+        table, batch = self._table, {}
+        for name in readable(table.layout):
+            of_last = name in ("next_obs", "next_mask", "terminated", "truncated")
+            batch[name] = Reader(View(name), table.layout).read(table, drawn.last if of_last else drawn.rows)[0]
+        if "next_mask" in batch:
+            batch["next_mask"] = table.layout.spec.action.opened(batch["next_mask"])
+        for name, view in self._views.items():
+            reader = Reader(view, table.layout)
+            batch[name], batch[f"{name}_valid"] = reader.read(table, drawn.rows)
+            if view.known_before_acting:
+                batch[f"next_{name}"], batch[f"next_{name}_valid"] = reader.read(table, drawn.last, ahead=1)
+        reward, discount, weight = (column.astype(np.float32) for column in drawn[2:])
+        return batch | {"reward": reward, "discount": discount, "weight": weight, "index": drawn.rows}
+
+    def update_priorities(self, index: Any, errors: Any) -> None:
+        """Set the priorities of drawn rows from their errors. Call it before the next `add`."""
+        if not self._prioritized or self._ring is None:
+            raise ConfigError("There are no priorities to update. Make the buffer with prioritized=True, and add rows.")
+        try:
+            rows, errors = numeric(index, "index"), numeric(errors, "errors")
+        except BadValueError as error:
+            raise ConfigError(f"The priorities can't be set: {error}.") from None
+        if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((rows >= 0) & (rows < len(self._table["t"]))).all():
+            raise checks.refuse("index", index, "the 'index' of a sample")
+        if errors.shape != rows.shape or not np.isfinite(errors).all():
+            raise ConfigError(f"errors must be {len(rows)} finite numbers, one for each index, but is {errors!r:.80}.")
+        replay.prioritise(self._ring, rows.astype(np.int64), errors.astype(np.float64), self._terms[replay.ALPHA])
+
+    # The rest is for the library's own algorithms.
+
+    def _require_room(self, layout: Layout) -> None:
+        nbytes = self.capacity * (layout.width + 32 * self._prioritized)
+        require_memory(nbytes, f"A replay buffer of {self.capacity:,} rows", "Lower buffer_size, or the capacity")
+
+    def _allocate(self, layout: Layout, streams: int) -> None:
+        self._require_room(layout)
+        for view in self._views.values():
+            Reader(view, layout)
+        history = history_for(self._views.values())
+        slots = max(self.capacity // streams, 1) + history + 1
+        self._table = table = Table.empty(layout, streams, slots, 0)
+        tree = np.zeros(2 << (streams * slots - 1).bit_length() if self._prioritized else 0)
+        tree[:1] = 1
+        counts, free = np.zeros(3, np.int64), np.zeros(0, np.int64)
+        self._ring = replay.Ring(table.records, table.finals, table.cursors, counts, free, tree, history)
+
+    def _add(self, table: Table, streams: Array, player: int | None, extras: Collection[str]) -> None:
+        """Append one player's rows in some of a table's streams. The first call says which `extras` are kept."""
+        if self._ring is None:
+            kept = {name: column for name, column in table.layout.extras.items() if name in extras}
+            self._allocate(Layout(table.layout.spec, kept), len(streams))
+        if len(streams) != len(self._ring.cursors):
+            raise ConfigError(
+                f"The replay buffer has a ring for each of {len(self._ring.cursors)} streams, but the rollout has "
+                f"{len(streams)}. Keep the number of environments, or start a new buffer."
+            )
+        if table.n_finals > self._ring.counts[replay.N_FREE]:
+            self._grow_finals(table.n_finals)
+        if table.history < self._ring.history:
+            self._require_past(table, streams)
+        if self._source is None or self._source[0] is not table.layout:
+            self._source = table.layout, *self._spans(table.layout)
+            self._append = specialised(replay.append, self._ring, streams, *self._source[1:], 0, table.records, table.finals, table.cursors, 0)
+        _, spans, obs_bytes = self._source
+        whose = -1 if player is None else player
+        self._append(self._ring, streams, spans, obs_bytes, whose, table.records, table.finals, table.cursors, table.history)
+
+    def _spans(self, source: Layout) -> tuple[Array, int]:
+        own: Layout = self._table.layout
+        own.spec.require(source.spec, "The rollout", "A replay buffer holds one kind of row.")
+        spans = [[0, 0, HEADER_BYTES]]
+        for name in ["obs", "action", *(["mask"] if own.spec.masked else []), *own.extras]:
+            if source.columns.get(name) != own.columns[name]:
+                raise ConfigError(f"The replay buffer keeps the column {name!r}, which the rollout lacks or has in another type.")
+            leaves = zip(own.columns[name].tree.leaves, own.offsets[name], source.offsets[name], strict=True)
+            spans += [[here, there, leaf.nbytes] for leaf, here, there in leaves]
+        here, _, nbytes = spans[len(own.spec.obs.leaves)]
+        return np.array(spans, np.int64), here + nbytes - HEADER_BYTES
+
+    def _grow_finals(self, needed: int) -> None:
+        ring, had = self._ring, self._ring.finals.shape[1]
+        added = max(needed, had // 4, 16)
+        self._table.finals = np.concatenate([ring.finals, np.zeros((1, added, ring.finals.shape[2]), np.uint8)], axis=1)
+        free = np.concatenate([np.arange(had, had + added), ring.free])
+        ring.counts[replay.N_FREE] += added
+        self._ring = ring._replace(finals=self._table.finals, free=free)
+
+    def _require_past(self, table: Table, streams: Array) -> None:
+        first, awaited = streams * table.capacity + table.history, self._table.waiting_rows()
+        joins = self._table["_state"][awaited] == WAITING
+        for name in ("_key", "_position", "t"):
+            joins &= self._table[name][awaited] == table[name][first]
+        if (~joins & (table["t"][first] > table.history) & (table["_state"][first] == CLOSED)).any():
+            raise ConfigError(
+                "The rollout begins in the middle of an episode whose earlier steps the buffer's views need. Give the "
+                "Sampler the same views, or add every rollout in order."
+            )
+
+    def _state(self) -> dict[str, Any] | None:
+        """Windows on the ring, not copies."""
+        if self._ring is None:
+            return None
+        ring, layout = self._ring, self._table.layout
+        used = [stream[: ring.counts[replay.FILLED]] for stream in ring.records]
+        return ring._asdict() | {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked}
+
+    def _restore(self, state: Mapping[str, Any], layout: Layout) -> None:
+        self._allocate(layout, len(state["records"]))
+        self._source, ring = None, self._ring
+        for stream, used in zip(ring.records, state["records"], strict=True):
+            stream[: len(used)] = used
+        ring.cursors[:], ring.counts[:], ring.tree[:] = state["cursors"], state["counts"], state["tree"]
+        self._table.finals = np.array(state["finals"], np.uint8).reshape(1, -1, layout.width)
+        self._ring = ring._replace(finals=self._table.finals, free=np.array(state["free"], np.int64))
+        _check_restored(self._table, self._ring)
+
+
+def _check_restored(table: Table, ring: replay.Ring) -> None:
+    """Kernels follow these numbers without checking bounds."""
+    (size, filled, n_free), n_finals = ring.counts, ring.finals.shape[1]
+    state, final = (table[name].reshape(len(ring.records), -1)[:, :filled] for name in ("_state", "_final"))
+    slots = np.concatenate([final[(state > 0) & (final >= 0)], ring.free[:n_free]])
+    leaves = ring.tree[len(ring.tree) // 2 :]
+    sound = (
+        0 <= filled <= table.capacity
+        and size == (state == CLOSED).sum()
+        and ((ring.cursors >= 0) & (ring.cursors < table.capacity)).all()
+        and n_free >= 0
+        and ring.free.shape == (n_finals,)
+        and np.array_equal(np.sort(slots), np.arange(n_finals))
+        and (table["_state"][np.flatnonzero(leaves)] == CLOSED).all()
+        and np.array_equal(ring.tree[1 : len(leaves)], ring.tree[2::2] + ring.tree[3::2])
+        and (ring.tree >= 0).all()
+        and (not len(leaves) or not size or ring.tree[1] > 0)
+    )
+    if not sound:
+        raise ValueError("the replay buffer's counts don't match its rows")

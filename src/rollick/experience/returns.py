@@ -1,0 +1,78 @@
+"""Return estimators, as pure functions."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollick import checks
+from rollick.errors import BadValueError, ConfigError
+from rollick.kernels import returns
+from rollick.spaces.tree import Array, numeric
+
+
+def gae(
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: float = 0.99,
+    gae_lambda: float = 0.95,
+    *,
+    t: ArrayLike | None = None,
+) -> Array:
+    """Generalised advantage estimates (Schulman et al., 2016).
+
+        delta[t] = reward[t] + gamma * next_value[t] * (not terminated[t]) - value[t]
+        advantage[t] = delta[t] + gamma * gae_lambda * advantage[t + 1] * (row t + 1 continues row t)
+
+    All arrays are `[T]`, or `[T, N]` for N streams.
+
+    Args:
+        reward: What followed each row's action.
+        value: The value of each row's observation.
+        next_value: The value of each row's true next observation. It isn't read on a terminated row.
+        terminated: The episode ended, and nothing follows. It wins over `truncated`.
+        truncated: The episode was stopped. The row bootstraps, and the trace ends.
+        gamma: The discount.
+        gae_lambda: The decay of the trace.
+        t: The rows' `t` column. Give it if a `Reset` may have left a gap, where the trace must end too.
+
+    Returns:
+        The advantages: float32 if `reward` and both values are, and float64 otherwise.
+    """
+    gamma, gae_lambda = checks.share("gamma", gamma), checks.share("gae_lambda", gae_lambda)
+    given = {"reward": reward, "value": value, "next_value": next_value}
+    given |= {"terminated": terminated, "truncated": truncated} | ({} if t is None else {"t": t})
+    try:
+        arrays = {name: numeric(array, name) for name, array in given.items()}
+    except BadValueError as error:
+        raise ConfigError(f"gae: {error}.") from None
+    shapes = {name: array.shape for name, array in arrays.items()}
+    shape = shapes["reward"]
+    if len(shape) not in (1, 2) or set(shapes.values()) != {shape}:
+        raise ConfigError(f"gae needs arrays of one shape, [T] or [T, N], but got {shapes}.")
+    for name in ("terminated", "truncated"):
+        if arrays[name].dtype != bool and not np.isin(arrays[name], (0, 1)).all():
+            raise ConfigError(f"gae: {name} must hold only 0 and 1, or booleans.")
+    ends = arrays["truncated"].astype(bool)
+    if t is not None:
+        ends[:-1] |= arrays["t"][1:] != arrays["t"][:-1] + 1
+    floats = [arrays[name] for name in ("reward", "value", "next_value")]
+    out = advantages(*floats, arrays["terminated"], ends, gamma, gae_lambda)  # type: ignore[call-arg]
+    if not np.isfinite(out).all():
+        row = int(np.argwhere(~np.isfinite(out))[-1][0])
+        raise ConfigError(f"gae: a reward or value in row {row} is NaN or infinite.")
+    return out.astype(np.float32) if all(array.dtype == np.float32 for array in floats) else out
+
+
+def advantages(
+    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array, gamma: float, gae_lambda: float
+) -> Array:
+    """`gae` in float64, for arrays that are known to be sound."""
+    shape = (len(reward), reward.shape[1] if reward.ndim == 2 else 1)
+    # One type and layout for every caller, so that the kernel is compiled once.
+    r, v, after = (np.array(x, np.float64, order="C").reshape(shape) for x in (reward, value, next_value))
+    dead, last = (np.array(x, bool, order="C").reshape(shape) for x in (terminated, ends))
+    out = np.empty(shape)
+    returns.advantages(r, v, after, dead, last, gamma, gae_lambda, out)
+    return out.reshape(reward.shape)

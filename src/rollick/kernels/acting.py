@@ -1,0 +1,108 @@
+"""Acting for a batch of waiting rows, straight into their records."""
+
+import math
+
+import numpy as np
+
+from rollick.kernels.dense import BLOCK, LAST, VALUES, forward, slab
+from rollick.kernels.heads import ABSENT, Head, choose_by_value, draw_choices, draw_reals, from_unit, store_real, stored_unit
+from rollick.kernels.jit import kernel
+from rollick.kernels.memory import address_of, load, matrix, move, store
+from rollick.kernels.noise import mix, normal, uniform
+from rollick.kernels.records import KEY, POSITION, SOUND, VERSION, record
+from rollick.kernels.views import Encoding, encode, locate
+from rollick.spaces.tree import Array
+
+# What a network's outputs are: a distribution's logits and means; means and then log deviations; the options'
+# values; or an action before tanh.
+DISTRIBUTION, MEAN_AND_SPREAD, VALUES_OF_OPTIONS, UNSQUASHED = range(4)
+# `knobs` is a float64 array of these. EPSILON is the chance of a uniform action.
+KIND, POLICY_VERSION, EPSILON = range(3)
+N_KNOBS = 3
+LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
+
+
+@kernel
+def _add_action_noise(records: Array, row: int, head: Head, key: int) -> None:
+    at, before, noise = record(records, row), locate(records, row, -1), head.action_noise
+    for j in range(noise.shape[1]):
+        offset = noise[0, j] + noise[1, j] * normal(key, j)
+        if head.noise != ABSENT:  # the state of the process is a column, so it starts anew with each episode
+            last = noise[2, j] if before < 0 else load(record(records, before) + head.noise + 4 * j, np.float32)
+            pull, dt = noise[3, j] * (noise[0, j] - last), noise[4, j]
+            offset = last + pull * dt + (offset - noise[0, j]) * math.sqrt(dt)
+            store(at + head.noise + 4 * j, np.float32, offset)
+        store_real(at, head, j, from_unit(head, j, min(max(stored_unit(at, head, j) + offset, -1.0), 1.0)))
+
+
+@kernel
+def decide(
+    records: Array, rows: Array, greedy: bool, knobs: Array, head: Head, outputs: Array, log_std: Array, noise: Array
+) -> int:
+    """Store actions for `outputs` `[B, width]`, `log_std` `[B or 1, reals]` and `noise` `[B or 1, reals or 0]`.
+
+    Returns the index of a row whose outputs aren't finite, or SOUND.
+    """
+    n_reals, epsilon = len(head.reals), 0.0 if greedy else knobs[EPSILON]
+    for i in range(len(rows)):
+        at, own, witness = record(records, rows[i]), outputs[i], 0.0
+        key = mix(load(at + KEY, np.int64), load(at + POSITION, np.int64))
+        store(at + VERSION, np.int64, np.int64(knobs[POLICY_VERSION]))
+        if knobs[KIND] == VALUES_OF_OPTIONS:
+            witness = choose_by_value(at, head, own, key, epsilon)
+        elif epsilon or knobs[KIND] == UNSQUASHED:
+            for j in range(n_reals):
+                store_real(at, head, j, from_unit(head, j, 2 * uniform(key, j) - 1 if epsilon else math.tanh(own[j])))
+                witness += own[j]
+        else:
+            mean, spread = own[len(own) - n_reals :], log_std[min(i, len(log_std) - 1)]
+            if knobs[KIND] == MEAN_AND_SPREAD:
+                mean, spread = own[:n_reals], own[n_reals:]
+                for j in range(n_reals):
+                    spread[j] = min(max(spread[j], LOG_STD_MIN), LOG_STD_MAX)
+            witness = draw_choices(at, head, own, key, greedy)
+            witness += draw_reals(at, head, mean, spread, noise[min(i, len(noise) - 1)], key, greedy)
+            if head.log_prob != ABSENT:
+                store(at + head.log_prob, np.float32, witness)
+        if not abs(witness) < np.inf:
+            return i
+        if head.action_noise.shape[1] and not greedy:
+            _add_action_noise(records, rows[i], head, mix(key, -1))
+    return SOUND
+
+
+@kernel
+def act(
+    records: Array, rows: Array, greedy: bool, knobs: Array, head: Head, encoding: Encoding,
+    weights: Array, actor: Array, critic: Array, log_std_at: int, work: Array,
+) -> int:  # fmt: skip
+    """The fused form of `Policy.act`, followed by `decide`. `critic` has no layers unless values are stored."""
+    log_std, no_noise = matrix(weights, log_std_at, 1, len(head.reals)), matrix(weights, 0, 1, 0)
+    for first in range(0, len(rows), BLOCK):
+        block = rows[first : first + BLOCK]
+        n = len(block)
+        encode(records, records, block, 0, encoding, slab(actor, work, VALUES, 0, n))
+        if len(critic):
+            forward(weights, critic, work, n)
+            values = slab(critic, work, VALUES, LAST, n)
+            for i in range(n):
+                store(record(records, block[i]) + head.value, np.float32, values[i, 0])
+        forward(weights, actor, work, n)
+        unsound = decide(records, block, greedy, knobs, head, slab(actor, work, VALUES, LAST, n), log_std, no_noise)
+        if unsound != SOUND:
+            return first + unsound
+    return SOUND
+
+
+@kernel
+def evaluate(
+    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding,
+    weights: Array, layers: Array, work: Array, out: Array,
+) -> None:  # fmt: skip
+    """Fill `out` `[B, width]` with a tower's outputs for `rows`, or for the states that follow them."""
+    for first in range(0, len(rows), BLOCK):
+        block = rows[first : first + BLOCK]
+        encode(records, finals, block, ahead, encoding, slab(layers, work, VALUES, 0, len(block)))
+        forward(weights, layers, work, len(block))
+        outputs = slab(layers, work, VALUES, LAST, len(block))
+        move(address_of(out[first]), address_of(outputs), 4 * outputs.size)

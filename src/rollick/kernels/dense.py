@@ -1,0 +1,107 @@
+"""Stacks of dense layers. The torch definition is `nn.Sequential` of `nn.Linear`, `nn.Tanh` and `nn.ReLU`.
+
+`weights` is `[2, size]`: the parameters as torch holds them, and a mirror with each matrix transposed.
+`layers` has a row per layer: inputs, outputs, first weight, first bias, activation.
+`work` is `[2, layers + 1, floats]`: the values that enter each layer (and leave the last), and their gradients.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rollick.kernels.jit import inlined, kernel
+from rollick.kernels.memory import aligned, matrix, vector
+from rollick.kernels.product import affine, multiply, multiply_add, multiply_transposed, transpose
+from rollick.spaces.tree import Array
+
+LINEAR, TANH, RELU = range(3)
+VALUES, GRADIENTS = range(2)
+LAST = -1
+BLOCK = 128
+"""Rows that pass through the layers at a time, few enough for their values to stay in the cache."""
+
+_ZERO, _ONE, _SATURATED = np.float32(0), np.float32(1), np.float32(9)
+
+
+def workspace(*towers: Array, copies: int) -> Array:
+    """`[copies, ...]` of `work`, each large enough for a block of rows in any of the `towers`."""
+    widest = max(int(layers[:, :2].max()) for layers in towers)
+    # The odd cache line keeps the slabs from competing for the same cache sets.
+    return aligned(copies, 2, max(map(len, towers)) + 1, BLOCK * widest + 80)
+
+
+@kernel
+def _place(layers: Array, work: Array, side: int, index: int) -> tuple[int, int]:
+    index = len(layers) if index == LAST else index
+    width = layers[index, 0] if index < len(layers) else layers[index - 1, 1]
+    return (side * work.shape[1] + index) * work.shape[2], width
+
+
+@inlined
+def slab(layers: Array, work: Array, side: int, index: int, n: int) -> Any:
+    """The `[n, width]` VALUES or GRADIENTS that enter layer `index`, or leave the LAST."""
+    first, width = _place(layers, work, side, index)
+    return matrix(work, first, n, width)
+
+
+@kernel
+def tanh(x: Any) -> Any:
+    """A rational minimax fit on [-9, 9], within 4e-7 in float32. It vectorises, and libm's does not."""
+    x = _SATURATED if x > _SATURATED else -_SATURATED if x < -_SATURATED else x
+    z = x * x
+    p = multiply_add(multiply_add(multiply_add(1.3419824e-8, z, 2.0661264e-5), z, 3.4989961e-3), z, 0.1338398)
+    q = multiply_add(multiply_add(multiply_add(7.8047304e-7, z, 3.2910384e-4), z, 2.5890207e-2), z, 0.46717301)
+    return x * multiply_add(p, z, 1.0) / multiply_add(q, z, 1.0)
+
+
+@kernel
+def mirror(weights: Array, layers: Array) -> None:
+    """Bring the transposed copies up to date."""
+    for index in range(len(layers)):
+        n_in, n_out, first = layers[index, 0], layers[index, 1], layers[index, 2]
+        transpose(matrix(weights, first, n_out, n_in), matrix(weights, weights.shape[1] + first, n_in, n_out))
+
+
+@kernel
+def forward(weights: Array, layers: Array, work: Array, n: int) -> None:
+    """Pass the `n` rows in the first slab through the layers."""
+    for index in range(len(layers)):
+        n_in, n_out = layers[index, 0], layers[index, 1]
+        out = slab(layers, work, VALUES, index + 1, n)
+        transposed = matrix(weights, weights.shape[1] + layers[index, 2], n_in, n_out)
+        affine(slab(layers, work, VALUES, index, n), transposed, vector(weights, layers[index, 3], n_out), out)
+        y = vector(out, 0, n * n_out)
+        if layers[index, 4] == TANH:
+            for i in range(len(y)):
+                y[i] = tanh(y[i])
+        elif layers[index, 4] == RELU:
+            for i in range(len(y)):
+                y[i] = _ZERO if y[i] < _ZERO else y[i]
+
+
+# What `backward` does with the parameters' gradients. With none wanted, it gives the input's gradient.
+OVERWRITE, ACCUMULATE, INPUT_ONLY = range(3)
+
+
+@kernel
+def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, gradient: Array) -> None:
+    """After `forward`, carry the last GRADIENTS slab back. `gradient` is laid out like the parameters."""
+    for index in range(len(layers) - 1, -1, -1):
+        n_in, n_out, first = layers[index, 0], layers[index, 1], layers[index, 2]
+        delta = slab(layers, work, GRADIENTS, index + 1, n)
+        d, y = vector(delta, 0, n * n_out), vector(slab(layers, work, VALUES, index + 1, n), 0, n * n_out)
+        if layers[index, 4] == TANH:
+            for i in range(len(d)):
+                d[i] *= _ONE - y[i] * y[i]
+        elif layers[index, 4] == RELU:
+            for i in range(len(d)):
+                d[i] = d[i] if y[i] > _ZERO else _ZERO
+        if mode != INPUT_ONLY:
+            x = slab(layers, work, VALUES, index, n)
+            multiply_transposed(delta, x, mode == ACCUMULATE, matrix(gradient, first, n_out, n_in))
+            multiply_transposed(_ONES[:n], delta, mode == ACCUMULATE, matrix(gradient, layers[index, 3], 1, n_out))
+        if index > 0 or mode == INPUT_ONLY:
+            multiply(delta, matrix(weights, first, n_out, n_in), slab(layers, work, GRADIENTS, index, n))
+
+
+_ONES = np.ones((BLOCK, 1), np.float32)

@@ -1,0 +1,100 @@
+"""How kernels are compiled and cached."""
+
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event, types
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@functools.cache
+def cache_folder() -> Path | None:
+    """A writable folder outside the install, named after the source of all kernels.
+
+    Numba notices a change in a kernel's own file only, and would keep stale copies of what it calls.
+    """
+    digest = hashlib.sha256(f"{numba.__version__} {sys.version}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    user = os.getuid() if hasattr(os, "getuid") else None
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    roots = [Path(home, "rollick"), Path(tempfile.gettempdir(), f"rollick-{user}")]
+    if numba.config.CACHE_DIR:
+        roots.insert(0, Path(numba.config.CACHE_DIR, "rollick"))
+    for root in roots:
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:
+            continue
+        # The cache holds code, so a folder that another user made is not trusted.
+        if user in (None, root.stat().st_uid) and os.access(root, os.W_OK):
+            return root / digest.hexdigest()[:16]
+    warnings.warn(
+        f"Rollick can write to none of {[str(root) for root in roots]}, so every run compiles its kernels "
+        "again. Set NUMBA_CACHE_DIR to a writable folder.",
+        stacklevel=2,
+    )
+    return None
+
+
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Explains the wait, once, when a kernel isn't in the cache."""
+
+    shown = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.shown and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.shown = True
+            print("Rollick is compiling its kernels, for up to 30 s. Later runs reuse them.", file=sys.stderr)
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
+
+
+def _compile(function: F, **options: Any) -> F:
+    folder = cache_folder()
+    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
+    try:
+        # Without reference counting, two threads can share arrays and never write to the same cache line.
+        dispatcher = numba.njit(
+            function, cache=bool(folder), nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True,
+            **options,
+        )  # fmt: skip
+    finally:
+        numba.config.CACHE_DIR = before
+    # Numba would compile one copy for every constant that another kernel passes.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: template([types.unliteral(a) for a in args], kws)
+    return cast(F, dispatcher)
+
+
+def kernel(function: F) -> F:
+    """Compile with strict floating-point rules: NaN checks hold, and sums keep their written order."""
+    return _compile(function)
+
+
+def inlined(function: F) -> F:
+    """Compile as a part of each caller. Without reference counting, only such a function can return a view."""
+    return _compile(function, inline="always")
+
+
+def reduction(function: F) -> F:
+    """Compile a sum that may be split over vector lanes. The split is fixed for a machine and a length."""
+    return _compile(function, fastmath={"reassoc"})
+
+
+def specialised(function: F, *example: Any) -> F:
+    """`function` for arguments of exactly the example's types, without the cost of dispatching on them."""
+    return cast(F, cast(Any, function).compile(tuple(numba.typeof(value) for value in example)))

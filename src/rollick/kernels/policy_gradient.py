@@ -1,0 +1,200 @@
+"""The fused epoch of PPO and A2C. `PPO.loss` and `A2C.loss` are the torch definitions.
+
+The actor and the critic share nothing but the gradient's norm, so each is the task of one lane.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rollick.kernels import optimisers
+from rollick.kernels.dense import ACCUMULATE, BLOCK, GRADIENTS, LAST, OVERWRITE, VALUES, backward, forward, mirror, slab
+from rollick.kernels.heads import HALF_LOG_TAU, Head, legal, log_partition
+from rollick.kernels.jit import kernel
+from rollick.kernels.lanes import claim, finish, halt, proceed
+from rollick.kernels.memory import load, load_number, vector
+from rollick.kernels.records import record
+from rollick.kernels.views import Encoding, encode
+from rollick.spaces.tree import Array
+
+# The columns of `report`, which has a row per minibatch. Each task's squared norm is at NORM + task.
+POLICY_LOSS, ENTROPY_LOSS, APPROX_KL, CLIP_FRACTION, VALUE_LOSS, OUTCOME, NORM = range(7)
+REPORT_WIDTH = NORM + 2
+NOT_REACHED, STEPPED, KL_EXCEEDED, NOT_FINITE = range(4)
+
+
+class Objective(NamedTuple):
+    clipped: bool  # PPO's ratio, or else A2C's log-probability
+    clip_range: float
+    clip_range_vf: float
+    ent_coef: float
+    vf_coef: float
+    normalize_advantage: bool
+    max_kl: float
+
+
+class Experience(NamedTuple):
+    records: Array
+    finals: Array
+    rows: Array  # [N], in this epoch's order, as are the rest
+    advantage: Array
+    returns: Array
+    old_value: Array
+
+
+class Towers(NamedTuple):
+    weights: Array
+    actor: Array
+    critic: Array
+    log_std_at: int  # after the actor's layers, and before the critic's
+    gradient: Array
+    work: Array  # [2, ...]: one for each task
+
+
+@kernel
+def _log_prob(at: int, head: Head, outputs: Array, log_std: Array, precision: Array, slope: Array) -> tuple[float, float]:
+    """The stored action's log-probability and the entropy. Leaves each option's log-probability in
+    `outputs` and its probability in `slope`, and each real number's z-score in `outputs`."""
+    log_prob = entropy = 0.0
+    for c in range(len(head.choices)):
+        first, count = head.choices[c, 0], head.choices[c, 1]
+        partition = log_partition(at, head.mask, outputs, first, count)
+        chosen = first + int(load_number(at + head.choices[c, 2], head.choices[c, 3], 0)) - head.choices[c, 4]
+        for option in range(first, first + count):
+            log_p = outputs[option] - partition
+            p = math.exp(log_p) if legal(at, head.mask, option) else 0.0
+            outputs[option], slope[option] = log_p, p
+            entropy -= p * log_p
+            log_prob += log_p if option == chosen else 0.0
+    first = len(outputs) - len(head.reals)
+    for j in range(len(head.reals)):
+        z = (load_number(at + head.reals[j, 2], head.reals[j, 3], 0) - outputs[first + j]) * precision[j]
+        outputs[first + j] = z
+        log_prob -= 0.5 * z * z + log_std[j] + HALF_LOG_TAU
+        entropy += 0.5 + HALF_LOG_TAU + log_std[j]
+    return log_prob, entropy
+
+
+@kernel
+def _slopes(
+    at: int, head: Head, outputs: Array, precision: Array, by_log_prob: float, by_entropy: float,
+    slope: Array, log_std_slope: Array,
+) -> None:  # fmt: skip
+    """After `_log_prob`: the loss's gradient by the outputs, from those by log-probability and entropy."""
+    for c in range(len(head.choices)):
+        first, count = head.choices[c, 0], head.choices[c, 1]
+        chosen = first + int(load_number(at + head.choices[c, 2], head.choices[c, 3], 0)) - head.choices[c, 4]
+        entropy = 0.0
+        for option in range(first, first + count):
+            entropy -= slope[option] * outputs[option]
+        for option in range(first, first + count):
+            p = slope[option]
+            slope[option] = by_log_prob * ((option == chosen) - p) - by_entropy * p * (outputs[option] + entropy)
+    first = len(outputs) - len(head.reals)
+    for j in range(len(head.reals)):
+        z = outputs[first + j]
+        slope[first + j] = by_log_prob * z * precision[j]
+        log_std_slope[j] += by_log_prob * (z * z - 1) + by_entropy
+
+
+@kernel
+def _actor_gradient(
+    data: Experience, start: int, stop: int, encoding: Encoding, head: Head, net: Towers, goal: Objective, report: Array
+) -> None:
+    size, layers, work, n_reals = stop - start, net.actor, net.work[0], len(head.reals)
+    centre, spread = 0.0, 1.0
+    if goal.normalize_advantage and size > 1:
+        squares = 0.0
+        for i in range(start, stop):
+            centre += data.advantage[i] / size
+        for i in range(start, stop):
+            squares += (data.advantage[i] - centre) ** 2
+        spread = math.sqrt(squares / (size - 1)) + 1e-8
+    log_std, log_std_slope = vector(net.weights, net.log_std_at, n_reals), vector(net.gradient, net.log_std_at, n_reals)
+    precision = vector(net.weights, net.weights.shape[1] + net.log_std_at, n_reals)  # the mirror has room
+    for j in range(n_reals):
+        log_std_slope[j], precision[j] = 0, math.exp(-log_std[j])
+    gain = entropies = kl = clips = 0.0
+    for first in range(start, stop, BLOCK):
+        rows = data.rows[first : min(first + BLOCK, stop)]
+        n = len(rows)
+        encode(data.records, data.finals, rows, 0, encoding, slab(layers, work, VALUES, 0, n))
+        forward(net.weights, layers, work, n)
+        outputs, slopes = slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
+        for i in range(n):
+            at = record(data.records, rows[i])
+            log_prob, entropy = _log_prob(at, head, outputs[i], log_std, precision, slopes[i])
+            pull = advantage = (data.advantage[first + i] - centre) / spread
+            if goal.clipped:
+                log_ratio = log_prob - load(at + head.log_prob, np.float32)
+                ratio = math.exp(log_ratio)
+                held = min(max(ratio, 1 - goal.clip_range), 1 + goal.clip_range)
+                pull = 0.0 if advantage * held < advantage * ratio else advantage * ratio
+                gain += min(advantage * ratio, advantage * held)
+                kl += ratio - 1 - log_ratio
+                clips += held != ratio
+            else:
+                gain += advantage * log_prob
+            entropies += entropy
+            _slopes(at, head, outputs[i], precision, -pull / size, -goal.ent_coef / size, slopes[i], log_std_slope)
+        backward(net.weights, layers, work, n, OVERWRITE if first == start else ACCUMULATE, net.gradient)
+    report[POLICY_LOSS], report[ENTROPY_LOSS] = -gain / size, -entropies / size
+    report[APPROX_KL], report[CLIP_FRACTION] = kl / size, clips / size
+
+
+@kernel
+def _critic_gradient(
+    data: Experience, start: int, stop: int, encoding: Encoding, net: Towers, goal: Objective, report: Array
+) -> None:
+    size, layers, work = stop - start, net.critic, net.work[1]
+    squares = 0.0
+    for first in range(start, stop, BLOCK):
+        rows = data.rows[first : min(first + BLOCK, stop)]
+        n = len(rows)
+        encode(data.records, data.finals, rows, 0, encoding, slab(layers, work, VALUES, 0, n))
+        forward(net.weights, layers, work, n)
+        values, slopes = slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
+        for i in range(n):
+            change = float(values[i, 0]) - data.old_value[first + i]
+            held = min(max(change, -goal.clip_range_vf), goal.clip_range_vf)
+            error = data.old_value[first + i] + held - data.returns[first + i]
+            squares += error * error
+            slopes[i, 0] = 2 * goal.vf_coef * error / size if held == change else 0.0
+        backward(net.weights, layers, work, n, OVERWRITE if first == start else ACCUMULATE, net.gradient)
+    report[VALUE_LOSS] = squares / size
+
+
+@kernel
+def epoch(
+    lane: int, board: Array, data: Experience, batch_size: int, encoding: Encoding, head: Head, net: Towers,
+    goal: Objective, moments: Array, rule: Array, steps_before: int, report: Array,
+) -> None:  # fmt: skip
+    """One optimiser step for each minibatch of `data`, until one has too large a KL or isn't finite."""
+    spans = (0, net.critic[0, 2], len(net.gradient))
+    for batch in range(len(report)):
+        start, stop, result = batch * batch_size, min((batch + 1) * batch_size, len(data.rows)), report[batch]
+        for task in (lane, 1 - lane):
+            if claim(board, 2 * batch, task):
+                if task == 0:
+                    _actor_gradient(data, start, stop, encoding, head, net, goal, result)
+                else:
+                    _critic_gradient(data, start, stop, encoding, net, goal, result)
+                result[NORM + task] = optimisers.squared_norm(net.gradient, spans[task], spans[task + 1])
+                finish(board)
+        if not proceed(board, 2 * batch):
+            return
+        for task in (lane, 1 - lane):
+            if claim(board, 2 * batch + 1, task):
+                norm = math.sqrt(result[NORM] + result[NORM + 1])
+                finite = abs(norm + result[POLICY_LOSS] + result[VALUE_LOSS]) < np.inf
+                result[OUTCOME] = NOT_FINITE if not finite else KL_EXCEEDED if result[APPROX_KL] > goal.max_kl else STEPPED
+                if result[OUTCOME] == STEPPED:
+                    count = steps_before + batch + 1
+                    optimisers.step(net.weights, net.gradient, moments, spans[task], spans[task + 1], rule, count, norm)
+                    mirror(net.weights, net.critic if task else net.actor)
+                else:
+                    halt(board)
+                finish(board)
+        if not proceed(board, 2 * batch + 1):
+            return

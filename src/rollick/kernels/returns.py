@@ -1,0 +1,28 @@
+"""Recursions over time."""
+
+from rollick.kernels.jit import kernel
+from rollick.spaces.tree import Array
+
+
+@kernel
+def advantages(
+    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array,
+    gamma: float, gae_lambda: float, out: Array,
+) -> None:  # fmt: skip
+    """`rollick.gae` over `[T, N]`. A trace stops where `terminated` or `ends` is set."""
+    steps, streams = reward.shape
+    for t in range(steps - 1, -1, -1):
+        for i in range(streams):
+            advantage = reward[t, i] - value[t, i]
+            if not terminated[t, i]:
+                advantage += gamma * next_value[t, i]
+                if t + 1 < steps and not ends[t, i]:
+                    advantage += gamma * gae_lambda * out[t + 1, i]
+            out[t, i] = advantage
+
+
+@kernel
+def running_returns(reward: Array, t: Array, streams: Array, gamma: float, carried: Array, out: Array) -> None:
+    """Each row's discounted sum of its episode's rewards so far. `carried` holds it for each stream."""
+    for i in range(len(reward)):
+        out[i] = carried[streams[i]] = reward[i] + (gamma * carried[streams[i]] if t[i] else 0.0)

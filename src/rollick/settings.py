@@ -1,0 +1,62 @@
+"""Groups of settings. Each setting is declared once, with its default, its check and its help."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+from rollick.checks import Check
+from rollick.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+
+def setting(default: T, check: Check, help: str, *, live: bool = False) -> T:
+    """Declare a field of a `Settings`. A `live` one is read at every update, so it may be changed later."""
+    metadata = {"check": check, "help": help, "live": live}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings:
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Names that other libraries know and that have no meaning here, each with the reason."""
+
+    def __post_init__(self) -> None:
+        for name, field in self.fields().items():
+            setattr(self, name, field.metadata["check"](name, getattr(self, name)))
+
+    @classmethod
+    @functools.cache
+    def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def with_default(cls, name: str, default: T) -> T:
+        """Declare one of these settings again in a subclass, with another default."""
+        return setting(default, **cls.fields()[name].metadata)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], owner: str) -> Self:
+        known = cls.fields()
+        for name in given:
+            if name in cls.refused:
+                raise ConfigError(f"{owner} does not take {name!r}: {cls.refused[name]}.")
+            if name not in known:
+                raise ConfigError(f"{owner} has no setting {name!r}. {suggest(name, known)}")
+        return cls(**{**cls.implied(given), **given})
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on other settings."""
+        return {}
+
+    def require_defaults(self, names: Iterable[str], needed: str) -> None:
+        """Refuse settings that would have no effect, because what they need is missing."""
+        for name in names:
+            value = getattr(self, name)
+            if value != self.fields()[name].default_factory():  # type: ignore[misc]
+                raise ConfigError(f"{name}={value!r} has an effect only with {needed}. Leave it out.")
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.fields()}

@@ -1,0 +1,1 @@
+"""Gymnasium spaces to typed columns and back."""

@@ -1,0 +1,49 @@
+"""What one agent sees and does."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gymnasium import spaces
+
+from rollick.errors import ConfigError
+from rollick.spaces.actions import ActionSpec
+from rollick.spaces.tree import Space, Tree
+
+MASK_KEY = "action_mask"
+
+
+def has_mask(observation_space: Space) -> bool:
+    return isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces
+
+
+@dataclass(frozen=True)
+class Spec:
+    observation_space: Space
+    action_space: Space
+    masked: bool = False
+
+    def __post_init__(self) -> None:
+        _ = self.obs, self.action  # an unsupported space is refused here
+
+    @cached_property
+    def obs(self) -> Tree:
+        return Tree.of_space(self.observation_space, "obs")
+
+    @cached_property
+    def action(self) -> ActionSpec:
+        return ActionSpec(self.action_space)
+
+    def difference(self, other: "Spec") -> str | None:
+        """How `other` differs from this one, in words."""
+        # Dict spaces compare equal in any order, but the order decides what a weight or a mask entry means.
+        if other.observation_space != self.observation_space or other.obs != self.obs:
+            return f"the observation space {other.observation_space} instead of {self.observation_space}"
+        if other.action_space != self.action_space or other.action.tree != self.action.tree:
+            return f"the action space {other.action_space} instead of {self.action_space}"
+        if other.masked != self.masked:
+            return "an action mask where none is expected" if other.masked else "no action mask"
+        return None
+
+    def require(self, other: "Spec", who: str, remedy: str) -> None:
+        if (difference := self.difference(other)) is not None:
+            raise ConfigError(f"{who} has {difference}. {remedy}")

@@ -1,0 +1,163 @@
+"""Nested values as a flat list of typed leaves."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import optree
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from rollick.errors import BadValueError, ConfigError
+
+Array: TypeAlias = NDArray[Any]
+Space: TypeAlias = spaces.Space[Any]
+Path: TypeAlias = tuple[str | int, ...]
+
+_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_REMEDIES = {
+    "Text": "encodes the text as a fixed-size Box or MultiDiscrete",
+    "Graph": "pads nodes and edges into fixed-size Boxes",
+    "Sequence": "pads the sequence into a fixed-size Box",
+    "OneOf": "turns it into a Dict of a Discrete choice and the alternatives",
+}
+
+
+def path_name(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a nested value."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    space: Space | None = field(default=None, compare=False)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def categories(self) -> list[tuple[int, int]]:
+        """(first value, number of values) of each element of a discrete space; empty for other leaves."""
+        space = self.space
+        if isinstance(space, spaces.Discrete):
+            return [(int(space.start), int(space.n))]
+        if isinstance(space, spaces.MultiDiscrete):
+            return list(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True))
+        return [(0, 2)] * self.size if isinstance(space, spaces.MultiBinary) else []
+
+    def coerce(self, value: Any, root: str, batch: tuple[int, ...] = ()) -> Array:
+        """`value` as an array that can be stored here without broadcasting or changing a whole number."""
+        array = numeric(value, root, self.path)
+        if array.shape != batch + self.shape:
+            name = path_name(root, self.path)
+            raise BadValueError(f"{name} has shape {array.shape}, but {batch + self.shape} was expected")
+        if self.dtype.kind == "f" or array.dtype == self.dtype:
+            return array
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(self.dtype)
+        if (cast != array).any():
+            name, found = path_name(root, self.path), array[cast != array].flat[0]
+            raise BadValueError(f"{name} holds {found}, which its type {self.dtype} can't represent")
+        return cast
+
+
+def numeric(value: Any, root: str, path: Path = ()) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadValueError(f"{path_name(root, path)} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise BadValueError(f"{path_name(root, path)} is not an array of numbers: {value!r:.80}")
+    return array
+
+
+class Tree:
+    """The structure of a nested value: dicts and tuples, with arrays at the ends."""
+
+    def __init__(self, leaves: Iterable[Leaf], template: Any) -> None:
+        self.leaves = tuple(leaves)
+        self.template = template  # the nesting, with each leaf's index in its place
+        self.is_flat = isinstance(template, int)
+
+    @classmethod
+    def build(cls, root: Any, children: Callable[[Any], Any], make: Callable[[Path, Any], Leaf]) -> "Tree":
+        """Walk down from `root`. `children` gives a node's mapping or tuple, or None for a leaf."""
+        leaves: list[Leaf] = []
+
+        def walk(node: Any, path: Path) -> Any:
+            inner = children(node)
+            if inner is None:
+                leaves.append(make(path, node))
+                return len(leaves) - 1
+            if isinstance(inner, Mapping):
+                return {key: walk(child, (*path, key)) for key, child in inner.items()}
+            return tuple(walk(child, (*path, key)) for key, child in enumerate(inner))
+
+        template = walk(root, ())
+        return cls(leaves, template)
+
+    @classmethod
+    def of_space(cls, space: Space, root: str) -> "Tree":
+        def make(path: Path, node: Any) -> Leaf:
+            if isinstance(node, _LEAF_SPACES):
+                return Leaf(path, tuple(node.shape), np.dtype(node.dtype), node)
+            wrapper = "TransformAction" if root == "action" else "TransformObservation"
+            remedy = _REMEDIES.get(type(node).__name__, "turns it into one of these")
+            raise ConfigError(
+                f"The space of {path_name(root, path)} is {node!r:.120}, which Rollick can't store. It takes "
+                "Box, Discrete, MultiDiscrete and MultiBinary, nested in Dict and Tuple. Use "
+                f"gymnasium.wrappers.{wrapper} with a function that {remedy}."
+            )
+
+        def children(node: Any) -> Any:
+            return node.spaces if isinstance(node, spaces.Dict | spaces.Tuple) else None
+
+        return cls.build(space, children, make)
+
+    @classmethod
+    def of_value(cls, value: Any, root: str, batch_axes: int = 0) -> "Tree":
+        def make(path: Path, node: Any) -> Leaf:
+            array = numeric(node, root, path)
+            return Leaf(path, array.shape[batch_axes:], array.dtype)
+
+        return cls.build(value, lambda node: node if isinstance(node, Mapping | tuple) else None, make)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and self.leaves == other.leaves
+
+    def __hash__(self) -> int:
+        return hash(self.leaves)
+
+    def nest(self, values: Sequence[Any] | Mapping[int, Any], below: Path = ()) -> Any:
+        """The nested value, or its part `below` a path, with `values[i]` in the place of leaf i."""
+        template = self.template
+        for key in below:
+            template = template[key]
+        return values[template] if isinstance(template, int) else optree.tree_map(values.__getitem__, template)
+
+    def pick(self, value: Any, root: str) -> list[Any]:
+        """The parts of a nested value, in the order of the leaves."""
+        parts = []
+        for leaf in self.leaves:
+            part = value
+            try:
+                for key in leaf.path:
+                    part = part[key]
+            except (KeyError, IndexError, TypeError):
+                raise BadValueError(f"{path_name(root, leaf.path)} is missing") from None
+            parts.append(part)
+        return parts
+
+    def split(self, value: Any, root: str, batch: tuple[int, ...] = ()) -> list[Array]:
+        """The checked arrays of a nested value, in the order of the leaves."""
+        parts = self.pick(value, root)
+        return [leaf.coerce(part, root, batch) for leaf, part in zip(self.leaves, parts, strict=True)]
