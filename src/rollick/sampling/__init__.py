@@ -1,0 +1,1 @@
+"""The sampler: bounds, actors, the worker, and the backends that run it."""

@@ -1,0 +1,135 @@
+"""Actors: whatever chooses the actions, in the form that a worker runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick import checks
+from rollick.envs.recorder import write_column
+from rollick.errors import BadValueError, ConfigError
+from rollick.experience.layout import Column
+from rollick.experience.table import Table
+from rollick.experience.views import Batch, View, acting_readers
+from rollick.kernels.records import SOUND, first_unsound
+from rollick.spaces.spec import Spec
+from rollick.spaces.tree import Array
+
+Acting = Callable[[Array], None]
+"""Writes an action, and whatever goes with it, into each of the given waiting rows."""
+
+
+class BadActionError(BadValueError):
+    def __init__(self, row: int, message: str | None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class Actor(ABC):
+    """
+    Attributes:
+        spec: The spaces that it was made for, if it was made for any.
+        columns: The columns that it is known to write, besides the action.
+        views: The views that it reads, besides the sampler's.
+        batch_invariant: Whether a row's action has the same bits in every batch.
+    """
+
+    spec: Spec | None = None
+    columns: Mapping[str, Column] = {}
+    views: Mapping[str, View] = {}
+    batch_invariant = True
+    on_cpu = True
+
+    @abstractmethod
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        """Get ready to act on `table`, for as long as it keeps its records.
+
+        `written` takes the names of columns that are written and aren't among `columns`.
+        """
+
+    def prepare(self, table: Table) -> None:
+        """Compile now what workers would otherwise each compile for themselves."""
+        return
+
+
+class FunctionActor(Actor):
+    """A user's function from a `Batch` to actions, or to a mapping with "action" and further columns."""
+
+    def __init__(self, function: Callable[[Batch], Any]) -> None:
+        self.function = function
+
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        readers = acting_readers(table.layout, views)
+        actions = table.layout.spec.action.tree
+        keys = actions.template if isinstance(actions.template, dict) else {}
+
+        def act(rows: Array) -> None:
+            result = self.function(Batch(table, rows.copy(), readers))
+            extras = {}
+            if isinstance(result, Mapping) and "action" in result:
+                # A Dict action may itself have a part named "action".
+                inner = result["action"]
+                if "action" not in keys or (isinstance(inner, Mapping) and set(inner) == set(keys)):
+                    extras = dict(result)
+                    result = extras.pop("action")
+            try:
+                if isinstance(result, Mapping) and not set(result) <= set(keys):
+                    raise BadValueError(f"it has the keys {list(result)}, and none is 'action'")
+                for column, array in zip(table.leaves("action"), actions.split(result, "action", rows.shape), strict=True):
+                    column[rows] = array
+                if written and written != {"action", *extras}:
+                    raise BadValueError(f"it has the columns {sorted(extras)}, unlike an earlier one")
+                written.update(["action", *extras])
+                for name, value in extras.items():
+                    write_column(table, name, rows, value, rows.shape)
+            except BadValueError as error:
+                raise ConfigError(f"The actor's answer for a batch of {len(rows)} doesn't fit: {error}.") from None
+            table["policy_version"][rows] = getattr(self.function, "version", 0)
+            check_actions(table, rows)
+
+        return act
+
+
+def check_actions(table: Table, rows: Array) -> None:
+    unsound = first_unsound(table.records, rows, table.layout.action_checks)
+    if unsound != SOUND:
+        row = int(rows[unsound])
+        raise BadActionError(row, table.layout.fault(table.records, row, "action"))
+
+
+class RandomActor(Actor):
+    """Uniform over the legal options and the bounded reals, and standard normal where there are no bounds."""
+
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        spec = table.layout.spec.action
+        bounded = np.isfinite(spec.low) & np.isfinite(spec.high)
+        low, span = np.where(bounded, spec.low, 0), np.where(bounded, spec.high, 0) - np.where(bounded, spec.low, 0)
+
+        def act(rows: Array) -> None:
+            batch = Batch(table, rows, {})
+            scores, reals = np.split(batch.uniform(spec.n_options + spec.n_reals), [spec.n_options], axis=1)
+            reals = np.where(bounded, low + span * reals, np.clip(batch.normal(spec.n_reals), spec.low, spec.high))
+            if table.layout.spec.masked:
+                scores = scores * table["mask"][rows]
+            for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
+                picks = []
+                for start, n in leaf.categories():
+                    picks.append(start + scores[:, :n].argmax(axis=1))
+                    scores = scores[:, n:]
+                values, reals = (np.stack(picks, 1), reals) if picks else np.split(reals, [leaf.size], axis=1)
+                column[rows] = (values if leaf.dtype.kind == "f" else np.rint(values)).reshape(len(rows), *leaf.shape)
+            table["policy_version"][rows] = 0
+
+        return act
+
+
+def as_actor(actor: Any, deterministic: bool = False) -> Actor:
+    """The actor for a model, a model's policy, or a function."""
+    if isinstance(actor, Actor):
+        return actor
+    if hasattr(actor, "as_actor"):
+        return actor.as_actor(deterministic)  # type: ignore[no-any-return]
+    if not callable(actor):
+        raise checks.refuse("actor", actor, "a model's policy, or a function from a batch to its actions")
+    return FunctionActor(actor)

@@ -1,0 +1,100 @@
+"""The actor of a policy, as far as it needs no torch. That is all of it on the fused engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rollick.experience.features import Features
+from rollick.experience.layout import Column, Layout
+from rollick.experience.table import Table
+from rollick.experience.views import View
+from rollick.kernels import acting, dense
+from rollick.kernels.heads import ABSENT, Head
+from rollick.kernels.jit import specialised
+from rollick.kernels.memory import F32, TYPE_CODES
+from rollick.kernels.records import SOUND
+from rollick.sampling.actors import Acting, Actor, BadActionError
+from rollick.spaces.spec import Spec
+from rollick.spaces.tree import Array
+
+NO_LAYERS = np.zeros((0, 5), np.int64)
+
+
+@dataclass(eq=False)
+class Conduct:
+    """How a policy's outputs become stored actions. The policy and its actors share this object."""
+
+    spec: Spec
+    columns: dict[str, Column]
+    views: dict[str, View]
+    knobs: Array
+    squashed: bool = False
+    action_noise: Array | None = None  # as in `Head`
+
+    def count_update(self) -> None:
+        self.knobs[acting.POLICY_VERSION] += 1
+
+    def head(self, layout: Layout) -> Head:
+        action, choices, reals, first = self.spec.action, [], [], 0
+        at = {name: layout.offsets[name][0] for name in self.columns}
+        for leaf, offset in zip(action.tree.leaves, layout.offsets["action"], strict=True):
+            code, size = TYPE_CODES[leaf.dtype], leaf.dtype.itemsize
+            for i, (start, n) in enumerate(leaf.categories()):
+                choices.append((first, n, offset + i * size, code, start))
+                first += n
+            for i in range(0 if leaf.categories() else leaf.size):
+                own = (offset + i * size, code)
+                reals.append((*own, *((at["draw"] + 4 * len(reals), F32) if "draw" in at else own)))
+        return Head(
+            np.array(choices, np.int64).reshape(-1, 5),
+            np.array(reals, np.int64).reshape(-1, 4),
+            np.array([action.low, action.high]),
+            np.zeros((5, 0)) if self.action_noise is None else self.action_noise,
+            layout.offsets["mask"][0] if layout.spec.masked else ABSENT,
+            *(at.get(name, ABSENT) for name in ("log_prob", "value", "noise")),
+            self.squashed,
+        )  # type: ignore[call-arg, arg-type]
+
+
+class PolicyActor(Actor):
+    def __init__(self, conduct: Conduct, greedy: bool) -> None:
+        self.conduct, self.greedy = conduct, greedy
+        self.spec, self.columns, self.views = conduct.spec, conduct.columns, conduct.views
+
+
+def not_finite(row: int) -> BadActionError:
+    return BadActionError(row, "the action is NaN or infinite, because the policy's outputs are")
+
+
+class Network(NamedTuple):
+    """What `kernels.acting.act` needs of a policy's weights."""
+
+    weights: Array
+    actor: Array
+    critic: Array = NO_LAYERS
+    log_std_at: int = 0
+
+
+class FusedActor(PolicyActor):
+    def __init__(self, conduct: Conduct, greedy: bool, features: Features, network: Network) -> None:
+        super().__init__(conduct, greedy)
+        self.features, self.network = features, network
+
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        records, layout, net = table.records, table.layout, self.network
+        work = dense.workspace(*(tower for tower in (net.actor, net.critic) if len(tower)), copies=1)[0]
+        head, encoding = self.conduct.head(layout), self.features.encoding(layout)
+        rest = (self.greedy, self.conduct.knobs, head, encoding, *net, work)
+        kernel = specialised(acting.act, records, table.cursors, *rest)
+
+        def act(rows: Array) -> None:
+            unsound = kernel(records, rows, *rest)
+            if unsound != SOUND:
+                raise not_finite(int(rows[unsound]))
+
+        return act
+
+    def prepare(self, table: Table) -> None:
+        self.bind(table, {}, set())

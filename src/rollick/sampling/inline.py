@@ -1,0 +1,47 @@
+"""Workers that take turns in the caller's thread."""
+
+from collections.abc import Sequence
+
+from rollick.errors import RollickError
+from rollick.experience.table import Table
+from rollick.sampling.backend import Backend
+from rollick.sampling.worker import Assignment, Job, Lineup, Report, Worker, raise_all
+
+
+class InlineBackend(Backend):
+    def __init__(self, assignments: Sequence[Assignment]) -> None:
+        self.workers: list[Worker] = []
+        self._lineup: Lineup | None = None
+        try:
+            for assignment in assignments:
+                self.workers.append(Worker(assignment))
+        except BaseException as error:
+            self.close(after=error)
+            raise
+        self.firsts = [assignment.first for assignment in assignments]
+        self.casts = [worker.cast for worker in self.workers]
+        self.slabs = [worker.tables for worker in self.workers]
+
+    def attach(self, tables: list[Table]) -> None:
+        super().attach(tables)
+        for worker, slabs in zip(self.workers, self.slabs, strict=True):
+            worker.attach(slabs)
+
+    def run(self, lineup: Lineup, job: Job) -> list[Report]:
+        if lineup is not self._lineup:
+            self._lineup = lineup
+            for worker in self.workers:
+                worker.cast_players(lineup)
+        return self._run(job)
+
+    def _run(self, job: Job) -> list[Report]:
+        return [worker.run(job) for worker in self.workers]
+
+    def close(self, after: BaseException | None = None) -> None:
+        errors = []
+        for worker in self.workers:
+            try:
+                worker.close()
+            except RollickError as error:
+                errors.append(error)
+        raise_all(errors, after)

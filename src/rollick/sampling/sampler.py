@@ -1,0 +1,348 @@
+"""The sampler: environments in, rollouts out."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from rollick import checks
+from rollick.envs.driver import Options
+from rollick.envs.source import Given, factories
+from rollick.errors import ConfigError, RollickError
+from rollick.experience.layout import RESERVED, Column, Layout
+from rollick.experience.rollout import Rollout
+from rollick.experience.views import Reader, View, history_for, named_views
+from rollick.machine import usable_cores
+from rollick.sampling.actors import Actor, FunctionActor, as_actor
+from rollick.sampling.auto import Choice, Scouts
+from rollick.sampling.backend import Backend
+from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps, check_bound
+from rollick.sampling.inline import InlineBackend
+from rollick.sampling.process import ProcessBackend
+from rollick.sampling.storage import Storage
+from rollick.sampling.thread import ThreadBackend
+from rollick.sampling.worker import Assignment, Job, Lineup
+from rollick.seeding import fresh_seed
+from rollick.spaces.cast import Cast
+
+BACKENDS: dict[str, Callable[[Sequence[Assignment]], Backend]] = {
+    "inline": InlineBackend,
+    "thread": ThreadBackend,
+    "process": ProcessBackend,
+}
+check_backend = checks.one_of("auto", *BACKENDS)
+
+_FIRST_CAPACITY = 32  # for a bound in episodes, whose length nobody knows
+_LAST_USER: dict[int, weakref.ref["Sampler"]] = {}
+"""The sampler that stepped each user-made instance last. Any other must reset it before going on."""
+
+
+class Sampler:
+    """Collects rollouts from environments, for any actor.
+
+    Args:
+        env: An id, a factory, an instance, a list of these, or an environment that is already batched.
+        n_envs: How many environments to make. A list or a batched environment says so itself.
+        backend: Where the workers run: "inline", "thread", "process", or "auto" to choose at the first
+            collection.
+        n_workers: How many workers share the environments. By default one inline, and else one per core.
+        seed: Decides the environments' seeds and the policy's noise. None draws one.
+        views: Views by name. The actor is given those that look backwards, and trajectories yield all.
+        columns: The initial values of those of the actor's columns that a view reads.
+        info_keys: Keys of `info` to store as columns. As a dict, it gives the value for steps that lack one.
+        fallback_action: The action that becomes legal where a mask leaves none.
+
+    Attributes:
+        backend: The backend in use. It is "auto" until that has chosen, and `backend_reason` then says why.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        n_envs: int | None = None,
+        *,
+        backend: str = "auto",
+        n_workers: int | None = None,
+        seed: int | None = None,
+        views: Mapping[str, View] | None = None,
+        columns: Mapping[str, Any] | None = None,
+        info_keys: Sequence[str] | Mapping[str, Any] = (),
+        fallback_action: Any = None,
+    ) -> None:
+        self.backend, self.backend_reason = check_backend("backend", backend), "it was asked for"
+        self.n_workers: int | None = checks.optional(checks.whole())("n_workers", n_workers)
+        self.seed: int = fresh_seed() if seed is None else checks.whole(0)("seed", seed)
+        self._views = named_views("views", views)
+        self._columns = {k: Column.declared(k, v) for k, v in checks.mapping("columns", columns).items()}
+        self._info_keys = _parse_info_keys(info_keys)
+        names = [*self._views, *self._columns, *self._info_keys]
+        for name in {*self._columns, *self._info_keys}:
+            if name in RESERVED or name.startswith("_") or "/" in name or names.count(name) > 1:
+                raise ConfigError(f"The column name {name!r} is taken, starts with '_' or holds '/'. Use another.")
+        made = factories(env, n_envs)
+        if (self.n_workers or 1) > len(made):
+            raise ConfigError(
+                f"n_workers={n_workers}, but there are only {len(made)} to share out (a batched environment "
+                "counts as one). Use fewer workers or more environments."
+            )
+        self._whole = Assignment(made, 0, len(made), Options(self.seed, self._info_keys, fallback_action))
+        self._instances = [id(factory.env) for factory in made if isinstance(factory, Given)]
+        if self.backend == "auto" and (len(made) == 1 or self.n_workers == 1 or self._instances):
+            self.backend, self.backend_reason = "inline", "there is one worker, or instances that are the user's"
+
+        self._expected_steps: float | None = None  # of the whole run, where the caller knows them
+        self._timing = [0.0, 0.0]  # seconds of the workers: acting, and in all
+        self._lineup = Lineup([], [])
+        self._all_views, self._visible = self._views, set[str]()
+        self._hook: Hook | None = None
+        self._holds_rows = False
+        self._storage: Storage | None = None
+        self._scouts: Scouts | None = None
+        self._live: list[Backend] = []
+        self._finalizer = weakref.finalize(self, _close_all, self._live)
+        try:
+            if self.backend == "auto":
+                self._scouts = Scouts(self._whole)
+                self._adopt(self._scouts.backend, len(made))
+            else:
+                self._start(Choice(self.backend, self.n_workers or self._default_workers(), self.backend_reason))
+            for spec in self._cast.groups:
+                layout = Layout(spec, self._declared())
+                for view in self._views.values():
+                    Reader(view, layout)
+            if fallback_action is not None and not any(spec.masked for spec in self._cast.groups):
+                raise ConfigError("fallback_action is given, but the environment has no action mask. Leave it out.")
+        except BaseException as error:
+            self._abort(error)
+            raise
+
+    @property
+    def n_envs(self) -> int:
+        return self._cast.n_envs
+
+    @property
+    def observation_space(self) -> Any:
+        """The space of one environment's (first) agent."""
+        return self._cast.groups[0].observation_space
+
+    @property
+    def action_space(self) -> Any:
+        """The space of one environment's (first) agent."""
+        return self._cast.groups[0].action_space
+
+    def collect(self, actor: Any, bound: Bound) -> Rollout:
+        """Step the environments with `actor` up to `bound`, going on from where the last call stopped.
+
+        Args:
+            actor: A model's policy, or a function from a batch to actions.
+            bound: `Steps(n)`, `Episodes(n)`, or a hook. A hook is called with the rollout so far, at first
+                empty, and answers with the next bound, `Reset()`, or None to stop.
+        """
+        return self._collect([as_actor(actor)], check_bound("bound", bound), keep=True)
+
+    def reset(self) -> None:
+        """Start fresh episodes, and call the `reset()` of the last hook, if it has one."""
+        self._require_open()
+        if self._storage is not None:
+            self._rewind(self._storage)
+            self._dispatch(self._storage, Rollout(self._cast, [], {}, ()), Job(reset=True))
+        if hasattr(self._hook, "reset"):
+            self._hook.reset()  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        """Stop the workers, and close the environments that the sampler made. Rollouts stay readable."""
+        self._storage = self._scouts = None
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close() if error is None else self._abort(error)
+
+    # The rest is for the library's own loop.
+
+    @property
+    def _closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def _collect(
+        self, actors: Sequence[Actor], bound: Bound | Job, keep: bool, each_step: Callable[[Rollout], bool] | None = None
+    ) -> Rollout:
+        """Unless the rollout is to `keep`, the next collection overwrites it.
+
+        With `each_step`, workers come back after every step, and the collection stops when it returns False.
+        """
+        self._require_open()
+        if self._storage is None or actors != self._lineup.actors:
+            self._take_on(actors, bound)
+        storage = self._storage
+        assert storage is not None
+        self._rewind(storage)
+        rollout = Rollout(self._cast, storage.tables, self._all_views, self._visible)
+        if self._instances and any(_last_user(key) is not self for key in self._instances):
+            self._dispatch(storage, rollout, Job(reset=True))
+        self._holds_rows = True
+        is_hook = callable(bound)
+        try:
+            if callable(bound):
+                self._hook = bound
+                while (answer := bound(rollout)) is not None and self._extend(storage, rollout, answer, each_step):
+                    pass
+            else:
+                self._extend(storage, rollout, bound, each_step)
+        finally:
+            if keep or is_hook:
+                rollout._extras = set(self._visible)
+                storage.release()
+                self._holds_rows = False
+        return rollout
+
+    def _extend(self, storage: Storage, rollout: Rollout, bound: Any, each_step: Callable[[Rollout], bool] | None) -> bool:
+        if isinstance(bound, Steps):
+            job = Job(bound.n)
+        elif isinstance(bound, Episodes):
+            job = Job(quota=[bound.n] * self.n_envs)
+        elif isinstance(bound, Reset | Job):
+            job = Job(reset=True) if isinstance(bound, Reset) else bound
+        else:
+            raise ConfigError(f"A hook answered {bound!r}. It must answer Steps(n), Episodes(n), Reset() or None.")
+        if each_step is None or job.reset:
+            self._dispatch(storage, rollout, job)
+            return True
+        while job.steps > 0 and (job.quota is None or max(job.quota) > 0):
+            owed = self._dispatch(storage, rollout, job._replace(steps=1))
+            job = Job(job.steps - 1, job.quota and owed)
+            if not each_step(rollout):
+                return False
+        return True
+
+    def _dispatch(self, storage: Storage, rollout: Rollout, job: Job) -> list[float]:
+        """One exchange with every worker. Returns the episode ends that each environment still owes."""
+        try:
+            storage.reserve(0 if job.reset else int(job.steps) if job.quota is None else int(min(job.steps, _FIRST_CAPACITY)))
+            reports = storage.backend.run(self._lineup, job)
+            storage.absorb(reports)
+        except BaseException as error:
+            self._abort(error)  # some environments have stepped and some haven't, so there is no way on
+            raise
+        for key in self._instances:
+            _LAST_USER[key] = weakref.ref(self)
+        episodes, owed = [], []
+        for report in reports:
+            rollout.steps += report.steps
+            episodes += report.episodes
+            owed += report.quota
+            self._timing[0] += report.acting_seconds
+            self._timing[1] += report.seconds
+            for written in report.written:
+                if written:
+                    self._check_columns(written)
+                    self._visible |= written
+        if episodes:
+            episodes.sort(key=lambda entry: (entry[0], entry[1].env))
+            rollout.episodes += [episode for _, episode in episodes]
+        return owed
+
+    def _check_columns(self, written: set[str]) -> None:
+        if clash := written & {*self._views, *self._info_keys}:
+            raise ConfigError(f"The actor returns {sorted(clash)}, which is also a view or an info key. Rename one.")
+        if missing := set(self._columns) - written:
+            raise ConfigError(f"The columns {sorted(missing)} are declared, but the actor doesn't return them.")
+
+    def _take_on(self, actors: Sequence[Actor], bound: Bound | Job) -> None:
+        """Get ready for other actors than the last collection's."""
+        views = dict(self._views)
+        for actor in actors:
+            if actor.spec is not None:
+                found = self._cast.groups[0]
+                # A policy that was trained without masks obeys them all the same.
+                wanted = replace(actor.spec, masked=found.masked)
+                if actor.spec.masked and not found.masked:
+                    warnings.warn("The policy was trained with action masks, and this environment has none.", stacklevel=4)
+                wanted.require(found, "The environment", "Use one like that which the policy was made for.")
+            for name, view in actor.views.items():
+                if views.setdefault(name, view) != view:
+                    raise ConfigError(f"The sampler and the policy have different views named {name!r}. Rename one.")
+        lineup = Lineup(actors, [self._views if isinstance(a, FunctionActor) else a.views for a in actors])
+        if self._scouts is not None:
+            per_bound = self.n_envs * (bound.n if isinstance(bound, Steps) else 200)
+            try:
+                choice = self._scouts.choose(lineup, self.n_workers, per_bound, self._expected_steps or 100 * per_bound)
+                self._scouts = None
+                self._live.pop().close()
+                self._start(choice)
+            except BaseException as error:
+                self._abort(error)
+                raise
+        assert self._storage is not None
+        if not any(isinstance(actor, FunctionActor) for actor in actors):
+            self._check_columns({name for actor in actors for name in actor.columns})
+        columns = self._declared()
+        for actor in actors:
+            columns |= actor.columns
+        self._rewind(self._storage)
+        self._storage.require([columns], history_for(views.values()))
+        if self._storage.backend.shares_memory:
+            for actor in actors:
+                actor.prepare(self._storage.tables[0])
+        self._lineup, self._all_views, self._visible = lineup, views, {*columns, *self._info_keys}
+
+    def _declared(self) -> dict[str, Column]:
+        return self._columns | {key: column for key, column in self._info_keys.items() if column is not None}
+
+    def _default_workers(self) -> int:
+        return 1 if self.backend == "inline" else min(usable_cores(), self._whole.total)
+
+    def _start(self, choice: Choice) -> None:
+        self.backend, self.n_workers, self.backend_reason = choice
+        edges = [math.ceil(self._whole.total * w / choice.n_workers) for w in range(choice.n_workers + 1)]
+        shares = [
+            replace(self._whole, factories=self._whole.factories[first:last], first=first)
+            for first, last in zip(edges, edges[1:], strict=False)
+        ]
+        backend = BACKENDS[choice.backend](shares)
+        self._adopt(backend, None)
+        self._storage = Storage(backend)
+        for key in self._instances:
+            _LAST_USER[key] = weakref.ref(self)
+
+    def _adopt(self, backend: Backend, n_envs: int | None) -> None:
+        self._live.append(backend)
+        first = backend.casts[0]
+        self._cast = Cast(n_envs or sum(cast.n_envs for cast in backend.casts), first.specs)
+        for cast, index in zip(backend.casts, backend.firsts, strict=True):
+            first.require(cast, f"Environment {index}")
+
+    def _rewind(self, storage: Storage) -> None:
+        if self._holds_rows:
+            storage.rewind()
+            self._holds_rows = False
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
+
+    def _abort(self, error: BaseException) -> None:
+        self._storage = self._scouts = None
+        if self._finalizer.detach():
+            _close_all(self._live, error)
+
+
+def _last_user(instance: int) -> Sampler | None:
+    return _LAST_USER[instance]()
+
+
+def _close_all(backends: list[Backend], after: BaseException | None = None) -> None:
+    while backends:
+        backends.pop().close(after)
+
+
+def _parse_info_keys(keys: Any) -> dict[str, Column | None]:
+    if isinstance(keys, Mapping):
+        return {key: Column.declared(key, value) for key, value in checks.mapping("info_keys", keys).items()}
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+        raise checks.refuse("info_keys", keys, "a list of keys, or a dict from keys to defaults")
+    return dict.fromkeys(keys)

@@ -1,0 +1,97 @@
+"""A sampler's tables: made large enough before a bound, and put together again after it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rollick.errors import BadValueError, ConfigError
+from rollick.experience.layout import Column, Layout
+from rollick.experience.table import Table, convert
+from rollick.sampling.backend import Backend
+from rollick.sampling.worker import Report
+
+
+class Storage:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.tables = [
+            Table(parts[0].layout, np.concatenate([part.records for part in parts]), 0)
+            for parts in zip(*backend.slabs, strict=True)
+        ]
+        self._handed: list[list[object]] = []  # each worker's records, while the workers hold these tables
+        self._capacity = 0
+
+    def require(self, columns: Sequence[Mapping[str, Column]], history: int) -> None:
+        """Give each group's table these columns, and this many rows of history. No rows may be in them yet."""
+        for group, table in enumerate(self.tables):
+            before = table.records
+            if history > table.history:
+                if (table["t"][table.waiting_rows()] > table.history).any():
+                    raise ConfigError(
+                        f"The actor looks {history} steps back, but only {table.history} of the running episodes "
+                        "were kept. Call sampler.reset() first."
+                    )
+                table = self.tables[group] = table.tail(history)
+            try:
+                table.include(columns[group])
+            except BadValueError as error:
+                raise ConfigError(f"A column can't be added: {error}.") from None
+            if table.records is not before:
+                self._handed = []
+
+    def reserve(self, steps: int) -> None:
+        """Make sure that the workers hold tables with room for `steps` more."""
+        if self._handed and all(table.room() >= steps for table in self.tables):
+            return
+        for table in self.tables:
+            needed = table.capacity - table.room() + steps
+            # A rollout that is extended again and again doubles, so that it is copied only a few times.
+            capacity = max(needed, 2 * (needed - steps - table.history), self._capacity)
+            table.move_to(self.backend.allocate(len(table.records), capacity, table.layout.width), table.layout)
+        self.backend.attach(self.tables)
+        self._handed = [[slab.records for slab in slabs] for slabs in self.backend.slabs]
+
+    def absorb(self, reports: Sequence[Report]) -> None:
+        """Take in what the workers wrote elsewhere: outgrown tables, and final observations."""
+        slabs = self.backend.slabs
+        for parts, handed in zip(slabs, self._handed, strict=False):
+            for slab, records in zip(parts, handed, strict=False):
+                if slab.records is not records:
+                    self._handed = []
+        for group, table in enumerate(self.tables):
+            if not self._handed:
+                self._merge(table, [parts[group] for parts in slabs])
+            first = 0
+            for parts, report in zip(slabs, reports, strict=False):
+                for stream, index, final in report.finals[group]:
+                    table.keep_final((first + stream) * table.capacity + index, final)
+                first += len(parts[group].records)
+
+    def _merge(self, table: Table, slabs: list[Table]) -> None:
+        layout: Layout = table.layout
+        try:
+            for slab in slabs:
+                layout = layout.including(slab.layout.extras)
+        except BadValueError as error:
+            raise ConfigError(f"The environments disagree about a column: {error}.") from None
+        capacity = max(slab.capacity for slab in slabs)
+        if capacity > table.capacity:
+            self._capacity = capacity
+        records, first = np.zeros((len(table.records), capacity, layout.width), np.uint8), 0
+        for slab in slabs:
+            convert(slab.records, slab.layout, records[first : first + len(slab.records)], layout)
+            first += len(slab.records)
+        table.adopt(records, layout)
+
+    def rewind(self) -> None:
+        """Drop the rows, to go on in the same memory."""
+        for table in self.tables:
+            table.rewind()
+
+    def release(self) -> None:
+        """Leave the tables to whoever holds them, and go on in new ones."""
+        released, self.tables, self._handed = self.tables, [table.tail() for table in self.tables], []
+        self._capacity = 0
+        if self.backend.shares_memory:  # each mapping keeps a file open, and people hold many rollouts
+            for table in released:
+                table.resize(table.capacity - table.room())
