@@ -1,0 +1,78 @@
+"""Rollick collects experience and trains reinforcement-learning agents.
+
+Names load on first use, so that a worker process that needs no torch imports none.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_ALGORITHMS = ("PPO", "A2C", "TRPO", "DQN", "Rainbow", "SAC", "TD3", "DDPG")
+_HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
+    "ActorCritic": "networks.actor_critic",
+    "Callback": "training.callbacks",
+    "CheckpointError": "errors",
+    "ConfigError": "errors",
+    "EnvError": "errors",
+    "Episode": "experience.rollout",
+    "Episodes": "sampling.bounds",
+    "LinearSchedule": "training.schedules",
+    "NormalActionNoise": "networks.action_noise",
+    "OrnsteinUhlenbeckActionNoise": "networks.action_noise",
+    "ReplayBuffer": "experience.replay",
+    "Reset": "sampling.bounds",
+    "RollickError": "errors",
+    "Rollout": "experience.rollout",
+    "Sampler": "sampling.sampler",
+    "Steps": "sampling.bounds",
+    "Trajectory": "experience.rollout",
+    "Update": "training.callbacks",
+    "View": "experience.views",
+    "evaluate": "training.evaluation",
+    "gae": "experience.returns",
+    "load": "training.saving",
+}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from rollick.algorithms.a2c import A2C as A2C
+    from rollick.algorithms.ddpg import DDPG as DDPG
+    from rollick.algorithms.dqn import DQN as DQN
+    from rollick.algorithms.ppo import PPO as PPO
+    from rollick.algorithms.rainbow import Rainbow as Rainbow
+    from rollick.algorithms.sac import SAC as SAC
+    from rollick.algorithms.td3 import TD3 as TD3
+    from rollick.algorithms.trpo import TRPO as TRPO
+    from rollick.errors import CheckpointError as CheckpointError
+    from rollick.errors import ConfigError as ConfigError
+    from rollick.errors import EnvError as EnvError
+    from rollick.errors import RollickError as RollickError
+    from rollick.experience.replay import ReplayBuffer as ReplayBuffer
+    from rollick.experience.returns import gae as gae
+    from rollick.experience.rollout import Episode as Episode
+    from rollick.experience.rollout import Rollout as Rollout
+    from rollick.experience.rollout import Trajectory as Trajectory
+    from rollick.experience.views import View as View
+    from rollick.networks.action_noise import NormalActionNoise as NormalActionNoise
+    from rollick.networks.action_noise import OrnsteinUhlenbeckActionNoise as OrnsteinUhlenbeckActionNoise
+    from rollick.networks.actor_critic import ActorCritic as ActorCritic
+    from rollick.sampling.bounds import Episodes as Episodes
+    from rollick.sampling.bounds import Reset as Reset
+    from rollick.sampling.bounds import Steps as Steps
+    from rollick.sampling.sampler import Sampler as Sampler
+    from rollick.training.callbacks import Callback as Callback
+    from rollick.training.callbacks import Update as Update
+    from rollick.training.evaluation import evaluate as evaluate
+    from rollick.training.saving import load as load
+    from rollick.training.schedules import LinearSchedule as LinearSchedule
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rollick' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"rollick.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,185 @@
+"""What DQN, SAC, TD3 and DDPG share: the replay buffer, the ratio of updates to steps, and drawn minibatches."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollick import checks
+from rollick.errors import ConfigError
+from rollick.experience.replay import ReplayBuffer, blank_draw
+from rollick.experience.table import Table
+from rollick.kernels import replay
+from rollick.kernels.continuous import DRAW
+from rollick.kernels.noise import mix
+from rollick.networks.distributions import stored_actions
+from rollick.networks.inputs import Tensors
+from rollick.sampling.bounds import Bound, Episodes, Steps
+from rollick.settings import setting
+from rollick.training.agent import Agent, Share
+from rollick.training.callbacks import Update
+from rollick.training.optimisers import Recipe
+from rollick.training.settings import AgentSettings
+
+
+def _frequency(name: str, value: Any) -> int | tuple[int, str]:
+    if not isinstance(value, list | tuple):
+        return checks.whole()(name, value)  # type: ignore[no-any-return]
+    if len(value) != 2:
+        raise checks.refuse(name, value, "a number of steps, or a pair such as (1, 'episode')")
+    count, unit = checks.whole()(f"{name}[0]", value[0]), checks.one_of("step", "episode")(f"{name}[1]", value[1])
+    return count if unit == "step" else (count, unit)  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(kw_only=True)
+class OffPolicySettings(AgentSettings):
+    refused: ClassVar[Mapping[str, str]] = {
+        **AgentSettings.refused,
+        **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"), "there is one buffer, which has all options"),
+        "optimize_memory_usage": "each observation is always stored once",
+        "max_seq_len": "memory is for PPO, A2C and TRPO",
+        "bound": "train_freq says how long a rollout is",
+    }
+
+    buffer_size: int = setting(1_000_000, checks.whole(), "The rows that the replay buffer holds.")
+    learning_starts: int = setting(100, checks.whole(0), "Steps of random actions before the first update.", live=True)
+    batch_size: int = setting(256, checks.whole(), "The rows in a minibatch.")
+    tau: float = setting(0.005, checks.share, "How far a target network moves toward its online one.", live=True)
+    train_freq: Any = setting(1, _frequency, "Steps of each environment in a rollout, or (n, 'episode').")
+    gradient_steps: int = setting(1, checks.whole(-1), "Updates after each rollout; -1 for one a step.", live=True)
+    updates_per_step: float | None = setting(
+        None, checks.optional(checks.real()), "Updates for each step, in place of gradient_steps.", live=True
+    )
+    n_steps: int = setting(1, checks.whole(), "The most rewards that a target sums up before it bootstraps.")
+    prioritized_replay: bool = setting(False, checks.flag, "Draw rows by the size of their last error.")
+    prioritized_replay_alpha: float = setting(0.6, checks.real(), "The power of the error that a priority is.")
+    prioritized_replay_beta0: float = setting(0.4, checks.share, "The importance weights' power; it rises to 1.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.updates_per_step is not None:
+            self.require_defaults(["gradient_steps"], "updates_per_step=None")
+        if not self.prioritized_replay:
+            self.require_defaults(["prioritized_replay_alpha", "prioritized_replay_beta0"], "prioritized_replay=True")
+
+
+class Transitions(NamedTuple):
+    """A drawn minibatch. The target is `reward + discount * value(following)`."""
+
+    batch: Tensors
+    following: Tensors
+    choices: Tensor
+    reals: Tensor
+    reward: Tensor
+    discount: Tensor
+    weight: Tensor
+
+
+class OffPolicy(Agent):
+    """
+    Attributes:
+        replay_buffer: The `ReplayBuffer`. It is part of a checkpoint, and not of a saved agent.
+    """
+
+    _default_log_interval = 4
+
+    @abstractmethod
+    def _train_fused(self, n_updates: int) -> dict[str, float]:
+        """Take that many gradient steps, and return their metrics."""
+
+    @abstractmethod
+    def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
+        """Take one gradient step. Returns each row's error, for its priority, and the metrics."""
+
+    def _after_steps(self, share: Share) -> None:
+        """What goes by environment steps, before the gradient steps."""
+        return
+
+    def _check_settings(self, has_memory: bool) -> None:
+        if has_memory:
+            raise ConfigError(
+                f"{self._algorithm} can't train a policy with memory. Use frame_stack or views with it, or else PPO, "
+                "A2C or TRPO."
+            )
+
+    def _recipe(self) -> Recipe:
+        return Recipe(torch.optim.Adam, {})
+
+    def _set_up(self) -> None:
+        s, views = self._settings, self.policy.conduct.views
+        self.replay_buffer = ReplayBuffer(
+            s.buffer_size, n_steps=s.n_steps, gamma=s.gamma, views=views, prioritized=s.prioritized_replay,
+            alpha=s.prioritized_replay_alpha, seed=s.seed,
+        )  # fmt: skip
+        self.replay_buffer._require_room(self.policy.layout)
+        self._drawn = blank_draw(s.batch_size)
+        self._credit = 0.0  # the fraction of an update that is owed
+        self._own_bound = Steps(s.train_freq) if isinstance(s.train_freq, int) else Episodes(s.train_freq[0])
+
+    def _bound(self) -> Bound:
+        return self._own_bound
+
+    def _log_count(self, rounds: int, episodes: int) -> int:
+        return episodes
+
+    @property
+    def _warming_up(self) -> bool:
+        return self.num_updates == 0 and self.num_timesteps < self._settings.learning_starts
+
+    def _update(self, table: Table, share: Share) -> Update:
+        s, buffer = self._settings, self.replay_buffer
+        buffer._add(table, share.streams, share.player, self.policy.conduct.columns)
+        if s.normalize:
+            rows = table.rows(share.player)
+            self._rewards.absorb(table, rows, s.gamma)
+            self.policy.inputs.absorb(table, rows)
+        self._after_steps(share)
+        n_updates = self._updates_due(share) if self.num_timesteps > s.learning_starts and len(buffer) else 0
+        if not n_updates:
+            return Update(0, {})
+        terms, beta0 = buffer._terms, s.prioritized_replay_beta0
+        terms[replay.GAMMA], terms[replay.BETA] = s.gamma, 1 - (1 - beta0) * self._progress
+        terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
+        metrics = self._train_torch(n_updates) if self.policy.flat is None else self._train_fused(n_updates)
+        self.policy.conduct.count_update()
+        metrics["train/n_updates"] = self.num_updates
+        return Update(n_updates, metrics)
+
+    def _updates_due(self, share: Share) -> int:
+        s, bound = self._settings, self._own_bound
+        if s.updates_per_step is not None or s.gradient_steps == -1:
+            self._credit += share.steps * (1 if s.updates_per_step is None else s.updates_per_step)
+        elif share.bound is None or share.bound is bound:
+            self._credit += s.gradient_steps
+        else:  # the rollout is as long as another learner wanted it
+            done = share.steps if isinstance(bound, Steps) else share.episodes
+            self._credit += s.gradient_steps * done / (bound.n * share.n_envs)
+        due = int(self._credit + 1e-9)  # so that ten times 0.1 is one
+        self._credit -= due
+        return due
+
+    def _train_torch(self, n_updates: int) -> dict[str, float]:
+        buffer, drawn, policy = self.replay_buffer, self._drawn, self.policy
+        table, read = buffer._table, policy.reader(buffer._table, training=True)
+        sums: dict[str, list[float]] = {}
+        with self._training_modules():
+            for _ in range(n_updates):
+                key = mix(buffer._key, self.num_updates)
+                replay.draw(buffer._ring, mix(key, DRAW), buffer._terms, drawn)
+                following = read(drawn.last, ahead=1)
+                if "mask" in following:
+                    following["mask"] = torch.from_numpy(policy.spec.action.opened(following.source["mask"])).to(policy.device)
+                columns = (*stored_actions(policy.spec.action, table, drawn.rows), *(x.astype(np.float32) for x in drawn[2:]))
+                tensors = (torch.from_numpy(column).to(policy.device) for column in columns)
+                errors, metrics = self._torch_step(Transitions(read(drawn.rows), following, *tensors), key)
+                self.num_updates += 1
+                errors_here = errors.detach().cpu().double().numpy()
+                replay.prioritise(buffer._ring, drawn.rows, errors_here, buffer._terms[replay.ALPHA])
+                for name, value in metrics.items():
+                    sums.setdefault(name, []).append(value)
+        means = {f"train/{name}": sum(values) / len(values) for name, values in sums.items()}
+        return means | {"train/learning_rate": self._now("learning_rate")}

@@ -1,0 +1,174 @@
+"""What PPO, A2C and TRPO share: advantages from a rollout, and minibatches of it."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollick import checks
+from rollick.errors import ConfigError
+from rollick.experience.returns import advantages
+from rollick.experience.rollout import breaks, chunk_lengths
+from rollick.experience.table import Table
+from rollick.experience.views import history_for
+from rollick.kernels import acting, dense
+from rollick.networks.actor_critic import ActorCritic
+from rollick.networks.distributions import stored_actions
+from rollick.networks.inputs import Tensors
+from rollick.sampling.bounds import Bound, Steps, check_bound
+from rollick.seeding import Purpose, generator
+from rollick.settings import setting
+from rollick.spaces.tree import Array
+from rollick.training.agent import Agent, Share
+from rollick.training.callbacks import Update
+from rollick.training.settings import AgentSettings
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclasses.dataclass(kw_only=True)
+class OnPolicySettings(AgentSettings):
+    refused: ClassVar[Mapping[str, str]] = {
+        **AgentSettings.refused,
+        **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs"), "workers write straight into the rollout"),
+    }
+
+    n_steps: int = setting(2048, checks.whole(), "The steps of each environment in a rollout.", live=True)
+    bound: Any = setting(None, checks.optional(check_bound), "Any bound or hook, in place of n_steps.", live=True)
+    gae_lambda: float = setting(0.95, checks.share, "The decay of the advantages' trace.", live=True)
+    normalize_advantage: bool = setting(True, checks.flag, "Standardise advantages in each minibatch.", live=True)
+    use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
+    sde_sample_freq: int = setting(-1, checks.period, "Steps between draws of that noise; -1 for once a rollout.")
+    max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bound is not None:
+            self.require_defaults(["n_steps"], "bound=None")
+        if not self.use_sde:
+            self.require_defaults(["sde_sample_freq"], "use_sde=True")
+
+
+class Experience(NamedTuple):
+    """The rows that an update trains on, stream by stream, with their targets."""
+
+    table: Table
+    rows: Array
+    advantage: Array
+    returns: Array
+    value: Array
+
+
+class Minibatch(NamedTuple):
+    batch: Tensors
+    choices: Tensor
+    draws: Tensor
+    log_prob: Tensor  # as the actor computed it, like `value`
+    value: Tensor
+    advantage: Tensor
+    returns: Tensor
+
+
+def standardised(advantage: Tensor) -> Tensor:
+    return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if len(advantage) > 1 else advantage
+
+
+class OnPolicy(Agent):
+    _policy_class = ActorCritic
+
+    @abstractmethod
+    def _train(self, data: Experience) -> dict[str, float]:
+        """Take the gradient steps, and return their metrics."""
+
+    def _check_settings(self, has_memory: bool) -> None:
+        if not has_memory:
+            self._settings.require_defaults(["max_seq_len"], "a policy with memory, such as 'MlpLstmPolicy'")
+
+    def _bound(self) -> Bound:
+        return Steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
+
+    def _check_rollout(self, table: Table) -> None:
+        needed, rows = self.policy.conduct, table.rows()
+        own = all(table.layout.extras.get(name) == column for name, column in needed.columns.items())
+        if not own or table.history < history_for(needed.views.values()):
+            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
+        versions = set(table["policy_version"][rows].tolist())
+        if versions - {self.policy.version}:
+            raise ConfigError(
+                f"The rollout is of policy version {min(versions)}, and the model is at {self.policy.version}. "
+                f"{self._algorithm} learns only from its present policy, so collect anew after every update."
+            )
+
+    def _update(self, table: Table, share: Share) -> Update:
+        rows, before = table.rows(share.player), self.num_updates
+        if not len(rows):
+            return Update(0, {})
+        data = self._with_targets(table, rows)
+        metrics = self._train(data)
+        self.policy.inputs.absorb(table, rows)
+        self.policy.conduct.count_update()
+        variance = data.returns.var()
+        metrics |= {"explained_variance": 1 - data.advantage.var() / variance if variance else np.nan}
+        metrics |= {"learning_rate": self._now("learning_rate"), "n_updates": self.num_updates}
+        if self.policy.spec.action.n_reals:
+            log_std = self.policy.log_std if self.policy.sde is None else self.policy.sde.log_std
+            metrics["std"] = np.exp(log_std.detach().cpu().numpy()).mean()
+        return Update(self.num_updates - before, {f"train/{name}": float(value) for name, value in metrics.items()})
+
+    def _with_targets(self, table: Table, rows: Array) -> Experience:
+        s = self._settings
+        self._rewards.absorb(table, rows, s.gamma)
+        reward, value = self._rewards.apply(table["reward"][rows]), table["value"][rows]
+        terminated, ends = table["terminated"][rows], breaks(rows, table["t"]) | table["truncated"][rows]
+        # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
+        next_value, unseen = np.roll(value, -1), ends & ~terminated
+        next_value[unseen] = self._next_values(table, rows[unseen])
+        advantage = advantages(reward, value, next_value, terminated, ends, s.gamma, s.gae_lambda)
+        with np.errstate(over="ignore"):  # an infinite target stops the update with an error of ours
+            return Experience(table, rows, advantage.astype(np.float32), (advantage + value).astype(np.float32), value)
+
+    def _next_values(self, table: Table, rows: Array) -> Array:
+        policy, out = self.policy, np.empty((len(rows), 1), np.float32)
+        if policy.flat is not None:
+            critic, encoding = policy.flat.towers[1], policy.encoding(table.layout)
+            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, self._work[0], out)
+            return out[:, 0]
+        read = policy.eval().reader(table)
+        with torch.no_grad():
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                block = slice(first, first + _ROWS_AT_ONCE)
+                out[block, 0] = policy.values(read(rows[block], ahead=1)).float().cpu().numpy()
+        return out[:, 0]
+
+    def _set_up(self) -> None:
+        self._add_optimiser("policy", self.policy.parameters())
+        if self.policy.flat is not None:
+            self._work = dense.workspace(*self.policy.flat.towers, copies=2)
+
+    def _shuffler(self) -> np.random.Generator:
+        return generator(self._settings.seed, Purpose.MINIBATCHES, self.policy.version)
+
+    def _minibatches(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Minibatch]:
+        """One epoch. A recurrent policy gets whole chunks in random order, cut where a minibatch is full."""
+        table, n, policy = data.table, len(data.rows), self.policy
+        lengths = chunk_lengths(data.rows, table["t"], self._settings.max_seq_len) if policy.is_recurrent else None
+        if lengths is None:
+            order, opens = np.arange(n) if shuffler is None else shuffler.permutation(n), None
+        else:
+            chunks = np.arange(len(lengths)) if shuffler is None else shuffler.permutation(len(lengths))
+            starts, lengths = (np.cumsum(lengths) - lengths)[chunks], lengths[chunks]
+            within = np.arange(n) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+            order, opens = np.repeat(starts, lengths) + within, (within == 0) | (np.arange(n) % size == 0)
+        read = policy.reader(table, training=True)
+        choices, draws = stored_actions(policy.spec.action, table, data.rows)
+        draws = table["draw"][data.rows] if "draw" in policy.conduct.columns else draws
+        stored = (choices, draws, table["log_prob"][data.rows], data.value, data.advantage, data.returns)
+        columns = [torch.from_numpy(column[order]).to(policy.device) for column in stored]
+        for first in range(0, n, size):
+            span = slice(first, min(first + size, n))
+            runs = None if opens is None else np.diff(np.flatnonzero(opens[span]), append=span.stop - first)
+            yield Minibatch(read(data.rows[order[span]], lengths=runs), *(column[span] for column in columns))

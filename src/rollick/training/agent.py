@@ -1,0 +1,446 @@
+"""What every algorithm's model can do."""
+
+import collections
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from rollick import checks
+from rollick.envs.source import is_atari
+from rollick.errors import ConfigError, RollickError
+from rollick.experience.rollout import Episode, Rollout
+from rollick.experience.table import Table
+from rollick.kernels.memory import aligned
+from rollick.kernels.records import SOUND, first_unsound
+from rollick.networks.policy import Blueprint, Policy
+from rollick.sampling.bounds import Bound
+from rollick.sampling.fused import PolicyActor
+from rollick.sampling.sampler import Sampler
+from rollick.seeding import Purpose, derive, fresh_seed
+from rollick.spaces.spec import Spec
+from rollick.spaces.tree import Array
+from rollick.training import building, saving
+from rollick.training.callbacks import Update, as_callbacks
+from rollick.training.logger import Logger, Terminal
+from rollick.training.loop import Run
+from rollick.training.optimisers import FusedOptimiser, Recipe, TorchOptimiser
+from rollick.training.predict import Predictor
+from rollick.training.rewards import RewardScale
+from rollick.training.settings import AgentSettings
+
+
+class Share(NamedTuple):
+    """A learner's part in one rollout."""
+
+    streams: Array  # those of its table that the learner may have rows in
+    player: int | None  # None where all rows are the learner's
+    steps: int
+    episodes: int
+    n_envs: int
+    bound: Bound | None  # that the loop collected with
+
+
+def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
+    action, fitting = spec.action, ["PPO", "A2C", "TRPO"]
+    if isinstance(spec.action_space, spaces.Discrete):
+        fitting += ["DQN", "Rainbow"]
+    elif not action.n_options and action.bounded and all(leaf.dtype.kind == "f" for leaf in action.tree.leaves):
+        fitting += ["SAC", "TD3", "DDPG"]
+    return ConfigError(f"{algorithm} needs {needed}, but this one is {spec.action_space}. Use {', '.join(fitting)}.")
+
+
+class Agent(ABC):
+    """
+    Args:
+        policy: A name such as "MlpPolicy", or a policy class.
+        env: An id, a factory, an instance, a list of these, or an environment that is already batched. It may be
+            left out here and given to `learn`.
+        **settings: See `docs/settings.md`. Each can be read back as an attribute.
+
+    Attributes:
+        policy: The networks, as one `nn.Module`. It exists once the spaces are known.
+        num_timesteps: The environment steps taken.
+        num_updates: The minibatch updates made.
+        engine: The engine in use, and `engine_reason` says why.
+    """
+
+    _algorithm: ClassVar[str]
+    _settings_class: ClassVar[type[AgentSettings]]
+    _policy_class: ClassVar[type[Policy]]
+    _default_log_interval: ClassVar[int] = 1
+
+    policy: Any
+
+    def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
+        self._settings: Any = self._settings_class.parse(settings, self._algorithm)
+        self._seed_was_drawn = self._settings.seed is None
+        if self._seed_was_drawn:
+            self._settings.seed = fresh_seed()
+        self._policy_given = policy
+        self._policy_plan = building.resolve_policy(policy, self._policy_class)
+        self._policy_settings = self._policy_plan[0].settings_class.parse(self._settings.policy_kwargs, "policy_kwargs")
+        self._check_settings(has_memory=self._policy_plan[2] is not None)
+        self.num_timesteps = self.num_updates = 0
+        self.logger = Logger()
+        self._progress = 1.0
+        self._recent: collections.deque[Episode] = collections.deque(maxlen=self._settings.stats_window_size)
+        self._rewards = RewardScale(self._settings.normalizes("reward"))
+        self._optimisers: dict[str, Any] = {}
+        self._env: Any = None
+        self._sampler: Sampler | None = None
+        self._samplers_made = 0
+        self._run: Run | None = None
+        if env is not None:
+            self.set_env(env)
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        log_interval: int | None = -1,
+        *,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        env: Any = None,
+    ) -> Self:
+        """Train for at least `total_timesteps` environment steps, in whole rollouts.
+
+        Args:
+            total_timesteps: The steps of all environments, added up.
+            callback: A `Callback`, or a list of them.
+            log_interval: Write the metrics this often, in rollouts (by default 1), or for an off-policy
+                algorithm in episodes (by default 4). None writes them only at the end.
+            reset_num_timesteps: Count from zero, and start schedules anew. Otherwise go on counting.
+            progress_bar: Show progress, return and speed.
+            env: Takes the place of the model's environment, as `set_env` does.
+        """
+        total = checks.whole()("total_timesteps", total_timesteps)
+        callbacks = as_callbacks(callback)
+        interval = self._default_log_interval if log_interval == -1 else log_interval
+        interval = checks.optional(checks.whole())("log_interval", interval)
+        checks.flag("reset_num_timesteps", reset_num_timesteps)
+        if self._run is not None:
+            raise RollickError("This model's learn is already running.")
+        saving.require_code(self)
+        if env is not None and env is not self._env:
+            self.set_env(env)
+        sampler = self._open_sampler()
+        self._ready_to_update()
+        if reset_num_timesteps:
+            self.num_timesteps = 0
+            self._recent.clear()
+        total += self.num_timesteps
+        self._progress = 1 - self.num_timesteps / total
+        self._set_exploration()
+        outputs = self.logger.outputs
+        if self._settings.verbose:
+            print(f"{self._algorithm} runs on the {self.engine} engine: {self.engine_reason}.")
+            self.logger.outputs = [*outputs, Terminal()]
+        display = None
+        if checks.flag("progress_bar", progress_bar):
+            from rollick.training.progress import Progress  # rich takes a while to import
+
+            callbacks.append(display := Progress())
+        self._run = Run(self, sampler, total, callbacks, interval)
+        try:
+            self._run.go()
+        finally:
+            self._run, self.logger.outputs = None, outputs
+            if display is not None:
+                display.close()
+        return self
+
+    def update(self, rollout: Rollout, progress_remaining: float = 1.0) -> Update:
+        """Learn from a rollout that you collected yourself, with `sampler.collect(model.policy, ...)`.
+
+        `progress_remaining` runs from 1 to 0, and is what schedules are called with.
+        """
+        if not isinstance(rollout, Rollout):
+            raise checks.refuse("rollout", rollout, "what Sampler.collect returns")
+        self._progress = checks.share("progress_remaining", progress_remaining)
+        saving.require_code(self)
+        self._ready_to_update()
+        for spec in rollout._cast.groups:
+            self._require_spec(spec, "The rollout")
+        self._check_rollout(rollout._tables[0])
+        self.num_timesteps += rollout.steps
+        return self._learn_from(rollout, edited=True)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+        *,
+        reward: Any = None,
+    ) -> tuple[Any, Any]:
+        """The action for an observation, or the actions for a batch, and the state to pass to the next call.
+
+        Args:
+            observation: One observation, or a batch along a first axis.
+            state: What the last call returned. It is None for a policy without views or memory.
+            episode_start: True with an episode's first observation, which has no use for the state.
+            deterministic: Take the most likely action, and explore in no way.
+            action_masks: The legal options. An observation's own "action_mask" is found without this.
+            reward: What followed the last action, for a policy with a view of rewards.
+        """
+        return self._predictor(observation, state, episode_start, bool(deterministic), action_masks, reward)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write settings, weights, normaliser and optimiser to one file. Without a suffix, `path` gets ".zip"."""
+        saving.save(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Self:
+        """Open a saved agent. `settings` take the place of stored ones, and supply the code that no file holds:
+        `policy=MyPolicy`, `policy_kwargs={"features_extractor_class": MyEncoder}`, `learning_rate=my_schedule`.
+        """
+        return saving.load_as(cls, path, env, settings)  # type: ignore[return-value]
+
+    def set_env(self, env: Any) -> None:
+        """Train on `env` from now on. Its spaces must be the model's."""
+        if self._run is not None:
+            raise RollickError("The environment can't be changed while learn is running.")
+        sampler = self._make_sampler(env)
+        try:
+            if "policy" not in vars(self):
+                if self._settings.frame_stack is None and is_atari(env):
+                    self._settings.frame_stack = 4
+                self._build(sampler._cast.groups[0])
+            self._require_spec(sampler._cast.groups[0], "The environment")
+        except BaseException as error:
+            sampler._abort(error)
+            raise
+        previous, self._sampler, self._env = self._sampler, sampler, env
+        self._samplers_made += 1
+        if previous is not None:
+            previous.close()
+
+    def get_env(self) -> Any:
+        """The environment, in the form that it was given in."""
+        return self._env
+
+    def stop(self) -> None:
+        """Have `learn` return after its present update. Any thread may call this."""
+        if (run := self._run) is not None:
+            run.stopping = True
+
+    def close(self) -> None:
+        """Stop the workers, and close the environments that the model made. It can still act and be saved."""
+        sampler, self._sampler = self._sampler, None
+        if sampler is not None:
+            sampler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None and self._sampler is not None:
+            self._sampler._abort(error)
+        self.close()
+
+    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+        """The policy in the form that a sampler runs."""
+        return self.policy.as_actor(deterministic)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        known = vars(self)
+        if name in ("policy", "_predictor", "observation_space", "action_space", "engine_reason"):
+            raise _NoSpacesError(f"The model has no {name.strip('_')} before it has an environment. Give it env=...")
+        if known.get("_sampler") is not None and name in ("n_envs", "backend", "n_workers"):
+            return getattr(known["_sampler"], name)
+        if "_settings" in known and name in self._settings_class.fields():
+            return getattr(self._settings, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        field = self._settings_class.fields().get(name)
+        if field is None:
+            super().__setattr__(name, value)
+        elif field.metadata["live"]:
+            changed = replace(self._settings, **{name: value})
+            setattr(self._settings, name, getattr(changed, name))
+        else:
+            raise ConfigError(f"{name} is fixed once a model is made. Pass it to the constructor, or to load.")
+
+    # What an algorithm defines.
+
+    @abstractmethod
+    def _check_settings(self, has_memory: bool) -> None:
+        """Refuse settings that don't go together."""
+
+    @abstractmethod
+    def _recipe(self) -> Recipe:
+        """The optimiser that the algorithm uses unless `policy_kwargs` name another."""
+
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Make the optimisers and whatever else the new policy needs."""
+
+    @abstractmethod
+    def _bound(self) -> Bound: ...
+
+    @abstractmethod
+    def _update(self, table: Table, share: Share) -> Update:
+        """Learn from the model's own rows."""
+
+    def _check_spec(self, spec: Spec) -> None:
+        """Refuse spaces that the algorithm can't handle."""
+        return
+
+    def _check_rollout(self, table: Table) -> None:
+        """Refuse a user's rollout that the algorithm can't learn from."""
+        return
+
+    def _obstacle(self) -> str | None:
+        """Why the fused engine can't run this algorithm with these settings."""
+        return None
+
+    def _set_exploration(self) -> None:
+        return
+
+    def _log_count(self, rounds: int, episodes: int) -> int:
+        """What `log_interval` counts."""
+        return rounds
+
+    # What an algorithm can use.
+
+    def _now(self, name: str) -> float:
+        """A setting's value at the present progress."""
+        value = getattr(self._settings, name)
+        if not callable(value):
+            return value  # type: ignore[no-any-return]
+        return checks.real()(f"{name}({self._progress:g})", value(self._progress))  # type: ignore[no-any-return]
+
+    def _add_optimiser(self, name: str, parameters: Iterable[nn.Parameter], recipe: Recipe | None = None) -> None:
+        recipe = recipe or self._chosen_recipe()
+        own = {id(parameter) for parameter in parameters}
+        named = [(key, parameter) for key, parameter in self.policy.named_parameters() if id(parameter) in own]
+        self._optimisers[name] = (
+            TorchOptimiser(named, recipe)
+            if self.policy.flat is None
+            else FusedOptimiser(named, recipe, self.policy.flat, self._moments)
+        )
+
+    def _training_modules(self) -> Any:
+        """The context of an update on the torch engine. Dropout and the like get their numbers from the seed."""
+        self.policy.train()
+        return building.seeded(derive(self._settings.seed, Purpose.MODULES, self.num_updates), self.policy.device)
+
+    # The rest.
+
+    def _chosen_recipe(self) -> Recipe:
+        own, kind, options = self._recipe(), self._policy_settings.optimizer_class, self._policy_settings.optimizer_kwargs
+        return Recipe(own.kind, {**own.options, **options}) if kind in (None, own.kind) else Recipe(kind, options)
+
+    def _build(self, spec: Spec) -> None:
+        self._check_spec(spec)
+        settings, (kind, images, memory) = self._settings, self._policy_plan
+        plan = Blueprint(spec, self._policy_settings, settings, settings.policy_views(), images, memory)
+        with building.seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
+            policy = kind(plan)  # type: ignore[call-arg]
+        device = building.choose_device(settings.device, policy)
+        obstacle = self._obstacle() or policy.obstacle() or self._chosen_recipe().obstacle()
+        obstacle = obstacle or (None if device.type == "cpu" else f"the device is {device}")
+        engine, reason = building.choose_engine(settings.engine, obstacle)
+        policy.to(device).eval()
+        if engine == "fused":
+            policy.fuse()
+            assert policy.flat is not None
+            self._moments = aligned(*policy.flat.weights.shape)
+        # `engine` and `device` are settings too. As attributes they tell what came of those.
+        vars(self).update(policy=policy, engine=engine, engine_reason=reason, device=device)
+        self.observation_space, self.action_space = spec.observation_space, spec.action_space
+        self._predictor = Predictor(policy, settings.seed)
+        self._parameters = [(parameter, parameter.requires_grad) for parameter in policy.parameters()]
+        try:
+            self._set_up()
+        except BaseException:
+            del self.policy, self._predictor
+            raise
+        self._set_exploration()
+
+    def _make_sampler(self, env: Any) -> Sampler:
+        s = self._settings
+        # A later sampler must not play the episodes of the first again.
+        seed = derive(s.seed, Purpose.SAMPLER, self._samplers_made) if self._samplers_made else s.seed
+        return Sampler(env, s.n_envs, backend=s.backend, n_workers=s.n_workers, seed=seed, fallback_action=s.fallback_action)
+
+    def _open_sampler(self) -> Sampler:
+        if self._env is None:
+            raise ConfigError("The model has no environment to learn from. Pass env=... to learn, or to load.")
+        if self._sampler is None or self._sampler._closed:
+            self.set_env(self._env)
+        assert self._sampler is not None
+        return self._sampler
+
+    def _require_spec(self, found: Spec, who: str) -> None:
+        replace(self.policy.spec, masked=found.masked).require(found, who, "Use one with the spaces that the model was made for.")
+
+    def _ready_to_update(self) -> None:
+        """Take in edits to the weights, and refuse those that the optimiser would miss."""
+        now = list(self.policy.parameters())
+        if list(map(id, now)) != [id(parameter) for parameter, _ in self._parameters]:
+            raise ConfigError(
+                "Parameters of the policy were added or replaced, and the optimiser would miss them. Copy values into "
+                "the existing ones, or build the module in a policy class."
+            )
+        if self.policy.flat is not None and any(p.requires_grad != trained for p, trained in self._parameters):
+            raise ConfigError("Parameters were frozen, but the fused engine trains them all. Use engine='torch'.")
+        self.policy.sync()
+
+    def _learn_from(self, rollout: Rollout, edited: bool, bound: Bound | None = None) -> Update:
+        table = rollout._tables[0]
+        if edited:
+            _check_edits(table, table.rows())
+        update = self._update(table, Share(np.arange(len(table.records)), None, rollout.steps, len(rollout.episodes), rollout._cast.n_envs, bound))
+        self._set_exploration()
+        return update
+
+    def _state(self) -> dict[str, Any]:
+        """A copy of all that the model has learnt."""
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        return {
+            "weights": self.policy.weights(),
+            "optimisers": {name: optimiser.state() for name, optimiser in self._optimisers.items()},
+            "rewards": self._rewards.state(),
+            "counters": {name.lstrip("_"): value for name, value in counters.items()} | {"version": self.policy.version},
+        }
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self.policy.set_weights(state["weights"])
+        for name, optimiser in self._optimisers.items():
+            optimiser.restore(state["optimisers"][name])
+        self._rewards.restore(state["rewards"])
+        for name in _COUNTERS:
+            setattr(self, name, type(getattr(self, name))(state["counters"][name.lstrip("_")]))
+        self.policy.version = state["counters"]["version"]
+        self._set_exploration()
+
+
+_COUNTERS = ("num_timesteps", "num_updates", "_progress", "_samplers_made")
+
+
+class _NoSpacesError(ConfigError, AttributeError):
+    pass
+
+
+def _check_edits(table: Table, rows: Array) -> None:
+    """Kernels trust their rows, so those that a user could have written to are checked again."""
+    for column, rules in (("obs", table.layout.checks), ("action", table.layout.action_checks)):
+        unsound = first_unsound(table.records, rows, rules)
+        if unsound != SOUND:
+            row = int(rows[unsound])
+            raise ConfigError(
+                f"The rollout was edited, and in row {row % table.capacity - table.history} of trajectory "
+                f"{row // table.capacity}, {table.layout.fault(table.records, row, column)}."
+            )

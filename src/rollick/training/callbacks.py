@@ -1,0 +1,79 @@
+"""Code of the user's that runs at fixed points of training."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rollick import checks
+from rollick.experience.rollout import Episode, Rollout
+
+if TYPE_CHECKING:
+    from rollick.training.agent import Agent
+
+
+@dataclass(slots=True)
+class Update:
+    """What a model did with one rollout.
+
+    Attributes:
+        gradient_steps: The minibatch updates that it made.
+        metrics: Their statistics, under SB3's names such as `"train/loss"`.
+    """
+
+    gradient_steps: int
+    metrics: dict[str, float]
+
+
+class Callback:
+    """Override the events that you need. One that returns False stops training.
+
+    Attributes:
+        model: The model whose `learn` is running.
+    """
+
+    model: "Agent"
+
+    def on_training_start(self) -> bool | None:
+        """After any checkpoint has been restored."""
+        return None
+
+    def on_rollout_start(self) -> bool | None:
+        return None
+
+    def on_step(self, rollout: Rollout) -> bool | None:
+        """After every step of the environments, with the rollout so far. Overriding this slows collection."""
+        return None
+
+    def on_episode_end(self, episode: Episode) -> bool | None:
+        """For each episode that a rollout finished, in the order of their ends."""
+        return None
+
+    def on_rollout_end(self, rollout: Rollout) -> bool | None:
+        """Before the update, which sees any edits to the rollout."""
+        return None
+
+    def on_update(self, update: Update) -> bool | None:
+        return None
+
+    def on_training_end(self) -> None:
+        """Not after an error."""
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """What a checkpoint must keep: numbers, text and NumPy arrays, in any nesting."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(callback, Callback) for callback in callbacks):
+        raise checks.refuse("callback", given, "an instance of a subclass of rollick.Callback, or a list of those")
+    return callbacks
+
+
+def listeners(callbacks: list[Callback], event: str) -> list[Callable[..., Any]]:
+    """The methods that override an event. The loop calls only those."""
+    methods = [getattr(callback, event) for callback in callbacks]
+    return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, event)]

@@ -1,0 +1,130 @@
+"""An agent as the content of a file, and back."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import rollick
+from rollick import checks
+from rollick.envs.source import fixes_count
+from rollick.errors import CheckpointError, ConfigError
+from rollick.experience.views import View
+from rollick.files import archive
+from rollick.files.codec import Codec, Missing
+from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from rollick.sampling.bounds import Episodes, Steps
+from rollick.spaces.spec import Spec
+from rollick.spaces.tree import Array
+from rollick.training.schedules import LinearSchedule
+
+if TYPE_CHECKING:
+    from rollick.training.agent import Agent
+
+_ACTIVATIONS = (
+    "CELU", "ELU", "GELU", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity", "LeakyReLU", "Mish", "PReLU", "ReLU",
+    "ReLU6", "SELU", "SiLU", "Sigmoid", "Softplus", "Softsign", "Tanh",
+)  # fmt: skip
+_OPTIMISERS = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
+TORCH_CLASSES = {f"nn.{name}": getattr(torch.nn, name) for name in _ACTIVATIONS}
+TORCH_CLASSES |= {f"optim.{name}": getattr(torch.optim, name) for name in _OPTIMISERS}
+CODEC = Codec((View, Steps, Episodes, LinearSchedule, NormalActionNoise, OrnsteinUhlenbeckActionNoise), TORCH_CLASSES)
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise checks.refuse(name, value, "a path")
+    return Path(value)
+
+
+def identity(model: "Agent") -> dict[str, Any]:
+    """What a model is, as opposed to what it has learnt."""
+    spec = model.policy.spec
+    return {
+        "algorithm": model._algorithm,
+        "policy": model._policy_given,
+        "observation_space": spec.observation_space,
+        "action_space": spec.action_space,
+        "masked": spec.masked,
+        "settings": model._settings.as_dict(),
+    }
+
+
+def encode(model: "Agent", arrays: list[Array]) -> dict[str, Any]:
+    return {
+        "identity": CODEC.encode(identity(model), arrays, lenient=True),
+        "state": CODEC.encode(model._state(), arrays),
+    }
+
+
+def save(model: "Agent", given: Any) -> None:
+    path = as_path("path", given)
+    arrays: list[Array] = []
+    content = encode(model, arrays)
+    archive.write(path if path.suffix else path.with_name(path.name + ".zip"), "agent", content, arrays)
+
+
+def missing_in(value: Any, name: str) -> Iterator[tuple[str, Missing]]:
+    """The code that a stored value lacks, each with the name under which it has to be passed."""
+    if isinstance(value, Missing):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from missing_in(inner, f"{name}[{key!r}]")
+
+
+def load(path: str | os.PathLike[str], env: Any = None, **settings: Any) -> "Agent":
+    """Open a saved agent of any algorithm. The arguments are those of `PPO.load`."""
+    return load_as(None, path, env, settings)
+
+
+def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str, Any]) -> "Agent":
+    path = as_path("path", given)
+    if not path.is_file() and path.with_name(path.name + ".zip").is_file():
+        path = path.with_name(path.name + ".zip")
+    kind, content, arrays = archive.read(path, "agent", "checkpoint")
+    with archive.understanding(path):
+        content = content if kind == "agent" else content["learners"][0]
+        stored, state = CODEC.decode(content["identity"], arrays), CODEC.decode(content["state"], arrays)
+        spec = Spec(stored["observation_space"], stored["action_space"], stored["masked"])
+        if stored["algorithm"] not in rollick._ALGORITHMS:
+            raise CheckpointError(f"{path} holds the unknown algorithm {stored['algorithm']!r}. Upgrade Rollick.")
+        saved: type[Agent] = getattr(rollick, stored["algorithm"])
+        settings = stored["settings"] | {"device": "auto"}
+        saved._settings_class.parse(settings, saved.__name__)
+    if cls is not None and not (issubclass(cls, saved) or issubclass(saved, cls)):
+        raise CheckpointError(f"{path} holds a {saved.__name__} agent. Use {saved.__name__}.load or rollick.load.")
+
+    overrides = checks.mapping("custom_objects", overrides.pop("custom_objects", None)) | overrides
+    policy = overrides.pop("policy", stored["policy"])
+    overrides["policy_kwargs"] = settings["policy_kwargs"] | checks.mapping("policy_kwargs", overrides.get("policy_kwargs"))
+    if "n_envs" in overrides or fixes_count(env):
+        settings |= {"n_envs": None, "n_workers": None}
+    settings |= overrides
+    for name, lacking in (*missing_in(policy, "policy"), *missing_in(settings["policy_kwargs"], "policy_kwargs")):
+        raise CheckpointError(
+            f"{path} was saved with {name} = {lacking.description}, and files hold no code. Pass it to load, as "
+            "policy=... or inside policy_kwargs={...}."
+        )
+    model = (cls if cls is not None and issubclass(cls, saved) else saved)(policy, None, **settings)
+    model._build(spec)
+    try:
+        model._restore(state)
+    except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"What {path} holds doesn't fit the model that its settings describe: {error}") from error
+    if env is not None:
+        model.set_env(env)
+    return model
+
+
+def require_code(model: "Agent") -> None:
+    """A loaded model can act without its schedules and hooks, but it can't learn."""
+    lacking = [found for name, value in model._settings.as_dict().items() for found in missing_in(value, name)]
+    if lacking:
+        listed = ", ".join(f"{name} (it was {code.description})" for name, code in lacking)
+        raise ConfigError(
+            f"Files hold no code, so this model lacks {listed}. Pass it to load, as in load(path, {lacking[0][0]}=...). "
+            "A rollick.LinearSchedule is saved whole."
+        )

@@ -1,0 +1,24 @@
+"""Settings that change in the course of training."""
+
+import math
+from dataclasses import dataclass
+
+from rollick import checks
+
+
+@dataclass(frozen=True)
+class LinearSchedule:
+    """From `start` to `end` over the first `end_fraction` of training. Unlike a function, it is saved with an agent."""
+
+    start: float
+    end: float = 0.0
+    end_fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.real(-math.inf)("start", self.start)
+        checks.real(-math.inf)("end", self.end)
+        checks.real(0, 1, above=True)("end_fraction", self.end_fraction)
+
+    def __call__(self, progress_remaining: float) -> float:
+        done = (1 - progress_remaining) / self.end_fraction
+        return self.end if done >= 1 else self.start + done * (self.end - self.start)
