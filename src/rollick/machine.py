@@ -22,7 +22,9 @@ def usable_memory() -> float:
 
 def require_memory(nbytes: float, what: str, remedy: str) -> None:
     if nbytes > (1 << 26) and nbytes > usable_memory():
-        raise ConfigError(f"{what} needs {nbytes / 1e9:,.1f} GB, and this machine has {usable_memory() / 1e9:,.1f} GB. {remedy}.")
+        raise ConfigError(
+            f"{what} needs {nbytes / 1e9:,.1f} GB, and this machine has {usable_memory() / 1e9:,.1f} GB. {remedy}."
+        )
 
 
 def _cgroup(name: str) -> list[int]:

@@ -55,7 +55,7 @@ class Settings:
         """Refuse settings that would have no effect, because what they need is missing."""
         for name in names:
             value = getattr(self, name)
-            if value != self.fields()[name].default_factory():  # type: ignore[misc]
+            if value != self.fields()[name].default_factory():  # type: ignore[operator]
                 raise ConfigError(f"{name}={value!r} has an effect only with {needed}. Leave it out.")
 
     def as_dict(self) -> dict[str, Any]:

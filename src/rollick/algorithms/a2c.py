@@ -12,6 +12,7 @@ from rollick.algorithms.on_policy import Experience, Minibatch, standardised
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from rollick.kernels.policy_gradient import Objective
 from rollick.settings import setting
+from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe
 
 
@@ -42,10 +43,10 @@ class A2C(PolicyGradient):
             return Recipe(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
         return Recipe(torch.optim.Adam, {"eps": 1e-5})
 
-    def _train(self, data: Experience) -> dict[str, float]:
+    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
         s = self._settings
         goal = Objective(False, math.inf, math.inf, s.ent_coef, s.vf_coef, s.normalize_advantage, math.inf)
-        metrics = self._descend(data, goal, n_epochs=1, batch_size=len(data.rows))
+        metrics = yield from self._descend(data, goal, n_epochs=1, batch_size=len(data.rows))
         return {name: metrics[name] for name in ("policy_loss", "value_loss", "entropy_loss", "loss")}
 
     def _loss(self, minibatch: Minibatch, goal: Objective) -> tuple[Tensor, dict[str, Tensor]]:

@@ -96,7 +96,19 @@ class Continuous(OffPolicy):
         rules, counts = np.array([o.set(rate) for o in optimisers]), np.array([o.count for o in optimisers])
         data = fused.Batch(buffer._ring, self._drawn, policy.encoding(layout), policy.head(layout))
         report = np.zeros((2, fused.REPORT_WIDTH))
-        arguments = (data, buffer._terms, net, how, self._moments, rules, counts, buffer._key, self.num_updates, n_updates, report)
+        arguments = (
+            data,
+            buffer._terms,
+            net,
+            how,
+            self._moments,
+            rules,
+            counts,
+            buffer._key,
+            self.num_updates,
+            n_updates,
+            report,
+        )
         self._kernel = self._kernel or specialised(fused.update, 0, self._lanes.board, *arguments)
         self._lanes.run(self._kernel, 3 * n_updates * len(data.drawn.rows) * net.weights.shape[1], *arguments)
         sums = report.sum(axis=0).tolist()

@@ -31,8 +31,12 @@ class DQNSettings(OffPolicySettings):
     batch_size: int = OffPolicySettings.with_default("batch_size", 32)
     tau: float = OffPolicySettings.with_default("tau", 1.0)
     train_freq: Any = OffPolicySettings.with_default("train_freq", 4)
-    target_update_interval: int = setting(10_000, checks.whole(), "Environment steps between target updates.", live=True)
-    exploration_fraction: float = setting(0.1, checks.real(), "The share of training over which epsilon falls.", live=True)
+    target_update_interval: int = setting(
+        10_000, checks.whole(), "Environment steps between target updates.", live=True
+    )
+    exploration_fraction: float = setting(
+        0.1, checks.real(), "The share of training over which epsilon falls.", live=True
+    )
     exploration_initial_eps: float = setting(1.0, checks.share, "The first chance of a random action.", live=True)
     exploration_final_eps: float = setting(0.05, checks.share, "The last chance of a random action.", live=True)
     max_grad_norm: float = setting(10.0, checks.limit, "The gradient is clipped to this norm.", live=True)
@@ -85,7 +89,9 @@ class DQN(OffPolicy):
         self._warned_of_range = False
         if (flat := self.policy.flat) is not None:
             work, errors = dense.workspace(*flat.towers, copies=2), np.zeros(self._settings.batch_size)
-            self._networks = q_learning.Networks(flat.weights, flat.towers[0], flat.towers[1], aligned(flat.spans[0][1]), work, errors)
+            self._networks = q_learning.Networks(
+                flat.weights, flat.towers[0], flat.towers[1], aligned(flat.spans[0][1]), work, errors
+            )
 
     @property
     def exploration_rate(self) -> float:
@@ -158,8 +164,8 @@ class DQN(OffPolicy):
         if outside > 0.25 and not self._warned_of_range:
             self._warned_of_range = True
             warnings.warn(
-                f"Targets from {targets.min():.4g} to {targets.max():.4g} are being clipped to the distribution's range, "
-                f"{low:g} to {high:g}. Widen v_min and v_max.",
+                f"Targets from {targets.min():.4g} to {targets.max():.4g} are being clipped to the distribution's "
+                f"range, {low:g} to {high:g}. Widen v_min and v_max.",
                 stacklevel=2,
             )
 
@@ -171,4 +177,8 @@ def project(probabilities: Tensor, reward: Tensor, discount: Tensor, support: Te
     place = (moved - support[0]) / (support[-1] - support[0]) * (len(support) - 1)
     below = place.floor().clamp(max=len(support) - 2)
     upper = probabilities * (place - below)
-    return torch.zeros_like(upper).scatter_add(1, below.long(), probabilities - upper).scatter_add(1, below.long() + 1, upper)
+    return (
+        torch.zeros_like(upper)
+        .scatter_add(1, below.long(), probabilities - upper)
+        .scatter_add(1, below.long() + 1, upper)
+    )

@@ -21,7 +21,7 @@ from rollick.networks.inputs import Tensors
 from rollick.sampling.bounds import Bound, Episodes, Steps
 from rollick.settings import setting
 from rollick.training.agent import Agent, Share
-from rollick.training.callbacks import Update
+from rollick.training.callbacks import Stepwise, Update
 from rollick.training.optimisers import Recipe
 from rollick.training.settings import AgentSettings
 
@@ -32,7 +32,7 @@ def _frequency(name: str, value: Any) -> int | tuple[int, str]:
     if len(value) != 2:
         raise checks.refuse(name, value, "a number of steps, or a pair such as (1, 'episode')")
     count, unit = checks.whole()(f"{name}[0]", value[0]), checks.one_of("step", "episode")(f"{name}[1]", value[1])
-    return count if unit == "step" else (count, unit)  # type: ignore[no-any-return]
+    return count if unit == "step" else (count, unit)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -130,7 +130,7 @@ class OffPolicy(Agent):
     def _warming_up(self) -> bool:
         return self.num_updates == 0 and self.num_timesteps < self._settings.learning_starts
 
-    def _update(self, table: Table, share: Share) -> Update:
+    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
         s, buffer = self._settings, self.replay_buffer
         buffer._add(table, share.streams, share.player, self.policy.conduct.columns)
         if s.normalize:
@@ -144,7 +144,9 @@ class OffPolicy(Agent):
         terms, beta0 = buffer._terms, s.prioritized_replay_beta0
         terms[replay.GAMMA], terms[replay.BETA] = s.gamma, 1 - (1 - beta0) * self._progress
         terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
-        metrics = self._train_torch(n_updates) if self.policy.flat is None else self._train_fused(n_updates)
+        metrics = (
+            (yield from self._train_torch(n_updates)) if self.policy.flat is None else self._train_fused(n_updates)
+        )
         self.policy.conduct.count_update()
         metrics["train/n_updates"] = self.num_updates
         return Update(n_updates, metrics)
@@ -162,18 +164,24 @@ class OffPolicy(Agent):
         self._credit -= due
         return due
 
-    def _train_torch(self, n_updates: int) -> dict[str, float]:
+    def _train_torch(self, n_updates: int) -> Stepwise[dict[str, float]]:
         buffer, drawn, policy = self.replay_buffer, self._drawn, self.policy
         table, read = buffer._table, policy.reader(buffer._table, training=True)
         sums: dict[str, list[float]] = {}
         with self._training_modules():
             for _ in range(n_updates):
+                yield
                 key = mix(buffer._key, self.num_updates)
                 replay.draw(buffer._ring, mix(key, DRAW), buffer._terms, drawn)
                 following = read(drawn.last, ahead=1)
                 if "mask" in following:
-                    following["mask"] = torch.from_numpy(policy.spec.action.opened(following.source["mask"])).to(policy.device)
-                columns = (*stored_actions(policy.spec.action, table, drawn.rows), *(x.astype(np.float32) for x in drawn[2:]))
+                    following["mask"] = torch.from_numpy(policy.spec.action.opened(following.source["mask"])).to(
+                        policy.device
+                    )
+                columns = (
+                    *stored_actions(policy.spec.action, table, drawn.rows),
+                    *(x.astype(np.float32) for x in drawn[2:]),
+                )
                 tensors = (torch.from_numpy(column).to(policy.device) for column in columns)
                 errors, metrics = self._torch_step(Transitions(read(drawn.rows), following, *tensors), key)
                 self.num_updates += 1

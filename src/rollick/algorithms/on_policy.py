@@ -24,7 +24,7 @@ from rollick.seeding import Purpose, generator
 from rollick.settings import setting
 from rollick.spaces.tree import Array
 from rollick.training.agent import Agent, Share
-from rollick.training.callbacks import Update
+from rollick.training.callbacks import Stepwise, Update
 from rollick.training.settings import AgentSettings
 
 _ROWS_AT_ONCE = 1024
@@ -81,7 +81,7 @@ class OnPolicy(Agent):
     _policy_class = ActorCritic
 
     @abstractmethod
-    def _train(self, data: Experience) -> dict[str, float]:
+    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
         """Take the gradient steps, and return their metrics."""
 
     def _check_settings(self, has_memory: bool) -> None:
@@ -91,11 +91,13 @@ class OnPolicy(Agent):
     def _bound(self) -> Bound:
         return Steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
 
-    def _check_rollout(self, table: Table) -> None:
+    def _check_rollout(self, table: Table, is_game: bool) -> None:
         needed, rows = self.policy.conduct, table.rows()
         own = all(table.layout.extras.get(name) == column for name, column in needed.columns.items())
         if not own or table.history < history_for(needed.views.values()):
             raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
+        if is_game:  # a trajectory's first row may have been open at the last cut
+            rows = rows[rows % table.capacity > table.history]
         versions = set(table["policy_version"][rows].tolist())
         if versions - {self.policy.version}:
             raise ConfigError(
@@ -103,12 +105,12 @@ class OnPolicy(Agent):
                 f"{self._algorithm} learns only from its present policy, so collect anew after every update."
             )
 
-    def _update(self, table: Table, share: Share) -> Update:
+    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
         rows, before = table.rows(share.player), self.num_updates
         if not len(rows):
             return Update(0, {})
         data = self._with_targets(table, rows)
-        metrics = self._train(data)
+        metrics = yield from self._train(data)
         self.policy.inputs.absorb(table, rows)
         self.policy.conduct.count_update()
         variance = data.returns.var()
@@ -135,7 +137,9 @@ class OnPolicy(Agent):
         policy, out = self.policy, np.empty((len(rows), 1), np.float32)
         if policy.flat is not None:
             critic, encoding = policy.flat.towers[1], policy.encoding(table.layout)
-            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, self._work[0], out)
+            acting.evaluate(
+                table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, self._work[0], out
+            )
             return out[:, 0]
         read = policy.eval().reader(table)
         with torch.no_grad():

@@ -13,6 +13,7 @@ from rollick.kernels.lanes import Lanes
 from rollick.kernels.memory import aligned
 from rollick.settings import setting
 from rollick.spaces.tree import Array
+from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import diverged
 
 STATISTICS = {
@@ -40,15 +41,26 @@ class PolicyGradient(OnPolicy):
         super()._set_up()
         if (flat := self.policy.flat) is not None:
             self._lanes = Lanes()
-            self._towers = fused.Towers(flat.weights, flat.towers[0], flat.towers[1], flat.spans[1][0], aligned(flat.weights.shape[1]), self._work)
+            self._towers = fused.Towers(
+                flat.weights,
+                flat.towers[0],
+                flat.towers[1],
+                flat.spans[1][0],
+                aligned(flat.weights.shape[1]),
+                self._work,
+            )
 
-    def _descend(self, data: Experience, goal: fused.Objective, n_epochs: int, batch_size: int) -> dict[str, float]:
+    def _descend(
+        self, data: Experience, goal: fused.Objective, n_epochs: int, batch_size: int
+    ) -> Stepwise[dict[str, float]]:
         """Make the epochs, up to a minibatch whose KL is too large. Returns the means of the statistics."""
         shuffler = self._shuffler() if batch_size < len(data.rows) else None
-        epoch = self._torch_epoch if self.policy.flat is None else self._fused_epoch
         reports = np.zeros((n_epochs, -(-len(data.rows) // batch_size), fused.REPORT_WIDTH))
         for report in reports:
-            epoch(data, goal, batch_size, shuffler, report)
+            if self.policy.flat is None:
+                yield from self._torch_epoch(data, goal, batch_size, shuffler, report)
+            else:
+                self._fused_epoch(data, goal, batch_size, shuffler, report)
             if report[-1, fused.OUTCOME] != fused.STEPPED:
                 break
         means = reports[reports[..., fused.OUTCOME] != fused.NOT_REACHED].mean(axis=0).tolist()
@@ -58,10 +70,11 @@ class PolicyGradient(OnPolicy):
 
     def _torch_epoch(
         self, data: Experience, goal: fused.Objective, size: int, shuffler: np.random.Generator | None, report: Array
-    ) -> None:
+    ) -> Stepwise[None]:
         optimiser, rate = self._optimisers["policy"], self._now("learning_rate")
         with self._training_modules():
             for minibatch, result in zip(self._minibatches(data, size, shuffler), report, strict=True):
+                yield
                 loss, statistics = self._loss(minibatch, goal)
                 for name, value in statistics.items():
                     result[STATISTICS[name]] = value.item()

@@ -12,6 +12,7 @@ from rollick.algorithms.on_policy import Experience, Minibatch, standardised
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from rollick.kernels.policy_gradient import Objective
 from rollick.settings import setting
+from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe
 
 _width = checks.scheduled(checks.positive)
@@ -37,7 +38,7 @@ class PPO(PolicyGradient):
     def _recipe(self) -> Recipe:
         return Recipe(torch.optim.Adam, {"eps": 1e-5})
 
-    def _train(self, data: Experience) -> dict[str, float]:
+    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
         s = self._settings
         goal = Objective(
             clipped=True,
@@ -48,7 +49,7 @@ class PPO(PolicyGradient):
             normalize_advantage=s.normalize_advantage,
             max_kl=math.inf if s.target_kl is None else 1.5 * s.target_kl,
         )
-        metrics = self._descend(data, goal, s.n_epochs, s.batch_size)
+        metrics = yield from self._descend(data, goal, s.n_epochs, s.batch_size)
         metrics["policy_gradient_loss"], metrics["clip_range"] = metrics.pop("policy_loss"), goal.clip_range
         return metrics if s.clip_range_vf is None else metrics | {"clip_range_vf": goal.clip_range_vf}
 

@@ -68,7 +68,9 @@ class SAC(Continuous):
     def _fused_recipe(self) -> fused.Recipe:
         s, learns = self._settings, isinstance(self._settings.ent_coef, str)
         aim = -float(self.policy.spec.action.n_reals) if s.target_entropy == "auto" else s.target_entropy
-        return fused.Recipe(True, s.tau, 1, s.target_update_interval, 0.0, 0.0, learns, aim, 0.0 if learns else s.ent_coef)
+        return fused.Recipe(
+            True, s.tau, 1, s.target_update_interval, 0.0, 0.0, learns, aim, 0.0 if learns else s.ent_coef
+        )
 
     def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
         """`kernels.continuous.update` is the fused form."""

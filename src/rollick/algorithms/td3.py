@@ -1,7 +1,7 @@
 """Twin delayed deep deterministic policy gradients (Fujimoto et al., 2018)."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class TD3(Continuous):
     """TD3, with SB3's settings and defaults. As there, it explores only through the action noise that you give."""
 
     _algorithm = "TD3"
-    _settings_class: Any = TD3Settings
+    _settings_class: ClassVar[type[ContinuousSettings]] = TD3Settings
     _policy_class = DeterministicPolicy
 
     def _fused_recipe(self) -> fused.Recipe:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rollick import checks
 from rollick.algorithms.on_policy import Experience, Minibatch, OnPolicy, OnPolicySettings, standardised
 from rollick.settings import setting
+from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe, diverged
 
 
@@ -42,9 +43,10 @@ class TRPO(OnPolicy):
     def _recipe(self) -> Recipe:
         return Recipe(torch.optim.Adam, {"eps": 1e-5})
 
-    def _train(self, data: Experience) -> dict[str, float]:
+    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
         s, shuffler = self._settings, self._shuffler()
         sample = next(self._minibatches(data, -(-len(data.rows) // s.sub_sampling_factor), shuffler))
+        yield
         with _twice_differentiable(self.policy.is_recurrent):
             metrics, actor = self._step_actor(sample)
         self.num_updates += 1
@@ -55,6 +57,7 @@ class TRPO(OnPolicy):
         for _ in range(s.n_critic_updates):
             with self._training_modules():
                 for minibatch in self._minibatches(data, s.batch_size, shuffler):
+                    yield
                     loss = (self.policy.values(minibatch.batch) - minibatch.returns).square().mean()
                     optimiser.step(loss, rate, self.num_updates, only=critic)
                     self.num_updates += 1
@@ -94,7 +97,11 @@ class TRPO(OnPolicy):
                 _assign(actor, start + length * direction)
                 gained, moved = objective_and_kl()
                 if moved < s.target_kl and gained > objective:
-                    return {"policy_objective": gained.item(), "kl_divergence_loss": moved.item(), "is_line_search_success": 1}, actor
+                    return {
+                        "policy_objective": gained.item(),
+                        "kl_divergence_loss": moved.item(),
+                        "is_line_search_success": 1,
+                    }, actor
             _assign(actor, start)
         return {"policy_objective": objective.item(), "kl_divergence_loss": 0, "is_line_search_success": 0}, actor
 

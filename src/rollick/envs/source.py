@@ -58,8 +58,7 @@ class Registered:
             hint = suggest(env_id, registration.registry)
             hint = hint if hint.startswith("Did") else "gymnasium.pprint_registry() lists those that are."
             raise ConfigError(
-                f"No environment {name!r} is registered. {hint} For one that a module registers, write "
-                "'module:Env-v0'."
+                f"No environment {name!r} is registered. {hint} For one that a module registers, write 'module:Env-v0'."
             )
         return cls(spec.id, str(spec.entry_point).startswith("ale_py"))
 

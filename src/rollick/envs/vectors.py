@@ -50,7 +50,9 @@ class GymnasiumVector:
     def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
         arguments: dict[str, Any] = {} if only is None else {"options": {"reset_mask": only.copy()}}
         if seed is not None and not self._is_envpool:  # EnvPool takes its seed when it is made
-            arguments["seed"] = [env_seed(seed, i) for i in range(self.size)] if self._of_envs else env_seed(seed, 0) >> 1
+            arguments["seed"] = (
+                [env_seed(seed, i) for i in range(self.size)] if self._of_envs else env_seed(seed, 0) >> 1
+            )
         obs, infos = unpack_reset(self.env.reset(**arguments))
         return obs, lambda i: _member(infos, i)
 

@@ -92,7 +92,9 @@ class Features:
                 self.width += field.width
                 if not is_image:
                     constant = reader.constants[index].ravel()
-                    hot = [np.arange(a, a + n) == value for (a, n), value in zip(field.categories, constant, strict=False)]
+                    hot = [
+                        np.arange(a, a + n) == value for (a, n), value in zip(field.categories, constant, strict=False)
+                    ]
                     padding += (hot or [constant]) * field.frames
         if not (self.width or self.has_images):
             raise ConfigError(f"The observation space {layout.spec.observation_space} holds nothing to learn from.")
@@ -115,7 +117,9 @@ class Features:
             offset, code = reader.offsets[field.index], TYPE_CODES[stored]
             for shift in reader.view.shifts:
                 where = (shift, reader.timing, reader.padding)
-                hot = [(*where, offset + i * dtype.itemsize, code, n, 1, a) for i, (a, n) in enumerate(field.categories)]
+                hot = [
+                    (*where, offset + i * dtype.itemsize, code, n, 1, a) for i, (a, n) in enumerate(field.categories)
+                ]
                 parts += hot or [(*where, offset, code, field.leaf.size, 0, 0)]
         return Encoding(np.array(parts, np.int64), self.scaling)
 

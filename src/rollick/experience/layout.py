@@ -84,7 +84,9 @@ class Layout:
 
     def fault(self, table_records: Array, row: int, column: str = "obs") -> str | None:
         """What is wrong with a row's observation and mask, or with its action."""
-        checks, subjects = (self.checks, self._subjects) if column == "obs" else (self.action_checks, self._action_subjects)
+        checks, subjects = (
+            (self.checks, self._subjects) if column == "obs" else (self.action_checks, self._action_subjects)
+        )
         index = records.failed_check(records.record(table_records, row), checks, True)
         if index == records.SOUND:
             return None

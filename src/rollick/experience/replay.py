@@ -55,7 +55,14 @@ class ReplayBuffer:
                 raise ConfigError(f"The view {name!r} has a name in use, every={view.every} or use='acting'.")
         self._prioritized = checks.flag("prioritized", prioritized)
         self._terms = np.array(
-            [checks.whole()("n_steps", n_steps), checks.share("gamma", gamma), 1, np.inf, checks.real()("alpha", alpha), 1]
+            [
+                checks.whole()("n_steps", n_steps),
+                checks.share("gamma", gamma),
+                1,
+                np.inf,
+                checks.real()("alpha", alpha),
+                1,
+            ]
         )
         self._key = derive(fresh_seed() if seed is None else checks.whole(0)("seed", seed), Purpose.REPLAY)
         self._draws = 0
@@ -158,10 +165,14 @@ class ReplayBuffer:
             self._require_past(table, streams)
         if self._source is None or self._source[0] is not table.layout:
             self._source = table.layout, *self._spans(table.layout)
-            self._append = specialised(replay.append, self._ring, streams, *self._source[1:], 0, table.records, table.finals, table.cursors, 0)
+            self._append = specialised(
+                replay.append, self._ring, streams, *self._source[1:], 0, table.records, table.finals, table.cursors, 0
+            )
         _, spans, obs_bytes = self._source
         whose = -1 if player is None else player
-        self._append(self._ring, streams, spans, obs_bytes, whose, table.records, table.finals, table.cursors, table.history)
+        self._append(
+            self._ring, streams, spans, obs_bytes, whose, table.records, table.finals, table.cursors, table.history
+        )
 
     def _spans(self, source: Layout) -> tuple[Array, int]:
         own: Layout = self._table.layout
@@ -169,7 +180,9 @@ class ReplayBuffer:
         spans = [[0, 0, HEADER_BYTES]]
         for name in ["obs", "action", *(["mask"] if own.spec.masked else []), *own.extras]:
             if source.columns.get(name) != own.columns[name]:
-                raise ConfigError(f"The replay buffer keeps the column {name!r}, which the rollout lacks or has in another type.")
+                raise ConfigError(
+                    f"The replay buffer keeps the column {name!r}, which the rollout lacks or has in another type."
+                )
             leaves = zip(own.columns[name].tree.leaves, own.offsets[name], source.offsets[name], strict=True)
             spans += [[here, there, leaf.nbytes] for leaf, here, there in leaves]
         here, _, nbytes = spans[len(own.spec.obs.leaves)]
@@ -200,7 +213,7 @@ class ReplayBuffer:
             return None
         ring, layout = self._ring, self._table.layout
         used = [stream[: ring.counts[replay.FILLED]] for stream in ring.records]
-        return ring._asdict() | {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked}
+        return dict(ring._asdict()) | {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked}
 
     def _restore(self, state: Mapping[str, Any], layout: Layout) -> None:
         self._allocate(layout, len(state["records"]))

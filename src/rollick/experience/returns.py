@@ -58,7 +58,7 @@ def gae(
     if t is not None:
         ends[:-1] |= arrays["t"][1:] != arrays["t"][:-1] + 1
     floats = [arrays[name] for name in ("reward", "value", "next_value")]
-    out = advantages(*floats, arrays["terminated"], ends, gamma, gae_lambda)  # type: ignore[call-arg]
+    out = advantages(floats[0], floats[1], floats[2], arrays["terminated"], ends, gamma, gae_lambda)
     if not np.isfinite(out).all():
         row = int(np.argwhere(~np.isfinite(out))[-1][0])
         raise ConfigError(f"gae: a reward or value in row {row} is NaN or infinite.")

@@ -117,7 +117,9 @@ def understanding(path: Path) -> Iterator[None]:
         raise DamagedFileError(f"{path} is damaged or was altered: {type(error).__name__}: {error}") from error
 
 
-def _read_members(path: Path, archive: zipfile.ZipFile, size: int, kinds: tuple[str, ...]) -> tuple[str, Any, list[Array]]:
+def _read_members(
+    path: Path, archive: zipfile.ZipFile, size: int, kinds: tuple[str, ...]
+) -> tuple[str, Any, list[Array]]:
     names = archive.namelist()
     if MANIFEST not in names:
         whose = " It looks like one of Stable-Baselines3's." if "policy.pth" in names else ""

@@ -5,7 +5,16 @@ import math
 import numpy as np
 
 from rollick.kernels.dense import BLOCK, LAST, VALUES, forward, slab
-from rollick.kernels.heads import ABSENT, Head, choose_by_value, draw_choices, draw_reals, from_unit, store_real, stored_unit
+from rollick.kernels.heads import (
+    ABSENT,
+    Head,
+    choose_by_value,
+    draw_choices,
+    draw_reals,
+    from_unit,
+    store_real,
+    stored_unit,
+)
 from rollick.kernels.jit import kernel
 from rollick.kernels.memory import address_of, load, matrix, move, store
 from rollick.kernels.noise import mix, normal, uniform

@@ -11,7 +11,17 @@ import numpy as np
 from rollick.kernels import optimisers
 from rollick.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
 from rollick.kernels.dense import (
-    ACCUMULATE, BLOCK, GRADIENTS, INPUT_ONLY, LAST, OVERWRITE, VALUES, backward, forward, mirror, slab,
+    ACCUMULATE,
+    BLOCK,
+    GRADIENTS,
+    INPUT_ONLY,
+    LAST,
+    OVERWRITE,
+    VALUES,
+    backward,
+    forward,
+    mirror,
+    slab,
 )  # fmt: skip
 from rollick.kernels.heads import HALF_LOG_TAU, Head, stored_unit
 from rollick.kernels.jit import kernel
@@ -91,7 +101,9 @@ def _choose(data: Batch, net: Networks, how: Recipe, task: int, first: int, n: i
 
 
 @kernel
-def _judge(data: Batch, net: Networks, layers: Array, work: Array, first: int, n: int, ahead: int, stored: bool) -> None:
+def _judge(
+    data: Batch, net: Networks, layers: Array, work: Array, first: int, n: int, ahead: int, stored: bool
+) -> None:
     """Run a critic on a block of states, with their `stored` actions or with those in `net.actions`."""
     rows, n_reals = (data.drawn.last if ahead else data.drawn.rows)[first : first + n], net.actions.shape[2]
     inputs = slab(layers, work, VALUES, 0, n)
@@ -134,7 +146,9 @@ def _targets(data: Batch, net: Networks, how: Recipe, task: int, key: int, ent_c
 
 
 @kernel
-def _step(net: Networks, gradient: Array, first: int, size: int, loss: float, moments: Array, rule: Array, count: int) -> bool:
+def _step(
+    net: Networks, gradient: Array, first: int, size: int, loss: float, moments: Array, rule: Array, count: int
+) -> bool:
     """An optimiser's step, unless the loss or the gradient isn't finite."""
     finite = abs(optimisers.squared_norm(gradient, first, first + size) + loss) < np.inf
     if finite:
@@ -159,7 +173,9 @@ def _critic_gradient(data: Batch, net: Networks, how: Recipe, task: int, c: int)
 
 
 @kernel
-def _actor_gradient(data: Batch, net: Networks, how: Recipe, task: int, key: int, ent_coef: float, report: Array) -> None:
+def _actor_gradient(
+    data: Batch, net: Networks, how: Recipe, task: int, key: int, ent_coef: float, report: Array
+) -> None:
     size, n_reals, base = len(data.drawn.rows), net.actions.shape[2], task * (1 + len(net.critics))
     (start, stop), judges = _half(size, task), len(net.critics) if how.stochastic else 1
     report[LOG_PROB] = 0
@@ -174,7 +190,10 @@ def _actor_gradient(data: Batch, net: Networks, how: Recipe, task: int, key: int
             report[LOG_PROB] += net.values[0, first + i] / size
             for c in range(judges):
                 slab(net.critics[c], net.work[base + 1 + c], GRADIENTS, LAST, n)[i, 0] = -1 / size if c == best else 0
-        outputs, slopes = slab(net.actor, net.work[base], VALUES, LAST, n), slab(net.actor, net.work[base], GRADIENTS, LAST, n)
+        outputs, slopes = (
+            slab(net.actor, net.work[base], VALUES, LAST, n),
+            slab(net.actor, net.work[base], GRADIENTS, LAST, n),
+        )
         for c in range(judges):
             backward(net.weights, net.critics[c], net.work[base + 1 + c], n, INPUT_ONLY, net.gradient[task])
             by_input = slab(net.critics[c], net.work[base + 1 + c], GRADIENTS, 0, n)
@@ -189,11 +208,15 @@ def _actor_gradient(data: Batch, net: Networks, how: Recipe, task: int, key: int
                 if how.stochastic:
                     slope = slope * net.actions[1, first + i, j] * net.actions[2, first + i, j] - ent_coef / size
                     slopes[i, n_reals + j] = slope if LOG_STD_MIN <= outputs[i, n_reals + j] <= LOG_STD_MAX else 0
-        backward(net.weights, net.actor, net.work[base], n, OVERWRITE if first == start else ACCUMULATE, net.gradient[task])
+        backward(
+            net.weights, net.actor, net.work[base], n, OVERWRITE if first == start else ACCUMULATE, net.gradient[task]
+        )
 
 
 @kernel
-def _step_actor(data: Batch, net: Networks, how: Recipe, moments: Array, rules: Array, counts: Array, report: Array) -> bool:
+def _step_actor(
+    data: Batch, net: Networks, how: Recipe, moments: Array, rules: Array, counts: Array, report: Array
+) -> bool:
     gradient, at = net.gradient[0], net.log_ent_coef_at
     for i in range(net.actor_size if len(data.drawn.rows) > 1 else 0):
         gradient[i] += net.gradient[1, i]
@@ -247,7 +270,9 @@ def update(
             elif stage == 2:
                 for c in range(task, len(net.critics), 2):
                     loss, first = _critic_gradient(data, net, how, task, c), net.critics[c, 0, 2]
-                    sound &= _step(net, net.gradient[task], first, net.critic_size, loss, moments, rules[CRITICS], count)
+                    sound &= _step(
+                        net, net.gradient[task], first, net.critic_size, loss, moments, rules[CRITICS], count
+                    )
                     mirror(net.weights, net.critics[c])
                     report[task, CRITIC_LOSS] += loss
             elif stage == 3 and moves_actor:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event, types
+from numba.core import event
+from numba.core.types.misc import unliteral
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -76,7 +77,7 @@ def _compile(function: F, **options: Any) -> F:
         numba.config.CACHE_DIR = before
     # Numba would compile one copy for every constant that another kernel passes.
     template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda args, kws: template([types.unliteral(a) for a in args], kws)
+    dispatcher.get_call_template = lambda args, kws: template([unliteral(a) for a in args], kws)
     return cast(F, dispatcher)
 
 

@@ -59,7 +59,9 @@ def _window(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, flat).data
     window, four = context.make_array(signature.return_type)(context, builder), ir.IntType(64)(4)
     strides = [builder.mul(size, four) for size in shape[1:]] + [four]
-    context.populate_array(window, data=builder.gep(data, [first]), shape=shape, strides=strides, itemsize=four, meminfo=None)
+    context.populate_array(
+        window, data=builder.gep(data, [first]), shape=shape, strides=strides, itemsize=four, meminfo=None
+    )
     return window._getvalue()
 
 

@@ -53,7 +53,9 @@ class Towers(NamedTuple):
 
 
 @kernel
-def _log_prob(at: int, head: Head, outputs: Array, log_std: Array, precision: Array, slope: Array) -> tuple[float, float]:
+def _log_prob(
+    at: int, head: Head, outputs: Array, log_std: Array, precision: Array, slope: Array
+) -> tuple[float, float]:
     """The stored action's log-probability and the entropy. Leaves each option's log-probability in
     `outputs` and its probability in `slope`, and each real number's z-score in `outputs`."""
     log_prob = entropy = 0.0
@@ -188,7 +190,9 @@ def epoch(
             if claim(board, 2 * batch + 1, task):
                 norm = math.sqrt(result[NORM] + result[NORM + 1])
                 finite = abs(norm + result[POLICY_LOSS] + result[VALUE_LOSS]) < np.inf
-                result[OUTCOME] = NOT_FINITE if not finite else KL_EXCEEDED if result[APPROX_KL] > goal.max_kl else STEPPED
+                result[OUTCOME] = (
+                    NOT_FINITE if not finite else KL_EXCEEDED if result[APPROX_KL] > goal.max_kl else STEPPED
+                )
                 if result[OUTCOME] == STEPPED:
                     count = steps_before + batch + 1
                     optimisers.step(net.weights, net.gradient, moments, spans[task], spans[task + 1], rule, count, norm)

@@ -96,7 +96,9 @@ _narrow_block, _narrow_row = _tile(8, 1), _tile(1, 1)
 
 
 @kernel
-def _product(a: int, a_row: int, a_step: int, b: int, start: int, start_row: int, out: int, m: int, n: int, k: int) -> None:
+def _product(
+    a: int, a_row: int, a_step: int, b: int, start: int, start_row: int, out: int, m: int, n: int, k: int
+) -> None:
     j = 0
     while j < n:
         wide = n - j >= WIDE

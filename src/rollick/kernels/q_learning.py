@@ -42,7 +42,9 @@ def _value(at: int, mask: int, outputs: Array, count: int, option: int) -> tuple
 
 
 @kernel
-def _targets(ring: Ring, drawn: Drawn, first: int, n: int, encoding: Encoding, head: Head, net: Networks, double: bool) -> None:
+def _targets(
+    ring: Ring, drawn: Drawn, first: int, n: int, encoding: Encoding, head: Head, net: Networks, double: bool
+) -> None:
     """Leave the targets of a block of rows in `net.errors`."""
     last, count, judge = drawn.last[first : first + n], head.choices[0, 1], 0 if double else 1
     for side in range(judge, 2):

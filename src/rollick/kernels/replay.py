@@ -12,7 +12,20 @@ from rollick.kernels.jit import kernel
 from rollick.kernels.memory import load, move, store
 from rollick.kernels.noise import mix, uniform
 from rollick.kernels.records import (
-    CLOSED, EMPTY, FINAL, HEADER_BYTES, KEPT, KEY, PLAYER, POSITION, REWARD, STATE, TERMINATED, WAITING, T, record,
+    CLOSED,
+    EMPTY,
+    FINAL,
+    HEADER_BYTES,
+    KEPT,
+    KEY,
+    PLAYER,
+    POSITION,
+    REWARD,
+    STATE,
+    TERMINATED,
+    WAITING,
+    T,
+    record,
 )  # fmt: skip
 from rollick.kernels.views import locate
 from rollick.spaces.tree import Array
@@ -171,7 +184,9 @@ def draw(ring: Ring, key: int, terms: Array, out: Drawn) -> None:
         else:
             row, tries = -1, 0
             while row < 0 or load(record(records, row) + STATE, np.uint8) != CLOSED:
-                stream, index = divmod(int(uniform(own, tries) * len(records) * ring.counts[FILLED]), ring.counts[FILLED])
+                stream, index = divmod(
+                    int(uniform(own, tries) * len(records) * ring.counts[FILLED]), ring.counts[FILLED]
+                )
                 row, tries = min(stream, len(records) - 1) * records.shape[1] + index, tries + 1
         out.rows[i], out.weight[i], heaviest = row, weight, max(heaviest, weight)
         out.last[i], out.reward[i], out.discount[i] = _window(records, row, terms)

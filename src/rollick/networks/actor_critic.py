@@ -124,7 +124,9 @@ class ActorCritic(Policy):
     def _trunk(self, batch: Tensors) -> tuple[Pair, dict[str, Tensor]]:
         encoded = self.inputs(batch)
         features = self.encoder(encoded)
-        return self.remember((features, features if self.critic_encoder is None else self.critic_encoder(encoded)), batch)
+        return self.remember(
+            (features, features if self.critic_encoder is None else self.critic_encoder(encoded)), batch
+        )
 
     def values(self, batch: Tensors) -> Tensor:
         return self.critic(self._trunk(batch)[0][1])[:, 0]  # type: ignore[no-any-return]

@@ -76,7 +76,9 @@ class ContinuousPolicy(Policy):
         self.conduct.action_noise = None if noise is None else noise_table(noise, n_reals)
         encoder = self.make_encoder()
         pi, qf = (s.widths(tower, [256, 256] if self.sees_one_image else default_widths) for tower in ("pi", "qf"))
-        self.actor = ActorNetwork(encoder, dense_stack([encoder.features_dim, *pi, outputs_per_real * n_reals], s.activation_fn))
+        self.actor = ActorNetwork(
+            encoder, dense_stack([encoder.features_dim, *pi, outputs_per_real * n_reals], s.activation_fn)
+        )
         towers = [dense_stack([encoder.features_dim + n_reals, *qf, 1], s.activation_fn) for _ in range(s.n_critics)]
         shared = s.share_features_extractor
         self.critic = Critics(encoder if shared else self.make_encoder(), towers, trains_encoder=not shared)
@@ -124,7 +126,9 @@ class SquashedPolicy(ContinuousPolicy):
         self.sde = None
         if use_sde:
             latent: Any = self.actor.layers[-1].in_features
-            self.sde = StateDependentNoise(latent, n_reals, s.log_std_init, True, s.use_expln, plan.algorithm.sde_sample_freq)
+            self.sde = StateDependentNoise(
+                latent, n_reals, s.log_std_init, True, s.use_expln, plan.algorithm.sde_sample_freq
+            )
         else:
             s.require_defaults(("log_std_init", "use_expln", "clip_mean"), "use_sde=True")
         self.log_ent_coef = nn.Parameter(torch.zeros(1))

@@ -95,7 +95,7 @@ class Inputs(nn.Module):
             return torch.cat(hot, dim=2).flatten(1).float()
         x = x.reshape(len(x), field.width).float()
         if self.normalized and field.is_measurement:
-            _, mean, variance = self.moments[:, field.span]
+            _, mean, variance = self.moments[:, field.span].unbind()
             return ((x - mean.float()) * (variance + 1e-8).rsqrt().float()).clamp(-CLIP, CLIP)
         return x if field.scale == 1 else x * field.scale
 

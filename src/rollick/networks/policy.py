@@ -66,7 +66,7 @@ class PolicySettings(Settings):
 
     def widths(self, tower: str, default: list[int]) -> list[int]:
         arch = default if self.net_arch is None else self.net_arch
-        return arch[tower] if isinstance(arch, dict) else arch  # type: ignore[no-any-return]
+        return arch[tower] if isinstance(arch, dict) else arch
 
 
 class Blueprint(NamedTuple):

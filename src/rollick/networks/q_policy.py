@@ -27,7 +27,7 @@ class NoisyLinear(nn.Linear):
         self.bias_std = nn.Parameter(torch.full((outputs,), std / math.sqrt(inputs)))
 
     def noise(self, x: Tensor, normal: Tensor) -> Tensor:
-        before, after = (normal.sign() * normal.abs().sqrt()).split([self.in_features, self.out_features], dim=1)
+        before, after = (normal.sign() * normal.abs().sqrt()).tensor_split([self.in_features], dim=1)
         return nn.functional.linear(x * before, self.weight_std, self.bias_std) * after
 
 
@@ -47,7 +47,7 @@ class QNetwork(nn.Module):
         outputs: Tensor = x.float().unflatten(1, (-1, self.n_atoms))
         if outputs.shape[1] == self.n_options:
             return outputs
-        advantage, value = outputs.split([self.n_options, 1], dim=1)  # dueling (Wang et al., 2016)
+        advantage, value = outputs[:, :-1], outputs[:, -1:]  # dueling (Wang et al., 2016)
         if mask is None:
             return value + advantage - advantage.mean(1, keepdim=True)
         return value + advantage - (advantage * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
@@ -67,7 +67,8 @@ class QPolicy(Policy):
         self.q_net = QNetwork(encoder, layers, n_options, s.n_atoms)
         self.q_net_target = Target(self.q_net, self.inputs)
         if s.n_atoms > 1:
-            self.register_buffer("support", torch.linspace(*s.value_range(self.inputs.features.has_images), s.n_atoms))
+            low, high = s.value_range(self.inputs.features.has_images)
+            self.register_buffer("support", torch.linspace(low, high, s.n_atoms))
 
     def expectation(self, outputs: Tensor) -> Tensor:
         """The options' values, `[B, options]`, from a `QNetwork`'s outputs."""

@@ -76,7 +76,9 @@ class FunctionActor(Actor):
             try:
                 if isinstance(result, Mapping) and not set(result) <= set(keys):
                     raise BadValueError(f"it has the keys {list(result)}, and none is 'action'")
-                for column, array in zip(table.leaves("action"), actions.split(result, "action", rows.shape), strict=True):
+                for column, array in zip(
+                    table.leaves("action"), actions.split(result, "action", rows.shape), strict=True
+                ):
                     column[rows] = array
                 if written and written != {"action", *extras}:
                     raise BadValueError(f"it has the columns {sorted(extras)}, unlike an earlier one")

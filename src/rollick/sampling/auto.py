@@ -35,7 +35,9 @@ class Scouts:
     def __init__(self, whole: Assignment) -> None:
         self.whole = whole
         firsts = {id(f): (i, f) for i, f in reversed(list(enumerate(whole.factories)))}
-        self.backend = InlineBackend([replace(whole, factories=[f], first=i) for i, f in sorted(firsts.values(), key=lambda x: x[0])])
+        self.backend = InlineBackend(
+            [replace(whole, factories=[f], first=i) for i, f in sorted(firsts.values(), key=lambda x: x[0])]
+        )
 
     def choose(self, lineup: Lineup, n_workers: int | None, per_bound: float, expected: float) -> Choice:
         """`per_bound` and `expected` are the steps of all environments, in one bound and in the whole run."""

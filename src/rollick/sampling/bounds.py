@@ -17,7 +17,9 @@ class _Count:
         try:
             object.__setattr__(self, "n", checks.whole()("n", self.n))
         except ConfigError:
-            raise ConfigError(f"{type(self).__name__}({self.n!r}) is no bound. Give a whole number, 1 or more.") from None
+            raise ConfigError(
+                f"{type(self).__name__}({self.n!r}) is no bound. Give a whole number, 1 or more."
+            ) from None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The main function of a worker process."""
 
+import contextlib
 import os
 import pickle
 import sys
@@ -19,13 +20,13 @@ from rollick.sampling.worker import Worker
 
 def main(handle: int, parent: int) -> None:
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    pipe = connection.PipeConnection(handle) if sys.platform == "win32" else connection.Connection(handle)
-    if sys.platform != "win32":
+    if sys.platform == "win32":
+        pipe = connection.PipeConnection(handle)
+    else:
+        pipe = connection.Connection(handle)
         os.set_inheritable(handle, False)  # or a process that an environment starts would hide our death
-    try:
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone, and nobody is left to tell
         _serve(pipe)
-    except (EOFError, ConnectionError):
-        pass  # the parent is gone, and nobody is left to tell
 
 
 def _follow(parent: int) -> None:
@@ -85,7 +86,9 @@ def _unpickle(data: bytes, what: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
-        raise ConfigError(f"A worker process can't load the {what}: {error!r}. Use backend='thread' or 'inline'.") from None
+        raise ConfigError(
+            f"A worker process can't load the {what}: {error!r}. Use backend='thread' or 'inline'."
+        ) from None
 
 
 def _portable(error: Exception) -> Exception:

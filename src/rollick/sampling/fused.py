@@ -37,7 +37,8 @@ class Conduct:
         self.knobs[acting.POLICY_VERSION] += 1
 
     def head(self, layout: Layout) -> Head:
-        action, choices, reals, first = self.spec.action, [], [], 0
+        action, choices, first = self.spec.action, [], 0
+        reals: list[tuple[int, ...]] = []
         at = {name: layout.offsets[name][0] for name in self.columns}
         for leaf, offset in zip(action.tree.leaves, layout.offsets["action"], strict=True):
             code, size = TYPE_CODES[leaf.dtype], leaf.dtype.itemsize
@@ -53,9 +54,11 @@ class Conduct:
             np.array([action.low, action.high]),
             np.zeros((5, 0)) if self.action_noise is None else self.action_noise,
             layout.offsets["mask"][0] if layout.spec.masked else ABSENT,
-            *(at.get(name, ABSENT) for name in ("log_prob", "value", "noise")),
+            at.get("log_prob", ABSENT),
+            at.get("value", ABSENT),
+            at.get("noise", ABSENT),
             self.squashed,
-        )  # type: ignore[call-arg, arg-type]
+        )
 
 
 class PolicyActor(Actor):

@@ -192,6 +192,8 @@ class ProcessBackend(Backend):
                 if not child.busy:
                     errors.append(child.pipe.recv())
             if not child.busy and child.process.poll() is None:
-                errors.append(EnvError(f"A worker was killed, since closing its environments took over {_GRACE_SECONDS:g} s."))
+                errors.append(
+                    EnvError(f"A worker was killed, since closing its environments took over {_GRACE_SECONDS:g} s.")
+                )
             child.kill()
         raise_all(errors, after)

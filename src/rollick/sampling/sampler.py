@@ -1,5 +1,6 @@
 """The sampler: environments in, rollouts out."""
 
+import itertools
 import math
 import warnings
 import weakref
@@ -169,7 +170,11 @@ class Sampler:
         return not self._finalizer.alive
 
     def _collect(
-        self, actors: Sequence[Actor], bound: Bound | Job, keep: bool, each_step: Callable[[Rollout], bool] | None = None
+        self,
+        actors: Sequence[Actor],
+        bound: Bound | Job,
+        keep: bool,
+        each_step: Callable[[Rollout], bool] | None = None,
     ) -> Rollout:
         """Unless the rollout is to `keep`, the next collection overwrites it.
 
@@ -200,7 +205,9 @@ class Sampler:
                 self._holds_rows = False
         return rollout
 
-    def _extend(self, storage: Storage, rollout: Rollout, bound: Any, each_step: Callable[[Rollout], bool] | None) -> bool:
+    def _extend(
+        self, storage: Storage, rollout: Rollout, bound: Any, each_step: Callable[[Rollout], bool] | None
+    ) -> bool:
         if isinstance(bound, Steps):
             job = Job(bound.n)
         elif isinstance(bound, Episodes):
@@ -222,7 +229,9 @@ class Sampler:
     def _dispatch(self, storage: Storage, rollout: Rollout, job: Job) -> list[float]:
         """One exchange with every worker. Returns the episode ends that each environment still owes."""
         try:
-            storage.reserve(0 if job.reset else int(job.steps) if job.quota is None else int(min(job.steps, _FIRST_CAPACITY)))
+            storage.reserve(
+                0 if job.reset else int(job.steps) if job.quota is None else int(min(job.steps, _FIRST_CAPACITY))
+            )
             reports = storage.backend.run(self._lineup, job)
             storage.absorb(reports)
         except BaseException as error:
@@ -261,7 +270,9 @@ class Sampler:
                 # A policy that was trained without masks obeys them all the same.
                 wanted = replace(actor.spec, masked=found.masked)
                 if actor.spec.masked and not found.masked:
-                    warnings.warn("The policy was trained with action masks, and this environment has none.", stacklevel=4)
+                    warnings.warn(
+                        "The policy was trained with action masks, and this environment has none.", stacklevel=4
+                    )
                 wanted.require(found, "The environment", "Use one like that which the policy was made for.")
             for name, view in actor.views.items():
                 if views.setdefault(name, view) != view:
@@ -301,7 +312,7 @@ class Sampler:
         edges = [math.ceil(self._whole.total * w / choice.n_workers) for w in range(choice.n_workers + 1)]
         shares = [
             replace(self._whole, factories=self._whole.factories[first:last], first=first)
-            for first, last in zip(edges, edges[1:], strict=False)
+            for first, last in itertools.pairwise(edges)
         ]
         backend = BACKENDS[choice.backend](shares)
         self._adopt(backend, None)

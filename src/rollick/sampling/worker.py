@@ -151,7 +151,9 @@ class Worker:
     def close(self, after: BaseException | None = None) -> None:
         """Close every environment that was made here. A failure is raised, or noted on an earlier error."""
         envs, self.envs, errors = self.envs, [], []
-        for index, (env, factory) in enumerate(zip(envs, self.assignment.factories, strict=False), self.assignment.first):
+        for index, (env, factory) in enumerate(
+            zip(envs, self.assignment.factories, strict=False), self.assignment.first
+        ):
             try:
                 if not isinstance(factory, Given):
                     env.close()

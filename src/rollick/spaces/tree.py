@@ -109,7 +109,7 @@ class Tree:
     def of_space(cls, space: Space, root: str) -> "Tree":
         def make(path: Path, node: Any) -> Leaf:
             if isinstance(node, _LEAF_SPACES):
-                return Leaf(path, tuple(node.shape), np.dtype(node.dtype), node)
+                return Leaf(path, tuple(node.shape or ()), np.dtype(node.dtype), node)
             wrapper = "TransformAction" if root == "action" else "TransformObservation"
             remedy = _REMEDIES.get(type(node).__name__, "turns it into one of these")
             raise ConfigError(

@@ -1,9 +1,10 @@
 """What every algorithm's model can do."""
 
 import collections
+import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -27,8 +28,8 @@ from rollick.seeding import Purpose, derive, fresh_seed
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 from rollick.training import building, saving
-from rollick.training.callbacks import Update, as_callbacks
-from rollick.training.logger import Logger, Terminal
+from rollick.training.callbacks import Stepwise, Update, as_callbacks, completed
+from rollick.training.logger import Logger, as_logger
 from rollick.training.loop import Run
 from rollick.training.optimisers import FusedOptimiser, Recipe, TorchOptimiser
 from rollick.training.predict import Predictor
@@ -105,9 +106,10 @@ class Agent(ABC):
         total_timesteps: int,
         callback: Any = None,
         log_interval: int | None = -1,
-        *,
+        tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
         env: Any = None,
     ) -> Self:
         """Train for at least `total_timesteps` environment steps, in whole rollouts.
@@ -117,10 +119,30 @@ class Agent(ABC):
             callback: A `Callback`, or a list of them.
             log_interval: Write the metrics this often, in rollouts (by default 1), or for an off-policy
                 algorithm in episodes (by default 4). None writes them only at the end.
+            tb_log_name: The name of this run's folder within `tensorboard_log`. By default the algorithm's.
             reset_num_timesteps: Count from zero, and start schedules anew. Otherwise go on counting.
             progress_bar: Show progress, return and speed.
             env: Takes the place of the model's environment, as `set_env` does.
         """
+        if env is not None and env is not self._env:
+            self.set_env(env)
+        with self._running(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        ) as run:
+            run.go()
+        return self
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        log_interval: int | None = -1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Iterator[Run]:
+        """A run that has started, for the caller to take the rounds of."""
         total = checks.whole()("total_timesteps", total_timesteps)
         callbacks = as_callbacks(callback)
         interval = self._default_log_interval if log_interval == -1 else log_interval
@@ -129,8 +151,6 @@ class Agent(ABC):
         if self._run is not None:
             raise RollickError("This model's learn is already running.")
         saving.require_code(self)
-        if env is not None and env is not self._env:
-            self.set_env(env)
         sampler = self._open_sampler()
         self._ready_to_update()
         if reset_num_timesteps:
@@ -139,23 +159,21 @@ class Agent(ABC):
         total += self.num_timesteps
         self._progress = 1 - self.num_timesteps / total
         self._set_exploration()
-        outputs = self.logger.outputs
         if self._settings.verbose:
             print(f"{self._algorithm} runs on the {self.engine} engine: {self.engine_reason}.")
-            self.logger.outputs = [*outputs, Terminal()]
-        display = None
-        if checks.flag("progress_bar", progress_bar):
-            from rollick.training.progress import Progress  # rich takes a while to import
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                self.logger.during_run(self._settings, self._algorithm, tb_log_name, reset_num_timesteps)
+            )
+            if checks.flag("progress_bar", progress_bar):
+                from rollick.training.progress import Progress  # rich takes a while to import
 
-            callbacks.append(display := Progress())
-        self._run = Run(self, sampler, total, callbacks, interval)
-        try:
-            self._run.go()
-        finally:
-            self._run, self.logger.outputs = None, outputs
-            if display is not None:
-                display.close()
-        return self
+                callbacks.append(stack.enter_context(contextlib.closing(Progress())))
+            self._run = run = Run(self, sampler, total, callbacks, interval)
+            stack.callback(setattr, self, "_run", None)
+            run.start()
+            yield run
+            run.finish()
 
     def update(self, rollout: Rollout, progress_remaining: float = 1.0) -> Update:
         """Learn from a rollout that you collected yourself, with `sampler.collect(model.policy, ...)`.
@@ -169,9 +187,9 @@ class Agent(ABC):
         self._ready_to_update()
         for spec in rollout._cast.groups:
             self._require_spec(spec, "The rollout")
-        self._check_rollout(rollout._tables[0])
+        self._check_rollout(rollout._tables[0], rollout._cast.is_game)
         self.num_timesteps += rollout.steps
-        return self._learn_from(rollout, edited=True)
+        return completed(self._learn_from(rollout, edited=True))
 
     def predict(
         self,
@@ -205,6 +223,17 @@ class Agent(ABC):
         `policy=MyPolicy`, `policy_kwargs={"features_extractor_class": MyEncoder}`, `learning_rate=my_schedule`.
         """
         return saving.load_as(cls, path, env, settings)  # type: ignore[return-value]
+
+    @classmethod
+    def from_sb3(cls, path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Self:
+        """Read an agent that Stable-Baselines3 saved. Its spaces come from `env`, since the file pickles them."""
+        from rollick.integrations.sb3_files import read_agent
+
+        return read_agent(cls, path, env, settings)  # type: ignore[no-any-return]
+
+    def set_logger(self, logger: Logger) -> None:
+        """Write the metrics to the outputs of `logger`."""
+        self.logger = as_logger(logger)
 
     def set_env(self, env: Any) -> None:
         """Train on `env` from now on. Its spaces must be the model's."""
@@ -290,14 +319,14 @@ class Agent(ABC):
     def _bound(self) -> Bound: ...
 
     @abstractmethod
-    def _update(self, table: Table, share: Share) -> Update:
+    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
         """Learn from the model's own rows."""
 
     def _check_spec(self, spec: Spec) -> None:
         """Refuse spaces that the algorithm can't handle."""
         return
 
-    def _check_rollout(self, table: Table) -> None:
+    def _check_rollout(self, table: Table, is_game: bool) -> None:
         """Refuse a user's rollout that the algorithm can't learn from."""
         return
 
@@ -339,7 +368,11 @@ class Agent(ABC):
     # The rest.
 
     def _chosen_recipe(self) -> Recipe:
-        own, kind, options = self._recipe(), self._policy_settings.optimizer_class, self._policy_settings.optimizer_kwargs
+        own, kind, options = (
+            self._recipe(),
+            self._policy_settings.optimizer_class,
+            self._policy_settings.optimizer_kwargs,
+        )
         return Recipe(own.kind, {**own.options, **options}) if kind in (None, own.kind) else Recipe(kind, options)
 
     def _build(self, spec: Spec) -> None:
@@ -373,7 +406,9 @@ class Agent(ABC):
         s = self._settings
         # A later sampler must not play the episodes of the first again.
         seed = derive(s.seed, Purpose.SAMPLER, self._samplers_made) if self._samplers_made else s.seed
-        return Sampler(env, s.n_envs, backend=s.backend, n_workers=s.n_workers, seed=seed, fallback_action=s.fallback_action)
+        return Sampler(
+            env, s.n_envs, backend=s.backend, n_workers=s.n_workers, seed=seed, fallback_action=s.fallback_action
+        )
 
     def _open_sampler(self) -> Sampler:
         if self._env is None:
@@ -384,7 +419,9 @@ class Agent(ABC):
         return self._sampler
 
     def _require_spec(self, found: Spec, who: str) -> None:
-        replace(self.policy.spec, masked=found.masked).require(found, who, "Use one with the spaces that the model was made for.")
+        replace(self.policy.spec, masked=found.masked).require(
+            found, who, "Use one with the spaces that the model was made for."
+        )
 
     def _ready_to_update(self) -> None:
         """Take in edits to the weights, and refuse those that the optimiser would miss."""
@@ -398,11 +435,16 @@ class Agent(ABC):
             raise ConfigError("Parameters were frozen, but the fused engine trains them all. Use engine='torch'.")
         self.policy.sync()
 
-    def _learn_from(self, rollout: Rollout, edited: bool, bound: Bound | None = None) -> Update:
+    def _learn_from(self, rollout: Rollout, edited: bool, bound: Bound | None = None) -> Stepwise[Update]:
         table = rollout._tables[0]
         if edited:
             _check_edits(table, table.rows())
-        update = self._update(table, Share(np.arange(len(table.records)), None, rollout.steps, len(rollout.episodes), rollout._cast.n_envs, bound))
+        update = yield from self._update(
+            table,
+            Share(
+                np.arange(len(table.records)), None, rollout.steps, len(rollout.episodes), rollout._cast.n_envs, bound
+            ),
+        )
         self._set_exploration()
         return update
 
@@ -413,7 +455,8 @@ class Agent(ABC):
             "weights": self.policy.weights(),
             "optimisers": {name: optimiser.state() for name, optimiser in self._optimisers.items()},
             "rewards": self._rewards.state(),
-            "counters": {name.lstrip("_"): value for name, value in counters.items()} | {"version": self.policy.version},
+            "counters": {name.lstrip("_"): value for name, value in counters.items()}
+            | {"version": self.policy.version},
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:

@@ -49,7 +49,9 @@ def choose_device(asked: str, policy: Policy) -> torch.device:
         try:
             torch.zeros(1, device=device).cpu()
         except (RuntimeError, AssertionError, ImportError) as error:
-            raise ConfigError(f"device={asked!r} can't be used here: {str(error).splitlines()[0]:.200}. Use 'cpu'.") from None
+            raise ConfigError(
+                f"device={asked!r} can't be used here: {str(error).splitlines()[0]:.200}. Use 'cpu'."
+            ) from None
         if policy.obstacle() is None:
             warnings.warn(f"Dense networks usually train faster with device='cpu' than on {asked!r}.", stacklevel=5)
     return device

@@ -1,8 +1,8 @@
 """Code of the user's that runs at fixed points of training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rollick import checks
 from rollick.experience.rollout import Episode, Rollout
@@ -22,6 +22,19 @@ class Update:
 
     gradient_steps: int
     metrics: dict[str, float]
+
+
+T = TypeVar("T")
+Stepwise: TypeAlias = Generator[None, None, T]
+"""Work that pauses before each minibatch on the torch engine, so that Lightning can take those one at a time."""
+
+
+def completed(work: Stepwise[T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
 class Callback:

@@ -1,7 +1,10 @@
 """Metrics, and where they go."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
+
+from rollick import checks
 
 
 class Output(Protocol):
@@ -36,6 +39,22 @@ class Logger:
         """Set a metric. It is written with the next `dump`."""
         self.name_to_value[key] = value
 
+    @contextlib.contextmanager
+    def during_run(self, settings: Any, algorithm: str, name: str | None, fresh: bool) -> Iterator[None]:
+        """Add the outputs that an agent's settings ask for, for one call of `learn`."""
+        outputs = self.outputs
+        self.outputs = [*outputs, Terminal()] if settings.verbose else outputs
+        try:
+            yield
+        finally:
+            self.outputs = outputs
+
     def dump(self, step: int = 0) -> None:
         for output in self.outputs:
             output.write(self.name_to_value, step)
+
+
+def as_logger(given: Any) -> Logger:
+    if not isinstance(given, Logger):
+        raise checks.refuse("logger", given, "a Logger")
+    return given

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollick.experience.rollout import Episode, Rollout
 from rollick.sampling.sampler import Sampler
-from rollick.training.callbacks import Callback, listeners
+from rollick.training.callbacks import Callback, Stepwise, listeners
 
 if TYPE_CHECKING:
     from rollick.training.agent import Agent
@@ -24,7 +24,9 @@ class Run:
         stopping: Set from any thread, it ends the run after the present update.
     """
 
-    def __init__(self, model: "Agent", sampler: Sampler, total: int, callbacks: list[Callback], log_interval: int | None) -> None:
+    def __init__(
+        self, model: "Agent", sampler: Sampler, total: int, callbacks: list[Callback], log_interval: int | None
+    ) -> None:
         self.model, self.sampler, self.total, self.callbacks = model, sampler, total, callbacks
         self.stopping = False
         self._log_interval = log_interval
@@ -33,23 +35,34 @@ class Run:
         self._collecting = self._learning = 0.0
         self._begin_timing()
 
-    def go(self) -> None:
-        model, heard = self.model, self._heard
+    def start(self) -> None:
+        model = self.model
         for callback in self.callbacks:
             callback.model = model
         self.sampler._expected_steps = self.total - model.num_timesteps
         self._begin_timing()
-        self._emit(heard["training_start"])
-        actors = [model.policy.as_actor()]
-        while model.num_timesteps < self.total and not self.stopping:
-            self._round(actors)
+        self._emit(self._heard["training_start"])
+        self._actors = [model.policy.as_actor()]
+
+    @property
+    def is_over(self) -> bool:
+        return self.model.num_timesteps >= self.total or self.stopping
+
+    def go(self) -> None:
+        while not self.is_over:
+            for _ in self.round():
+                pass
+
+    def finish(self) -> None:
+        model = self.model
         self.record()
         if self._logged < model._log_count(self._rounds, self._episodes):
             model.logger.dump(model.num_timesteps)
-        self._emit(heard["training_end"])
+        self._emit(self._heard["training_end"])
 
-    def _round(self, actors: list[Any]) -> None:
-        model, heard = self.model, self._heard
+    def round(self) -> Stepwise[None]:
+        """Collect one rollout and learn from it."""
+        model, heard, actors = self.model, self._heard, self._actors
         if heard["rollout_start"] and not self._emit(heard["rollout_start"]):
             return
         started, before = time.perf_counter(), model.num_timesteps
@@ -75,7 +88,7 @@ class Run:
             self._emit(heard["rollout_end"], rollout)
 
         started = time.perf_counter()
-        update = model._learn_from(rollout, edited=shown)
+        update = yield from model._learn_from(rollout, edited=shown)
         self._learning += time.perf_counter() - started
         self._rounds += 1
         model.logger.name_to_value.update(update.metrics)

@@ -93,7 +93,9 @@ class FusedOptimiser:
         count: The steps taken.
     """
 
-    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, flat: FlatWeights, moments: Array) -> None:
+    def __init__(
+        self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, flat: FlatWeights, moments: Array
+    ) -> None:
         places = {id(parameter): first for parameter, first in flat.places}
         self._places = {name: (places[id(p)], tuple(p.shape)) for name, p in named if p.numel()}
         self.moments, self.count = moments, 0

@@ -17,6 +17,8 @@ class RewardScale:
         limit: What it is then clipped to.
     """
 
+    _carried: Array
+
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.limit = CLIP if enabled else math.inf

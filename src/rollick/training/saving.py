@@ -33,12 +33,6 @@ TORCH_CLASSES |= {f"optim.{name}": getattr(torch.optim, name) for name in _OPTIM
 CODEC = Codec((View, Steps, Episodes, LinearSchedule, NormalActionNoise, OrnsteinUhlenbeckActionNoise), TORCH_CLASSES)
 
 
-def as_path(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise checks.refuse(name, value, "a path")
-    return Path(value)
-
-
 def identity(model: "Agent") -> dict[str, Any]:
     """What a model is, as opposed to what it has learnt."""
     spec = model.policy.spec
@@ -60,7 +54,7 @@ def encode(model: "Agent", arrays: list[Array]) -> dict[str, Any]:
 
 
 def save(model: "Agent", given: Any) -> None:
-    path = as_path("path", given)
+    path = Path(checks.path("path", given))
     arrays: list[Array] = []
     content = encode(model, arrays)
     archive.write(path if path.suffix else path.with_name(path.name + ".zip"), "agent", content, arrays)
@@ -81,7 +75,7 @@ def load(path: str | os.PathLike[str], env: Any = None, **settings: Any) -> "Age
 
 
 def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str, Any]) -> "Agent":
-    path = as_path("path", given)
+    path = Path(checks.path("path", given))
     if not path.is_file() and path.with_name(path.name + ".zip").is_file():
         path = path.with_name(path.name + ".zip")
     kind, content, arrays = archive.read(path, "agent", "checkpoint")
@@ -99,7 +93,9 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
 
     overrides = checks.mapping("custom_objects", overrides.pop("custom_objects", None)) | overrides
     policy = overrides.pop("policy", stored["policy"])
-    overrides["policy_kwargs"] = settings["policy_kwargs"] | checks.mapping("policy_kwargs", overrides.get("policy_kwargs"))
+    overrides["policy_kwargs"] = settings["policy_kwargs"] | checks.mapping(
+        "policy_kwargs", overrides.get("policy_kwargs")
+    )
     if "n_envs" in overrides or fixes_count(env):
         settings |= {"n_envs": None, "n_workers": None}
     settings |= overrides
@@ -125,6 +121,6 @@ def require_code(model: "Agent") -> None:
     if lacking:
         listed = ", ".join(f"{name} (it was {code.description})" for name, code in lacking)
         raise ConfigError(
-            f"Files hold no code, so this model lacks {listed}. Pass it to load, as in load(path, {lacking[0][0]}=...). "
-            "A rollick.LinearSchedule is saved whole."
+            f"Files hold no code, so this model lacks {listed}. Pass it to load, as in "
+            f"load(path, {lacking[0][0]}=...). A rollick.LinearSchedule is saved whole."
         )

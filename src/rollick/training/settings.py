@@ -33,7 +33,7 @@ def _device(name: str, value: Any) -> str:
 
 
 def _verbose(name: str, value: Any) -> int:
-    return int(value) if isinstance(value, bool) else checks.whole(0)(name, value)  # type: ignore[no-any-return]
+    return int(value) if isinstance(value, bool) else checks.whole(0)(name, value)
 
 
 _count = checks.optional(checks.whole())
@@ -45,7 +45,15 @@ class AgentSettings(Settings):
         "_init_setup_model": "leave out env to put off making the networks",
         "monitor_wrapper": "episode statistics are always kept",
     }
-    placement: ClassVar[tuple[str, ...]] = ("backend", "n_workers", "timeout", "max_restarts", "device", "verbose")
+    placement: ClassVar[tuple[str, ...]] = (
+        "backend",
+        "n_workers",
+        "timeout",
+        "max_restarts",
+        "device",
+        "verbose",
+        "tensorboard_log",
+    )
     """The settings that say where and how loudly a run takes place, and not what it is."""
 
     learning_rate: Any = setting(3e-4, rate, "A number, or a function of the training that remains.", live=True)
@@ -62,6 +70,7 @@ class AgentSettings(Settings):
     backend: str = setting("auto", check_backend, "Where the environments run.")
     n_workers: int | None = setting(None, _count, "How many workers share the environments.")
     verbose: int = setting(0, _verbose, "From 1 up, print the choices made and the metrics.", live=True)
+    tensorboard_log: str | None = setting(None, checks.optional(checks.path), "A folder for TensorBoard.", live=True)
     stats_window_size: int = setting(100, checks.whole(), "How many episodes the logged means cover.")
 
     def normalizes(self, what: str) -> bool:
