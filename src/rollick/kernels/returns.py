@@ -22,6 +22,23 @@ def advantages(
 
 
 @kernel
+def traces(
+    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array, weight: Array,
+    gamma: float, gae_lambda: float, advantage: Array, value_target: Array,
+) -> None:  # fmt: skip
+    """`experience.pieces.traces` over `[N]`, where `weight` is the truncated importance ratio."""
+    correction = 0.0  # the following row's value target, less its value
+    for i in range(len(reward) - 1, -1, -1):
+        total = reward[i] - value[i]
+        if not terminated[i]:
+            total += gamma * next_value[i]
+            if not ends[i]:
+                total += gamma * gae_lambda * correction
+        correction = weight[i] * total
+        advantage[i], value_target[i] = total, value[i] + correction
+
+
+@kernel
 def running_returns(reward: Array, t: Array, streams: Array, gamma: float, carried: Array, out: Array) -> None:
     """Each row's discounted sum of its episode's rewards so far. `carried` holds it for each stream."""
     for i in range(len(reward)):
