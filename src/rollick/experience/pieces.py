@@ -107,6 +107,7 @@ class Lineup:
     """The checked rows of some pieces, laid end to end by stream and step.
 
     Attributes:
+        pieces: The pieces, in that order.
         ends: True for each row that no row continues.
         missing: The numbers of the rows that need a bootstrap value and have none.
     """
@@ -118,7 +119,7 @@ class Lineup:
         numbers: dict[Hashable, int] = {}
         keys = np.array([_key(piece, numbers) for piece in given], np.int64).reshape(-1, 3)
         self._order = np.lexsort((keys[:, 1], keys[:, 0]))
-        self._pieces = [given[i] for i in self._order.tolist()]
+        self.pieces = [given[i] for i in self._order.tolist()]
         streams, starts, lengths = keys[self._order].T
         self._lengths: list[int] = lengths.tolist()
         self._edges = np.concatenate([[0], np.cumsum(lengths)])
@@ -133,7 +134,7 @@ class Lineup:
         self._end_at_resets()
 
         self.next_value = np.full(len(self.ends), np.nan)
-        for piece, (first, stop) in zip(self._pieces, itertools.pairwise(self._edges.tolist()), strict=True):
+        for piece, (first, stop) in zip(self.pieces, itertools.pairwise(self._edges.tolist()), strict=True):
             if piece.next_value is not None and first < stop:
                 values = _numbers(piece, "next_value", (stop - first,), ())
                 self.next_value[first if values.ndim else stop - 1 : stop] = values
@@ -146,7 +147,7 @@ class Lineup:
     def locate(self, row: int) -> tuple[Piece, int]:
         """A row's piece and step."""
         index = int(np.searchsorted(self._edges, row, side="right")) - 1
-        return self._pieces[index], int(self._pieces[index].start + row - self._edges[index])
+        return self.pieces[index], int(self.pieces[index].start + row - self._edges[index])
 
     def place(self, row: int) -> str:
         piece, step = self.locate(row)
@@ -163,13 +164,13 @@ class Lineup:
 
     def _column(self, name: str) -> Array:
         """One column of all pieces. An optional one that a piece lacks is zero."""
-        parts = [getattr(piece, name) for piece in self._pieces]
+        parts = [getattr(piece, name) for piece in self.pieces]
         if name in ("log_ratio", "t"):
             zeros = np.zeros(max(self._lengths, default=0), np.int8)
             parts = [zeros[:n] if part is None else part for part, n in zip(parts, self._lengths, strict=True)]
         for i, (part, n) in enumerate(zip(parts, self._lengths, strict=True)):
             if type(part) is not np.ndarray or part.shape != (n,) or part.dtype.kind not in "biuf":
-                parts[i] = _numbers(self._pieces[i], name, (n,))
+                parts[i] = _numbers(self.pieces[i], name, (n,))
         return np.concatenate(parts) if parts else np.zeros(0)
 
     def _flags(self, name: str) -> Array:
@@ -190,7 +191,7 @@ class Lineup:
         self.ends[-1:] = True
 
     def _end_at_resets(self) -> None:
-        timed = [piece.t is not None for piece in self._pieces]
+        timed = [piece.t is not None for piece in self.pieces]
         if any(timed):
             t, known = self._column("t"), np.repeat(timed, self._lengths)
             self._require(np.isfinite(t), "a t that is NaN or infinite")
