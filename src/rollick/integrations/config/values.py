@@ -1,0 +1,138 @@
+"""What the text of a setting means, and the text for a setting's value."""
+
+import ast
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick.errors import ConfigError, suggest
+from rollick.experience.views import View
+from rollick.integrations.config.files import MAX_DEPTH, Bare
+from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from rollick.sampling.bounds import Episodes, Steps
+from rollick.training.saving import TORCH_CLASSES
+from rollick.training.schedules import LinearSchedule
+
+_RECORDS = (LinearSchedule, View, Steps, Episodes, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
+_MAKERS: dict[str, Any] = {"dict": dict} | {kind.__name__: kind for kind in _RECORDS}
+_WORDS: dict[str, Any] = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS |= dict.fromkeys(("", "~", "null", "none")) | {"inf": math.inf, ".inf": math.inf, "-inf": -math.inf}
+_WHOLE = re.compile(r"[+-]?[0-9](?:_?[0-9]){0,99}")
+_REAL = re.compile(r"[+-]?(?:[0-9](?:_?[0-9])*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_EXPRESSION = re.compile(r"[\[({]|[A-Za-z_][\w.]*\s*\(")
+_LONGEST = 10_000
+
+
+def meaning(value: Any, *, quoted_too: bool) -> Any:
+    """Plain Python for what a file or the command line gave.
+
+    Text in quotes is read like any other if `quoted_too`. Otherwise it stays text, for a reader of unknown types.
+    """
+    if isinstance(value, Mapping):
+        return {key: meaning(inner, quoted_too=quoted_too) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(meaning(inner, quoted_too=quoted_too) for inner in value)
+    if not isinstance(value, str) or not (quoted_too or isinstance(value, Bare)):
+        return value
+    text = value.strip()
+    if text.lower() in _WORDS and (quoted_too or text != "none"):  # which may be the name of a reader's mode
+        return _WORDS[text.lower()]
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    if _REAL.fullmatch(text):
+        return float(text)
+    if text.lower().startswith("lin_") and _REAL.fullmatch(text[4:]):
+        return LinearSchedule(float(text[4:]))
+    return _expression(text) if _EXPRESSION.match(text) else text
+
+
+def torch_class(name: str) -> Any:
+    """An activation or an optimiser, from "nn.ReLU", "th.optim.Adam", "relu" and the like."""
+    short = re.sub(r"^(torch|th)\.", "", name).lower()
+    for known, kind in TORCH_CLASSES.items():
+        if short in (known.lower(), known.lower().partition(".")[2]):
+            return kind
+    raise ConfigError(
+        f"{name!r} is not an activation or an optimiser of torch, and other classes can be given only in Python. "
+        + suggest(name, TORCH_CLASSES)
+    )
+
+
+def _expression(text: str) -> Any:
+    """Literals, `dict(...)`, torch's classes by name, and Rollick's own records."""
+
+    def refuse(why: str) -> ConfigError:
+        return ConfigError(f"{' '.join(text.split())!r:.120} can't be read: {why}.")
+
+    def named(pairs: list[tuple[Any, ast.expr]], depth: int) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        for key in keys:
+            if not isinstance(key, str):
+                raise refuse("keys must be names")
+            if keys.count(key) > 1:
+                raise refuse(f"{key!r} is repeated")
+        return {key: build(inner, depth) for key, inner in pairs}
+
+    def build(node: ast.expr | None, depth: int) -> Any:
+        if (depth := depth + 1) > MAX_DEPTH:
+            raise refuse(f"it is nested over {MAX_DEPTH} deep")
+        match node:
+            case ast.Constant(int() | float() | str() | None as value):
+                return value
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, inner) if type(x := build(inner, depth)) in (int, float):
+                return -x if isinstance(sign, ast.USub) else x
+            case ast.List(items):
+                return [build(inner, depth) for inner in items]
+            case ast.Tuple(items):
+                return tuple(build(inner, depth) for inner in items)
+            case ast.Dict(keys, items):
+                return named([(build(key, depth), inner) for key, inner in zip(keys, items, strict=True)], depth)
+            case ast.Name(word):  # as in `{net_arch: [64], ortho_init: false}` and `[1, episode]`
+                return _WORDS.get(word.lower(), word)
+            case ast.Attribute() if re.fullmatch(r"[\w.]+", name := ast.unparse(node)):
+                return torch_class(name)
+            case ast.Call(maker, items, keywords) if (name := ast.unparse(maker).removeprefix("rollick.")) in _MAKERS:
+                arguments = [build(inner, depth) for inner in items]
+                options = named([(keyword.arg, keyword.value) for keyword in keywords], depth)
+                try:
+                    return _MAKERS[name](*arguments, **options)
+                except (TypeError, ValueError) as error:
+                    raise refuse(str(error).rstrip(".")) from None
+        part = "**" if node is None else ast.unparse(node)
+        raise refuse(f"{part!r:.60} is code, and settings are never evaluated. Write the value itself")
+
+    if len(text) > _LONGEST:
+        raise refuse(f"it is over {_LONGEST:,} characters long")
+    try:
+        return build(ast.parse(text, mode="eval").body, 0)
+    except SyntaxError as error:
+        raise refuse(error.msg) from None
+    except (RecursionError, MemoryError):
+        raise refuse("it is nested too deep") from None
+
+
+def spelt(value: Any) -> Any:
+    """The JSON that `meaning` takes back to `value`."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {key: spelt(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [spelt(inner) for inner in value]
+    if isinstance(value, LinearSchedule) and value == LinearSchedule(value.start):
+        return f"lin_{value.start!r}"
+    if isinstance(value, _RECORDS):
+        own = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init]
+        listed = ", ".join(f"{field.name}={inner!r}" for field, inner in own if inner != field.default)
+        return f"{type(value).__name__}({listed})"
+    if isinstance(value, type):
+        return next(name for name, kind in TORCH_CLASSES.items() if kind is value)
+    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def spelt_exactly(arguments: dict[str, Any]) -> Any:
+    """Arguments for a reader of unknown types. Where JSON would make a list of a tuple, they are an expression."""
+    return arguments if spelt(arguments) == arguments else repr(arguments)
