@@ -11,6 +11,7 @@ from rollick import checks
 from rollick.algorithms.on_policy import Experience, Minibatch, standardised
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from rollick.kernels.policy_gradient import Objective
+from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe
@@ -47,11 +48,12 @@ class A2C(PolicyGradient):
         s = self._settings
         goal = Objective(False, math.inf, math.inf, s.ent_coef, s.vf_coef, s.normalize_advantage, math.inf)
         metrics = yield from self._descend(data, goal, n_epochs=1, batch_size=len(data.rows))
-        return {name: metrics[name] for name in ("policy_loss", "value_loss", "entropy_loss", "loss")}
+        return {name: value for name, value in metrics.items() if name not in ("approx_kl", "clip_fraction")}
 
-    def _loss(self, minibatch: Minibatch, goal: Objective) -> tuple[Tensor, dict[str, Tensor]]:
+    def _objective(
+        self, minibatch: Minibatch, distribution: Distribution, value: Tensor, goal: Objective
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """`kernels.policy_gradient.epoch` is the fused form."""
-        distribution, value = self.policy(minibatch.batch)
         log_prob, entropy = distribution.log_prob(minibatch.choices, minibatch.draws), distribution.entropy()
         advantage = standardised(minibatch.advantage) if goal.normalize_advantage else minibatch.advantage
 

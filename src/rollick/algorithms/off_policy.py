@@ -24,6 +24,7 @@ from rollick.training.agent import Agent, Share
 from rollick.training.callbacks import Stepwise, Update
 from rollick.training.optimisers import Recipe
 from rollick.training.settings import AgentSettings
+from rollick.training.team import ALONE
 
 
 def _frequency(name: str, value: Any) -> int | tuple[int, str]:
@@ -86,6 +87,7 @@ class OffPolicy(Agent):
     """
 
     _default_log_interval = 4
+    _team = ALONE
 
     @abstractmethod
     def _train_fused(self, n_updates: int) -> dict[str, float]:
@@ -131,14 +133,17 @@ class OffPolicy(Agent):
         return self.num_updates == 0 and self.num_timesteps < self._settings.learning_starts
 
     def _update(self, table: Table, share: Share) -> Stepwise[Update]:
-        s, buffer = self._settings, self.replay_buffer
+        s, buffer, team = self._settings, self.replay_buffer, self._team
         buffer._add(table, share.streams, share.player, self.policy.conduct.columns)
         if s.normalize:
             rows = table.rows(share.player)
-            self._rewards.absorb(table, rows, s.gamma)
-            self.policy.inputs.absorb(table, rows)
+            with team.pooling(self._rewards), team.pooling(self.policy.inputs):
+                self._rewards.absorb(table, rows, s.gamma)
+                self.policy.inputs.absorb(table, rows)
+        share = team.pool(share)
         self._after_steps(share)
-        n_updates = self._updates_due(share) if self.num_timesteps > s.learning_starts and len(buffer) else 0
+        has_rows = len(buffer) if team is ALONE else team.gather(len(buffer)).all()
+        n_updates = self._updates_due(share) if self.num_timesteps > s.learning_starts and has_rows else 0
         if not n_updates:
             return Update(0, {})
         terms, beta0 = buffer._terms, s.prioritized_replay_beta0
@@ -171,7 +176,7 @@ class OffPolicy(Agent):
         with self._training_modules():
             for _ in range(n_updates):
                 yield
-                key = mix(buffer._key, self.num_updates)
+                key = mix(buffer._key ^ self._team.rank, self.num_updates)
                 replay.draw(buffer._ring, mix(key, DRAW), buffer._terms, drawn)
                 following = read(drawn.last, ahead=1)
                 if "mask" in following:

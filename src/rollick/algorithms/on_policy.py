@@ -1,6 +1,7 @@
 """What PPO, A2C and TRPO share: advantages from a rollout, and minibatches of it."""
 
 import dataclasses
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -26,6 +27,7 @@ from rollick.spaces.tree import Array
 from rollick.training.agent import Agent, Share
 from rollick.training.callbacks import Stepwise, Update
 from rollick.training.settings import AgentSettings
+from rollick.training.team import ALONE
 
 _ROWS_AT_ONCE = 1024
 
@@ -79,6 +81,8 @@ def standardised(advantage: Tensor) -> Tensor:
 
 class OnPolicy(Agent):
     _policy_class = ActorCritic
+    _team = ALONE
+    _actor_is_held = False  # the present update must leave the policy's actions as they are
 
     @abstractmethod
     def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
@@ -107,11 +111,14 @@ class OnPolicy(Agent):
 
     def _update(self, table: Table, share: Share) -> Stepwise[Update]:
         rows, before = table.rows(share.player), self.num_updates
-        if not len(rows):
+        self._team.pool(share)
+        if not self._team.gather(len(rows)).all():
             return Update(0, {})
         data = self._with_targets(table, rows)
         metrics = yield from self._train(data)
-        self.policy.inputs.absorb(table, rows)
+        if not self._actor_is_held:
+            with self._team.pooling(self.policy.inputs):
+                self.policy.inputs.absorb(table, rows)
         self.policy.conduct.count_update()
         variance = data.returns.var()
         metrics |= {"explained_variance": 1 - data.advantage.var() / variance if variance else np.nan}
@@ -123,7 +130,8 @@ class OnPolicy(Agent):
 
     def _with_targets(self, table: Table, rows: Array) -> Experience:
         s = self._settings
-        self._rewards.absorb(table, rows, s.gamma)
+        with self._team.pooling(self._rewards):
+            self._rewards.absorb(table, rows, s.gamma)
         reward, value = self._rewards.apply(table["reward"][rows]), table["value"][rows]
         terminated, ends = table["terminated"][rows], breaks(rows, table["t"]) | table["truncated"][rows]
         # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
@@ -155,6 +163,17 @@ class OnPolicy(Agent):
 
     def _shuffler(self) -> np.random.Generator:
         return generator(self._settings.seed, Purpose.MINIBATCHES, self.policy.version)
+
+    def _count_minibatches(self, data: Experience, size: int) -> int:
+        """Those of an epoch. Learners that train in step all take as many as the one with the most rows."""
+        return int(self._team.gather(-(-len(data.rows) // size)).max())
+
+    def _epoch(
+        self, data: Experience, size: int, shuffler: np.random.Generator | None, count: int
+    ) -> Iterator[Minibatch]:
+        """`count` minibatches. A learner with too few rows for that goes round again."""
+        passes = (self._minibatches(data, size, shuffler) for _ in range(count))
+        return itertools.islice(itertools.chain.from_iterable(passes), count)
 
     def _minibatches(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Minibatch]:
         """One epoch. A recurrent policy gets whole chunks in random order, cut where a minibatch is full."""

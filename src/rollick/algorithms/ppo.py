@@ -11,6 +11,7 @@ from rollick import checks
 from rollick.algorithms.on_policy import Experience, Minibatch, standardised
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from rollick.kernels.policy_gradient import Objective
+from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe
@@ -53,9 +54,10 @@ class PPO(PolicyGradient):
         metrics["policy_gradient_loss"], metrics["clip_range"] = metrics.pop("policy_loss"), goal.clip_range
         return metrics if s.clip_range_vf is None else metrics | {"clip_range_vf": goal.clip_range_vf}
 
-    def _loss(self, minibatch: Minibatch, goal: Objective) -> tuple[Tensor, dict[str, Tensor]]:
+    def _objective(
+        self, minibatch: Minibatch, distribution: Distribution, value: Tensor, goal: Objective
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """`kernels.policy_gradient.epoch` is the fused form."""
-        distribution, value = self.policy(minibatch.batch)
         log_prob, entropy = distribution.log_prob(minibatch.choices, minibatch.draws), distribution.entropy()
         advantage = standardised(minibatch.advantage) if goal.normalize_advantage else minibatch.advantage
 

@@ -47,16 +47,18 @@ class TRPO(OnPolicy):
         s, shuffler = self._settings, self._shuffler()
         sample = next(self._minibatches(data, -(-len(data.rows) // s.sub_sampling_factor), shuffler))
         yield
-        with _twice_differentiable(self.policy.is_recurrent):
+        # Conjugate gradients and a KL of 0.01 need more digits than mixed precision has.
+        with _twice_differentiable(self.policy.is_recurrent), torch.autocast(self.policy.device.type, enabled=False):
             metrics, actor = self._step_actor(sample)
         self.num_updates += 1
 
         # The critic's steps leave alone whatever it shares with the actor, or they would leave the trust region.
         critic = [p for p in self.policy.parameters() if p.requires_grad and not any(p is own for own in actor)]
         optimiser, rate, losses = self._optimisers["policy"], self._now("learning_rate"), []
+        count = self._count_minibatches(data, s.batch_size)
         for _ in range(s.n_critic_updates):
             with self._training_modules():
-                for minibatch in self._minibatches(data, s.batch_size, shuffler):
+                for minibatch in self._epoch(data, s.batch_size, shuffler, count):
                     yield
                     loss = (self.policy.values(minibatch.batch) - minibatch.returns).square().mean()
                     optimiser.step(loss, rate, self.num_updates, only=critic)
@@ -66,7 +68,7 @@ class TRPO(OnPolicy):
 
     def _step_actor(self, sample: Minibatch) -> tuple[dict[str, float], list[Tensor]]:
         """The natural gradient step, shortened until it gains and stays in the region. Also gives what it moves."""
-        s, policy = self._settings, self.policy.eval()
+        s, policy, pooled = self._settings, self.policy.eval(), self._team.mean
         advantage = standardised(sample.advantage) if s.normalize_advantage else sample.advantage
         with torch.no_grad():
             old, _ = policy(sample.batch)
@@ -80,13 +82,15 @@ class TRPO(OnPolicy):
         trained = [p for p in policy.parameters() if p.requires_grad and p.numel()]
         slopes = torch.autograd.grad(objective, trained, retain_graph=True, allow_unused=True)
         actor = [p for p, slope in zip(trained, slopes, strict=True) if slope is not None]
-        gradient = _flat([slope for slope in slopes if slope is not None])
+        gradient = pooled(_flat([slope for slope in slopes if slope is not None]))
+        objective = pooled(objective.detach())
         if not math.isfinite(objective.item() + gradient.norm().item()):
             raise diverged(self.num_updates)
         kl_gradient = _flat(torch.autograd.grad(kl, actor, create_graph=True))
 
         def fisher(vector: Tensor) -> Tensor:
-            return _flat(torch.autograd.grad(kl_gradient @ vector, actor, retain_graph=True)) + s.cg_damping * vector  # type: ignore[no-any-return]
+            product = _flat(torch.autograd.grad(kl_gradient @ vector, actor, retain_graph=True))
+            return pooled(product) + s.cg_damping * vector  # type: ignore[no-any-return]
 
         direction = conjugate_gradients(fisher, gradient, s.cg_max_steps)
         curvature = float(direction @ fisher(direction))
@@ -95,7 +99,7 @@ class TRPO(OnPolicy):
             for attempt in range(s.line_search_max_iter if curvature > 0 else 0):
                 length = math.sqrt(2 * s.target_kl / curvature) * s.line_search_shrinking_factor**attempt
                 _assign(actor, start + length * direction)
-                gained, moved = objective_and_kl()
+                gained, moved = pooled(torch.stack(objective_and_kl()))
                 if moved < s.target_kl and gained > objective:
                     return {
                         "policy_objective": gained.item(),

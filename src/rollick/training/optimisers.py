@@ -13,6 +13,7 @@ from rollick.errors import ConfigError, RollickError
 from rollick.kernels import optimisers
 from rollick.networks.flat import FlatWeights
 from rollick.spaces.tree import Array
+from rollick.training.team import ALONE
 
 State = dict[str, dict[str, Any]]
 
@@ -41,6 +42,7 @@ class TorchOptimiser:
     def __init__(self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe) -> None:
         self.named = dict(named)
         self.parameters = list(self.named.values())
+        self.team = ALONE
         options = dict(recipe.options)
         if recipe.kind is torch.optim.Adam and not {"foreach", "fused", "differentiable"} & set(options):
             options["fused"] = self.parameters[0].device.type in ("cpu", "cuda") or None
@@ -52,16 +54,20 @@ class TorchOptimiser:
     def step(self, loss: Tensor, rate: float, updates: int, max_norm: float = math.inf, only: Any = None) -> None:
         """One step down `loss`, for all parameters or `only` some. `updates` numbers the step in an error."""
         self.inner.zero_grad()
-        loss.backward(inputs=only or [parameter for parameter in self.parameters if parameter.requires_grad])
+        trained = [parameter for parameter in (self.parameters if only is None else only) if parameter.requires_grad]
+        if not trained:  # the user has frozen this whole network
+            return
+        value, scale = self.team.backward(loss, trained)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
-        if not math.isfinite(norm + loss.item()):
+        norm = float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))) / (scale or 1)
+        # Where the loss is scaled, a gradient that overflows is routine: the scaler leaves that step out.
+        if not math.isfinite(value if scale else norm + value):
             raise diverged(updates)
-        if max_norm < norm + 1e-6:
+        if max_norm < norm + 1e-6 < math.inf:
             torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
         for group in self.inner.param_groups:
             group["lr"] = rate
-        self.inner.step()
+        self.team.step(self.inner)
 
     def state(self) -> State:
         return {
@@ -77,7 +83,11 @@ class TorchOptimiser:
                 if np.ndim(value) and key in _MOMENTS and value.shape != self.named[name].shape:
                     raise ValueError(f"the optimiser's {key} of {name} has the shape {value.shape}")
         tensors = {
-            places[name]: {k: torch.from_numpy(v.copy()) if isinstance(v, np.ndarray) else v for k, v in own.items()}
+            places[name]: {
+                k: torch.from_numpy(v.copy()) if isinstance(v, np.ndarray) else v
+                for k, v in own.items()
+                if k != "count"  # the fused engine's; it would go stale here
+            }
             for name, own in state.items()
         }
         self.inner.load_state_dict(self.inner.state_dict() | {"state": tensors})
@@ -96,8 +106,9 @@ class FusedOptimiser:
     def __init__(
         self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe, flat: FlatWeights, moments: Array
     ) -> None:
+        self._named, self._recipe = list(named), recipe
         places = {id(parameter): first for parameter, first in flat.places}
-        self._places = {name: (places[id(p)], tuple(p.shape)) for name, p in named if p.numel()}
+        self._places = {name: (places[id(p)], tuple(p.shape)) for name, p in self._named if p.numel()}
         self.moments, self.count = moments, 0
         adam, options = recipe.kind is torch.optim.Adam, recipe.options
         self._keys = ("exp_avg", "exp_avg_sq") if adam else ("square_avg",)
@@ -115,6 +126,12 @@ class FusedOptimiser:
         """The rule for the next steps."""
         self.rule[optimisers.RATE], self.rule[optimisers.MAX_NORM] = rate, max_norm
         return self.rule
+
+    def on_torch(self) -> TorchOptimiser:
+        """The optimiser that goes on from here on the torch engine."""
+        optimiser = TorchOptimiser(self._named, self._recipe)
+        optimiser.restore(self.state())
+        return optimiser
 
     def _window(self, name: str, key: str) -> Array:
         first, shape = self._places[name]

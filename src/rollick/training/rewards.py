@@ -15,6 +15,7 @@ class RewardScale:
     Attributes:
         factor: What a reward is multiplied by.
         limit: What it is then clipped to.
+        moments: The count, mean and variance of the discounted returns. `publish` works out `factor` from them.
     """
 
     _carried: Array
@@ -31,19 +32,19 @@ class RewardScale:
             self._carried = np.zeros(len(table.records))
         returns = np.empty(len(rows))
         running_returns(table["reward"][rows], table["t"][rows], rows // table.capacity, gamma, self._carried, returns)
-        merge_moments(self._moments, returns[:, None])
-        self._publish()
+        merge_moments(self.moments, returns[:, None])
+        self.publish()
 
     def apply(self, reward: Array) -> Array:
         return np.clip(reward * self.factor, -self.limit, self.limit) if self.enabled else reward
 
     def state(self) -> dict[str, Array]:
-        return {"moments": self._moments.copy(), "carried": self._carried.copy()}
+        return {"moments": self.moments.copy(), "carried": self._carried.copy()}
 
     def restore(self, state: dict[str, Array]) -> None:
-        self._moments = np.array(state["moments"], np.float64).reshape(3, 1)
+        self.moments = np.array(state["moments"], np.float64).reshape(3, 1)
         self._carried = np.array(state["carried"], np.float64).reshape(-1)
-        self._publish()
+        self.publish()
 
-    def _publish(self) -> None:
-        self.factor = 1 / math.sqrt(self._moments[2, 0] + 1e-8) if self.enabled else 1.0
+    def publish(self) -> None:
+        self.factor = 1 / math.sqrt(self.moments[2, 0] + 1e-8) if self.enabled else 1.0
