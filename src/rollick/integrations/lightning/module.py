@@ -1,0 +1,431 @@
+"""The library's own loop, resumed for one minibatch at every `training_step`."""
+
+import contextlib
+import numbers
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import cloudpickle
+import numpy as np
+import torch
+from lightning.pytorch import Callback as TrainerCallback
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from torch import Tensor
+
+from rollick import checks
+from rollick.algorithms.off_policy import OffPolicy
+from rollick.errors import CheckpointError, ConfigError
+from rollick.integrations.lightning import states
+from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Trial, refuse_loader
+from rollick.integrations.lightning.ranks import Ranks
+from rollick.sampling.bounds import Steps
+from rollick.seeding import Purpose, derive
+from rollick.training.agent import Agent
+from rollick.training.callbacks import Callback, Stepwise, Update
+from rollick.training.evaluation import evaluate
+from rollick.training.predict import Predictor
+from rollick.training.team import ALONE
+
+_KEY = "rollick"
+_STEPS_PER_EPOCH = 1000
+
+
+class AgentModule(LightningModule):
+    """Trains `model` in place, on the torch engine.
+
+    Args:
+        model: Any algorithm's model. Its environment may be left to an `EnvDataModule`.
+        total_timesteps: The budget in environment steps, of all ranks together. Training stops there, and schedules
+            run over it. By default it is what the trainer's `max_epochs` come to.
+        steps_per_epoch: The environment steps in an epoch. By default one rollout, and 1,000 if `model` is off-policy.
+    """
+
+    def __init__(self, model: Agent, total_timesteps: int | None = None, steps_per_epoch: int | None = None) -> None:
+        super().__init__()
+        if not isinstance(model, Agent):
+            raise checks.refuse("model", model, "a model, such as PPO('MlpPolicy', env)")
+        if model._settings.engine == "fused":
+            raise ConfigError("Lightning trains on the torch engine, and the model has engine='fused'. Leave that out.")
+        self.model: Any = model
+        self.total_timesteps = checks.optional(checks.whole())("total_timesteps", total_timesteps)
+        self.steps_per_epoch = checks.optional(checks.whole())("steps_per_epoch", steps_per_epoch)
+        if self.steps_per_epoch is None and isinstance(model, OffPolicy):
+            self.steps_per_epoch = _STEPS_PER_EPOCH
+        self.automatic_optimization = False
+        if "policy" in vars(model):
+            self.policy = model.policy
+        self._home = os.getpid()
+        self._stack = contextlib.ExitStack()  # undoes what was done for one `fit`
+        self._resumed: Mapping[str, Any] | None = None
+        self._goes_home = False
+
+    # Setting up.
+
+    def setup(self, stage: str) -> None:
+        trainer, model = self.trainer, self.model
+        if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy):
+            raise ConfigError(f"An AgentModule can't use {type(trainer.strategy).__name__}. Use one device, or DDP.")
+        if trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
+            raise checks.refuse("precision", trainer.precision, "'32-true', '16-mixed' or 'bf16-mixed'")
+        if self._home != os.getpid() and model._sampler is not None:  # after a fork, the workers are the parent's
+            model._sampler._finalizer.detach()
+            model._sampler = None
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        env = data.train if isinstance(data, EnvDataModule) else None
+        if env is not None and env is not model._env and (stage == "fit" or "policy" not in vars(model)):
+            model.set_env(env)
+        self.policy, self._ranks, self._resumed = model.policy, Ranks(self, model), None
+        if stage == "fit":
+            model._ready_to_update()
+            self._skip_validation_without_env()
+        if model.policy.flat is not None and (stage == "fit" or trainer.strategy.root_device.type != "cpu"):
+            model._optimisers = {name: optimiser.on_torch() for name, optimiser in model._optimisers.items()}
+            model.policy.flat = None
+            for parameter in model.policy.parameters():
+                parameter.data = parameter.data.clone()
+            vars(model).update(engine="torch", engine_reason="Lightning trains the model")
+        self._follow_device()
+
+    def _skip_validation_without_env(self) -> None:
+        """Our loaders fall back on the training environment, which is meant for `validate` and not for `fit`."""
+        source = self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+        ours = getattr(type(source), "val_dataloader", None) in (
+            AgentModule.val_dataloader,
+            EnvDataModule.val_dataloader,
+        )
+        if ours and getattr(source, "val", None) is None:
+            self._stack.callback(setattr, self.trainer, "limit_val_batches", self.trainer.limit_val_batches)
+            self.trainer.limit_val_batches = 0
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        optimisers = [optimiser.inner for optimiser in self.model._optimisers.values()]
+        for optimiser in optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = self.model._now("learning_rate")
+        return optimisers
+
+    def configure_callbacks(self) -> TrainerCallback:
+        return _Cleanup()
+
+    def train_dataloader(self) -> Minibatches:
+        return Minibatches()
+
+    def val_dataloader(self) -> Trial:
+        return EnvDataModule().val_dataloader()
+
+    def test_dataloader(self) -> Trial:
+        return EnvDataModule().test_dataloader()
+
+    def on_fit_start(self) -> None:
+        self._follow_device()
+        for module in self.modules():  # or Lightning warns; the algorithm sets each mode when it matters
+            module.training = True
+
+    def on_train_start(self) -> None:
+        model, ranks, trainer = self.model, self._ranks, self.trainer
+        model.policy.eval()
+        fresh = self._resumed is None and not trainer.current_epoch and not trainer.global_step
+        stack, self._stopping = self._stack, False
+        if ranks.size > 1:
+            self._join_ranks(stack)
+        if self._resumed is not None:
+            self._resume(self._resumed)
+        for holder in (model, *model._optimisers.values()):
+            name = "_team" if holder is model else "team"
+            setattr(holder, name, ranks)
+            stack.callback(setattr, holder, name, ALONE)
+        left = self._budget() - (0 if fresh else model.num_timesteps)
+        self._watcher = _Watcher()
+        self._run = stack.enter_context(model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh))
+        self._work: Stepwise[None] | None = None
+        self._epoch_from: int | None = None
+        self._random = _random_states(self.device)
+        stack.callback(self._drop_update)
+        trainer.should_stop |= self._is_spent
+
+    def _join_ranks(self, stack: contextlib.ExitStack) -> None:
+        """Rank 0's seed holds, and every rank gets environments of its own from it."""
+        model, ranks, broadcast = self.model, self._ranks, self.trainer.strategy.broadcast
+        model._settings.seed, made = broadcast((model.seed, model._samplers_made))
+        if isinstance(model, OffPolicy):
+            model.replay_buffer._key = broadcast(model.replay_buffer._key)
+        model.policy.inputs.publish()
+        if self._resumed is None:
+            self._fresh_environments(made)
+        if ranks.rank:
+            for name, silent in (("verbose", 0), ("tensorboard_log", None)):
+                stack.callback(setattr, model, name, getattr(model, name))
+                setattr(model, name, silent)
+
+    def _fresh_environments(self, made: int) -> None:
+        model = self.model
+        model.close()
+        model._samplers_made = made + self._ranks.rank  # which decides the sampler's seed
+        model._open_sampler()
+        model._samplers_made = made + self._ranks.size
+
+    def _budget(self) -> int:
+        model, epochs, bound = self.model, self.trainer.max_epochs or -1, self.model._bound()
+        if self.total_timesteps is not None:
+            return int(self.total_timesteps)
+        if epochs > 0 and self.steps_per_epoch is not None:
+            return int(epochs * self.steps_per_epoch)
+        if epochs > 0 and isinstance(bound, Steps):
+            return int(epochs * bound.n * self._ranks.gather(model._open_sampler().n_envs).sum())
+        settings = model._settings.as_dict()
+        moving = [name for name, value in settings.items() if callable(value) and name != "bound"]
+        moving += [name for name in ("exploration_fraction", "prioritized_replay") if settings.get(name)]
+        if moving:
+            raise ConfigError(
+                f"{moving[0]} follows the progress of training, but max_epochs doesn't tell how many steps that will "
+                "take. Pass AgentModule(model, total_timesteps=...)."
+            )
+        return sys.maxsize
+
+    # Training.
+
+    def training_step(self, batch: int, batch_idx: int) -> Tensor | None:
+        """One minibatch, after any collection that it needs. Returns the loss of its last gradient step."""
+        if not isinstance(batch, int):
+            raise refuse_loader(batch)
+        self._ranks.loss = None
+        with self._own_random():
+            if self._epoch_from is None:
+                self._epoch_from = self.model.num_timesteps
+                self._collect()
+            if self._work is not None:
+                self._advance()
+            while self._work is None and not self._epoch_is_over:
+                self._collect()
+        if self._work is None:
+            self._epoch_from = None
+            self.trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+            self.trainer.should_stop |= self._is_spent
+        return self._ranks.loss
+
+    def _collect(self) -> None:
+        """Take rollouts until one has a minibatch, or the epoch is over. Acting is always in full precision."""
+        with torch.autocast(self.device.type, enabled=False):
+            while True:
+                self._work = self._run.round()
+                self._advance()
+                if self._work is not None or self._epoch_is_over:
+                    return
+
+    def _advance(self) -> None:
+        assert self._work is not None
+        if next(self._work, StopIteration) is StopIteration:
+            self._work, self._stopping = None, bool(self._ranks.gather(self._run.stopping).any())
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._stopping or self.model.num_timesteps >= (self.total_timesteps or sys.maxsize)
+
+    @property
+    def _epoch_is_over(self) -> bool:
+        size = self.steps_per_epoch
+        return size is None or self._is_spent or self.model.num_timesteps // size > self._epoch_from // size
+
+    @contextlib.contextmanager
+    def _own_random(self) -> Iterator[None]:
+        """An update seeds torch's generators, and pauses. Whatever runs in the pause must not see or use that."""
+        outer = _random_states(self.device)
+        _set_random_states(self.device, self._random)
+        try:
+            yield
+        finally:
+            self._random = _random_states(self.device)
+            _set_random_states(self.device, outer)
+
+    def _drop_update(self) -> None:
+        """`max_steps` and the like can end training in the middle of an update."""
+        if self._work is not None:
+            with self._own_random():
+                self._work.close()
+            self.model.policy.conduct.count_update()
+            self._work = None
+
+    def on_train_epoch_end(self) -> None:
+        self._run.record()
+        own = self._watcher.metrics | self.model.logger.name_to_value
+        everyone = self._ranks.gather_objects({k: v for k, v in own.items() if isinstance(v, numbers.Real)})
+        for name in sorted(set().union(*everyone)):
+            values = [metrics[name] for metrics in everyone if name in metrics]
+            self._log(name, sum(values) / (1 if name == "time/episodes" else len(values)))
+
+    def _log(self, name: str, value: float) -> None:
+        """All ranks have this same value."""
+        self.log(name, float(value), prog_bar=name.endswith("ep_rew_mean"), sync_dist=True, batch_size=1)
+
+    def on_train_end(self) -> None:
+        self._leave(None)
+
+    def _leave(self, error: BaseException | None) -> None:
+        self._stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+    def teardown(self, stage: str) -> None:
+        self._leave(None)
+        self.model.policy.eval()
+        self._follow_device()
+        self._goes_home = stage == "fit" and self._home != os.getpid()
+
+    def _follow_device(self) -> None:
+        """Lightning moves the policy and replaces its weights, and actors remember where they were."""
+        model = self.model
+        model.policy._actors = {}
+        model.policy.sync()
+        vars(model).update(device=model.policy.device, _predictor=Predictor(model.policy, model.seed))
+
+    # Playing.
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn != "fit":
+            self._follow_device()
+
+    def on_test_start(self) -> None:
+        self._follow_device()
+
+    def validation_step(self, batch: Trial, batch_idx: int) -> None:
+        self._play(batch, "val")
+
+    def test_step(self, batch: Trial, batch_idx: int) -> None:
+        self._play(batch, "test")
+
+    def _play(self, trial: Trial, stage: str) -> None:
+        if not isinstance(trial, Trial):
+            raise refuse_loader(trial)
+        ranks, env = self._ranks, self.model._env if trial.env is None else trial.env
+        if env is None:
+            raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
+        episodes = np.zeros((2, 0))
+        if owed := (trial.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
+            seed = derive(trial.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else trial.seed
+            with torch.autocast(self.device.type, enabled=False):
+                result = evaluate(self.model, env, owed, seed, deterministic=trial.deterministic)
+            episodes = np.stack([result.returns, result.lengths])
+        returns, lengths = np.concatenate(ranks.gather_objects(episodes), axis=1)
+        self._log(f"{stage}/ep_rew_mean", returns.mean())
+        self._log(f"{stage}/ep_rew_std", returns.std())
+        self._log(f"{stage}/ep_len_mean", lengths.mean())
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = {"agent": states.pack_agent(self.model)}
+        if "optimizer_states" in checkpoint:  # or else the caller wants only the weights
+            checkpoint[_KEY]["ranks"] = self._ranks.gather_objects(states.pack(states.experience(self.model)))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = _own_part(checkpoint)
+        agent = states.unpack(stored["agent"])
+        if agent["identity"]["algorithm"] != self.model._algorithm:
+            raise CheckpointError(
+                f"The checkpoint holds a {agent['identity']['algorithm']} agent, and the module a "
+                f"{self.model._algorithm}. Make the same model as in the run that saved it."
+            )
+        try:
+            self.model._restore(agent["state"])
+        except (RuntimeError, ValueError, LookupError) as error:
+            raise CheckpointError(f"The checkpoint doesn't fit the module's model: {error}") from error
+        if self.model._seed_was_drawn:
+            self.model._settings.seed = agent["identity"]["settings"]["seed"]
+        self._resumed = stored
+
+    def _resume(self, stored: Mapping[str, Any]) -> None:
+        owners, ranks = stored.get("ranks", []), self._ranks
+        if len(owners) == ranks.size:
+            states.restore_experience(self.model, states.unpack(owners[ranks.rank]))
+        elif isinstance(self.model, OffPolicy):
+            raise CheckpointError(
+                f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
+                "on as many, or begin anew from AgentModule.load_from_checkpoint."
+            )
+        self._fresh_environments(self.model._samplers_made)
+        self._resumed = None
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Without `model=...`, the model is made from the checkpoint, as `rollick.load` makes it from a file."""
+        if "model" not in kwargs:
+            checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
+            kwargs["model"] = states.open_agent(_own_part(checkpoint)["agent"])
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    # Strategies that spawn or fork. The module travels to them pickled, and comes back as its state_dict.
+
+    def __getstate__(self) -> dict[str, Any]:
+        model, state = self.model, super().__getstate__()
+        built = (model.policy.spec, model._state(), states.experience(model)) if "policy" in vars(model) else None
+        frozen = [not parameter.requires_grad for parameter in self.parameters()]
+        recipe = (type(model), model._policy_given, model._settings.as_dict(), model._env, built, frozen)
+        transient = ("_ranks", "_run", "_work", "_watcher")
+        kept = {name: value for name, value in state.items() if name not in transient}
+        modules = {name: module for name, module in self._modules.items() if name != "policy"}
+        return kept | {"model": cloudpickle.dumps(recipe), "_modules": modules, "_stack": contextlib.ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        kind, policy, settings, env, built, frozen = cloudpickle.loads(state["model"])
+        self.model = model = kind(policy, None, **settings)
+        model._env = env
+        if built is not None:
+            model._build(built[0])
+            model._restore(built[1])
+            states.restore_experience(model, built[2])
+            self.policy = model.policy
+            for parameter, is_frozen in zip(self.parameters(), frozen, strict=True):
+                parameter.requires_grad_(not is_frozen)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if self._goes_home:
+            state[_KEY] = states.pack_agent(self.model)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if _KEY in state_dict:
+            agent, model = states.unpack(state_dict[_KEY]), self.model
+            if "policy" not in vars(model):
+                model.set_env(self.trainer.datamodule.train)  # type: ignore[attr-defined]
+                self.policy = model.policy
+            model._restore(agent["state"])
+        result = super().load_state_dict({k: v for k, v in state_dict.items() if k != _KEY}, *args, **kwargs)
+        self.model.policy.sync()
+        return result
+
+
+class _Watcher(Callback):
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+
+    def on_update(self, update: Update) -> None:
+        self.metrics |= update.metrics
+
+
+class _Cleanup(TrainerCallback):
+    """A module has no hook for errors."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(pl_module, AgentModule):
+            pl_module._leave(exception)
+
+
+def _own_part(checkpoint: Mapping[str, Any]) -> Any:
+    if _KEY not in checkpoint:
+        raise CheckpointError(
+            "The checkpoint was not saved from an AgentModule. For an agent's file, use rollick.load."
+        )
+    return checkpoint[_KEY]
+
+
+def _random_states(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def _set_random_states(device: torch.device, saved: list[Tensor]) -> None:
+    torch.set_rng_state(saved[0])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(saved[1], device)
