@@ -7,7 +7,7 @@ import numpy as np
 
 from rollick import checks
 from rollick.errors import BadValueError, ConfigError
-from rollick.experience.layout import Layout
+from rollick.experience.layout import RESERVED, Layout
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views, readable
@@ -18,6 +18,8 @@ from rollick.kernels.records import CLOSED, HEADER_BYTES, WAITING
 from rollick.machine import require_memory
 from rollick.seeding import Purpose, derive, fresh_seed
 from rollick.spaces.tree import Array, numeric
+
+DEFAULT_ALPHA = 0.6
 
 
 def blank_draw(size: int) -> replay.Drawn:
@@ -45,27 +47,31 @@ class ReplayBuffer:
         gamma: float = 0.99,
         views: Mapping[str, View] | None = None,
         prioritized: bool = False,
-        alpha: float = 0.6,
+        alpha: float = DEFAULT_ALPHA,
         seed: int | None = None,
     ) -> None:
         self.capacity: int = checks.whole()("capacity", capacity)
         self._views = named_views("views", views)
         for name, view in self._views.items():
-            if view.every != 1 or view.use == "acting" or name in ("discount", "weight", "index"):
-                raise ConfigError(f"The view {name!r} has a name in use, every={view.every} or use='acting'.")
+            if view.every != 1 or view.use == "acting":
+                raise ConfigError(
+                    f"The view {name!r} has use='acting' or every={view.every}, but a replay buffer reads its views "
+                    "at any row, for training. Leave those arguments out."
+                )
         self._prioritized = checks.flag("prioritized", prioritized)
-        self._terms = np.array(
-            [
-                checks.whole()("n_steps", n_steps),
-                checks.share("gamma", gamma),
-                1,
-                np.inf,
-                checks.real()("alpha", alpha),
-                1,
-            ]
-        )
+        n_steps, gamma = checks.whole()("n_steps", n_steps), checks.share("gamma", gamma)
+        self._terms = np.array([n_steps, gamma, 1, np.inf, checks.real()("alpha", alpha), 1])
+        if alpha != DEFAULT_ALPHA and not prioritized:
+            raise ConfigError(f"alpha={alpha!r} has an effect only with prioritized=True. Leave it out.")
         self._key = derive(fresh_seed() if seed is None else checks.whole(0)("seed", seed), Purpose.REPLAY)
         self._draws = 0
+        self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_source": None, "_append": None}
+
+    def reset(self) -> None:
+        """Forget all rows. The next rollout gives the buffer its shape anew."""
         self._table: Any = None
         self._ring: Any = None
         self._source: tuple[Layout, Array, int] | None = None
@@ -76,7 +82,7 @@ class ReplayBuffer:
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes when it is full."""
+        """The memory set aside so far. The system gives it as rows arrive, and each episode's end adds a row."""
         return 0 if self._ring is None else sum(part.nbytes for part in self._ring[:-1])
 
     def add(self, rollout: Rollout) -> None:
@@ -86,6 +92,11 @@ class ReplayBuffer:
         if len(rollout._tables) > 1:
             raise ConfigError("The rollout's agents have different spaces, and a buffer holds one kind of row.")
         table = rollout._tables[0]
+        kept = rollout._extras if self._ring is None else self._table.layout.extras
+        if lacking := [name for name in kept if name not in rollout._extras]:
+            raise ConfigError(f"The replay buffer keeps the columns {lacking}, which the rollout's actor didn't write.")
+        if self._ring is None:
+            self._require_distinct_names({*RESERVED, *kept})
         self._add(table, np.arange(len(table.records)), None, rollout._extras)
 
     def sample(self, batch_size: int, beta: float = 1.0) -> dict[str, Any]:
@@ -98,10 +109,11 @@ class ReplayBuffer:
             "weight" is the importance weight for `beta`, at most 1, and "index" is for `update_priorities`.
         """
         drawn = blank_draw(checks.whole()("batch_size", batch_size))
-        self._terms[replay.BETA] = checks.share("beta", beta)
+        terms = self._terms.copy()  # a model scales the rewards of its own draws, and these stay raw
+        terms[[replay.BETA, replay.REWARD_FACTOR, replay.REWARD_LIMIT]] = checks.share("beta", beta), 1, np.inf
         if not len(self):
             raise ConfigError("The replay buffer is empty. Add a rollout first.")
-        replay.draw(self._ring, mix(self._key, self._draws), self._terms, drawn)
+        replay.draw(self._ring, mix(self._key, self._draws), terms, drawn)
         self._draws += 1
         table, batch = self._table, {}
         for name in readable(table.layout):
@@ -133,9 +145,10 @@ class ReplayBuffer:
 
     # The rest is for the library's own algorithms.
 
-    def _require_room(self, layout: Layout) -> None:
-        nbytes = self.capacity * (layout.width + 32 * self._prioritized)
-        require_memory(nbytes, f"A replay buffer of {self.capacity:,} rows", "Lower buffer_size, or the capacity")
+    def _require_room(self, layout: Layout, finals: int = 0) -> None:
+        nbytes = self.capacity * (layout.width + 32 * self._prioritized) + finals * layout.width
+        what = f"A replay buffer of {self.capacity:,} rows" + f" and {finals:,} final observations" * bool(finals)
+        require_memory(nbytes, what, "Lower buffer_size, or the capacity")
 
     def _allocate(self, layout: Layout, streams: int) -> None:
         self._require_room(layout)
@@ -157,7 +170,7 @@ class ReplayBuffer:
         if len(streams) != len(self._ring.cursors):
             raise ConfigError(
                 f"The replay buffer has a ring for each of {len(self._ring.cursors)} streams, but the rollout has "
-                f"{len(streams)}. Keep the number of environments, or start a new buffer."
+                f"{len(streams)}. Keep the number of environments, or empty it first with replay_buffer.reset()."
             )
         if table.n_finals > self._ring.counts[replay.N_FREE]:
             self._grow_finals(table.n_finals)
@@ -188,9 +201,18 @@ class ReplayBuffer:
         here, _, nbytes = spans[len(own.spec.obs.leaves)]
         return np.array(spans, np.int64), here + nbytes - HEADER_BYTES
 
+    def _require_distinct_names(self, columns: set[str]) -> None:
+        names = [*columns, "discount", "weight", "index"]
+        for name, view in self._views.items():
+            names += [name, f"{name}_valid"] + [f"next_{name}", f"next_{name}_valid"] * view.known_before_acting
+        for name in names:
+            if names.count(name) > 1:
+                raise ConfigError(f"A sample would have two entries named {name!r}. Rename the view or the column.")
+
     def _grow_finals(self, needed: int) -> None:
         ring, had = self._ring, self._ring.finals.shape[1]
         added = max(needed, had // 4, 16)
+        self._require_room(self._table.layout, had + added)
         self._table.finals = np.concatenate([ring.finals, np.zeros((1, added, ring.finals.shape[2]), np.uint8)], axis=1)
         free = np.concatenate([np.arange(had, had + added), ring.free])
         ring.counts[replay.N_FREE] += added
@@ -213,17 +235,24 @@ class ReplayBuffer:
             return None
         ring, layout = self._ring, self._table.layout
         used = [stream[: ring.counts[replay.FILLED]] for stream in ring.records]
-        return dict(ring._asdict()) | {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked}
+        own = {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked, "draws": self._draws}
+        return dict(ring._asdict()) | own
 
     def _restore(self, state: Mapping[str, Any], layout: Layout) -> None:
+        """Take back what `_state` gave. If that isn't sound, the buffer is left empty."""
+        self.reset()
         self._allocate(layout, len(state["records"]))
-        self._source, ring = None, self._ring
-        for stream, used in zip(ring.records, state["records"], strict=True):
-            stream[: len(used)] = used
+        table, ring = self._table, self._ring
+        self.reset()
         ring.cursors[:], ring.counts[:], ring.tree[:] = state["cursors"], state["counts"], state["tree"]
-        self._table.finals = np.array(state["finals"], np.uint8).reshape(1, -1, layout.width)
-        self._ring = ring._replace(finals=self._table.finals, free=np.array(state["free"], np.int64))
-        _check_restored(self._table, self._ring)
+        if state["history"] != ring.history:
+            raise ValueError("the replay buffer was filled for other views")
+        for stream, used in zip(ring.records, state["records"], strict=True):
+            stream[: ring.counts[replay.FILLED]] = used
+        table.finals = np.array(state["finals"], np.uint8).reshape(1, -1, layout.width)
+        ring = ring._replace(finals=table.finals, free=np.array(state["free"], np.int64))
+        _check_restored(table, ring)
+        self._table, self._ring, self._draws = table, ring, int(state["draws"])
 
 
 def _check_restored(table: Table, ring: replay.Ring) -> None:
@@ -235,7 +264,7 @@ def _check_restored(table: Table, ring: replay.Ring) -> None:
     sound = (
         0 <= filled <= table.capacity
         and size == (state == CLOSED).sum()
-        and ((ring.cursors >= 0) & (ring.cursors < table.capacity)).all()
+        and ((ring.cursors >= 0) & (ring.cursors < max(filled, 1))).all()
         and n_free >= 0
         and ring.free.shape == (n_finals,)
         and np.array_equal(np.sort(slots), np.arange(n_finals))

@@ -23,6 +23,7 @@ from rollick.kernels.records import (
     REWARD,
     STATE,
     TERMINATED,
+    TRUNCATED,
     WAITING,
     T,
     record,
@@ -35,6 +36,8 @@ SIZE, FILLED, N_FREE = range(3)
 N_STEPS, GAMMA, REWARD_FACTOR, REWARD_LIMIT, ALPHA, BETA = range(6)
 SMALLEST_ERROR = 1e-6
 """Added to every error, so that no row's priority is zero."""
+PRIORITY_RANGE = 1e100
+"""Priorities stay between this and its inverse whatever the power is, so that sums and weights are finite."""
 
 
 class Ring(NamedTuple):
@@ -72,7 +75,8 @@ def prioritise(ring: Ring, rows: Array, errors: Array, alpha: float) -> None:
     """Give each row the priority `(|error| + SMALLEST_ERROR) ** alpha` (Schaul et al., 2016)."""
     for i in range(len(rows) if len(ring.tree) else 0):
         if load(record(ring.records, rows[i]) + STATE, np.uint8) == CLOSED:
-            _set_priority(ring.tree, rows[i], (abs(errors[i]) + SMALLEST_ERROR) ** alpha)
+            priority = (abs(errors[i]) + SMALLEST_ERROR) ** alpha
+            _set_priority(ring.tree, rows[i], min(max(priority, 1 / PRIORITY_RANGE), PRIORITY_RANGE))
 
 
 @kernel
@@ -161,7 +165,8 @@ def _window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
         discount, left = discount * terms[GAMMA], left - 1
         if load(at + TERMINATED, np.uint8):
             return row, total, 0.0
-        following = locate(records, row, 1) if left and load(at + FINAL, np.int32) < 0 else -1
+        goes_on = left and load(at + FINAL, np.int32) < 0 and not load(at + TRUNCATED, np.uint8)
+        following = locate(records, row, 1) if goes_on else -1
         if following < 0 or load(record(records, following) + STATE, np.uint8) != CLOSED:
             return row, total, discount
         row = following
