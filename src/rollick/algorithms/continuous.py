@@ -1,5 +1,6 @@
 """What SAC, TD3 and DDPG share: real actions within bounds, action noise, and one fused kernel."""
 
+import copy
 import dataclasses
 from abc import abstractmethod
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from rollick import checks
 from rollick.algorithms.off_policy import OffPolicy, OffPolicySettings, Transitions
 from rollick.errors import ConfigError
+from rollick.experience.table import Table
 from rollick.kernels import acting, dense
 from rollick.kernels import continuous as fused
 from rollick.kernels.jit import specialised
@@ -20,7 +22,8 @@ from rollick.kernels.noise import fill_noise, mix
 from rollick.networks.action_noise import Noise, NormalActionNoise, OrnsteinUhlenbeckActionNoise, check_noise
 from rollick.settings import setting
 from rollick.spaces.spec import Spec
-from rollick.training.agent import unfit_actions
+from rollick.training.agent import Share, unfit_actions
+from rollick.training.callbacks import Stepwise, Update
 from rollick.training.optimisers import diverged
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
@@ -78,6 +81,13 @@ class Continuous(OffPolicy):
     def _set_exploration(self) -> None:
         self.policy.conduct.knobs[acting.EPSILON] = self._warming_up
 
+    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
+        columns = self.policy.conduct.columns
+        if "noise" in columns and "noise" not in table.layout.extras:  # another actor's rows, which had no such noise
+            table = copy.copy(table)
+            table.include({"noise": columns["noise"]})
+        return super()._update(table, share)
+
     def _unit_actions(self, drawn: Transitions) -> Tensor:
         """The stored actions, as the environment got them, mapped from their bounds to [-1, 1]."""
         action = self.policy.spec.action
@@ -97,18 +107,9 @@ class Continuous(OffPolicy):
         data = fused.Batch(buffer._ring, self._drawn, policy.encoding(layout), policy.head(layout))
         report = np.zeros((2, fused.REPORT_WIDTH))
         arguments = (
-            data,
-            buffer._terms,
-            net,
-            how,
-            self._moments,
-            rules,
-            counts,
-            buffer._key,
-            self.num_updates,
-            n_updates,
+            data, buffer._terms, net, how, self._moments, rules, counts, buffer._key, self.num_updates, n_updates,
             report,
-        )
+        )  # fmt: skip
         self._kernel = self._kernel or specialised(fused.update, 0, self._lanes.board, *arguments)
         self._lanes.run(self._kernel, 3 * n_updates * len(data.drawn.rows) * net.weights.shape[1], *arguments)
         sums = report.sum(axis=0).tolist()

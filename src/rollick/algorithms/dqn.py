@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class DQN(OffPolicy):
     """Deep Q-learning, with SB3's settings and defaults.
 
     Attributes:
-        exploration_rate: The present chance of a random action.
+        exploration_rate: The present chance of a random action. If you set it, that holds until the next update.
     """
 
     _algorithm = "DQN"
@@ -87,6 +88,7 @@ class DQN(OffPolicy):
         self._add_optimiser("q_net", self.policy.q_net.parameters())
         self._arguments: Any = (None,)
         self._warned_of_range = False
+        self._steps_seen = 0  # unlike `num_timesteps`, it goes on from one `learn` to the next
         if (flat := self.policy.flat) is not None:
             work, errors = dense.workspace(*flat.towers, copies=2), np.zeros(self._settings.batch_size)
             self._networks = q_learning.Networks(
@@ -97,22 +99,42 @@ class DQN(OffPolicy):
     def exploration_rate(self) -> float:
         return float(self.policy.conduct.knobs[acting.EPSILON])
 
+    @exploration_rate.setter
+    def exploration_rate(self, rate: float) -> None:
+        self.policy.conduct.knobs[acting.EPSILON] = self.policy.epsilon = checks.share("exploration_rate", rate)
+
     def _set_exploration(self) -> None:
         s, done = self._settings, 1 - self._progress
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
+        self.policy.epsilon = rate
         rate = self.logger.name_to_value["rollout/exploration_rate"] = 1.0 if self._warming_up else rate
         self.policy.conduct.knobs[acting.EPSILON] = rate
 
     def _after_steps(self, share: Share) -> None:
         s, policy = self._settings, self.policy
         interval = max(s.target_update_interval // share.n_envs, 1) * share.n_envs
-        if due := self.num_timesteps // interval - (self.num_timesteps - share.steps) // interval:
+        before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
+        if due := self._steps_seen // interval - before // interval:
             tau = 1 - (1 - s.tau) ** due
             if policy.flat is None:
                 policy.q_net_target.follow(policy.q_net, tau)
             else:
                 optimisers.polyak(policy.flat.weights, 0, policy.flat.spans[1][0], policy.flat.spans[0][1], tau)
+
+    def _state(self) -> dict[str, Any]:
+        return super()._state() | {"steps_seen": self._steps_seen}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        super()._restore(state)
+        self._steps_seen, s = int(state.get("steps_seen", self.num_timesteps)), self._settings
+        if s.n_atoms > 1:
+            ends = self.policy.support[[0, -1]].tolist()
+            if any(
+                given is not None and np.float32(given) != end
+                for given, end in zip((s.v_min, s.v_max), ends, strict=True)
+            ):
+                raise ValueError(f"its distributions were learnt for v_min={ends[0]:g} and v_max={ends[1]:g}")
 
     def _train_fused(self, n_updates: int) -> dict[str, float]:
         buffer, optimiser, rate = self.replay_buffer, self._optimisers["q_net"], self._now("learning_rate")

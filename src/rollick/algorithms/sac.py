@@ -48,6 +48,11 @@ class SACSettings(ContinuousSettings):
         if not isinstance(self.ent_coef, str):
             self.require_defaults(["target_entropy"], "ent_coef='auto'")
 
+    def sde_period(self) -> int:
+        """Every update brings new noise too, but in the warm-up no update marks the end of a rollout."""
+        by_rollout = self.sde_sample_freq == -1 and self.use_sde_at_warmup and isinstance(self.train_freq, int)
+        return int(self.train_freq if by_rollout else self.sde_sample_freq)
+
 
 class SAC(Continuous):
     """Soft actor-critic, with SB3's settings and defaults."""

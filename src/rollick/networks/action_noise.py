@@ -50,7 +50,7 @@ def noise_table(noise: Noise, n_reals: int) -> Array:
     table = np.zeros((5, n_reals))
     for row, (name, value) in zip(table, _ordered(noise), strict=False):
         try:
-            given = np.asarray(0.0 if value is None else value, np.float64).ravel()
+            given = np.asarray(0.0 if value is None and name == "initial_noise" else value, np.float64).ravel()
         except (TypeError, ValueError):
             given = np.empty(0)
         signed = name in ("mean", "initial_noise")

@@ -127,7 +127,7 @@ class SquashedPolicy(ContinuousPolicy):
         if use_sde:
             latent: Any = self.actor.layers[-1].in_features
             self.sde = StateDependentNoise(
-                latent, n_reals, s.log_std_init, True, s.use_expln, plan.algorithm.sde_sample_freq
+                latent, n_reals, s.log_std_init, True, s.use_expln, plan.algorithm.sde_period()
             )
         else:
             s.require_defaults(("log_std_init", "use_expln", "clip_mean"), "use_sde=True")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rollick.kernels import acting
+from rollick.kernels.noise import mix
 from rollick.networks.encoders import dense_stack
 from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings
@@ -76,7 +77,7 @@ class QPolicy(Policy):
 
     def act(self, batch: Tensors, greedy: bool) -> Outputs:
         def noise(layer: int, n: int) -> Tensor:
-            return torch.from_numpy(batch.source._noise(n, True, salt=layer + 1))
+            return torch.from_numpy(batch.source._noise(n, True, salt=mix(0, layer)))
 
         return Outputs(self.expectation(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)))
 
