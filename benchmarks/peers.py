@@ -1,0 +1,25 @@
+"""The other libraries, each from PyPI in a virtual environment of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+NAMES = {"sb3": "SB3", "sbx": "SBX", "rltools": "RLtools"}
+# RLtools compiles a module for each workload, so it needs a C++ compiler and Python's headers.
+_REQUIREMENTS = {"sbx": ["sbx-rl==0.28.0", "torch==2.13.0"], "rltools": ["rltools[mkl]==2.2.1"]}
+
+
+def interpreter(name, folder):
+    """The Python that has this library. Its environment is made if it is missing or stale."""
+    if name not in _REQUIREMENTS:
+        return sys.executable
+    home, wanted = folder / name, [*_REQUIREMENTS[name], "gymnasium[mujoco]"]
+    python, stamp, constraints = home / "bin" / "python", home / "installed.txt", ROOT / "constraints.txt"
+    contents = "\n".join([*wanted, constraints.read_text()])
+    if not (stamp.exists() and stamp.read_text() == contents):
+        print(f"Installing {NAMES[name]} into {home}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--constraint", constraints, *wanted], check=True)
+        stamp.write_text(contents)
+    return str(python)

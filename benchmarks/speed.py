@@ -1,0 +1,170 @@
+"""Rollick's speed and memory beside other libraries', as Markdown tables. Run it on an idle machine."""
+
+import argparse
+import os
+import platform
+import statistics
+import sys
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import limits
+import peers
+import trials
+from workloads import COLLECTION, PROCESS, SCALING, TRAINING
+
+from rollick.machine import usable_cores
+
+
+def table(heading, header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n## {heading}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+def median(results, key="rate"):
+    return statistics.median(result[key] for result in results)
+
+
+def ratios(above, below, key="rate", form="{:.2f}x"):
+    """The median ratio of runs made one after the other, with the least and the greatest."""
+    each = [a[key] / b[key] for a, b in zip(above, below, strict=True)]
+    return f"{form} ({form} to {form})".format(statistics.median(each), min(each), max(each))
+
+
+def same_work(workload, results):
+    updates = {name: {result["updates"] for result in own} for name, own in results.items()}
+    if len(set.union(*updates.values())) != 1:
+        raise SystemExit(f"The gradient steps of {workload.title!r} differ: {updates}")
+
+
+class Benchmark:
+    def __init__(self, options):
+        self.options = options
+        self.fastest = {}  # for each workload and library, the choice of threads and vector environment
+
+    def trial(self, name, workload, library=None, **choice):
+        python = peers.interpreter(library, self.options.peer_folder)
+        result = trials.run(name, workload, python, **choice)
+        print(f"{workload.title}: {name} {choice or ''} {result}", file=sys.stderr)
+        return result
+
+    def rival(self, library, workload):
+        """A library's first run of a workload tries every choice, one at a time, and later runs use the best."""
+        key = (workload.title, library)
+        if key in self.fastest:
+            return self.trial(library, workload, library, **self.fastest[key])
+        cores, choice, changes = usable_cores(), {}, []
+        if library != "sbx":  # JAX chooses its own
+            choice["threads"] = cores
+            changes += [{"threads": n} for n in sorted({1, cores // 2} - {0, cores})]
+        if library != "rltools":
+            choice["subprocesses"] = False
+            changes += [{"subprocesses": True}] * (workload.n_envs > 1)
+        best = self.trial(library, workload, library, **choice)
+        for change in changes:
+            if (result := self.trial(library, workload, library, **choice | change))["rate"] > best["rate"]:
+                best, choice = result, choice | change
+        self.fastest[key] = choice
+        return best
+
+    def sized(self, workload):
+        return replace(workload, steps=workload.steps * self.options.length)
+
+    def training(self, workloads):
+        rivals, speeds, gains, setups = ["sb3", *self.options.peers], [], [], []
+        for workload in map(self.sized, workloads):
+            results = {name: [] for name in ["rollick", *rivals] if name in ("rollick", "sb3", *workload.peers)}
+            for _ in range(self.options.repeats):
+                for name, own in results.items():
+                    own.append(self.trial(name, workload) if name == "rollick" else self.rival(name, workload))
+                same_work(workload, results)
+            ours, choice = results["rollick"], self.fastest[workload.title, "sb3"]
+            rates = [f"{median(results[name]):,.0f}" if name in results else "" for name in ["rollick", *rivals]]
+            speeds.append([workload.title, *rates, f"{limits.limit(workload):,.0f}"])
+            gains.append([workload.title, *(ratios(ours, results[name]) if name in results else "" for name in rivals)])
+            theirs = f"{choice['threads']}, {'SubprocVecEnv' if choice['subprocesses'] else 'DummyVecEnv'}"
+            setups.append([workload.title, f"{workload.steps:,}", f"{ours[0]['updates']:,}", ours[0]["setup"], theirs])
+        names = [peers.NAMES[name] for name in rivals]
+        table("Training, in steps a second", ["Workload", "Rollick", *names, "Limit"], speeds)
+        print(f"\nThe limits use a matrix rate of {2 * limits.matrix_rate() / 1e9:.0f} GFLOP/s.")
+        table("Rollick's speed over each other's", ["Workload", *names], gains)
+        table("What was timed", ["Workload", "Steps", "Gradient steps", "Rollick", "SB3's threads and envs"], setups)
+
+    def collection(self):
+        rows = []
+        for workload in map(self.sized, COLLECTION):
+            ours, bare = [], []
+            for _ in range(self.options.repeats):
+                ours.append(self.trial("collection", workload))
+                bare.append({"rate": limits.bare_rate(workload)})
+            rates = (f"{median(results):,.0f}" for results in (ours, bare))
+            rows.append([workload.title, ours[0]["setup"], *rates, ratios(ours, bare, form="{:.0%}")])
+        table("Collection alone, in steps a second", ["Workload", "Backend", "Rollick", "Bare loop", "Share"], rows)
+
+    def process(self):
+        defaults, ours, theirs = self.sized(TRAINING["cartpole"]), [], []
+        if (defaults.title, "sb3") not in self.fastest:
+            self.rival("sb3", defaults)
+        self.trial("rollick_script", replace(PROCESS, steps=1))  # fills the cache of kernels
+        for _ in range(self.options.repeats):
+            ours.append(self.trial("rollick_script", PROCESS))
+            theirs.append(self.trial("sb3_script", PROCESS, **self.fastest[defaults.title, "sb3"]))
+            same_work(PROCESS, {"rollick": ours, "sb3": theirs})
+        seconds = (f"{median(results, 'process_seconds'):.1f}" for results in (ours, theirs))
+        row = [PROCESS.title, *seconds, ratios(theirs, ours, "process_seconds")]
+        table("A whole process, in seconds", ["Script", "Rollick", "SB3", "Ratio"], [row])
+
+    def memory(self):
+        pong = TRAINING["pong"]
+        ours, theirs = (self.trial(name, pong)["bytes"] for name in ("rollick_rollout", "sb3_rollout"))
+        row = [f"{pong.title}, stacks of four", f"{ours / 1e6:.1f}", f"{theirs / 1e6:.1f}", f"{ours / theirs:.0%}"]
+        table("A rollout's memory, in MB", ["Workload", "Rollick", "SB3", "Share"], [row])
+
+    def scaling(self):
+        rows = []
+        for family in SCALING:
+            turns = [[self.trial("growth", self.sized(w)) for w in family] for _ in range(self.options.repeats)]
+            results = list(zip(*turns, strict=True))
+            for workload, own in zip(family, results, strict=True):
+                size, base = median(own, "bytes"), results[0]
+                time, memory = ("", "") if own is base else (ratios(base, own), f"{size / median(base, 'bytes'):.1f}x")
+                rows.append([workload.title, f"{1e6 / median(own):.1f}", time, f"{size / 1e6:.1f}", memory])
+        table("Ten times the size", ["Workload", "Microseconds a step", "Over the base", "MB", "Over the base"], rows)
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
+
+
+def main():
+    others = ["collection", "process", "memory", "scaling"]
+    known = [*TRAINING, *others]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"what to measure, by default all of: {', '.join(known)}")
+    parser.add_argument("--repeats", type=int, default=3, help="the runs of each library (default: 3)")
+    parser.add_argument("--length", type=int, default=1, help="time this many times as many steps")
+    parser.add_argument("--peers", nargs="*", choices=["sbx", "rltools"], default=["sbx", "rltools"], help="beside SB3")
+    parser.add_argument("--peer-folder", type=Path, default=peers.ROOT / ".venv" / "peers", help="where they install")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(known)}")
+    if min(options.repeats, options.length) < 1:
+        parser.error("--repeats and --length must be 1 or more")
+    if limited := [name for name in os.environ if name.endswith("_NUM_THREADS")]:
+        parser.error(f"unset {', '.join(limited)}: every library is to choose its own threads")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("rollick", "stable-baselines3", "torch", "gymnasium"))
+    print(f"{usable_cores()} cores of {processor()}; Python {platform.python_version()}, {packages}.")
+    print(f"Medians of {options.repeats} runs, with the range in brackets.")
+    benchmark, names = Benchmark(options), options.names or known
+    if workloads := [TRAINING[name] for name in TRAINING if name in names]:
+        benchmark.training(workloads)
+    for name in others:
+        if name in names:
+            getattr(benchmark, name)()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""What the speed benchmark runs. Settings that aren't named are SB3's defaults."""
+
+import itertools
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`warm_up` steps are taken first, and the next `steps` are timed."""
+
+    title: str
+    algorithm: str
+    env: str
+    warm_up: int
+    steps: int
+    multiply_adds: float = 0  # of the updates, for each environment step
+    n_envs: int = 1
+    policy: str = "MlpPolicy"
+    settings: dict = field(default_factory=dict)
+    peers: tuple[str, ...] = ()
+
+
+def forward(*widths):
+    """The multiply-adds of one row through dense layers."""
+    return sum(a * b for a, b in itertools.pairwise(widths))
+
+
+def trained(*widths):
+    """Forward, the weights' gradient, and the gradient of every layer's input but the first's."""
+    return 3 * forward(*widths) - widths[0] * widths[1]
+
+
+def ppo(observations, outputs, epochs):
+    return epochs * (trained(observations, 64, 64, outputs) + trained(observations, 64, 64, 1))
+
+
+# The LSTM's four gates read the observation and the last output.
+_LSTM = 4 * (2 * 256 * (2 * 4 + 3 * 64) + 3 * (forward(64, 64, 2) + forward(64, 64, 1)))
+# Each convolution has positions x filters x patch.
+_CNN = 4 * (2 * 20 * 20 * 32 * 256 + 3 * (9 * 9 * 64 * 512 + 7 * 7 * 64 * 576 + forward(3136, 512, 7)))
+_DQN = 32 / 4 * (trained(4, 64, 64, 2) + forward(4, 64, 64, 2))
+# The actor runs on the next states and is trained. Each critic has its target, is trained, and is passed
+# through in both directions for the actor.
+_SAC = 256 * (
+    forward(3, 256, 256, 2) + trained(3, 256, 256, 2) + 2 * (3 * forward(4, 256, 256, 1) + trained(4, 256, 256, 1))
+)
+_SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
+
+TRAINING = {
+    "cartpole": Workload("PPO CartPole, defaults", "PPO", "CartPole-v1", 2048, 8192, ppo(4, 2, 10), peers=("sbx",)),
+    "pendulum": Workload(
+        "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 8192, ppo(3, 1, 10), peers=("sbx", "rltools")
+    ),
+    "cartpole64": Workload(
+        "PPO CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 98_304, ppo(4, 2, 4), 64,
+        settings=_SHORT | {"batch_size": 2048}, peers=("sbx",),
+    ),
+    "halfcheetah": Workload(
+        "PPO HalfCheetah, 16 envs", "PPO", "HalfCheetah-v5", 4096, 24_576, ppo(17, 6, 4), 16,
+        settings={"n_steps": 256, "batch_size": 512, "n_epochs": 4}, peers=("sbx", "rltools"),
+    ),
+    "lstm": Workload(
+        "LSTM PPO CartPole", "PPO", "CartPole-v1", 1024, 4096, _LSTM, 8, "MlpLstmPolicy",
+        _SHORT | {"policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64]}},
+    ),
+    "pong": Workload("CNN PPO Pong", "PPO", "ALE/Pong-v5", 1024, 2048, _CNN, 8, "CnnPolicy", _SHORT),
+    "dqn": Workload(
+        "DQN CartPole", "DQN", "CartPole-v1", 400, 10_000, _DQN,
+        # These two are SB3's defaults, and not SBX's.
+        settings={"target_update_interval": 10_000, "policy_kwargs": {"net_arch": [64, 64]}}, peers=("sbx",),
+    ),
+    "sac": Workload("SAC Pendulum", "SAC", "Pendulum-v1", 120, 250, _SAC, peers=("sbx", "rltools")),
+}  # fmt: skip
+
+COLLECTION = [
+    Workload("CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 393_216, n_envs=64, settings={"n_steps": 128}),
+    Workload("HalfCheetah, 16 envs", "PPO", "HalfCheetah-v5", 4096, 65_536, n_envs=16, settings={"n_steps": 256}),
+]
+
+PROCESS = Workload("Import, and PPO's defaults on CartPole for 100,000 steps", "PPO", "CartPole-v1", 0, 100_000)
+
+
+def _rollouts(n_envs, n_steps):
+    title = f"PPO CartPole, {n_envs} envs, n_steps {n_steps:,}"
+    settings = _SHORT | {"n_steps": n_steps, "backend": "inline"}
+    return Workload(title, "PPO", "CartPole-v1", n_envs * n_steps, 81_920, n_envs=n_envs, settings=settings)
+
+
+def _replay(size):
+    title = f"DQN CartPole, 16 envs, a full replay of {size:,}"
+    settings = {"buffer_size": size, "learning_starts": size, "train_freq": 1, "gradient_steps": 4, "backend": "inline"}
+    return Workload(title, "DQN", "CartPole-v1", size + 1600, 32_000, n_envs=16, settings=settings)
+
+
+SCALING = [
+    [_rollouts(16, 256), _rollouts(160, 256), _rollouts(16, 2560)],
+    [_replay(32_000), _replay(320_000)],
+]
+"""Each list holds a base, and then the base with one size ten times as large."""
