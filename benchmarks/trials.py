@@ -144,7 +144,7 @@ def rltools(w, threads):
         steps_per_call = updates_per_call = 1
         module = rltools.SAC(
             make, **common, ACTOR_BATCH_SIZE=256, CRITIC_BATCH_SIZE=256, ACTOR_HIDDEN_DIM=256, CRITIC_HIDDEN_DIM=256,
-            N_WARMUP_STEPS=100, ALPHA=1.0, STEP_LIMIT=_LONG_RUN,
+            N_WARMUP_STEPS=256, ALPHA=1.0, STEP_LIMIT=_LONG_RUN,
         )  # fmt: skip
     state, calls = module.State(0), 0
 

@@ -69,7 +69,7 @@ TRAINING = {
         # These two are SB3's defaults, and not SBX's.
         settings={"target_update_interval": 10_000, "policy_kwargs": {"net_arch": [64, 64]}}, peers=("sbx",),
     ),
-    "sac": Workload("SAC Pendulum", "SAC", "Pendulum-v1", 120, 250, _SAC, peers=("sbx", "rltools")),
+    "sac": Workload("SAC Pendulum", "SAC", "Pendulum-v1", 270, 250, _SAC, peers=("sbx", "rltools")),
 }  # fmt: skip
 
 COLLECTION = [
