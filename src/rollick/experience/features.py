@@ -115,7 +115,7 @@ class Features:
             # A column may have been widened since the policy was made.
             stored = reader.column.tree.leaves[field.index].dtype
             offset, code = reader.offsets[field.index], TYPE_CODES[stored]
-            for shift in reader.view.shifts:
+            for shift in reader.shifts.tolist():
                 where = (shift, reader.timing, reader.padding)
                 hot = [
                     (*where, offset + i * dtype.itemsize, code, n, 1, a) for i, (a, n) in enumerate(field.categories)

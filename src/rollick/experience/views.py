@@ -50,7 +50,8 @@ class View:
         object.__setattr__(self, "has_time_axis", not isinstance(self.shift, numbers.Integral))
         object.__setattr__(self, "every", checks.whole()("every", self.every))
         checks.optional(checks.one_of("acting", "training"))("use", self.use)
-        if not (isinstance(self.pad, numbers.Real) and math.isfinite(self.pad)) and self.pad not in (None, "repeat"):
+        named = isinstance(self.pad, str | None) and self.pad in (None, "repeat")
+        if not (named or (isinstance(self.pad, numbers.Real) and math.isfinite(self.pad))):
             raise checks.refuse("pad", self.pad, "a finite number or 'repeat'")
         if self.use == "acting" and not self.known_before_acting:
             raise ConfigError(f"{self} can't serve acting: {self.why_not_acting}")
@@ -84,8 +85,9 @@ def _parse_shift(shift: Any) -> tuple[int, ...]:
         if first > last or step < 1 or not (is_int(first) and is_int(last)):
             raise checks.refuse("shift", shift, "a range that runs upwards, with a step of 1 or more")
         return tuple(range(first, last + 1, step))
-    if isinstance(shift, list | tuple | range | np.ndarray) and np.size(shift) and all(map(is_int, shift)):
-        return tuple(map(int, shift))
+    listed = shift.tolist() if isinstance(shift, np.ndarray) else shift
+    if isinstance(listed, list | tuple | range) and listed and all(map(is_int, listed)):
+        return tuple(map(int, listed))
     raise checks.refuse("shift", shift, "an int, a list of ints, or a range such as '-3:0' or '-8:0:2'")
 
 
@@ -122,9 +124,8 @@ class Reader:
         self.indices = [i for i, leaf in enumerate(column.tree.leaves) if leaf.path[:depth] == self.below]
         self.indices = self.indices if only is None else [only]
         self.offsets = layout.offsets[self.stored]
-        self.shifts = np.array(view.shifts, np.int64)
-        observed = views.OBSERVED if self.stored in _KNOWN_BEFORE_ACTING else views.RESULT
-        self.timing = views.FOLLOWING if view.root in DERIVED else observed
+        self.shifts = np.array(view.shifts, np.int64) + (view.root in DERIVED)  # `next_obs` is `obs`, one step on
+        self.timing = views.OBSERVED if self.stored in _KNOWN_BEFORE_ACTING else views.RESULT
         repeats = view.pad == "repeat" or (view.pad is None and self.stored == "obs")
         earlier_only = view.known_before_acting and self.timing != views.OBSERVED
         self.padding = views.CONSTANT if not repeats else views.REPEAT_EARLIER if earlier_only else views.REPEAT

@@ -73,11 +73,14 @@ class Distribution:
         return None if self.squashed else _total(terms)
 
     def kl(self, other: "Distribution") -> Tensor:
-        """KL(self || other). Squashing changes neither side."""
+        """KL(self || other), which squashing doesn't change.
+
+        The reals enter with their mean, not their sum: sb3-contrib's TRPO settings are tuned to that.
+        """
         terms = [(p.exp() * (p - q)).sum((1, 2)) for p, q in zip(self.log_p, other.log_p, strict=True)]
         if self._has_reals:
             log_ratio, z = self.log_std - other.log_std, (self.mean - other.mean) * torch.exp(-other.log_std)
-            terms.append((0.5 * (torch.exp(2 * log_ratio) + z**2 - 1) - log_ratio).sum(1))
+            terms.append((0.5 * (torch.exp(2 * log_ratio) + z**2 - 1) - log_ratio).mean(1))
         return _total(terms)
 
 

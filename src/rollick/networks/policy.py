@@ -100,6 +100,8 @@ class Policy(nn.Module):
     kind: int
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
+    epsilon = 0.0
+    """The chance of a uniform action in `predict`. A warm-up doesn't raise it."""
 
     def __init__(self, plan: Blueprint, own_columns: Mapping[str, Column]) -> None:
         super().__init__()

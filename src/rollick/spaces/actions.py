@@ -54,7 +54,7 @@ class ActionSpec:
             raise BadValueError(f"{root} is given, but the action space {self.space} has no discrete part")
         if self.tree.is_flat:
             return _leaf_mask(self.tree.leaves[0], mask, root, batch)
-        if not isinstance(mask, Mapping | tuple):
+        if not (isinstance(mask, Mapping) or _has_parts(mask)):
             return _booleans(mask, root, (*batch, self.n_options))
         self._check_keys(mask, self.tree.template, root)
         parts = []
@@ -99,11 +99,16 @@ class ActionSpec:
             self._check_keys(mask[key], template[key], f"{name}[{key!r}]")
 
 
+def _has_parts(mask: Any) -> bool:
+    """A tuple of masks, as opposed to a flat mask that is written as a tuple."""
+    return isinstance(mask, tuple) and not all(map(np.isscalar, mask))
+
+
 def _leaf_mask(leaf: Leaf, mask: Any, name: str, batch: tuple[int, ...]) -> Array:
     sizes = [n for _, n in leaf.categories()]
     if mask is None:
         return np.ones((*batch, sum(sizes)), bool)
-    if isinstance(leaf.space, spaces.MultiDiscrete) and isinstance(mask, tuple) and len(mask) == len(sizes):
+    if isinstance(leaf.space, spaces.MultiDiscrete) and _has_parts(mask) and len(mask) == len(sizes):
         parts = [_booleans(mask[i], f"{name}[{i}]", (*batch, n)) for i, n in enumerate(sizes)]
         return np.concatenate(parts, axis=-1)
     return _booleans(mask, name, (*batch, sum(sizes)))

@@ -1,5 +1,6 @@
 """`predict`: the policy's own actor, on a table that holds just the window that its views need."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
-from rollick.kernels import records
+from rollick.kernels import acting, records
 from rollick.kernels.noise import mix
 from rollick.networks.policy import Policy
 from rollick.sampling.actors import Acting
@@ -22,17 +23,19 @@ from rollick.spaces.tree import Array, numeric
 
 
 class Predictor:
-    def __init__(self, policy: Policy, seed: int) -> None:
-        self._policy, self._spec = policy, policy.spec
+    def __init__(self, policy: Policy, seed: int, fallback_action: Any = None) -> None:
+        self._policy, self._spec, self._fallback_action = policy, policy.spec, fallback_action
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
         self._layout = Layout(replace(policy.spec, masked=policy.spec.action.n_options > 0), policy.conduct.columns)
         views = [view for view in policy.conduct.views.values() if view.for_acting]
-        self._history = history_for(views)
-        self._needs_state = history_for(view for view in views if view.root != "noise") > 0
+        counts = any(view.root in ("t", "episode") for view in views)  # these go on from the row before
+        self._history = max(history_for(views), int(counts))
+        self._needs_state = counts or history_for(view for view in views if view.root != "noise") > 0
         self._reads_reward = any(view.root == "reward" for view in views)
         self._key, self._rows_served = derive(seed, Purpose.PREDICT), 0
         self._table = Table.empty(self._layout, 0, 1, 0)
         self._acting: dict[bool, Acting] = {}
+        self._knobs = policy.conduct.knobs.copy()  # those of collection may be set for a warm-up
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -48,16 +51,22 @@ class Predictor:
                     column[rows] = leaf
                 self._write_masks(table, rows, masks, batch)
                 self._continue(table, rows, state, episode_start, reward)
-                actor = self._policy.as_actor(deterministic)
-                if deterministic not in self._acting:
-                    self._acting[deterministic] = actor.bind(table, {}, set())
                 if len(rows):
-                    self._acting[deterministic](rows)
+                    self._actor(deterministic)(rows)
             except BadValueError as error:
                 raise ConfigError(f"predict can't act: {error}.") from None
             actions = self._spec.action.clip([column[rows] for column in table.leaves("action")])
             action = self._spec.action.tree.nest(actions if batch else [leaf[0] for leaf in actions])
             return action, table.records[:, 1:].copy() if self._history else None
+
+    def _actor(self, deterministic: bool) -> Acting:
+        actor = self._policy.as_actor(deterministic)  # this also takes in edits to the weights
+        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = self._policy.epsilon, self._policy.version
+        if deterministic not in self._acting:
+            actor = copy.copy(actor)
+            actor.conduct = replace(actor.conduct, knobs=self._knobs)
+            self._acting[deterministic] = actor.bind(self._table, {}, set())
+        return self._acting[deterministic]
 
     def _unpack(self, obs: Any, masks: Any) -> tuple[tuple[int, ...], list[Array], Any]:
         """The batch's shape (empty for a single observation), the observation's leaves, and the mask."""
@@ -88,6 +97,8 @@ class Predictor:
     def _write_masks(self, table: Table, rows: Array, masks: Any, batch: tuple[int, ...]) -> None:
         if masks is not None:
             flat = self._spec.action.flat_mask(masks, "action_masks", batch)
+            if self._fallback_action is not None:
+                flat = self._spec.action.opened(flat, self._spec.action.mask_of(self._fallback_action))
             table["mask"][rows] = flat
         elif self._layout.spec.masked:
             table["mask"][rows] = True
