@@ -8,6 +8,8 @@ from typing import Annotated, Any, TextIO
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
+import rollick
+
 Imports = Annotated[list[str] | None, Parameter(name="--import")]
 Count = Annotated[int, Parameter(validator=Number(gte=1))]
 
@@ -67,8 +69,100 @@ def train(
         say(f"Saved the agent as {runs.train(plan, out, formats, eval_episodes, say)}")
 
 
+def evaluate(
+    agent: Path,
+    env: str | None = None,
+    /,
+    *,
+    episodes: Count = 20,
+    seed: int | None = None,
+    stochastic: bool = False,
+    max_steps: Count | None = None,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    env_kwargs: str | None = None,
+    imports: Imports = None,
+) -> None:
+    """Play episodes with a saved agent, and report their returns.
+
+    Args:
+        agent: A run's folder, or an agent's file.
+        env: An environment's id. By default that of the run.
+        episodes: How many to play.
+        seed: Decides the episodes. By default one is drawn.
+        stochastic: Draw actions as in training, in place of taking the most likely.
+        max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
+        as_json: Print every episode's return and length, as JSON.
+        env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
+        imports: Import this module first. May be repeated.
+    """
+    from rollick.integrations import runs, trials
+
+    path, folder = runs.find_agent(agent)
+    plan = runs.find_env(folder, env, env_kwargs, imports or ())
+    trial = trials.evaluate(rollick.load(path), plan, episodes, seed, not stochastic, max_steps)
+    say(json.dumps(trial.as_json()) if as_json else trial)
+
+
+def play(
+    agent: Path,
+    env: str | None = None,
+    /,
+    *,
+    out: Path | None = None,
+    episodes: Count = 1,
+    seed: int | None = None,
+    stochastic: bool = False,
+    max_steps: Count | None = None,
+    fps: float | None = None,
+    env_kwargs: str | None = None,
+    imports: Imports = None,
+) -> None:
+    """Watch a saved agent in a window, or record it.
+
+    Args:
+        agent: A run's folder, or an agent's file.
+        env: An environment's id. By default that of the run.
+        out: A .gif, .mp4 or .webm file to write, in place of opening a window.
+        episodes: How many to play.
+        seed: Decides the episodes. By default one is drawn.
+        stochastic: Draw actions as in training, in place of taking the most likely.
+        max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
+        fps: Frames a second in the file. By default the environment's own.
+        env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
+        imports: Import this module first. May be repeated.
+    """
+    from rollick.integrations import playing, runs, trials
+
+    path, folder = runs.find_agent(agent)
+    plan, model = runs.find_env(folder, env, env_kwargs, imports or ()), rollick.load(path)
+    with playing.shown(plan, out, fps) as instance:
+        say(trials.evaluate(model, plan, episodes, seed, not stochastic, max_steps, instance))
+    if out is not None:
+        say(f"Saved the recording as {out}")
+
+
+def plot(
+    *runs: Path, metric: str = "rollout/ep_rew_mean", out: Path = Path("curves.png"), title: str | None = None
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed make one: their mean, in a band over their range.
+
+    Args:
+        runs: Folders of runs, or folders that hold several. By default runs/.
+        metric: A column of their logs.
+        out: A .png, .svg or .pdf file to write.
+        title: By default the environment, where all runs have the same.
+    """
+    from rollick.integrations import plotting
+
+    curves = plotting.gather(runs or [Path("runs")], metric)
+    plotting.draw(curves, metric, out, title)
+    for curve in curves:
+        say(curve)
+    say(f"Saved the plot as {out}")
+
+
 def _pairs(settings: list[str] | None) -> list[tuple[str, str]]:
     return [(name, value) for name, _, value in (setting.partition("=") for setting in settings or ())]
 
 
-ALL: dict[str, Any] = {"train": train}
+ALL: dict[str, Any] = {"train": train, "eval": evaluate, "play": play, "plot": plot}

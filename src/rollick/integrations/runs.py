@@ -15,12 +15,13 @@ import rollick
 from rollick.errors import ConfigError
 from rollick.files.archive import atomically
 from rollick.integrations import trials
-from rollick.integrations.config.plan import Plan
+from rollick.integrations.config.envs import EnvPlan
+from rollick.integrations.config.plan import Plan, resolve
 from rollick.seeding import fresh_seed
 from rollick.training.logger import Logger, check_formats
 from rollick.training.outputs import WeightsAndBiases
 
-SETTINGS, AGENT = "settings.json", "agent.zip"
+SETTINGS, VERSIONS, AGENT = "settings.json", "versions.json", "agent.zip"
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
 
 
@@ -54,9 +55,34 @@ def train(plan: Plan, out: Path | None, formats: Sequence[str], n_episodes: int,
     return folder / AGENT
 
 
+def find_agent(given: Path) -> tuple[Path, Path | None]:
+    """The file of an agent, and the folder of its run if it has one. `given` is either."""
+    if given.is_dir():
+        if not (given / AGENT).is_file():
+            raise ConfigError(f"{given} holds no {AGENT}. Give the folder of a finished run, or an agent's file.")
+        given /= AGENT
+    elif not given.is_file() and not (given := given.with_name(f"{given.name}.zip")).is_file():
+        raise ConfigError(f"There is no {given.with_suffix('')}. Give a run's folder, or an agent's file.")
+    return given, given.parent if is_run(given.parent) else None
+
+
+def find_env(folder: Path | None, env: str | None, kwargs: str | None, imports: Sequence[str]) -> EnvPlan:
+    """The environment of a run, with its arguments and wrappers. `env` takes the place of its id."""
+    if folder is None and env is None:
+        raise ConfigError("Name the environment too, since only the folder of a run records it.")
+    options = [(name, value) for name, value in (("env", env), ("env_kwargs", kwargs)) if value is not None]
+    return resolve([*options, ("preset", False)], folder and folder / SETTINGS, imports=imports).env
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / SETTINGS).is_file() and (folder / VERSIONS).is_file()
+
+
 def _require_unused(folder: Path) -> None:
     if (folder / SETTINGS).exists():
         raise ConfigError(f"{folder} holds a run already. Give another --out.")
+    if blocking := next((parent for parent in folder.parents if parent.is_file()), None):
+        raise ConfigError(f"{folder} can't be made, since {blocking} is a file. Give another --out.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists, and is not an empty folder. Give another --out.")
 
@@ -73,7 +99,7 @@ def _new_folder(plan: Plan, out: Path | None) -> Path:
             folder.mkdir(exist_ok=out is not None)
             (folder / SETTINGS).touch(exist_ok=False)
             _write(folder / SETTINGS, plan.as_json())
-            _write(folder / "versions.json", _versions())
+            _write(folder / VERSIONS, _versions())
             return folder
     raise ConfigError(f"Another run has just taken {out}. Give another --out.")
 

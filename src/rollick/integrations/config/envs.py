@@ -1,7 +1,10 @@
 """An environment that text describes: an id, its arguments and its wrappers."""
 
 import importlib
+import importlib.util
 import inspect
+import re
+import traceback
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +13,16 @@ import gymnasium
 
 from rollick import checks
 from rollick.envs import source
-from rollick.errors import ConfigError, suggest
+from rollick.errors import ConfigError, EnvError, RollickError, suggest
 from rollick.integrations.config.values import meaning
 
-KNOWN_PACKAGES = ("ale_py", "gymnasium", "gymnasium_robotics", "highway_env", "minigrid", "mpe2", "pettingzoo")
+_REGISTRARS = {  # which RL Zoo imports by itself, so that its files name their ids without a module
+    "minigrid": "(MiniGrid|BabyAI)-",
+    "pybullet_envs_gymnasium": r"\w+Bullet(Duck)?Env-",
+    "gymnasium_robotics": "Fetch[A-Z]",
+    "highway_env": "(highway|parking|merge|roundabout)-",
+}
+KNOWN_PACKAGES = ("ale_py", "gymnasium", "mpe2", "pettingzoo", *_REGISTRARS)
 """Those that a file may have imported by naming them."""
 
 ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
@@ -49,6 +58,20 @@ class EnvPlan:
         """What a model is handed: the id itself, where that says it all."""
         return self if self.kwargs or self.wrappers else self.id
 
+    def build(self, **kwargs: Any) -> Any:
+        """An instance. What the environment raises is an `EnvError`, as it is in a sampler."""
+        try:
+            return self(**kwargs)
+        except RollickError:
+            raise
+        except Exception as error:
+            raise EnvError(f"{self.id} raised while being built:\n\n{traceback.format_exc()}") from error
+
+
+def registrars(env_id: str) -> list[str]:
+    """The installed packages that have to be imported for the id to be known."""
+    return [name for name, ids in _REGISTRARS.items() if re.match(ids, env_id) and importlib.util.find_spec(name)]
+
 
 def import_all(modules: Collection[str]) -> None:
     for module in modules:
@@ -81,6 +104,9 @@ def parse_wrappers(given: Any, imports: Collection[str], is_atari: bool) -> tupl
                 )
             continue
         name, renamed = _EQUIVALENTS.get(name, (name, {}))
+        name = re.sub(
+            r"^gymnasium\.wrappers\.(?!vector\.)\w+\.", "gymnasium.wrappers.", name
+        )  # their modules have moved
         if name in _REMEDIES and "rl_zoo3" not in imports:
             raise ConfigError(f"The wrapper {name} is RL Zoo's own. {_REMEDIES[name]}")
         if "." not in name:

@@ -1,6 +1,7 @@
 """A YAML, JSON or TOML file as nested values that know their lines."""
 
 import codecs
+import datetime
 import re
 import tomllib
 from collections.abc import Iterator
@@ -193,6 +194,8 @@ def _toml(text: str, path: Path) -> Any:
     def lined(value: Any, first: int) -> Any:
         if isinstance(value, list):
             return [lined(inner, first) for inner in value]
+        if isinstance(value, datetime.date | datetime.time):
+            raise _fault(path, first, f"{value} is a date or a time, which no setting takes. Put text in quotes.")
         if not isinstance(value, dict):
             return value
         section = Section()

@@ -60,7 +60,10 @@ class Plan:
             "env_kwargs": spelt_exactly(self.env.kwargs),
             "env_wrapper": [{name: spelt_exactly(arguments)} for name, arguments in self.env.wrappers],
         }
-        return spelt(own | dict(sorted(self.settings.items())))  # type: ignore[no-any-return]
+        settings = dict(sorted(self.settings.items()))
+        if isinstance(settings.get("train_freq"), tuple):
+            settings["train_freq"] = list(settings["train_freq"])
+        return own | {name: spelt(value) for name, value in settings.items()}
 
 
 def resolve(
@@ -114,7 +117,8 @@ def resolve(
                     elif part.name == "optimize_memory_usage":  # either way the run is the same, and takes the less
                         checks.flag(part.name, meaning(part.value, quoted_too=True))
 
-    env = envs.EnvPlan(env_id, found.pop("env_kwargs", {}), found.pop("env_wrapper", ()), tuple(imports))
+    modules = (*imports, *envs.registrars(env_id))
+    env = envs.EnvPlan(env_id, found.pop("env_kwargs", {}), found.pop("env_wrapper", ()), modules)
     policy, steps = found.pop("policy"), found.pop("total_timesteps")
     if is_atari and found.get("frame_stack") is None:
         found["frame_stack"] = 4
@@ -136,10 +140,9 @@ def _listed(section: Section, path: Path | None) -> Iterator[Given]:
 def _blaming(given: Given) -> Iterator[None]:
     try:
         yield
-    except ConfigError as error:
-        if given.where is None:
-            raise
-        raise ConfigError(f"{given.where}: {error}") from None
+    except (ConfigError, OverflowError) as error:
+        message = error if isinstance(error, ConfigError) else f"{given.name} is too large a number."
+        raise ConfigError(f"{given.where}: {message}" if given.where else message) from None
 
 
 def _repeated(given: Given, first: Given) -> ConfigError:
@@ -178,6 +181,7 @@ def _environment(given: Mapping[str, Given], imports: Sequence[str], excused: Co
         if given["env"].where is not None and ":" in env_id:
             envs.require_allowed(env_id.rpartition(":")[0], imports)
         try:
+            envs.import_all(envs.registrars(env_id))
             source.factories(env_id, None)
         except ConfigError as error:
             if env_id not in excused:

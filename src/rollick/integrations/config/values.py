@@ -47,6 +47,8 @@ def meaning(value: Any, *, quoted_too: bool) -> Any:
         return float(text)
     if text.lower().startswith("lin_") and _REAL.fullmatch(text[4:]):
         return LinearSchedule(float(text[4:]))
+    if quoted_too and re.fullmatch(r"((torch|th)\.)?(nn|optim)\.\w+", text):
+        return torch_class(text)
     return _expression(text) if _EXPRESSION.match(text) else text
 
 
@@ -120,8 +122,10 @@ def spelt(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
         return {key: spelt(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [spelt(inner) for inner in value]
+    if isinstance(value, tuple):  # which JSON would make a list of
+        return repr(value)
     if isinstance(value, LinearSchedule) and value == LinearSchedule(value.start):
         return f"lin_{value.start!r}"
     if isinstance(value, _RECORDS):
@@ -134,5 +138,5 @@ def spelt(value: Any) -> Any:
 
 
 def spelt_exactly(arguments: dict[str, Any]) -> Any:
-    """Arguments for a reader of unknown types. Where JSON would make a list of a tuple, they are an expression."""
+    """Arguments for a reader of unknown types, where text in quotes stays text. If need be, they are one expression."""
     return arguments if spelt(arguments) == arguments else repr(arguments)

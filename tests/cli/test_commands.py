@@ -1,0 +1,212 @@
+import csv
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import imageio.v3 as iio
+import numpy as np
+import pygame
+import pytest
+from toys import Counter, assert_same_weights
+
+import rollick
+from rollick.cli import main
+
+QUICK = "--no-preset --n-steps 16 --n-epochs 1 --steps 32 --seed 0 --eval-episodes 0"
+
+
+class Painted(Counter):
+    """Its picture, of odd size, has 50 times the count in every pixel."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, length=3, render_mode=None, breaks=False):
+        super().__init__(length)
+        self.render_mode, self.breaks = render_mode, breaks
+
+    def step(self, action):
+        if self.breaks:
+            raise RuntimeError("[red]the \x1b[2Jgear[/] broke")
+        return super().step(action)
+
+    def render(self):
+        return np.full((15, 21, 3), 50 * self.count, np.uint8)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs a command, and returns what it printed: to stderr if it is expected to fail."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for name, kind in (("Painted-v0", Painted), ("Counter-v0", Counter)):
+        monkeypatch.setitem(gymnasium.registry, name, gymnasium.envs.registration.EnvSpec(name, kind))
+
+    def run(line, status=0):
+        found = main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    code = "from rollick.cli import main; import sys; main(['--help']); main(['train', '-h']); print(*sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {"train", "eval", "play", "plot", "--dry-run"} <= set(printed)
+    assert not {"torch", "numba", "numpy", "gymnasium"} & set(printed)
+
+
+def test_the_demo_solves_cartpole_and_leaves_a_whole_folder(run):
+    printed = run("train CartPole-v1 --seed 0")
+    assert "fused engine" in printed
+    assert "the preset CartPole" in printed
+    assert "\x1b" not in printed
+    folder = Path("runs/CartPole-v1_PPO_1")
+    assert printed.splitlines()[-1].endswith(str(folder / "agent.zip"))
+    assert json.loads((folder / "evaluation.json").read_text())["mean"] >= 475
+    assert json.loads((folder / "versions.json").read_text())["gymnasium"] == gymnasium.__version__
+    with open(folder / "progress.csv", newline="") as file:
+        assert [int(row["step"]) for row in csv.DictReader(file)] == list(range(256, 100_097, 256))
+
+
+def test_the_command_gives_the_weights_of_the_same_call_in_python_and_its_settings_repeat_it(run):
+    run("train CartPole-v1 --no-preset --n-steps 16 --steps 64 --learning-rate lin_1e-3 --eval-episodes 0 --out a")
+    run("train --config a/settings.json --eval-episodes 0 --out b")
+    seed = json.loads(Path("a/settings.json").read_text())["seed"]
+    with rollick.PPO(env="CartPole-v1", n_steps=16, learning_rate=rollick.LinearSchedule(1e-3), seed=seed) as model:
+        model.learn(64)
+    assert_same_weights(model, rollick.load("a/agent.zip"))
+    assert_same_weights(model, rollick.load("b/agent.zip"))
+
+
+@pytest.mark.parametrize("algo", rollick._ALGORITHMS)
+def test_every_algorithm_trains(run, algo):
+    env = "Pendulum-v1" if algo in ("SAC", "TD3", "DDPG") else "CartPole-v1"
+    own = "--n-steps 16" if algo in ("PPO", "A2C", "TRPO") else "--learning-starts 24 --buffer-size 99 --batch-size 8"
+    run(f"train {env} --algo {algo.lower()} --no-preset --steps 32 --net-arch 8 {own} --eval-episodes 1 --out a")
+    model = rollick.load("a/agent.zip")
+    assert (type(model).__name__, model.num_timesteps) == (algo, 32)
+    assert model.num_updates > 0
+
+
+def test_a_dry_run_prints_only_json_and_makes_nothing(run):
+    options = "--n_envs=2 --dueling --gradient-steps -1 --train-freq 2 episode --policy-kwargs.net-arch 4 5 --noisy"
+    found = json.loads(run(f"train --algo dqn {options} --dry-run CartPole-v1 --no-double-q --steps 1.5M"))
+    expected = {"algo": "DQN", "n_envs": 2, "dueling": True, "gradient_steps": -1, "train_freq": [2, "episode"]}
+    expected |= {"policy_kwargs": {"net_arch": [4, 5]}, "noisy": True, "double_q": False, "total_timesteps": 1_500_000}
+    assert found.items() >= (expected | {"preset": "CartPole", "learning_rate": 2.3e-3, "tau": 1}).items()
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "Name an environment"),
+        ("train CartPol-v1", "Did you mean 'CartPole-v1'"),
+        ("train CartPole-v1 --gama 0.9", "Did you mean 'gamma'"),
+        ("train CartPole-v1 --gamma 2", "gamma=2 is not valid"),
+        ("train CartPole-v1 --gamma", "gamma=True is not valid"),
+        ("train CartPole-v1 --gamma 1 --gamma 0", "'gamma' is repeated"),
+        ("train CartPole-v1 --steps 0", "total_timesteps=0 is not valid"),
+        ("train CartPole-v1 --log cvs", "Did you mean 'csv'"),
+        ("train CartPole-v1 --entry a", "needs a --config"),
+        ("train CartPole-v1 --import not_there", "'not_there' can't be imported"),
+        ("train Pendulum-v1 --algo dqn", "Use PPO"),
+        ("train Pendulum-v1 --no-use-sde", "--no-preset turns it off"),
+        ("trian", 'Did you mean "train"'),
+        ("eval nowhere", "There is no nowhere."),
+        ("eval .", "holds no agent.zip"),
+        ("eval . --episodes 0", "--episodes"),
+        ("plot", "There is no progress.csv in runs"),
+    ],
+)
+def test_bad_input_is_named_without_a_traceback_or_a_folder(run, line, message):
+    printed = run(line, status=2)
+    assert message in printed
+    assert "Traceback" not in printed
+    assert os.listdir() == []
+
+
+def test_an_environment_that_raises_shows_its_own_traceback_as_text(run):
+    printed = run(f"train Painted-v0 {QUICK} --env-kwargs.breaks true", status=1)
+    assert "[red]the \\x1b[2Jgear[/] broke" in printed
+    assert "in step" in printed
+    assert "rollick/cli" not in printed
+
+
+def test_no_folder_is_overwritten(run):
+    for _ in range(2):
+        run(f"train Counter-v0 {QUICK}")
+    assert sorted(os.listdir("runs")) == ["Counter-v0_PPO_1", "Counter-v0_PPO_2"]
+    before = {path: path.read_bytes() for path in Path("runs").rglob("*.*")}
+    assert "holds a run already" in run(f"train Counter-v0 {QUICK} --out runs/Counter-v0_PPO_1", status=2)
+    assert "not an empty folder" in run(f"train Counter-v0 {QUICK} --out runs", status=2)
+    assert "is a file" in run(f"train Counter-v0 {QUICK} --out runs/Counter-v0_PPO_1/agent.zip/a", status=2)
+    assert before == {path: path.read_bytes() for path in Path("runs").rglob("*.*")}
+
+
+def test_eval_builds_the_environment_of_the_run(run):
+    run(f"train Counter-v0 {QUICK} --env-kwargs.length 5 --out a")
+    assert json.loads(run("eval a --json --episodes 2"))["returns"] == [5, 5]
+    assert "mean return 7.00" in run("eval a/agent.zip --env-kwargs dict(length=7)")
+    os.rename("a/agent.zip", "alone.zip")
+    assert "Name the environment" in run("eval alone.zip", status=2)
+    assert "mean return 3.00" in run("eval alone Counter-v0")
+    assert "observation space" in run("eval alone CartPole-v1", status=2)
+    Path("alone.zip").write_text("no agent")
+    assert "alone.zip" in run("eval alone.zip Counter-v0", status=1)
+
+
+def test_an_endless_episode_is_cut_and_reported(run):
+    printed = run(f"train Counter-v0 {QUICK.replace('episodes 0', 'episodes 1')} --env-kwargs.length -1 --out a")
+    assert "mean return 10000.00" in printed
+    assert "1 of 1 ended only at the limit" in printed
+    assert json.loads(run("eval a --json --episodes 2 --max-steps 4"))["cut"] == 2
+
+
+def test_an_environment_of_a_module_in_the_present_folder_needs_leave_later(run):
+    Path("my_envs.py").write_text("import gymnasium, toys\ngymnasium.register('Mine-v0', toys.Counter)")
+    run(f"train my_envs:Mine-v0 {QUICK} --out a")
+    assert "add --import my_envs" in run("eval a", status=2)
+    assert "mean return 3.00" in run("eval a --import my_envs")
+    del sys.modules["my_envs"], gymnasium.registry["Mine-v0"]
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.mp4", "films/a.webm"])
+def test_play_records_every_state_of_every_episode(run, name):
+    run(f"train Painted-v0 {QUICK} --out a")
+    run(f"play a --episodes 2 --out {name}")
+    frames = iio.imread(name, index=None, plugin="pillow" if name == "a.gif" else "FFMPEG")
+    np.testing.assert_allclose(frames[:, 4, 4, 0], [0, 50, 100, 150] * 2, atol=6)
+
+
+def test_play_opens_a_window_or_says_why_not(run, monkeypatch):
+    run(f"train Painted-v0 {QUICK} --out a")
+    painted = []
+    monkeypatch.setattr("pygame.display.flip", lambda: painted.append(pygame.display.get_surface().get_at((4, 4)).r))
+    assert "mean return 3.00" in run("play a")
+    assert painted[:4] == [0, 50, 100, 150]
+    assert "must end in .gif" in run("play a --out a/agent.zip", status=2)
+    assert "no render mode 'rgb_array'" in run("play a Counter-v0 --out a.gif", status=2)
+    assert "broke" in run("play a --out a.gif --env-kwargs dict(breaks=True)", status=1)
+    assert os.listdir() == ["a"]
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(sys, "platform", "linux")
+    assert "no display" in run("play a", status=2)
+
+
+def test_plot_joins_seeds_and_parts_settings(run):
+    for options in ("--env-kwargs.length 2", "--env-kwargs.length 4"):
+        for seed in (0, 1):
+            run(f"train Counter-v0 {QUICK.replace('seed 0', f'seed {seed}')} {options}")
+    assert run("plot").splitlines() == [
+        "PPO, env_kwargs={'length': 2}: 2 at step 32 (from 2 to 2 over 2 runs)",
+        "PPO, env_kwargs={'length': 4}: 4 at step 32 (from 4 to 4 over 2 runs)",
+        "Saved the plot as curves.png",
+    ]
+    assert iio.imread("curves.png").shape[:2] == (600, 1050)
