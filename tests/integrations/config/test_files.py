@@ -42,7 +42,9 @@ def test_any_text_is_read_or_refused_by_the_name_of_its_file(text, name):
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_encodings_and_line_endings_make_no_difference(name, text, ending, encoding):
-    found = read(text.replace("\n", ending).encode(encoding), name)
+    found = read(
+        text.replace(" 8", "\xa08" if "utf" in encoding else " 8").replace("\n", ending).encode(encoding), name
+    )
     assert meaning(found, quoted_too=False) == {"gamma": 0.9, "n_steps": 8}
     assert found.lines == {"gamma": 2, "n_steps": 4}
 

@@ -40,6 +40,8 @@ def read(path: Path) -> Section:
     text = raw.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise ConfigError(f"{path} is not text. Give a YAML or TOML file, saved as UTF-8.")
+    # Text that is copied from a web page has no-break spaces. Within quotes they may be meant.
+    text = re.sub(r"(?m)^[^\n\"']+", lambda unquoted: unquoted[0].replace("\xa0", " "), text)
     found = _toml(text, path) if path.suffix.lower() == ".toml" else _Yaml(text, path).document()
     if not isinstance(found, Section) or not found:
         raise ConfigError(
@@ -62,7 +64,7 @@ class _Yaml:
     """Builds values from the parser's events, so that limits hold before anything is expanded."""
 
     def __init__(self, text: str, path: Path) -> None:
-        self._path, self._count = path, 0
+        self._text, self._path, self._count = text, path, 0
         self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # the value, how many it holds, and how deep
         self._deepest = 0
@@ -78,7 +80,8 @@ class _Yaml:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             begun = f" ({error.context} in line {error.context_mark.line + 1})" if error.context_mark else ""
-            raise _fault(self._path, line, f"this is not valid YAML: {error.problem}{begun}.") from None
+            shown = "".join(self._text.split("\n")[line - 1 : line]).strip()
+            raise _fault(self._path, line, f"this is not valid YAML: {shown!r:.80}: {error.problem}{begun}.") from None
         except yaml.YAMLError as error:
             raise ConfigError(f"{self._path} is not valid YAML: {str(error).splitlines()[0]}.") from None
         return found

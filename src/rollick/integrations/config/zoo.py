@@ -33,7 +33,7 @@ def choose(file: Section, path: Path, env_id: str, is_atari: bool, asked: str | 
     short = env_id.rpartition(":")[2]
     for name in [asked] if asked else [env_id, short, "atari" if is_atari else "default"]:
         if name in file:
-            near = [other for other in file if _VERSION.sub("", other) == _VERSION.sub("", short)]
+            near = [other for other in file if _VERSION.sub("", other.lower()) == _VERSION.sub("", short.lower())]
             if near and not asked and name not in (env_id, short):
                 message = f"{path} has no entry for {short}, so {name!r} is used. Did you mean --entry {near[0]}?"
                 warnings.warn(message, stacklevel=2)
