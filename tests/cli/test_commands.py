@@ -161,8 +161,10 @@ def test_eval_builds_the_environment_of_the_run(run):
     assert "alone.zip" in run("eval alone.zip Counter-v0", status=1)
 
 
-def test_an_endless_episode_is_cut_and_reported(run):
-    printed = run(f"train Counter-v0 {QUICK.replace('episodes 0', 'episodes 1')} --env-kwargs.length -1 --out a")
+@pytest.mark.parametrize("wrapper", ["none", "gymnasium.wrappers.RecordEpisodeStatistics"])
+def test_an_endless_episode_is_cut_and_reported(run, wrapper):
+    options = QUICK.replace("episodes 0", "episodes 1")
+    printed = run(f"train Counter-v0 {options} --env-kwargs.length -1 --env-wrapper {wrapper} --out a")
     assert "mean return 10000.00" in printed
     assert "1 of 1 ended only at the limit" in printed
     assert json.loads(run("eval a --json --episodes 2 --max-steps 4"))["cut"] == 2

@@ -2,11 +2,12 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
 from rollick.envs import source
+from rollick.envs.single import is_monitored
 from rollick.errors import ConfigError
 from rollick.integrations.config.envs import EnvPlan
 from rollick.training import evaluation
@@ -42,14 +43,26 @@ class _Limit(gymnasium.wrappers.TimeLimit[Any, Any]):
         return obs, reward, terminated, truncated, info
 
 
-def _limited(env: Any, plan: EnvPlan, max_steps: int | None) -> Any:
-    if not isinstance(env, gymnasium.Env):
+def _add_limit(env: Any, plan: EnvPlan, max_steps: int | None) -> tuple[Any, _Limit | None]:
+    """The environment to play on, and its limit if it was given one."""
+    if not isinstance(env, gymnasium.Env) or source.is_atari(plan.id):
         if max_steps is not None:
-            raise ConfigError(f"--max-steps can't cut a game. Give {plan.id} a limit of its own, with --env-kwargs.")
-        return env
-    if max_steps is None and (source.is_atari(plan.id) or (env.spec is not None and env.spec.max_episode_steps)):
-        return env
-    return _Limit(env, max_steps or MAX_STEPS)
+            remedy = (
+                "max_episode_steps, which counts frames" if isinstance(env, gymnasium.Env) else "a limit of its own"
+            )
+            raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")
+        return env, None
+    if max_steps is None and env.spec is not None and env.spec.max_episode_steps:
+        return env, None
+    # A wrapper that reports episodes must see the cut, or it would never report one.
+    above, below = None, env
+    while is_monitored(below):
+        above, below = cast(Any, below), cast(Any, below).env
+    limit = _Limit(below, max_steps or MAX_STEPS)
+    if above is None:
+        return limit, limit
+    above.env = limit
+    return env, limit
 
 
 def evaluate(
@@ -63,6 +76,6 @@ def evaluate(
 ) -> Trial:
     """Play on `instance`, or on a new environment of the plan, and close it."""
     with contextlib.closing(plan.build() if instance is None else instance) as env:
-        env = _limited(env, plan, max_steps)
+        env, limit = _add_limit(env, plan, max_steps)
         result = evaluation.evaluate(model, env, n_episodes, seed, deterministic=deterministic)
-    return Trial(result, env.n_cut if isinstance(env, _Limit) else 0)
+    return Trial(result, 0 if limit is None else limit.n_cut)

@@ -90,7 +90,7 @@ def require_allowed(module: str, imports: Collection[str]) -> None:
 def parse_wrappers(given: Any, imports: Collection[str], is_atari: bool) -> tuple[Wrapper, ...]:
     """RL Zoo's `env_wrapper`: a class's full name, or a list of names and of `{name: arguments}`."""
     wrappers = []
-    for entry in [] if given is None else given if isinstance(given, list) else [given]:
+    for entry in [] if given in (None, "none") else given if isinstance(given, list) else [given]:
         entry = {entry: {}} if isinstance(entry, str) else entry
         if not isinstance(entry, Mapping) or len(entry) != 1:
             raise checks.refuse("env_wrapper", entry, "a class's full name, or one such name with its arguments")
