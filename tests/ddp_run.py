@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
+from toys import Counter
 
 from rollick import A2C, DQN, PPO, SAC, TRPO, Episodes, LinearSchedule
 from rollick.integrations.lightning import AgentModule, EnvDataModule
-from toys import Counter
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 0, "normalize": True}
 SMALL |= {"learning_rate": LinearSchedule(1e-2, 1e-3)}

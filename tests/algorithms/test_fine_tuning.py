@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Categorical, Normal, kl_divergence
+from toys import assert_same_weights
 
 import rollick
 from rollick import A2C, PPO, ConfigError, LinearSchedule, Sampler, Steps
-from toys import assert_same_weights
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 1}
 

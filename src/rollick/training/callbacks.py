@@ -1,10 +1,12 @@
 """Code of the user's that runs at fixed points of training."""
 
+import difflib
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rollick import checks
+from rollick.errors import ConfigError
 from rollick.experience.rollout import Episode, Rollout
 
 if TYPE_CHECKING:
@@ -46,6 +48,15 @@ class Callback:
 
     model: "Agent"
 
+    def __init_subclass__(cls) -> None:
+        """A misspelt event would never be called."""
+        events = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, value in vars(cls).items():
+            near = difflib.get_close_matches(name.lstrip("_"), events, n=1, cutoff=0.8)
+            misspelt = near and callable(value) and name.startswith(("on_", "_on_")) and name not in events
+            if misspelt and getattr(cls, near[0]) is getattr(Callback, near[0]):
+                raise ConfigError(f"{cls.__name__}.{name} is no event, so nothing calls it. Name it {near[0]}.")
+
     def on_training_start(self) -> bool | None:
         """After any checkpoint has been restored."""
         return None
@@ -81,8 +92,14 @@ class Callback:
 
 def as_callbacks(given: Any) -> list[Callback]:
     callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(callback, Callback) for callback in callbacks):
-        raise checks.refuse("callback", given, "an instance of a subclass of rollick.Callback, or a list of those")
+    for i, callback in enumerate(callbacks):
+        if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(callback).__mro__):
+            from rollick.sb3.callback import Adapter  # which imports this module
+
+            callbacks[i] = Adapter(callback)
+        elif not isinstance(callback, Callback):
+            wanted = "an instance of a subclass of rollick.Callback or of SB3's BaseCallback, or a list of those"
+            raise checks.refuse("callback", callback, wanted)
     return callbacks
 
 

@@ -1,0 +1,127 @@
+"""`evaluate_policy`, with SB3's arguments and results."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rollick import checks
+from rollick.envs.source import Given, factories, is_batched, is_game
+from rollick.errors import ConfigError
+from rollick.sb3.env_list import EnvList, is_vec_env
+from rollick.spaces.actions import ActionSpec
+from rollick.spaces.spec import MASK_KEY, has_mask
+from rollick.training.agent import Agent
+from rollick.training.evaluation import evaluate
+
+
+def evaluate_policy(
+    model: Any,
+    env: Any,
+    n_eval_episodes: int = 10,
+    deterministic: bool = True,
+    render: bool = False,
+    callback: Callable[[dict[str, Any], dict[str, Any]], None] | None = None,
+    reward_threshold: float | None = None,
+    return_episode_rewards: bool = False,
+    warn: bool = True,
+) -> Any:
+    """The mean and deviation of the return. It steps `env` as SB3 does, so the same seed gives the same episodes.
+
+    Args:
+        model: Anything with a `predict`, or a policy. A model of Rollick's is given the action masks too.
+        env: Anything that a model takes.
+        n_eval_episodes: How many episodes to play, shared equally among the environments.
+        deterministic: Take the most likely actions.
+        render: Call `env.render()` after every step.
+        callback: Called for each environment's step with SB3's local variables (`i`, `reward`, `done`, `info`,
+            `observations`, `actions`, ...), and an empty dict.
+        reward_threshold: Raise an `AssertionError` unless the mean is above this.
+        return_episode_rewards: Return the list of returns and the list of lengths.
+        warn: SB3 warns of a missing Monitor. None is needed here, so there is nothing to warn of.
+    """
+    n_episodes = checks.whole()("n_eval_episodes", n_eval_episodes)
+    if hasattr(model, "predict") and (is_vec_env(env) or not (is_batched(env) or is_game(env))):
+        with contextlib.ExitStack() as stack:
+            returns, lengths = _play(model, _as_vec_env(env, stack), n_episodes, deterministic, render, callback)
+    elif render or callback is not None:
+        raise ConfigError("render and callback need a model, and Gymnasium environments or a VecEnv. Leave them out.")
+    else:
+        result = evaluate(model, env, n_episodes, deterministic=deterministic)
+        returns, lengths = result.returns.tolist(), result.lengths.tolist()
+    mean = np.mean(returns)
+    if reward_threshold is not None and not mean > reward_threshold:
+        raise AssertionError(f"The mean return is {mean:.6g}, which is not above the threshold {reward_threshold:g}.")
+    return (returns, lengths) if return_episode_rewards else (mean, np.std(returns))
+
+
+def _as_vec_env(env: Any, stack: contextlib.ExitStack) -> Any:
+    made = [] if is_batched(env) else factories(env, None)
+    given = [isinstance(factory, Given) for factory in made]
+    # A model's list that the script hasn't touched is played in copies, which leaves the training as it is.
+    spare = isinstance(env, EnvList) and env._owner() is not None and not env._in_use and not any(given)
+    if is_vec_env(env) and not spare:
+        return env
+    own = EnvList([factory() for factory in made], env._seed if spare else None)
+    for instance, is_given in zip(own, given, strict=True):
+        if not is_given:
+            stack.callback(instance.close)
+    return own
+
+
+def _play(
+    model: Any, env: Any, n_episodes: int, deterministic: bool, render: bool, callback: Any
+) -> tuple[list[float], list[int]]:
+    n = env.num_envs
+    owed, running = (n_episodes + np.arange(n)) // n, np.zeros((n, 2))
+    monitored, returns, lengths = _is_monitored(env), [], []
+    observations, state, dones, rewards = env.reset(), None, np.ones(n, bool), np.zeros(n)
+    infos: Any = [{}] * n
+    while owed.any():
+        more = {"action_masks": _masks(env, infos, dones), "reward": rewards} if isinstance(model, Agent) else {}
+        actions, state = model.predict(
+            observations, state=state, episode_start=dones, deterministic=deterministic, **more
+        )
+        new_observations, rewards, dones, infos = env.step(actions)
+        running[:, 0] += rewards
+        running[:, 1] += 1
+        for i in np.flatnonzero(owed).tolist():
+            if callback is not None:
+                step = {"observations": observations, "actions": actions, "new_observations": new_observations}
+                step |= {"rewards": rewards, "dones": dones, "infos": infos, "states": state, "model": model}
+                callback(step | {"env": env, "i": i, "reward": rewards[i], "done": dones[i], "info": infos[i]}, {})
+            # With a Monitor, only its word ends an episode: an Atari game goes on after a lost life.
+            if dones[i] and (not monitored or "episode" in infos[i]):
+                total, length = (infos[i]["episode"][key] for key in "rl") if monitored else running[i]
+                returns.append(float(total))
+                lengths.append(int(length))
+                owed[i] -= 1
+        observations, running[dones] = new_observations, 0
+        if render:
+            env.render()
+    return returns, lengths
+
+
+def _is_monitored(env: Any) -> bool:
+    if isinstance(env, EnvList):
+        return True
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+
+    return is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
+
+
+def _masks(env: Any, infos: Any, starts: Any) -> Any:
+    """Those that `predict` doesn't find in the observation."""
+    if has_mask(env.observation_space):
+        return None
+    latest = [first if start else info for first, start, info in zip(env.unwrapped.reset_infos, starts, infos)]  # noqa: B905
+    if MASK_KEY in latest[0]:
+        masks = [info[MASK_KEY] for info in latest]
+    elif env.has_attr("action_masks"):
+        masks = env.env_method("action_masks")
+    else:
+        return None
+    action = ActionSpec(env.action_space)
+    return np.stack([action.flat_mask(mask, "the action mask") for mask in masks])

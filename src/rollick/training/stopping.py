@@ -1,0 +1,62 @@
+"""Callbacks that end training early. `KeepBest` does so by an evaluation's score."""
+
+import collections
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from rollick import checks
+from rollick.experience.rollout import Episode
+from rollick.training.callbacks import Callback, Update
+
+
+class StopOnReward(Callback):
+    """Stops when the last `n_episodes` episodes of training have a mean return of at least `threshold`."""
+
+    def __init__(self, threshold: float, n_episodes: int = 100) -> None:
+        self.threshold: float = checks.real(-math.inf)("threshold", threshold)
+        self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
+        self._returns: collections.deque[float] = collections.deque(maxlen=self.n_episodes)
+
+    def on_episode_end(self, episode: Episode) -> bool:
+        self._returns.append(episode.reward)
+        return len(self._returns) < self.n_episodes or math.fsum(self._returns) / self.n_episodes < self.threshold
+
+    def on_training_end(self) -> None:
+        self._returns.clear()
+
+    def state_dict(self) -> Mapping[str, Any]:
+        return {"returns": list(self._returns)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._returns = collections.deque(state["returns"], self.n_episodes)
+
+
+class StopOnTime(Callback):
+    """Stops at the first update after `seconds` of wall time.
+
+    Args:
+        seconds: Counted from the start of each `learn`, which suits a job with a time limit that is started again.
+        cumulative: Count the time of earlier calls too, and that before the checkpoint that a run resumes from.
+    """
+
+    def __init__(self, seconds: float, *, cumulative: bool = False) -> None:
+        self.seconds: float = checks.positive("seconds", seconds)
+        self.cumulative = checks.flag("cumulative", cumulative)
+        self._elapsed = self._origin = 0.0
+
+    def on_training_start(self) -> bool:
+        self._elapsed = self._elapsed if self.cumulative else 0.0
+        self._origin = time.monotonic() - self._elapsed
+        return self._elapsed < self.seconds
+
+    def on_update(self, update: Update) -> bool:
+        self._elapsed = time.monotonic() - self._origin
+        return self._elapsed < self.seconds
+
+    def state_dict(self) -> Mapping[str, Any]:
+        return {"elapsed": self._elapsed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._elapsed = float(state["elapsed"])
