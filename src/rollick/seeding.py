@@ -19,6 +19,7 @@ class Purpose(enum.IntEnum):
     REPLAY = 6
     SEATS = 7
     SAMPLER = 8
+    POOL = 9
 
 
 def fresh_seed() -> int:
@@ -31,9 +32,9 @@ def derive(seed: int, purpose: Purpose, *counters: int) -> int:
     return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
 
-def env_seed(seed: int, index: int) -> int:
-    """The seed of an environment's first reset. It has 31 bits, which every simulator accepts."""
-    return derive(seed, Purpose.ENVIRONMENT, index) >> 32
+def env_seed(seed: int, index: int, *later: int) -> int:
+    """The seed of an environment's first reset, or of a `later` one. It has 31 bits, which every simulator accepts."""
+    return derive(seed, Purpose.ENVIRONMENT, index, *later) >> 32
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:

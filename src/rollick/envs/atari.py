@@ -10,10 +10,10 @@ from gymnasium import wrappers
 from rollick.errors import missing_extra
 
 
-def make(env_id: str) -> gymnasium.Env[Any, Any]:
+def make(env_id: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
     if importlib.util.find_spec("cv2") is None:
         raise missing_extra(f"The environment {env_id!r}", "atari")
-    game = gymnasium.make(env_id, frameskip=1, obs_type="grayscale")
+    game = gymnasium.make(env_id, **{"frameskip": 1, "obs_type": "grayscale", **kwargs})
     frames = wrappers.AtariPreprocessing(game, grayscale_newaxis=True)
     # Scores are recorded inside the clipping and the lives, so that logs show whole games.
     return Lives(wrappers.RecordEpisodeStatistics(frames))

@@ -2,15 +2,17 @@
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
+from rollick.envs.journal import Memory
 from rollick.envs.vectors import Infos, adapt
 from rollick.errors import BadValueError
+from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY, SOUND, close_rows
 from rollick.spaces.cast import Cast
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
@@ -19,7 +21,7 @@ from rollick.spaces.tree import Array, numeric
 
 class BatchedDriver(Driver):
     def __init__(self, env: Any, options: Options, pulse: memoryview) -> None:
-        super().__init__(0, options, pulse)
+        super().__init__([env], 0, options, pulse)
         self._member: int | None = None  # whose data is being written, for error messages
         try:
             self.vector = vector = adapt(env)
@@ -38,8 +40,17 @@ class BatchedDriver(Driver):
     def begin(self) -> None:
         self._restart(lambda: (self._opening[0], self._opening[1].__getitem__))
 
-    def reset(self) -> None:
-        self._restart(lambda: self.vector.reset(None))
+    def restart(self, i: int, start: int | Mapping[str, Any] | None) -> None:
+        self.calling(0)
+        self._restart(lambda: self.vector.reset(start if isinstance(start, int) else None))
+
+    def restore(self, memories: Sequence[Memory]) -> list[str]:
+        problems, table = super().restore(memories), self.recorders[0].table
+        self._resetting = table["_state"][table.waiting_rows()] == EMPTY
+        return problems
+
+    def _redo(self, i: int, memory: Memory, real: list[Table]) -> str | None:
+        return "it is batched, so its members can't repeat their episodes one by one"
 
     def _restart(self, reset: Any) -> None:
         everyone = range(self.vector.size)
@@ -132,7 +143,7 @@ class BatchedDriver(Driver):
             raise recorder.fault(int(rows[unsound]) + 1, int(rows[unsound]))
         table.cursors[members] += 1
         for i, row, info in endings:
-            self.log(recorder, row, i, None, info, vector.monitored)
+            self.log(recorder, row, i, info, vector.monitored)
             self.quota[i] -= 1
 
         finished = np.zeros(vector.size, bool)

@@ -1,6 +1,6 @@
 """Writing what an environment returns into a table, and refusing what doesn't fit."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,21 @@ InfoKeys = Mapping[str, Column | None]
 class Recorder:
     """Writes one table. Faults are raised as `BadValueError`, for the driver to say where they arose."""
 
-    def __init__(self, table: Table, info_keys: InfoKeys, fallback_action: Any) -> None:
+    def __init__(self, table: Table, info_keys: InfoKeys, fallback_actions: Sequence[Any]) -> None:
+        """The streams take `fallback_actions` in turn: there is one for each of an environment's agents."""
         self.table = table
         self.spec = spec = table.layout.spec
         self.info_keys = info_keys
         self.finals: list[tuple[int, int, Array]] = []
         """(stream, index of the last row, record that follows it) of the episodes since the last report."""
         self._mask_in_obs = has_mask(spec.observation_space)
-        self._fallback = None
-        if fallback_action is not None and spec.masked:
-            try:
-                self._fallback = spec.action.mask_of(fallback_action)
-            except BadValueError as error:
-                raise ConfigError(f"fallback_action={fallback_action!r} is no action: {error}.") from None
+        self._fallbacks = [self._mask_of(action) for action in fallback_actions]
+
+    def _mask_of(self, action: Any) -> Array | None:
+        try:
+            return self.spec.action.mask_of(action) if action is not None and self.spec.masked else None
+        except BadValueError as error:
+            raise ConfigError(f"fallback_action={action!r} is no action: {error}.") from None
 
     def observe(self, row: int, obs: Any, info: Any, method: MaskMethod, live: bool = True) -> None:
         """Write an observation and its mask. A state that isn't `live` is the last of its episode."""
@@ -56,8 +58,9 @@ class Recorder:
             raise BadValueError(f"info[{MASK_KEY!r}] is missing, though the first reset gave one")
         else:
             mask = np.ones(self.spec.action.n_options, bool)
-        if self._fallback is not None and live:
-            mask = self.spec.action.opened(mask, self._fallback)
+        fallback = self._fallbacks[row // self.table.capacity % len(self._fallbacks)]
+        if fallback is not None and live:
+            mask = self.spec.action.opened(mask, fallback)
         self.table["mask"][row] = mask
 
     def write_info(self, row: int, info: Mapping[str, Any]) -> None:
@@ -97,7 +100,7 @@ class Recorder:
         """Prepare a stream for a forced reset, and return its waiting row."""
         table = self.table
         row = stream * table.capacity + int(table.cursors[stream])
-        if table.cursors[stream] > table.history and table["t"][row] > 0 and table["_state"][row] != records.EMPTY:
+        if table["t"][row] > 0 and table["_state"][row] != records.EMPTY:
             self.keep_final(row)
         return row
 
@@ -107,12 +110,11 @@ class Recorder:
         A statistics wrapper knows better than the rows: it sees rewards before scaling, and whole games.
         """
         success = bool(info["is_success"]) if "is_success" in info else None
-        player = int(self.table["_player"][row])
         if not monitored:
-            return Episode(env, agent, float(self.table["_return"][row]), int(self.table["t"][row]), success, player)
+            return Episode(env, agent, float(self.table["_return"][row]), int(self.table["t"][row]), success)
         if "episode" not in info:
             return None
-        return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success, player)
+        return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success)
 
 
 def write_column(table: Table, name: str, rows: Any, value: Any, batch: tuple[int, ...]) -> None:

@@ -1,7 +1,7 @@
 """The driver of plain Gymnasium environments. Its inner loop is the hottest Python code in the library."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,6 +10,7 @@ import numpy as np
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
 from rollick.envs.recorder import MaskMethod, scalar
 from rollick.envs.source import descends_from
+from rollick.envs.states import random_state, set_random_state
 from rollick.errors import BadValueError
 from rollick.kernels.records import SOUND, close_rows
 from rollick.seeding import env_seed
@@ -37,8 +38,7 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
 
 class SingleDriver(Driver):
     def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview) -> None:
-        super().__init__(first, options, pulse)
-        self.envs = envs
+        super().__init__(envs, first, options, pulse)
         self._methods: list[MaskMethod] = [
             env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None for env in envs
         ]
@@ -58,23 +58,26 @@ class SingleDriver(Driver):
 
     def begin(self) -> None:
         for i, opening in enumerate(self._openings):
-            self._start_episode(i, self.recorders[0].abandon(i), opening)
+            self._start_episode(i, self.recorders[0].abandon(i), opening=opening)
         self._openings = []
 
-    def reset(self) -> None:
-        for i in range(len(self.envs)):
-            self._start_episode(i, self.recorders[0].abandon(i))
+    def restart(self, i: int, start: int | Mapping[str, Any] | None) -> None:
+        self._start_episode(i, self.recorders[0].abandon(i), start)
 
-    def _reset_env(self, i: int, seed: int | None = None) -> tuple[Any, Any]:
-        self.pulse[1] += 1
-        self.pulse[0] = self.first + i
-        result = self.envs[i].reset() if seed is None else self.envs[i].reset(seed=seed)
-        return unpack_reset(result)
+    def _reset_env(self, i: int, start: int | Mapping[str, Any] | None) -> tuple[Any, Any]:
+        self.calling(i)
+        if isinstance(start, int):
+            self.journals[i].open(start)
+            return unpack_reset(self.envs[i].reset(seed=start))
+        if start is not None:
+            set_random_state(self.bases[i], start)
+        self.journals[i].open(random_state(self.bases[i]))
+        return unpack_reset(self.envs[i].reset())
 
-    def _start_episode(self, i: int, row: int, opening: tuple[Any, Any] | None = None) -> None:
+    def _start_episode(self, i: int, row: int, start: Any = None, opening: tuple[Any, Any] | None = None) -> None:
         recorder = self.recorders[0]
         try:
-            recorder.observe(row, *(opening or self._reset_env(i)), self._methods[i])
+            recorder.observe(row, *(opening or self._reset_env(i, start)), self._methods[i])
             recorder.begin(row)
         except Exception as error:
             step = recorder.table["_position"][row]
@@ -89,8 +92,12 @@ class SingleDriver(Driver):
         self._step_together(act, steps, active, rows)
         taken = self.tick - before
         self.steps += taken * len(active)
-        for i in active:
-            cursors[i] += taken
+        t, span = table["t"], table.layout.action_bytes
+        for i, row in zip(active, rows.tolist(), strict=True):
+            cursors[i] = cursor = row - i * capacity
+            own = min(taken, int(t[row]))  # the steps of the episode that is running
+            self.journals[i].write(0, table.records[i, cursor - own : cursor, span])
+            self.journals[i].count(own)
 
     def _step_together(self, act: Act, steps: int, active: list[int], rows: Array) -> None:
         """Step the `active` environments until one has met its quota, or `steps` times."""
@@ -131,7 +138,7 @@ class SingleDriver(Driver):
                     raise recorder.fault(row + 1, row)
                 for i, after, info in ended:
                     row = after - 1
-                    self.log(recorder, after, i, None, info, self._monitored[i])
+                    self.log(recorder, after, i, info, self._monitored[i])
             except Exception as error:
                 raise failure(first + i, f"at step {table['_position'][row]}", error) from None
             self.tick += 1

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,8 @@ class Registered:
     """The factory of an environment id."""
 
     id: str
-    is_atari: bool
+    is_atari: bool = False
+    game: str | None = None  # "aec" or "parallel", for one of PettingZoo's
 
     @classmethod
     def find(cls, name: str) -> "Registered":
@@ -55,15 +57,38 @@ class Registered:
         versions = [spec for spec in registration.registry.values() if spec.id.rpartition("-v")[0] == env_id]
         spec = registration.registry.get(env_id) or max(versions, key=lambda s: s.version or 0, default=None)
         if spec is None:
-            hint = suggest(env_id, registration.registry)
+            games = _games(name, env_id)
+            # PettingZoo's modules are named "tictactoe_v3", and its ids "classic/tictactoe-v3".
+            wanted = re.sub(r"_v(\d+)$", r"-v\1", env_id)
+            found = [known for known in games if wanted in (known, known.rpartition("/")[2])]
+            if len(found) == 1:
+                return cls(found[0], game=games[found[0]])
+            hint = suggest(env_id, [*registration.registry, *games])
             hint = hint if hint.startswith("Did") else "gymnasium.pprint_registry() lists those that are."
             raise ConfigError(
                 f"No environment {name!r} is registered. {hint} For one that a module registers, write 'module:Env-v0'."
             )
         return cls(spec.id, str(spec.entry_point).startswith("ale_py"))
 
-    def __call__(self) -> Any:
-        return atari.make(self.id) if self.is_atari else gymnasium.make(self.id)
+    def __call__(self, **kwargs: Any) -> Any:
+        if self.game is not None:
+            return importlib.import_module("pettingzoo").make(self.game, self.id, **kwargs)
+        return atari.make(self.id, **kwargs) if self.is_atari else gymnasium.make(self.id, **kwargs)
+
+
+def make(env_id: str, /, **kwargs: Any) -> Any:
+    """The environment of a Gymnasium or PettingZoo id."""
+    return Registered.find(env_id)(**kwargs)
+
+
+def _games(name: str, env_id: str) -> dict[str, str]:
+    """PettingZoo's ids, each with its interface: the parallel one where it has both."""
+    if importlib.util.find_spec("pettingzoo") is None:
+        if env_id.partition("/")[0] in ("atari", "butterfly", "classic", "mpe", "sisl"):
+            raise missing_extra(f"The environment {name!r}", "pettingzoo")
+        return {}
+    zoo = importlib.import_module("pettingzoo")
+    return dict.fromkeys(zoo.aec_registry, "aec") | dict.fromkeys(zoo.parallel_registry, "parallel")
 
 
 @dataclass(frozen=True, eq=False)

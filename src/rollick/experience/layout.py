@@ -70,6 +70,9 @@ class Layout:
                 self.offsets[name].append(end)
                 end += leaf.nbytes
         self.width = end + -end % 8
+        self.action_bytes = slice(
+            self.offsets["action"][0], self.offsets["action"][-1] + spec.action.tree.leaves[-1].nbytes
+        )
         self.checks, self._subjects = self._plan_checks("obs")
         self.action_checks, self._action_subjects = self._plan_checks("action")
 

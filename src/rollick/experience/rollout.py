@@ -23,8 +23,23 @@ class Episode(NamedTuple):
     length: int
     success: bool | None = None
     """The last step's `info["is_success"]`, where there is one."""
-    player: int = 0
-    """Who controlled the agent, where there are several players."""
+
+
+class Ending(NamedTuple):
+    """An `Episode`, with what only the library needs."""
+
+    tick: int  # the step of the bound that ended it
+    episode: Episode
+    player: int
+    moves: int | None  # the environment's steps, if its episode is over for all agents with this one
+
+
+class Player(NamedTuple):
+    """An actor, and the streams that it may have rows in."""
+
+    actor: Any
+    group: int
+    streams: Array
 
 
 class Trajectory:
@@ -136,14 +151,26 @@ class Rollout(Sequence[Trajectory]):
     """One trajectory per stream, ordered by environment and then by agent.
 
     Attributes:
-        episodes: The episodes that ended in it.
-        steps: The steps that its environments took, added up.
+        episodes: The episodes that ended in it, one for each agent.
+        steps: The steps that its environments took, added up. In a turn-based game, each move is a step.
     """
 
-    def __init__(self, cast: Cast, tables: list[Table], views: Mapping[str, View], extras: Collection[str]) -> None:
-        self._cast, self._tables, self._views, self._extras = cast, tables, views, extras
-        self.episodes: list[Episode] = []
+    def __init__(
+        self,
+        cast: Cast,
+        tables: list[Table],
+        views: Mapping[str, View],
+        extras: Collection[str],
+        players: Sequence[Player] = (),
+    ) -> None:
+        self._cast, self._tables, self._views, self._extras, self._players = cast, tables, views, extras, players
+        self._endings: list[Ending] = []
+        self._seen: list[Array] | None = None  # in an asynchronous run, the cursors up to which rows are drawn again
         self.steps = 0
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [ending.episode for ending in self._endings]
 
     def __len__(self) -> int:
         return self._cast.n_envs * len(self._cast.agents)

@@ -110,15 +110,50 @@ class Table:
             self.finals = finals
         self.records, self.layout, self._views = records, layout, {}
 
-    def resize(self, capacity: int, layout: Layout | None = None) -> None:
-        layout = layout or self.layout
-        self.move_to(np.zeros((len(self.records), capacity, layout.width), np.uint8), layout)
+    def resize(self, capacity: int) -> None:
+        self.move_to(np.zeros((len(self.records), capacity, self.layout.width), np.uint8), self.layout)
 
     def include(self, columns: Mapping[str, Column]) -> None:
         """Make room for `columns`, if there isn't any. Row numbers stay as they are."""
         layout = self.layout.including(columns)
         if layout is not self.layout:
-            self.resize(self.capacity, layout)
+            # All records are copied, since a driver writes ahead of the cursors.
+            records = np.zeros((*self.records.shape[:2], layout.width), np.uint8)
+            convert(self.records, self.layout, records, layout)
+            self.adopt(records, layout)
+
+    def append(self, piece: "Table", first: int = 0) -> None:
+        """Add the rows of a table whose streams go on from ours, from number `first`. Streams without rows of their
+        own take its history too."""
+        self.include(piece.layout.extras)
+        records = piece.records
+        if list(piece.layout.extras.items()) != list(self.layout.extras.items()):
+            records = np.zeros((*records.shape[:2], self.layout.width), np.uint8)
+            convert(piece.records, piece.layout, records, self.layout)
+        starts, added = self.cursors[first : first + len(records)].copy(), piece.cursors - piece.history
+        if (needed := int((starts + added).max()) + 1) > self.capacity:
+            self.resize(max(needed, 2 * self.capacity))
+        for stream, (start, count) in enumerate(zip(starts.tolist(), added.tolist(), strict=True)):
+            back = piece.history if start == self.history else 0
+            self.records[first + stream, start - back : start + count + 1] = records[
+                stream, piece.history - back : piece.history + count + 1
+            ]
+        self.cursors[first : first + len(records)] += added
+        if piece.n_finals:
+            finals = np.zeros((1, piece.n_finals, self.layout.width), np.uint8)
+            convert(piece.finals[:, : piece.n_finals], piece.layout, finals, self.layout)
+            rows = piece.rows()
+            for row in rows[piece["_final"][rows] >= 0].tolist():
+                stream, index = divmod(row, piece.capacity)
+                here = (first + stream) * self.capacity + starts[stream] + index - piece.history
+                self.keep_final(here, finals[0, piece["_final"][row]])
+
+    def copy(self) -> "Table":
+        twin = Table(
+            self.layout, self.records[:, : self.capacity - self.room()].copy(), self.history, self.cursors.copy()
+        )
+        twin.finals, twin.n_finals = self.finals[:, : self.n_finals].copy(), self.n_finals
+        return twin
 
     def rewind(self) -> None:
         """Forget all rows but the history, to go on in the same storage."""

@@ -23,7 +23,9 @@ class Missing:
 
 _SPACE_ARGUMENTS: dict[Any, Any] = {
     spaces.Box: lambda s: {"low": s.low, "high": s.high, "dtype": s.dtype.name},
-    spaces.Discrete: lambda s: {"n": s.n, "start": s.start} | ({} if s.dtype == "i8" else {"dtype": s.dtype.name}),
+    spaces.Discrete: lambda s: (
+        {"n": int(s.n), "start": int(s.start)} | ({} if s.dtype == "i8" else {"dtype": s.dtype.name})
+    ),
     spaces.MultiDiscrete: lambda s: {"nvec": s.nvec, "start": s.start, "dtype": s.dtype.name},
     spaces.MultiBinary: lambda s: {"n": s.n},
     spaces.Dict: lambda s: {"spaces": list(s.spaces.items())},
@@ -52,7 +54,10 @@ class Codec:
         """What can't be stored is a `TypeError`. If `lenient`, it is stored as `Missing`."""
 
         def walk(item: Any) -> Any:
-            item = item.item() if isinstance(item, np.generic) else item
+            if isinstance(item, np.generic) and item.dtype.kind in "biuf":  # its type decides how sums round
+                return {"$scalar": [item.dtype.name, walk(item.item())]}
+            if isinstance(item, bytes | bytearray):
+                return {"$bytes": walk(np.frombuffer(bytes(item), np.uint8))}
             if isinstance(item, float) and not math.isfinite(item):
                 return {"$float": repr(item)}
             if item is None or isinstance(item, bool | int | float | str):
@@ -93,6 +98,10 @@ class Codec:
                     return float(text)
                 case {"$array": index}:
                     return arrays[index]
+                case {"$scalar": [dtype, number]}:
+                    return np.dtype(dtype).type(walk(number))
+                case {"$bytes": array}:
+                    return walk(array).tobytes()
                 case {"$tuple": items}:
                     return tuple(walk(items))
                 case {"$items": items}:

@@ -126,12 +126,21 @@ class RandomActor(Actor):
         return act
 
 
+class ServedActor(Actor):
+    """Stands in a worker for an actor that has written the actions already, from the parent."""
+
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        return lambda rows: None
+
+
 def as_actor(actor: Any, deterministic: bool = False) -> Actor:
-    """The actor for a model, a model's policy, or a function."""
+    """The actor for a model, a model's policy, a function, or "random"."""
+    if isinstance(actor, str) and actor == "random":
+        return RandomActor()
     if isinstance(actor, Actor):
         return actor
     if hasattr(actor, "as_actor"):
         return actor.as_actor(deterministic)  # type: ignore[no-any-return]
     if not callable(actor):
-        raise checks.refuse("actor", actor, "a model's policy, or a function from a batch to its actions")
+        raise checks.refuse("actor", actor, "a model's policy, a function from a batch to its actions, or 'random'")
     return FunctionActor(actor)

@@ -14,8 +14,9 @@ from rollick.errors import ConfigError, EnvError
 from rollick.machine import usable_cores
 from rollick.sampling.actors import RandomActor
 from rollick.sampling.inline import InlineBackend
-from rollick.sampling.process import for_workers
-from rollick.sampling.worker import Assignment, Job, Lineup
+from rollick.sampling.lineup import Lineup
+from rollick.sampling.remote import for_workers
+from rollick.sampling.worker import Assignment, Job
 
 _START_SECONDS = 1.0  # a fresh interpreter with NumPy, Numba and Gymnasium
 _EXCHANGE_SECONDS = 4e-4
@@ -39,13 +40,11 @@ class Scouts:
             [replace(whole, factories=[f], first=i) for i, f in sorted(firsts.values(), key=lambda x: x[0])]
         )
 
-    def choose(self, lineup: Lineup, n_workers: int | None, per_bound: float, expected: float) -> Choice:
+    def choose(self, lineup: Lineup, n_workers: int | None, per_bound: float, expected: float, central: bool) -> Choice:
         """`per_bound` and `expected` are the steps of all environments, in one bound and in the whole run."""
         n_envs = self.whole.total
         workers = n_workers or min(usable_cores(), n_envs)
-        inline = n_workers or 1
-        if not all(actor.on_cpu for actor in lineup.actors):
-            return Choice("inline", inline, "the policy is on an accelerator")
+        inline, exchanged = n_workers or 1, n_envs if central else per_bound
         if all(actor.batch_invariant for actor in lineup.actors):
             try:
                 wall, busy = self._time_steps()
@@ -54,16 +53,17 @@ class Scouts:
             measured = f"a step takes {wall * 1e6:,.0f} microseconds"
             if wall > 2e-4 and busy < wall / 2:
                 return Choice("thread", n_workers or min(n_envs, _MOST_THREADS), f"{measured}, mostly waiting")
-            saved = expected * (wall * (1 - 1 / workers) - _EXCHANGE_SECONDS / per_bound)
+            saved = expected * (wall * (1 - 1 / workers) - _EXCHANGE_SECONDS / exchanged)
             worthwhile = saved > _START_SECONDS
         else:
             large = max(sum(leaf.nbytes for leaf in spec.obs.leaves) for spec in self.backend.casts[0].groups) > 4096
             measured = f"the torch engine has {expected:,.0f} steps to go"
             worthwhile = workers > 1 and per_bound >= 256 and expected >= (10_000 if large else 100_000)
+            worthwhile &= large or not central  # an exchange at every step repays only costly steps
         if not worthwhile and n_workers is None:
             return Choice("inline", 1, f"{measured}, so processes would not repay their start")
         try:
-            for_workers(self.whole, "environment factory"), for_workers(lineup, "actor")
+            for_workers(self.whole, "environment factory"), central or for_workers(lineup, "actor")
         except ConfigError as error:
             return Choice("inline", inline, str(error))
         return Choice("process", workers, measured)

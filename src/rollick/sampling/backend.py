@@ -1,11 +1,15 @@
 """What a sampler asks of the place where its workers run."""
 
+import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
+from rollick.envs.journal import Memory
 from rollick.experience.table import Table
-from rollick.sampling.worker import Job, Lineup, Report
+from rollick.sampling.lineup import Lineup
+from rollick.sampling.worker import Assignment, Job, Report
 from rollick.spaces.cast import Cast
 from rollick.spaces.tree import Array
 
@@ -17,12 +21,17 @@ class Backend(ABC):
         casts: What each worker found in its environments.
         slabs: Each worker's part of each table. At first they hold the opening observations. After `attach`
             they are windows on the sampler's tables, unless a worker had to move one to its own memory.
+        memories: Each environment, by its index, as of the last job that was to remember it.
     """
 
-    firsts: list[int]
     casts: list[Cast]
     slabs: list[list[Table]]
     shares_memory = False
+
+    def __init__(self, assignments: Sequence[Assignment]) -> None:
+        self.firsts = [assignment.first for assignment in assignments]
+        self.memories: dict[int, Memory] = {}
+        self._warned = False
 
     def allocate(self, streams: int, capacity: int, width: int) -> Array:
         """Zeroed records that the workers can reach."""
@@ -39,9 +48,27 @@ class Backend(ABC):
             self.slabs.append(parts)
             first += cast.n_envs
 
-    @abstractmethod
     def run(self, lineup: Lineup, job: Job) -> list[Report]:
         """Have every worker do the job, and bring `slabs` up to date."""
+        reports = self._run(lineup, job)
+        for first, report in zip(self.firsts, reports, strict=True):
+            if report.memories:
+                self._memorise(first, report.memories)
+            if report.problems and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"This resume isn't exact, because of {report.problems[0]}. Environments like that start a fresh "
+                    "episode. Give them get_state() and set_state(state), or draw randomness from self.np_random.",
+                    stacklevel=2,
+                )
+        return reports
+
+    def _memorise(self, first: int, memories: Sequence[Memory]) -> None:
+        for index, memory in enumerate(memories, first):
+            self.memories[index] = memory.after(self.memories.get(index))
+
+    @abstractmethod
+    def _run(self, lineup: Lineup, job: Job) -> list[Report]: ...
 
     @abstractmethod
     def close(self, after: BaseException | None = None) -> None:

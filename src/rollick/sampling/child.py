@@ -3,55 +3,68 @@
 import contextlib
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
-import traceback
 from multiprocessing import connection
 from typing import Any
 
 import cloudpickle
 
-from rollick.errors import ConfigError, RollickError
+from rollick.errors import RollickError
 from rollick.experience.table import Table
 from rollick.sampling import registry, shared
+from rollick.sampling.remote import opening, portable, unpickle
 from rollick.sampling.worker import Worker
 
 
 def main(handle: int, parent: int) -> None:
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     if sys.platform == "win32":
         pipe = connection.PipeConnection(handle)
     else:
         pipe = connection.Connection(handle)
         os.set_inheritable(handle, False)  # or a process that an environment starts would hide our death
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone, and nobody is left to tell
-        _serve(pipe)
+        pulse = shared.receive(pipe).data.cast("q")
+        threading.Thread(target=_follow, args=(parent, pulse), daemon=True).start()
+        _serve(pipe, pulse)
 
 
-def _follow(parent: int) -> None:
-    """End this process when the parent has ended, even by SIGKILL and while an environment hangs."""
-    if sys.platform == "win32":
-        import _winapi
-
-        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
-    while sys.platform != "win32" and os.getppid() == parent:
-        time.sleep(0.25)
+def _follow(parent: int, pulse: memoryview) -> None:
+    """Give signs of life, and end this process when the parent has ended, even by SIGKILL."""
+    while _waited_with(parent):
+        pulse[2] += 1
     time.sleep(0.5)  # an idle worker closes its environments meanwhile
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)  # with whatever its environments started
     os._exit(1)
 
 
-def _serve(pipe: Any) -> None:
-    pulse = shared.receive(pipe).data.cast("q")
+def _waited_with(parent: int) -> bool:
+    """Wait a moment. False if the parent is gone."""
+    if sys.platform == "win32":
+        import _winapi
+
+        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+        outcome = _winapi.WaitForSingleObject(handle, 250)
+        _winapi.CloseHandle(handle)
+        return outcome == _winapi.WAIT_TIMEOUT
+    time.sleep(0.25)
+    return os.getppid() == parent
+
+
+def _serve(pipe: Any, pulse: memoryview) -> None:
     specs, assignment = pipe.recv()
-    registry.install(specs)
     try:
-        worker = Worker(_unpickle(assignment, "environment factory"), pulse)
+        registry.install(specs)
+        worker = Worker(unpickle(assignment, "environment factory"), pulse)
+        answer = opening(worker)
     except Exception as error:
-        pipe.send(_portable(error))
+        pipe.send(portable(error))
         return
     try:
-        pipe.send_bytes(cloudpickle.dumps((worker.cast, worker.tables)))
+        pipe.send(answer)
         while (order := pipe.recv()) is not None:
             pipe.send(_obey(pipe, worker, *order))
     finally:
@@ -59,6 +72,8 @@ def _serve(pipe: Any) -> None:
             worker.close()
         except RollickError as error:
             pipe.send(error)
+        else:
+            pipe.send(None)
 
 
 def _obey(pipe: Any, worker: Worker, job: Any, cursors: Any, lineup: bytes | None, storage: bytes | None) -> Any:
@@ -70,7 +85,7 @@ def _obey(pipe: Any, worker: Worker, job: Any, cursors: Any, lineup: bytes | Non
                 tables.append(Table(layout, records, history))
             worker.attach(tables)
         if lineup is not None:
-            worker.cast_players(_unpickle(lineup, "actor"))
+            worker.cast_players(unpickle(lineup, "actor"))
         handed = [table.records for table in worker.tables]
         for table, positions in zip(worker.tables, cursors, strict=True):
             table.cursors[:] = positions
@@ -79,26 +94,4 @@ def _obey(pipe: Any, worker: Worker, job: Any, cursors: Any, lineup: bytes | Non
         moved = [None if t.records is r else cloudpickle.dumps(t) for t, r in zip(tables, handed, strict=True)]
         return report, [table.cursors.tolist() for table in tables], moved
     except Exception as error:
-        return _portable(error)
-
-
-def _unpickle(data: bytes, what: str) -> Any:
-    try:
-        return pickle.loads(data)
-    except Exception as error:
-        raise ConfigError(
-            f"A worker process can't load the {what}: {error!r}. Use backend='thread' or 'inline'."
-        ) from None
-
-
-def _portable(error: Exception) -> Exception:
-    """The error in a form that the parent can load, with this process's traceback where that helps."""
-    if isinstance(error, RollickError):
-        return error
-    trace = "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RollickError(f"{type(error).__name__}: {error}")
-    error.add_note(trace)
-    return error
+        return portable(error)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rollick.experience.views import View
 from rollick.kernels import acting, dense
 from rollick.kernels.heads import ABSENT, Head
 from rollick.kernels.jit import specialised
-from rollick.kernels.memory import F32, TYPE_CODES
+from rollick.kernels.memory import F32, TYPE_CODES, aligned
 from rollick.kernels.records import SOUND
 from rollick.sampling.actors import Acting, Actor, BadActionError
 from rollick.spaces.spec import Spec
@@ -84,6 +84,23 @@ class FusedActor(PolicyActor):
     def __init__(self, conduct: Conduct, greedy: bool, features: Features, network: Network) -> None:
         super().__init__(conduct, greedy)
         self.features, self.network = features, network
+
+    def __copy__(self) -> "FusedActor":
+        """Unlike a pickle, it shares the weights."""
+        return FusedActor(self.conduct, self.greedy, self.features, self.network)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers need no critics and no target networks, which lie behind the actor."""
+        net = self.network
+        towers = [tower for tower in (net.actor, net.critic) if len(tower)]
+        end = max(int(tower[-1, 3] + tower[-1, 1]) for tower in towers)
+        return vars(self) | {"network": net._replace(weights=np.ascontiguousarray(net.weights[:, : end + -end % 16]))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        weights = aligned(*self.network.weights.shape)
+        weights[:] = self.network.weights
+        self.network = self.network._replace(weights=weights)
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         records, layout, net = table.records, table.layout, self.network

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from rollick.errors import RollickError
 from rollick.experience.table import Table
 from rollick.sampling.backend import Backend
-from rollick.sampling.worker import Assignment, Job, Lineup, Report, Worker, raise_all
+from rollick.sampling.lineup import Lineup
+from rollick.sampling.worker import Assignment, Job, Report, Worker, raise_all, require_distinct
 
 
 class InlineBackend(Backend):
     def __init__(self, assignments: Sequence[Assignment]) -> None:
+        super().__init__(assignments)
         self.workers: list[Worker] = []
         self._lineup: Lineup | None = None
         try:
             for assignment in assignments:
                 self.workers.append(Worker(assignment))
+            require_distinct([env for worker in self.workers for env in worker.envs])
         except BaseException as error:
             self.close(after=error)
             raise
-        self.firsts = [assignment.first for assignment in assignments]
         self.casts = [worker.cast for worker in self.workers]
         self.slabs = [worker.tables for worker in self.workers]
 
@@ -27,14 +29,14 @@ class InlineBackend(Backend):
         for worker, slabs in zip(self.workers, self.slabs, strict=True):
             worker.attach(slabs)
 
-    def run(self, lineup: Lineup, job: Job) -> list[Report]:
+    def _run(self, lineup: Lineup, job: Job) -> list[Report]:
         if lineup is not self._lineup:
             self._lineup = lineup
             for worker in self.workers:
                 worker.cast_players(lineup)
-        return self._run(job)
+        return self._work(job)
 
-    def _run(self, job: Job) -> list[Report]:
+    def _work(self, job: Job) -> list[Report]:
         return [worker.run(job) for worker in self.workers]
 
     def close(self, after: BaseException | None = None) -> None:

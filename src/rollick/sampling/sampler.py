@@ -1,30 +1,35 @@
 """The sampler: environments in, rollouts out."""
 
+import copy
 import itertools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from rollick import checks
-from rollick.envs.driver import Options
+from rollick.envs.driver import Options, fallback_by_agent
+from rollick.envs.journal import Memory
+from rollick.envs.seating import ONE_PLAYER, Seating
 from rollick.envs.source import Given, factories
 from rollick.errors import ConfigError, RollickError
 from rollick.experience.layout import RESERVED, Column, Layout
-from rollick.experience.rollout import Rollout
+from rollick.experience.rollout import Player, Rollout
+from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views
 from rollick.machine import usable_cores
-from rollick.sampling.actors import Actor, FunctionActor, as_actor
+from rollick.sampling.actors import Actor, FunctionActor, ServedActor, as_actor
 from rollick.sampling.auto import Choice, Scouts
 from rollick.sampling.backend import Backend
 from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps, check_bound
 from rollick.sampling.inline import InlineBackend
+from rollick.sampling.lineup import Lineup, Stage, place, require_agents, reseat, seat
 from rollick.sampling.process import ProcessBackend
+from rollick.sampling.ray import RayBackend, check_options
 from rollick.sampling.storage import Storage
 from rollick.sampling.thread import ThreadBackend
-from rollick.sampling.worker import Assignment, Job, Lineup
+from rollick.sampling.worker import Assignment, Job
 from rollick.seeding import fresh_seed
 from rollick.spaces.cast import Cast
 
@@ -32,10 +37,12 @@ BACKENDS: dict[str, Callable[[Sequence[Assignment]], Backend]] = {
     "inline": InlineBackend,
     "thread": ThreadBackend,
     "process": ProcessBackend,
+    "ray": RayBackend,
 }
 check_backend = checks.one_of("auto", *BACKENDS)
+check_inference = checks.one_of("auto", "local", "central")
+ACTION_LOG_LIMIT = 100_000
 
-_FIRST_CAPACITY = 32  # for a bound in episodes, whose length nobody knows
 _LAST_USER: dict[int, weakref.ref["Sampler"]] = {}
 """The sampler that stepped each user-made instance last. Any other must reset it before going on."""
 
@@ -46,14 +53,23 @@ class Sampler:
     Args:
         env: An id, a factory, an instance, a list of these, or an environment that is already batched.
         n_envs: How many environments to make. A list or a batched environment says so itself.
-        backend: Where the workers run: "inline", "thread", "process", or "auto" to choose at the first
+        backend: Where the workers run: "inline", "thread", "process", "ray", or "auto" to choose at the first
             collection.
         n_workers: How many workers share the environments. By default one inline, and else one per core.
         seed: Decides the environments' seeds and the policy's noise. None draws one.
         views: Views by name. The actor is given those that look backwards, and trajectories yield all.
         columns: The initial values of those of the actor's columns that a view reads.
         info_keys: Keys of `info` to store as columns. As a dict, it gives the value for steps that lack one.
-        fallback_action: The action that becomes legal where a mask leaves none.
+        fallback_action: The action that becomes legal where a mask leaves none. In a game, it may be a dict with
+            one for each agent.
+        timeout: The seconds that one call to an environment may take. It needs processes or Ray.
+        max_restarts: How many dead or hung workers are replaced. By default none, and on Ray any number.
+        action_log_limit: The longest episode whose actions are kept, to bring its environment back by repeating
+            them. 0 turns that off.
+        inference: Where the actor runs: "local" in each worker, or "central" in this process, for all at once.
+            "auto" is central for a policy on an accelerator.
+        ray_options: The cluster's `address`, the seconds to `wait` for it, and what each worker needs: `num_cpus`,
+            `num_gpus`, `memory`, `resources` and `runtime_env`.
 
     Attributes:
         backend: The backend in use. It is "auto" until that has chosen, and `backend_reason` then says why.
@@ -71,6 +87,11 @@ class Sampler:
         columns: Mapping[str, Any] | None = None,
         info_keys: Sequence[str] | Mapping[str, Any] = (),
         fallback_action: Any = None,
+        timeout: float | None = None,
+        max_restarts: int | None = None,
+        action_log_limit: int = ACTION_LOG_LIMIT,
+        inference: str = "auto",
+        ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.backend, self.backend_reason = check_backend("backend", backend), "it was asked for"
         self.n_workers: int | None = checks.optional(checks.whole())("n_workers", n_workers)
@@ -88,14 +109,26 @@ class Sampler:
                 f"n_workers={n_workers}, but there are only {len(made)} to share out (a batched environment "
                 "counts as one). Use fewer workers or more environments."
             )
-        self._whole = Assignment(made, 0, len(made), Options(self.seed, self._info_keys, fallback_action))
+        self._inference = check_inference("inference", inference)
+        timeout = checks.optional(checks.positive)("timeout", timeout)
+        max_restarts = checks.optional(checks.whole(0))("max_restarts", max_restarts)
+        ray_options = check_options("ray_options", ray_options)
+        check_placement(backend, {"timeout": timeout, "max_restarts": max_restarts}, ray_options)
+        if self.backend == "auto" and (timeout or max_restarts):
+            self.backend, self.backend_reason = "process", "only a process can be stopped and replaced"
+        options = Options(
+            self.seed, self._info_keys, fallback_action, checks.whole(0)("action_log_limit", action_log_limit)
+        )
+        restarts = max_restarts if max_restarts is not None else math.inf if backend == "ray" else 0
+        self._whole = Assignment(made, 0, len(made), options, timeout, restarts, ray_options)
         self._instances = [id(factory.env) for factory in made if isinstance(factory, Given)]
         if self.backend == "auto" and (len(made) == 1 or self.n_workers == 1 or self._instances):
             self.backend, self.backend_reason = "inline", "there is one worker, or instances that are the user's"
 
         self._expected_steps: float | None = None  # of the whole run, where the caller knows them
-        self._timing = [0.0, 0.0]  # seconds of the workers: acting, and in all
-        self._lineup = Lineup([], [])
+        self._lineup = self._for_workers = Lineup([], [])
+        self._players: list[Player] = []
+        self._central: Stage | None = None
         self._all_views, self._visible = self._views, set[str]()
         self._hook: Hook | None = None
         self._holds_rows = False
@@ -113,6 +146,8 @@ class Sampler:
                 layout = Layout(spec, self._declared())
                 for view in self._views.values():
                     Reader(view, layout)
+            if fallback_by_agent(fallback_action, self._cast.agents):
+                require_agents(self._cast, list(fallback_action), "fallback_action")
             if fallback_action is not None and not any(spec.masked for spec in self._cast.groups):
                 raise ConfigError("fallback_action is given, but the environment has no action mask. Leave it out.")
         except BaseException as error:
@@ -137,18 +172,20 @@ class Sampler:
         """Step the environments with `actor` up to `bound`, going on from where the last call stopped.
 
         Args:
-            actor: A model's policy, or a function from a batch to actions.
+            actor: A model's policy, a function from a batch to actions, or "random". In a game it plays every
+                agent, or else it is a dict with one of those for each agent.
             bound: `Steps(n)`, `Episodes(n)`, or a hook. A hook is called with the rollout so far, at first
                 empty, and answers with the next bound, `Reset()`, or None to stop.
         """
-        return self._collect([as_actor(actor)], check_bound("bound", bound), keep=True)
+        players, seating = seat(self._cast, actor) if isinstance(actor, Mapping) else ([actor], ONE_PLAYER)
+        return self._collect(list(map(as_actor, players)), check_bound("bound", bound), True, seating=seating)
 
     def reset(self) -> None:
         """Start fresh episodes, and call the `reset()` of the last hook, if it has one."""
         self._require_open()
         if self._storage is not None:
             self._rewind(self._storage)
-            self._dispatch(self._storage, Rollout(self._cast, [], {}, ()), Job(reset=True))
+            self._dispatch(self._storage, self._rollout([]), Job(reset=True))
         if hasattr(self._hook, "reset"):
             self._hook.reset()  # type: ignore[union-attr]
 
@@ -169,24 +206,32 @@ class Sampler:
     def _closed(self) -> bool:
         return not self._finalizer.alive
 
+    def _rollout(self, tables: list[Table]) -> Rollout:
+        return Rollout(self._cast, tables, self._all_views, self._visible, self._players)
+
+    def _ready(self, actors: Sequence[Actor], seating: Seating, bound: Bound | Job) -> Storage:
+        """The storage, with no rows in it, and fit for these actors."""
+        self._require_open()
+        if self._storage is None or actors != self._lineup.actors or seating != self._lineup.seating:
+            self._take_on(actors, seating, bound)
+        assert self._storage is not None
+        self._rewind(self._storage)
+        return self._storage
+
     def _collect(
         self,
         actors: Sequence[Actor],
         bound: Bound | Job,
         keep: bool,
         each_step: Callable[[Rollout], bool] | None = None,
+        seating: Seating = ONE_PLAYER,
     ) -> Rollout:
         """Unless the rollout is to `keep`, the next collection overwrites it.
 
         With `each_step`, workers come back after every step, and the collection stops when it returns False.
         """
-        self._require_open()
-        if self._storage is None or actors != self._lineup.actors:
-            self._take_on(actors, bound)
-        storage = self._storage
-        assert storage is not None
-        self._rewind(storage)
-        rollout = Rollout(self._cast, storage.tables, self._all_views, self._visible)
+        storage = self._ready(actors, seating, bound)
+        rollout = self._rollout(storage.tables)
         if self._instances and any(_last_user(key) is not self for key in self._instances):
             self._dispatch(storage, rollout, Job(reset=True))
         self._holds_rows = True
@@ -216,43 +261,39 @@ class Sampler:
             job = Job(reset=True) if isinstance(bound, Reset) else bound
         else:
             raise ConfigError(f"A hook answered {bound!r}. It must answer Steps(n), Episodes(n), Reset() or None.")
-        if each_step is None or job.reset:
+        if (each_step is None and self._central is None) or job.reset:
             self._dispatch(storage, rollout, job)
             return True
         while job.steps > 0 and (job.quota is None or max(job.quota) > 0):
             owed = self._dispatch(storage, rollout, job._replace(steps=1))
             job = Job(job.steps - 1, job.quota and owed)
-            if not each_step(rollout):
+            if each_step is not None and not each_step(rollout):
                 return False
         return True
 
     def _dispatch(self, storage: Storage, rollout: Rollout, job: Job) -> list[float]:
         """One exchange with every worker. Returns the episode ends that each environment still owes."""
+        central = self._central if job.steps and not job.reset else None
         try:
-            storage.reserve(
-                0 if job.reset else int(job.steps) if job.quota is None else int(min(job.steps, _FIRST_CAPACITY))
-            )
-            reports = storage.backend.run(self._lineup, job)
-            storage.absorb(reports)
+            if central is not None:
+                central.seconds = 0.0
+                central.serve(storage.tables)
+                storage.timing[:] = (
+                    seconds + central.seconds * len(storage.backend.casts) for seconds in storage.timing
+                )
+            reports = storage.exchange(self._for_workers, job, rollout)
         except BaseException as error:
             self._abort(error)  # some environments have stepped and some haven't, so there is no way on
             raise
         for key in self._instances:
             _LAST_USER[key] = weakref.ref(self)
-        episodes, owed = [], []
+        owed = []
         for report in reports:
-            rollout.steps += report.steps
-            episodes += report.episodes
             owed += report.quota
-            self._timing[0] += report.acting_seconds
-            self._timing[1] += report.seconds
-            for written in report.written:
+            for written in (central or report).written:
                 if written:
                     self._check_columns(written)
                     self._visible |= written
-        if episodes:
-            episodes.sort(key=lambda entry: (entry[0], entry[1].env))
-            rollout.episodes += [episode for _, episode in episodes]
         return owed
 
     def _check_columns(self, written: set[str]) -> None:
@@ -261,45 +302,57 @@ class Sampler:
         if missing := set(self._columns) - written:
             raise ConfigError(f"The columns {sorted(missing)} are declared, but the actor doesn't return them.")
 
-    def _take_on(self, actors: Sequence[Actor], bound: Bound | Job) -> None:
+    def _take_on(self, actors: Sequence[Actor], seating: Seating, bound: Bound | Job) -> None:
         """Get ready for other actors than the last collection's."""
-        views = dict(self._views)
-        for actor in actors:
-            if actor.spec is not None:
-                found = self._cast.groups[0]
-                # A policy that was trained without masks obeys them all the same.
-                wanted = replace(actor.spec, masked=found.masked)
-                if actor.spec.masked and not found.masked:
-                    warnings.warn(
-                        "The policy was trained with action masks, and this environment has none.", stacklevel=4
-                    )
-                wanted.require(found, "The environment", "Use one like that which the policy was made for.")
-            for name, view in actor.views.items():
-                if views.setdefault(name, view) != view:
-                    raise ConfigError(f"The sampler and the policy have different views named {name!r}. Rename one.")
-        lineup = Lineup(actors, [self._views if isinstance(a, FunctionActor) else a.views for a in actors])
+        lineup = Lineup(actors, [self._views if isinstance(a, FunctionActor) else a.views for a in actors], seating)
+        players, columns = place(self._cast, lineup, self._declared())
+        named = [(name, view) for actor in actors for name, view in actor.views.items()]
+        for name, view in named:
+            if self._views.get(name, view) != view:
+                raise ConfigError(f"The sampler and the policy have different views named {name!r}. Rename one.")
+        central = self._inference == "central" or (self._inference == "auto" and not all(a.on_cpu for a in actors))
         if self._scouts is not None:
             per_bound = self.n_envs * (bound.n if isinstance(bound, Steps) else 200)
             try:
-                choice = self._scouts.choose(lineup, self.n_workers, per_bound, self._expected_steps or 100 * per_bound)
+                expected = self._expected_steps or 100 * per_bound
+                choice = self._scouts.choose(lineup, self.n_workers, per_bound, expected, central)
                 self._scouts = None
                 self._live.pop().close()
                 self._start(choice)
             except BaseException as error:
                 self._abort(error)
                 raise
-        assert self._storage is not None
+        storage = self._storage
+        assert storage is not None
         if not any(isinstance(actor, FunctionActor) for actor in actors):
             self._check_columns({name for actor in actors for name in actor.columns})
-        columns = self._declared()
-        for actor in actors:
-            columns |= actor.columns
-        self._rewind(self._storage)
-        self._storage.require([columns], history_for(views.values()))
-        if self._storage.backend.shares_memory:
-            for actor in actors:
-                actor.prepare(self._storage.tables[0])
-        self._lineup, self._all_views, self._visible = lineup, views, {*columns, *self._info_keys}
+        self._rewind(storage)
+        storage.require(columns, history_for([*self._views.values(), *(view for _, view in named)]))
+        if self._cast.is_game:
+            reseat(self._cast, storage.tables, self._lineup, lineup)
+        if storage.backend.shares_memory:
+            for player in players:
+                player.actor.prepare(storage.tables[player.group])
+        self._lineup, self._players = lineup, players
+        self._central = Stage(lineup, self._cast) if central else None
+        self._for_workers = Lineup([ServedActor()] * len(actors), [{}] * len(actors), seating) if central else lineup
+        # Trajectories yield a policy's view too, unless two players mean different things by its name.
+        agreed = {name: view for name, view in named if all(v == view for n, v in named if n == name)}
+        self._all_views = self._views | agreed
+        self._visible = {*self._info_keys, *(name for group in columns for name in group)}
+
+    def _whereabouts(self) -> tuple[list[Table], dict[int, Memory]]:
+        """A copy of all that the streams go on from, and of what brings the environments back there."""
+        assert self._storage is not None
+        self._dispatch(self._storage, self._rollout([]), Job(0, remember=True))
+        return [table.tail() for table in self._storage.tables], copy.deepcopy(self._storage.backend.memories)
+
+    def _go_back(self, tables: list[Table], memories: Mapping[int, Memory]) -> None:
+        """Go on from `_whereabouts`, whose tables have this sampler's layouts and history."""
+        assert self._storage is not None
+        self._storage.replace(tables)
+        self._holds_rows = False
+        self._dispatch(self._storage, self._rollout([]), Job(0, restore=memories))
 
     def _declared(self) -> dict[str, Column]:
         return self._columns | {key: column for key, column in self._info_keys.items() if column is not None}
@@ -340,6 +393,14 @@ class Sampler:
         self._storage = self._scouts = None
         if self._finalizer.detach():
             _close_all(self._live, error)
+
+
+def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_options: Mapping[str, Any]) -> None:
+    for name, value in needs_processes.items():
+        if value and backend in ("inline", "thread"):
+            raise ConfigError(f"{name}={value} needs backend='process' or 'ray', and can't work with {backend!r}.")
+    if ray_options and backend != "ray":
+        raise ConfigError("ray_options has an effect only with backend='ray'. Leave it out.")
 
 
 def _last_user(instance: int) -> Sampler | None:

@@ -1,25 +1,52 @@
 """A sampler's tables: made large enough before a bound, and put together again after it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column, Layout
+from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table, convert
 from rollick.sampling.backend import Backend
-from rollick.sampling.worker import Report
+from rollick.sampling.lineup import Lineup
+from rollick.sampling.worker import Job, Report
+
+_FIRST_CAPACITY = 32  # for a bound in episodes, whose length nobody knows
 
 
 class Storage:
-    def __init__(self, backend: Backend) -> None:
+    """
+    Attributes:
+        timing: The workers' seconds: in acting, and in all.
+    """
+
+    def __init__(self, backend: Backend, tables: list[Table] | None = None) -> None:
         self.backend = backend
-        self.tables = [
-            Table(parts[0].layout, np.concatenate([part.records for part in parts]), 0)
-            for parts in zip(*backend.slabs, strict=True)
-        ]
+        self.tables = tables or joined(backend.slabs)
+        self.timing = [0.0, 0.0]
         self._handed: list[list[object]] = []  # each worker's records, while the workers hold these tables
         self._capacity = 0
+
+    def exchange(self, lineup: Lineup, job: Job, rollout: Rollout) -> list[Report]:
+        """Have every worker do the job. `rollout` is the one that holds these tables."""
+        self.reserve(0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY)))
+        reports = self.backend.run(lineup, job)
+        self.absorb(reports)
+        endings = []
+        for report in reports:
+            rollout.steps += report.steps
+            endings += report.endings
+            self.timing[0] += report.acting_seconds
+            self.timing[1] += report.seconds
+        if endings:
+            rollout._endings += sorted(endings, key=lambda ending: (ending.tick, ending.episode.env))
+        return reports
+
+    def replace(self, tables: list[Table]) -> None:
+        """Go on from other tables."""
+        self.tables, self._handed, self._capacity = tables, [], 0
 
     def require(self, columns: Sequence[Mapping[str, Column]], history: int) -> None:
         """Give each group's table these columns, and this many rows of history. No rows may be in them yet."""
@@ -64,7 +91,8 @@ class Storage:
             first = 0
             for parts, report in zip(slabs, reports, strict=False):
                 for stream, index, final in report.finals[group]:
-                    table.keep_final((first + stream) * table.capacity + index, final)
+                    if index >= table.history:  # or else the row is an earlier rollout's
+                        table.keep_final((first + stream) * table.capacity + index, final)
                 first += len(parts[group].records)
 
     def _merge(self, table: Table, slabs: list[Table]) -> None:
@@ -90,8 +118,19 @@ class Storage:
 
     def release(self) -> None:
         """Leave the tables to whoever holds them, and go on in new ones."""
-        released, self.tables, self._handed = self.tables, [table.tail() for table in self.tables], []
-        self._capacity = 0
+        released = self.tables
+        self.replace([table.tail() for table in released])
         if self.backend.shares_memory:  # each mapping keeps a file open, and people hold many rollouts
             for table in released:
                 table.resize(table.capacity - table.room())
+
+
+def joined(parts: Sequence[Sequence[Table]]) -> list[Table]:
+    """Each group's table, from every worker's part of it."""
+    tables = []
+    for pieces in zip(*parts, strict=True):
+        sizes = [len(piece.records) for piece in pieces]
+        tables.append(Table.empty(pieces[0].layout, sum(sizes), pieces[0].history + 1, pieces[0].history))
+        for piece, first in zip(pieces, itertools.accumulate(sizes, initial=0), strict=False):
+            tables[-1].append(piece, first)
+    return tables

@@ -14,7 +14,7 @@ class ThreadBackend(InlineBackend):
         self._pool = futures.ThreadPoolExecutor(len(assignments), "rollick-worker")
         super().__init__(assignments)
 
-    def _run(self, job: Job) -> list[Report]:
+    def _work(self, job: Job) -> list[Report]:
         running = [self._pool.submit(worker.run, job) for worker in self.workers]
         try:
             done, _ = futures.wait(running, return_when=futures.FIRST_EXCEPTION)

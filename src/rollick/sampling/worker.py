@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,14 +11,17 @@ import numpy as np
 
 from rollick.envs.batched import BatchedDriver
 from rollick.envs.driver import IDLE, Driver, Options, failure
+from rollick.envs.games import ParallelDriver, TurnDriver
+from rollick.envs.journal import Memory
 from rollick.envs.single import SingleDriver
-from rollick.envs.source import Factory, Given, is_batched
+from rollick.envs.source import Factory, Given, descends_from, is_batched, is_env
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
-from rollick.experience.rollout import Episode
+from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
-from rollick.experience.views import View
-from rollick.sampling.actors import Acting, Actor, BadActionError
+from rollick.kernels import noise, records
+from rollick.kernels.jit import specialised
+from rollick.sampling.lineup import Lineup, Stage
 from rollick.seeding import Purpose, derive
 from rollick.spaces.cast import Cast
 from rollick.spaces.tree import Array
@@ -26,19 +29,19 @@ from rollick.spaces.tree import Array
 
 @dataclass(frozen=True)
 class Assignment:
-    """One worker's share of a sampler's environments."""
+    """One worker's share of a sampler's environments, and how it is to be looked after."""
 
     factories: Sequence[Factory]
     first: int
     total: int
     options: Options
+    timeout: float | None = None
+    max_restarts: float = 0
+    ray_options: Mapping[str, Any] = field(default_factory=dict)
 
-
-class Lineup(NamedTuple):
-    """Who acts. Each player has an actor, and the views that it is given."""
-
-    actors: Sequence[Actor]
-    views: Sequence[Mapping[str, View]]
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + len(self.factories))
 
 
 class Job(NamedTuple):
@@ -47,16 +50,20 @@ class Job(NamedTuple):
     steps: float = math.inf
     quota: Sequence[float] | None = None  # for every environment of the sampler
     reset: bool = False
+    restore: Mapping[int, Memory] | None = None  # first bring the environments back, each from its memory
+    remember: bool = False
 
 
 class Report(NamedTuple):
     steps: int
-    episodes: list[tuple[int, Episode]]
+    endings: list[Ending]
     finals: list[list[tuple[int, int, Array]]]  # for each group
     quota: list[float]  # what is still owed
     written: list[set[str]]  # for each player, the columns that it turned out to write
     acting_seconds: float
     seconds: float
+    memories: list[Memory]
+    problems: list[str]  # why environments couldn't be brought back
 
 
 class Worker:
@@ -67,14 +74,13 @@ class Worker:
         self.assignment = assignment
         self.envs: list[Any] = []
         self.tables: list[Table] = []
-        self._lineup = Lineup([], [])
-        self._written: list[set[str]] = []
-        self._bound: dict[tuple[int, int], tuple[Array, Acting]] = {}
-        self._acting_seconds = 0.0
         self._pulse = pulse or memoryview(bytearray(16)).cast("q")
+        if assignment.timeout is not None:
+            _compile_ahead()
         try:
             self.driver = self._build()
             self.cast: Cast = self.driver.cast
+            self.cast_players(Lineup([], []))
             self.attach([self._first_table(group) for group in range(len(self.cast.groups))])
             self.driver.begin()
         except BaseException as error:
@@ -90,16 +96,25 @@ class Worker:
                 env = factory()
             except Exception as error:
                 raise failure(index, "while being built", error) from None
-            if any(env is other for other in self.envs):
-                raise ConfigError(f"The factory of environment {index} returned an instance in use. Make a new one.")
-            if not (isinstance(env, gymnasium.Env) or is_batched(env)):
+            require_distinct([*self.envs, env])
+            if not is_env(env):
                 raise ConfigError(f"The factory of environment {index} returned {env!r:.80}, which is no environment.")
             self.envs.append(env)
         if any(map(is_batched, self.envs)):
             if self.assignment.total > 1:
                 raise ConfigError("A batched environment must be the only one. Leave out n_envs, or give no list.")
             return BatchedDriver(self.envs[0], options, self._pulse)
-        return SingleDriver(self.envs, first, options, self._pulse)
+        kinds = {
+            SingleDriver
+            if isinstance(env, gymnasium.Env)
+            else TurnDriver
+            if descends_from(env, "AECEnv")
+            else ParallelDriver
+            for env in self.envs
+        }
+        if len(kinds) > 1:
+            raise ConfigError("The environments mix Gymnasium's, AEC and parallel interfaces. Use one of them.")
+        return kinds.pop()(self.envs, first, options, self._pulse)
 
     def _first_table(self, group: int) -> Table:
         streams = [(env, agent) for env in range(self.cast.n_envs) for agent in self.cast.members[group]]
@@ -109,44 +124,39 @@ class Worker:
         return table
 
     def attach(self, tables: list[Table]) -> None:
-        self.tables = tables
+        self.tables = self._stage.tables = tables
         self.driver.attach(tables)
-        self._bound = {}
 
     def cast_players(self, lineup: Lineup) -> None:
-        self._lineup, self._bound = lineup, {}
-        self._written = [set() for _ in lineup.actors]
+        self._stage = Stage(lineup, self.cast, self.assignment.first)
+        self._stage.tables, self.driver.seating = self.tables, lineup.seating
 
     def run(self, job: Job) -> Report:
-        driver, started = self.driver, time.perf_counter()
-        driver.steps, driver.episodes, self._acting_seconds = 0, [], 0.0
+        driver, stage, first, started = self.driver, self._stage, self.assignment.first, time.perf_counter()
+        driver.steps, driver.endings, stage.seconds, problems = 0, [], 0.0, []
         for recorder in driver.recorders:
             recorder.finals = []
+        if job.restore is not None:
+            problems = driver.restore([job.restore[first + i] for i in range(len(self.envs))])
         if job.reset:
             driver.reset()
         else:
-            first = self.assignment.first
-            driver.run(self._act, job.steps, job.quota and job.quota[first : first + self.cast.n_envs])
+            driver.run(stage.act, job.steps, job.quota and job.quota[first : first + self.cast.n_envs])
+        memories = driver.remember() if job.remember else []
         self._pulse[0] = IDLE
         finals = [recorder.finals for recorder in driver.recorders]
         seconds = time.perf_counter() - started
-        return Report(driver.steps, driver.episodes, finals, driver.quota, self._written, self._acting_seconds, seconds)
-
-    def _act(self, group: int, player: int, rows: Array) -> None:
-        started, table = time.perf_counter(), self.tables[group]
-        bound = self._bound.get((group, player))
-        if bound is None or bound[0] is not table.records:
-            acting = self._lineup.actors[player].bind(table, self._lineup.views[player], self._written[player])
-            bound = self._bound[group, player] = table.records, acting
-        try:
-            bound[1](rows)
-        except BadActionError as error:
-            members = self.cast.members[group]
-            env, place = divmod(error.row // table.capacity, len(members))
-            whose = f" of agent {self.cast.agents[members[place]]!r}" if self.cast.is_game else ""
-            when = f"at step {table['_position'][error.row]}{whose}"
-            raise failure(self.assignment.first + env, when, error) from None
-        self._acting_seconds += time.perf_counter() - started
+        return Report(
+            driver.steps,
+            driver.endings,
+            finals,
+            driver.quota,
+            stage.written,
+            stage.seconds,
+            seconds,
+            memories,
+            problems,
+        )
 
     def close(self, after: BaseException | None = None) -> None:
         """Close every environment that was made here. A failure is raised, or noted on an earlier error."""
@@ -160,6 +170,20 @@ class Worker:
             except Exception as error:
                 errors.append(failure(index, "while being closed", error))
         raise_all(errors, after)
+
+
+def require_distinct(envs: Sequence[Any]) -> None:
+    if len(set(map(id, envs))) < len(envs):
+        raise ConfigError("A factory returned an instance in use. Have it make a new environment at every call.")
+
+
+def _compile_ahead() -> None:
+    """Compile what drivers call between two environments' calls, or the wait would count against `timeout`."""
+    block, rows, checks = np.zeros((1, 1, 1), np.uint8), np.zeros(1, np.int64), np.zeros((1, 1), np.int64)
+    for function, row in ((records.begin_episode, 0), (records.close_row, 0), (records.close_rows, rows)):
+        specialised(function, block, row, checks)
+    specialised(records.carry_over, block, rows, block, 0)
+    noise.uniform(noise.mix(0, 0), 0)
 
 
 def raise_all(errors: Sequence[BaseException], after: BaseException | None = None) -> None:

@@ -1,0 +1,89 @@
+"""An environment's random state, and the state that it offers through `get_state` and `set_state`."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick.errors import ConfigError
+from rollick.files.codec import Codec
+from rollick.spaces.tree import Array
+
+_WRAPPER_STATE = {
+    "TimeLimit": ("_elapsed_steps",),
+    "RecordEpisodeStatistics": ("episode_returns", "episode_lengths"),
+    "Monitor": ("rewards",),
+    **dict.fromkeys(("OrderEnforcing", "PassiveEnvChecker", "ClipAction", "RescaleAction", "FlattenObservation"), ()),
+    **dict.fromkeys(("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper"), ()),
+    "TerminateIllegalWrapper": ("_prev_obs", "_prev_info", "_terminated"),
+}
+"""What the common wrappers remember. An environment's own state would miss what any other wrapper does."""
+
+
+def random_state(base: Any) -> Mapping[str, Any]:
+    """That of an unwrapped environment; empty if it has no generator."""
+    generator = vars(base).get("_np_random")
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
+
+
+def set_random_state(base: Any, state: Mapping[str, Any]) -> None:
+    if state:
+        base.np_random.bit_generator.state = state
+
+
+def _keeper(env: Any) -> list[Any]:
+    """The layers from the outermost to the one that has both methods; empty if there is none under known wrappers."""
+    layers = [env]
+    while not all(callable(getattr(type(layers[-1]), name, None)) for name in ("get_state", "set_state")):
+        kind = type(layers[-1])
+        libraries = ("gymnasium.", "pettingzoo.", "stable_baselines3.")
+        if (
+            kind.__name__ not in _WRAPPER_STATE
+            or not kind.__module__.startswith(libraries)
+            or ".vector." in kind.__module__
+        ):
+            return []
+        layers.append(layers[-1].env)
+    try:
+        inspect.signature(layers[-1].get_state).bind()
+        inspect.signature(layers[-1].set_state).bind(None)
+    except TypeError:  # the names mean something else there, as MuJoCo's `set_state(qpos, qvel)` does
+        return []
+    return layers
+
+
+class OwnState:
+    def __init__(self, env: Any) -> None:
+        self._layers = _keeper(env)
+        self.is_offered = bool(self._layers)
+
+    def get(self) -> Any:
+        *wrappers, keeper = self._layers
+        kept = [{name: getattr(layer, name) for name in _WRAPPER_STATE[type(layer).__name__]} for layer in wrappers]
+        state = copy.deepcopy([keeper.get_state(), kept])
+        _flat(state)
+        return state
+
+    def set(self, state: Any) -> bool:
+        """Whether the environment then gives the same state back."""
+        *wrappers, keeper = self._layers
+        own, kept = copy.deepcopy(state)
+        keeper.set_state(own)
+        for layer, values in zip(wrappers, kept, strict=True):
+            for name in _WRAPPER_STATE[type(layer).__name__]:
+                setattr(layer, name, values[name])
+        return same(self.get(), state)
+
+
+def same(first: Any, second: Any) -> bool:
+    return _flat(first) == _flat(second)
+
+
+def _flat(state: Any) -> tuple[Any, list[bytes]]:
+    arrays: list[Array] = []
+    try:
+        return Codec().encode(state, arrays), [array.tobytes() for array in arrays]
+    except TypeError as error:
+        raise ConfigError(f"What the environment's get_state() returns can't be stored: {error}.") from None

@@ -1,0 +1,146 @@
+"""Who acts for which agent, and what that asks of the tables."""
+
+import time
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollick.envs.driver import failure
+from rollick.envs.seating import NOBODY, ONE_PLAYER, Seating
+from rollick.errors import BadValueError, ConfigError, suggest
+from rollick.experience.layout import Column, Layout
+from rollick.experience.rollout import Player
+from rollick.experience.table import Table
+from rollick.experience.views import View
+from rollick.kernels.records import OPEN, WAITING
+from rollick.sampling.actors import Acting, Actor, BadActionError
+from rollick.spaces.cast import Cast
+from rollick.spaces.spec import Spec
+from rollick.spaces.tree import Array
+
+
+class Lineup(NamedTuple):
+    """Each player has an actor, and the views that it is given."""
+
+    actors: Sequence[Actor]
+    views: Sequence[Mapping[str, View]]
+    seating: Seating = ONE_PLAYER
+
+
+def require_agents(cast: Cast, named: Sequence[Hashable], what: str) -> None:
+    for name in named:
+        if name not in cast.agents:
+            hint = suggest(name, map(str, cast.agents)) if cast.is_game else "Only a PettingZoo game has agents."
+            raise ConfigError(f"{what} names the agent {name!r}, which the environment doesn't have. {hint}")
+
+
+def seat(cast: Cast, mapping: Mapping[Hashable, Any]) -> tuple[list[Any], Seating]:
+    """The distinct players of a mapping from agents to players, and where they sit."""
+    require_agents(cast, list(mapping), "The mapping of players")
+    if missing := [name for name in cast.agents if name not in mapping]:
+        raise ConfigError(f"The mapping of players misses the agent {missing[0]!r}. It needs all of {cast.agents}.")
+    keys = [p if isinstance(p := mapping[name], str) else id(p) for name in cast.agents]
+    players = dict(zip(keys, (mapping[name] for name in cast.agents), strict=True))
+    return list(players.values()), Seating(tuple(map(list(players).index, keys)))
+
+
+def one_spec(cast: Cast, agents: Sequence[int]) -> Spec:
+    """The spaces of agents that one policy is to control."""
+    first, *others = (cast.agents[agent] for agent in agents)
+    for name in others:
+        cast.specs[first].require(
+            cast.specs[name],
+            f"The agent {name!r}, which shares a policy with {first!r},",
+            "Make a model for each without an environment, and call learn(env=..., players={agent: model}).",
+        )
+    return cast.specs[first]
+
+
+def require_fit(made_for: Spec, cast: Cast, agents: Sequence[int]) -> None:
+    """A policy that was trained without masks obeys them all the same."""
+    found = one_spec(cast, agents)
+    who = f"The agent {cast.agents[agents[0]]!r}" if cast.is_game else "The environment"
+    replace(made_for, masked=found.masked).require(found, who, "Use one like that which the policy was made for.")
+
+
+def place(cast: Cast, lineup: Lineup, declared: Mapping[str, Column]) -> tuple[list[Player], list[dict[str, Column]]]:
+    """Each player's streams, and the columns that each group's table needs."""
+    if len(lineup.actors) > NOBODY:
+        raise ConfigError(f"There are {len(lineup.actors)} players, past versions included. The most is {NOBODY}.")
+    players, layouts = [], [Layout(spec, declared) for spec in cast.groups]
+    for index, actor in enumerate(lineup.actors):
+        agents = lineup.seating.agents_of(len(cast.agents), index)
+        group = cast.places[agents[0]][0]
+        if actor.spec is not None:
+            require_fit(actor.spec, cast, agents)
+            if actor.spec.masked and not cast.groups[group].masked:
+                warnings.warn("The policy was trained with action masks, and this environment has none.", stacklevel=5)
+        try:
+            layouts[group] = layouts[group].including(actor.columns)
+        except BadValueError as error:
+            raise ConfigError(f"The players' columns don't go together: {error}. Rename one.") from None
+        for name, column in actor.columns.items():
+            pairs = zip(column.initial or (), layouts[group].columns[name].initial or (), strict=False)
+            if not all(np.array_equal(*pair) for pair in pairs):
+                raise ConfigError(f"The column {name!r} is declared twice, with other initial values. Rename one.")
+        streams = [cast.stream(env, agent)[1] for env in range(cast.n_envs) for agent in agents]
+        players.append(Player(actor, group, np.array(streams, np.int64)))
+    return players, [layout.extras for layout in layouts]
+
+
+def reseat(cast: Cast, tables: Sequence[Table], old: Lineup, new: Lineup) -> None:
+    """Hand the waiting rows to the new players. An open row stays its own actor's, so nobody else trains on it."""
+    now = {id(actor): index for index, actor in enumerate(new.actors)}
+    heirs = {index: now.get(id(actor), NOBODY) for index, actor in enumerate(old.actors)}
+    for table, members in zip(tables, cast.members, strict=True):
+        for stream, row in enumerate(table.waiting_rows().tolist()):
+            env, member = divmod(stream, len(members))
+            if table["_state"][row] == OPEN:
+                table["_player"][row] = heirs.get(int(table["_player"][row]), NOBODY)
+            else:
+                seats = new.seating.in_game(len(cast.agents), env, int(table["episode"][row]))
+                table["_player"][row] = seats[members[member]]
+
+
+class Stage:
+    """A lineup at work on the tables of the environments from number `first`.
+
+    Attributes:
+        written: For each player, the columns that it turned out to write.
+        seconds: The time spent acting.
+    """
+
+    def __init__(self, lineup: Lineup, cast: Cast, first: int = 0) -> None:
+        self.lineup, self._cast, self._first = lineup, cast, first
+        self.tables: Sequence[Table] = ()
+        self.written: list[set[str]] = [set() for _ in lineup.actors]
+        self.seconds = 0.0
+        self._bound: dict[tuple[int, int], tuple[Array, Acting]] = {}
+
+    def act(self, group: int, player: int, rows: Array) -> None:
+        started, table = time.perf_counter(), self.tables[group]
+        bound = self._bound.get((group, player))
+        if bound is None or bound[0] is not table.records:
+            acting = self.lineup.actors[player].bind(table, self.lineup.views[player], self.written[player])
+            bound = self._bound[group, player] = table.records, acting
+        try:
+            bound[1](rows)
+        except BadActionError as error:
+            members = self._cast.members[group]
+            env, member = divmod(error.row // table.capacity, len(members))
+            whose = f", for agent {self._cast.agents[members[member]]!r}" if self._cast.is_game else ""
+            raise failure(self._first + env, f"at step {table['_position'][error.row]}{whose}", error) from None
+        self.seconds += time.perf_counter() - started
+
+    def serve(self, tables: Sequence[Table]) -> None:
+        """Act for every row that waits, in one batch for each player."""
+        self.tables = tables
+        for group, table in enumerate(tables):
+            rows = table.waiting_rows()
+            rows = rows[table["_state"][rows] == WAITING]
+            players = table["_player"][rows]
+            for player in np.unique(players).tolist():
+                self.act(group, player, rows[players == player])
