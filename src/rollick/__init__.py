@@ -18,8 +18,10 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "Episode": "experience.rollout",
     "Episodes": "sampling.bounds",
     "LinearSchedule": "training.schedules",
+    "Logger": "training.logger",
     "NormalActionNoise": "networks.action_noise",
     "OrnsteinUhlenbeckActionNoise": "networks.action_noise",
+    "Piece": "experience.pieces",
     "ReplayBuffer": "experience.replay",
     "Reset": "sampling.bounds",
     "RollickError": "errors",
@@ -29,9 +31,12 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "Trajectory": "experience.rollout",
     "Update": "training.callbacks",
     "View": "experience.views",
+    "check": "sampling.check",
     "evaluate": "training.evaluation",
     "gae": "experience.returns",
     "load": "training.saving",
+    "match": "training.matches",
+    "piece_advantages": "experience.pieces",
 }
 __all__ = sorted(_HOMES)
 
@@ -48,6 +53,8 @@ if TYPE_CHECKING:
     from rollick.errors import ConfigError as ConfigError
     from rollick.errors import EnvError as EnvError
     from rollick.errors import RollickError as RollickError
+    from rollick.experience.pieces import Piece as Piece
+    from rollick.experience.pieces import piece_advantages as piece_advantages
     from rollick.experience.replay import ReplayBuffer as ReplayBuffer
     from rollick.experience.returns import gae as gae
     from rollick.experience.rollout import Episode as Episode
@@ -60,10 +67,13 @@ if TYPE_CHECKING:
     from rollick.sampling.bounds import Episodes as Episodes
     from rollick.sampling.bounds import Reset as Reset
     from rollick.sampling.bounds import Steps as Steps
+    from rollick.sampling.check import check as check
     from rollick.sampling.sampler import Sampler as Sampler
     from rollick.training.callbacks import Callback as Callback
     from rollick.training.callbacks import Update as Update
     from rollick.training.evaluation import evaluate as evaluate
+    from rollick.training.logger import Logger as Logger
+    from rollick.training.matches import match as match
     from rollick.training.saving import load as load
     from rollick.training.schedules import LinearSchedule as LinearSchedule
 else:

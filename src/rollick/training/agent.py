@@ -1,14 +1,12 @@
 """What every algorithm's model can do."""
 
 import collections
-import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
@@ -23,15 +21,18 @@ from rollick.kernels.records import SOUND, first_unsound
 from rollick.networks.policy import Blueprint, Policy
 from rollick.sampling.bounds import Bound
 from rollick.sampling.fused import PolicyActor
+from rollick.sampling.lineup import one_spec, require_fit
 from rollick.sampling.sampler import Sampler
 from rollick.seeding import Purpose, derive, fresh_seed
+from rollick.spaces.cast import Cast
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
-from rollick.training import building, saving
-from rollick.training.callbacks import Stepwise, Update, as_callbacks, completed
+from rollick.training import building, launch, saving
+from rollick.training.callbacks import Stepwise, Update, completed
 from rollick.training.logger import Logger, as_logger
 from rollick.training.loop import Run
 from rollick.training.optimisers import FusedOptimiser, Recipe, TorchOptimiser
+from rollick.training.pool import Pool
 from rollick.training.predict import Predictor
 from rollick.training.rewards import RewardScale
 from rollick.training.settings import AgentSettings
@@ -46,6 +47,7 @@ class Share(NamedTuple):
     episodes: int
     n_envs: int
     bound: Bound | None  # that the loop collected with
+    seen: Array | None = None  # in an asynchronous run, each stream's cursor up to which it was drawn before
 
 
 def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
@@ -98,6 +100,7 @@ class Agent(ABC):
         self._sampler: Sampler | None = None
         self._samplers_made = 0
         self._run: Run | None = None
+        self._pool: Pool | None = None
         if env is not None:
             self.set_env(env)
 
@@ -111,6 +114,9 @@ class Agent(ABC):
         progress_bar: bool = False,
         *,
         env: Any = None,
+        players: Mapping[Any, Any] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
     ) -> Self:
         """Train for at least `total_timesteps` environment steps, in whole rollouts.
 
@@ -123,57 +129,21 @@ class Agent(ABC):
             reset_num_timesteps: Count from zero, and start schedules anew. Otherwise go on counting.
             progress_bar: Show progress, return and speed.
             env: Takes the place of the model's environment, as `set_env` does.
+            players: In a game, who plays each agent: this model or another, which learn; a policy or a saved agent's
+                path, which are frozen; a function from a batch to actions; or "random". By default, this model.
+            checkpoint_dir: A folder to save the run in as it goes. If that holds this run, it goes on from there.
+            checkpoint_every: The steps between checkpoints. By default there is one a minute.
         """
+        folder = launch.checkpoint_folder(checkpoint_dir, checkpoint_every)
         if env is not None and env is not self._env:
-            self.set_env(env)
+            self._set_env(env, plays_all=players is None)
         with self._running(
-            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, players, folder
         ) as run:
-            run.go()
+            run.go() if folder is None else folder.go(run)
         return self
 
-    @contextlib.contextmanager
-    def _running(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        log_interval: int | None = -1,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Iterator[Run]:
-        """A run that has started, for the caller to take the rounds of."""
-        total = checks.whole()("total_timesteps", total_timesteps)
-        callbacks = as_callbacks(callback)
-        interval = self._default_log_interval if log_interval == -1 else log_interval
-        interval = checks.optional(checks.whole())("log_interval", interval)
-        checks.flag("reset_num_timesteps", reset_num_timesteps)
-        if self._run is not None:
-            raise RollickError("This model's learn is already running.")
-        saving.require_code(self)
-        sampler = self._open_sampler()
-        self._ready_to_update()
-        if reset_num_timesteps:
-            self.num_timesteps = 0
-            self._recent.clear()
-        total += self.num_timesteps
-        self._progress = 1 - self.num_timesteps / total
-        self._set_exploration()
-        if self._settings.verbose:
-            print(f"{self._algorithm} runs on the {self.engine} engine: {self.engine_reason}.")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                self.logger.during_run(self._settings, self._algorithm, tb_log_name, reset_num_timesteps)
-            )
-            if checks.flag("progress_bar", progress_bar):
-                from rollick.training.progress import Progress  # rich takes a while to import
-
-                callbacks.append(stack.enter_context(contextlib.closing(Progress())))
-            self._run = run = Run(self, sampler, total, callbacks, interval)
-            stack.callback(setattr, self, "_run", None)
-            run.start()
-            yield run
-            run.finish()
+    _running = launch.running
 
     def update(self, rollout: Rollout, progress_remaining: float = 1.0) -> Update:
         """Learn from a rollout that you collected yourself, with `sampler.collect(model.policy, ...)`.
@@ -185,11 +155,13 @@ class Agent(ABC):
         self._progress = checks.share("progress_remaining", progress_remaining)
         saving.require_code(self)
         self._ready_to_update()
-        for spec in rollout._cast.groups:
-            self._require_spec(spec, "The rollout")
-        self._check_rollout(rollout._tables[0], rollout._cast.is_game)
+        player = self._player_in(rollout)
+        table = rollout._tables[rollout._players[player].group]
+        wanted = replace(self.policy.spec, masked=table.layout.spec.masked)
+        wanted.require(table.layout.spec, "The rollout", "Use one with the spaces that the model was made for.")
+        self._check_rollout(table, rollout._cast.is_game)
         self.num_timesteps += rollout.steps
-        return completed(self._learn_from(rollout, edited=True))
+        return completed(self._learn_from(rollout, True, None, player))
 
     def predict(
         self,
@@ -237,22 +209,7 @@ class Agent(ABC):
 
     def set_env(self, env: Any) -> None:
         """Train on `env` from now on. Its spaces must be the model's."""
-        if self._run is not None:
-            raise RollickError("The environment can't be changed while learn is running.")
-        sampler = self._make_sampler(env)
-        try:
-            if "policy" not in vars(self):
-                if self._settings.frame_stack is None and is_atari(env):
-                    self._settings.frame_stack = 4
-                self._build(sampler._cast.groups[0])
-            self._require_spec(sampler._cast.groups[0], "The environment")
-        except BaseException as error:
-            sampler._abort(error)
-            raise
-        previous, self._sampler, self._env = self._sampler, sampler, env
-        self._samplers_made += 1
-        if previous is not None:
-            previous.close()
+        self._set_env(env, plays_all=True)
 
     def get_env(self) -> Any:
         """The environment, in the form that it was given in."""
@@ -341,6 +298,11 @@ class Agent(ABC):
         """What `log_interval` counts."""
         return rounds
 
+    @property
+    def _sets_pace(self) -> bool:
+        """Whether the model can learn only from rollouts of its own bound."""
+        return not hasattr(self, "replay_buffer")
+
     # What an algorithm can use.
 
     def _now(self, name: str) -> float:
@@ -393,7 +355,7 @@ class Agent(ABC):
         # `engine` and `device` are settings too. As attributes they tell what came of those.
         vars(self).update(policy=policy, engine=engine, engine_reason=reason, device=device)
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
-        self._predictor = Predictor(policy, settings.seed)
+        self._make_predictor()
         self._parameters = [(parameter, parameter.requires_grad) for parameter in policy.parameters()]
         try:
             self._set_up()
@@ -402,26 +364,63 @@ class Agent(ABC):
             raise
         self._set_exploration()
 
-    def _make_sampler(self, env: Any) -> Sampler:
-        s = self._settings
-        # A later sampler must not play the episodes of the first again.
-        seed = derive(s.seed, Purpose.SAMPLER, self._samplers_made) if self._samplers_made else s.seed
-        return Sampler(
-            env, s.n_envs, backend=s.backend, n_workers=s.n_workers, seed=seed, fallback_action=s.fallback_action
-        )
+    def _make_predictor(self) -> None:
+        fallback, parts = self._settings.fallback_action, self.policy.spec.action.tree.template
+        if isinstance(fallback, Mapping) and not (isinstance(parts, dict) and set(fallback) == set(parts)):
+            fallback = None  # it is by agent, and predict isn't told which agent it acts for
+        self._predictor = Predictor(self.policy, self._settings.seed, fallback)
 
-    def _open_sampler(self) -> Sampler:
+    def _reseed(self, seed: int) -> None:
+        """Become the model that was made with this seed, but for the weights and the environments."""
+        self._settings.seed = seed
+        self._make_predictor()
+        if hasattr(self, "replay_buffer"):
+            self.replay_buffer._key = derive(seed, Purpose.REPLAY)
+
+    def _set_env(self, env: Any, plays_all: bool, seed: int | None = None) -> None:
+        if self._run is not None:
+            raise RollickError("The environment can't be changed while learn is running.")
+        s = self._settings
+        if seed is None:  # a later sampler must not play the episodes of the first again
+            seed = derive(s.seed, Purpose.SAMPLER, self._samplers_made) if self._samplers_made else s.seed
+        sampler = Sampler(env, s.n_envs, seed=seed, **s.for_sampler())
+        try:
+            if "policy" not in vars(self) and s.frame_stack is None and is_atari(env):
+                s.frame_stack = 4
+            if plays_all:
+                self._take_seats(sampler._cast, range(len(sampler._cast.agents)))
+        except BaseException as error:
+            sampler._abort(error)
+            raise
+        previous, self._sampler, self._env = self._sampler, sampler, env
+        self._samplers_made += 1
+        if previous is not None:
+            previous.close()
+
+    def _open_sampler(self, seed: int | None = None) -> Sampler:
         if self._env is None:
             raise ConfigError("The model has no environment to learn from. Pass env=... to learn, or to load.")
-        if self._sampler is None or self._sampler._closed:
-            self.set_env(self._env)
+        if self._sampler is None or self._sampler._closed or seed not in (None, self._sampler.seed):
+            self._set_env(self._env, False, seed)
         assert self._sampler is not None
         return self._sampler
 
-    def _require_spec(self, found: Spec, who: str) -> None:
-        replace(self.policy.spec, masked=found.masked).require(
-            found, who, "Use one with the spaces that the model was made for."
-        )
+    def _take_seats(self, cast: Cast, agents: Sequence[int]) -> None:
+        """Make the networks for these agents, or else check that they fit."""
+        if "policy" not in vars(self):
+            self._build(one_spec(cast, agents))
+        require_fit(self.policy.spec, cast, agents)
+
+    def _player_in(self, rollout: Rollout) -> int:
+        """Whose rows the model learns from. Where one actor played every agent, that may be any actor."""
+        own = [getattr(player.actor, "conduct", None) is self.policy.conduct for player in rollout._players]
+        if len(own) > 1 and not any(own):
+            raise ConfigError("The rollout has several players, and this model's policy is none of them.")
+        if self._sets_pace and not set(self.policy.conduct.columns) <= set(rollout._extras):
+            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
+        if len(own) == 1 and len(rollout._tables) > 1:
+            one_spec(rollout._cast, range(len(rollout._cast.agents)))
+        return own.index(True) if any(own) else 0
 
     def _ready_to_update(self) -> None:
         """Take in edits to the weights, and refuse those that the optimiser would miss."""
@@ -435,16 +434,17 @@ class Agent(ABC):
             raise ConfigError("Parameters were frozen, but the fused engine trains them all. Use engine='torch'.")
         self.policy.sync()
 
-    def _learn_from(self, rollout: Rollout, edited: bool, bound: Bound | None = None) -> Stepwise[Update]:
-        table = rollout._tables[0]
+    def _learn_from(
+        self, rollout: Rollout, edited: bool, bound: Bound | None = None, player: int = 0
+    ) -> Stepwise[Update]:
+        _, group, streams = rollout._players[player]
+        table, cast = rollout._tables[group], rollout._cast
         if edited:
             _check_edits(table, table.rows())
-        update = yield from self._update(
-            table,
-            Share(
-                np.arange(len(table.records)), None, rollout.steps, len(rollout.episodes), rollout._cast.n_envs, bound
-            ),
-        )
+        episodes = sum(ending.moves is not None for ending in rollout._endings)
+        seen = None if rollout._seen is None else rollout._seen[group]
+        share = Share(streams, player if cast.is_game else None, rollout.steps, episodes, cast.n_envs, bound, seen)
+        update = yield from self._update(table, share)
         self._set_exploration()
         return update
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from rollick import checks
-from rollick.experience.rollout import Episode
+from rollick.envs.seating import ONE_PLAYER, Seating
+from rollick.experience.rollout import Ending
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
@@ -18,7 +19,7 @@ _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The return and the length of each episode. In a game, both are the mean over the agents."""
+    """The return and the length of each episode. In a game: the mean over the agents, and the environment's steps."""
 
     returns: Array
     lengths: Array
@@ -59,10 +60,10 @@ def evaluate(
     n_episodes = checks.whole()("n_episodes", n_episodes)
     actor = as_actor(model, checks.flag("deterministic", deterministic))
     with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_of([model])) as sampler:
-        episodes = play(sampler, [actor], n_episodes)
-    returns = [np.mean([episode.reward for episode in ending]) for ending in episodes]
-    lengths = np.array([np.mean([episode.length for episode in ending]) for ending in episodes])
-    return Evaluation(np.array(returns), lengths if sampler._cast.is_game else lengths.astype(np.int64))
+        played = play(sampler, [actor], n_episodes)
+    returns = [np.mean([ending.episode.reward for ending in endings]) for endings in played]
+    lengths = np.array([endings[-1].moves for endings in played], np.int64)
+    return Evaluation(np.array(returns), lengths)
 
 
 def fallback_of(players: Sequence[Any]) -> Any:
@@ -71,12 +72,16 @@ def fallback_of(players: Sequence[Any]) -> Any:
     return next((action for action in actions if action is not None), None)
 
 
-def play(sampler: Sampler, actors: Sequence[Actor], n_episodes: int) -> list[list[Episode]]:
-    """The first episodes of each environment, each as the entries of all its agents."""
+def play(
+    sampler: Sampler, actors: Sequence[Actor], n_episodes: int, seating: Seating = ONE_PLAYER
+) -> list[list[Ending]]:
+    """The first episodes of each environment, each as the endings of all its agents."""
     shares = [(n_episodes + env) // sampler.n_envs for env in reversed(range(sampler.n_envs))]
-    found: list[list[list[Episode]]] = [[] for _ in shares]
+    found: list[list[list[Ending]]] = [[[]] for _ in shares]  # the last of each is still running
     # An end in the rows need not be that of a whole episode (an Atari game has several lives), so count anew.
-    while any(owed := [max(share - len(own), 0) for share, own in zip(shares, found, strict=True)]):
-        for episode in sampler._collect(actors, Job(_STEPS_AT_ONCE, owed), keep=False).episodes:
-            found[episode.env].append([episode])
-    return [ending for share, own in zip(shares, found, strict=True) for ending in own[:share]]
+    while any(owed := [max(share + 1 - len(own), 0) for share, own in zip(shares, found, strict=True)]):
+        for ending in sampler._collect(actors, Job(_STEPS_AT_ONCE, owed), False, seating=seating)._endings:
+            found[ending.episode.env][-1].append(ending)
+            if ending.moves is not None:
+                found[ending.episode.env].append([])
+    return [endings for share, own in zip(shares, found, strict=True) for endings in own[:share]]

@@ -1,14 +1,19 @@
-"""The one loop of every algorithm: collect a rollout, hand it to the learner, report."""
+"""The one loop of every algorithm: collect a rollout, hand it to the learners, report."""
 
+import collections
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollick.experience.rollout import Episode, Rollout
+from rollick.errors import ConfigError
+from rollick.experience.rollout import Ending, Rollout
+from rollick.sampling.bounds import Bound
+from rollick.sampling.feed import Feed
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback, Stepwise, listeners
+from rollick.training.roster import Roster
 
 if TYPE_CHECKING:
     from rollick.training.agent import Agent
@@ -22,27 +27,48 @@ class Run:
     Attributes:
         total: The `num_timesteps` at which it ends.
         stopping: Set from any thread, it ends the run after the present update.
+        phase: "between" rounds, "collecting" or "learning".
+        returns: In a game, the latest returns of each agent, whoever played it.
     """
 
     def __init__(
-        self, model: "Agent", sampler: Sampler, total: int, callbacks: list[Callback], log_interval: int | None
+        self, roster: Roster, sampler: Sampler, steps: int, callbacks: list[Callback], log_interval: int | None
     ) -> None:
-        self.model, self.sampler, self.total, self.callbacks = model, sampler, total, callbacks
+        self.roster, self.sampler, self.callbacks = roster, sampler, callbacks
+        self.model: Agent = roster.learners[0][0]
+        self.totals = [model.num_timesteps + steps for model, _ in roster.learners]
+        self.total = self.totals[0]
         self.stopping = False
+        self.phase = "between"
+        self.rounds = self.episodes = self.logged = 0
+        self.returns: dict[Hashable, collections.deque[float]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=self.model._settings.stats_window_size)
+        )
+        self.feed: Feed | None = None
         self._log_interval = log_interval
         self._heard = {event: listeners(callbacks, f"on_{event}") for event in _EVENTS}
-        self._rounds = self._episodes = self._logged = 0
         self._collecting = self._learning = 0.0
+        self._asynchronous = getattr(self.model._settings, "max_staleness", 0) > 0
+        if self._asynchronous and self._heard["step"]:
+            raise ConfigError("A callback has on_step, but with max_staleness the workers don't step together.")
+        for callback in callbacks:
+            callback.model = self.model
+        sampler._expected_steps = steps
+        # Games that others began may lack the history that these players read.
+        if sampler._cast.is_game and sampler._lineup.actors and sampler._lineup.actors != roster.actors:
+            sampler.reset()
+        self._timing = sampler._ready(roster.actors, roster.seating, roster.bound()).timing
         self._begin_timing()
 
-    def start(self) -> None:
-        model = self.model
-        for callback in self.callbacks:
-            callback.model = model
-        self.sampler._expected_steps = self.total - model.num_timesteps
+    def start(self, checkpoints: bool = False) -> None:
+        self._advance(0)
+        for model, _ in self.roster.learners:
+            model._set_exploration()
         self._begin_timing()
         self._emit(self._heard["training_start"])
-        self._actors = [model.policy.as_actor()]
+        if self._asynchronous:
+            s = self.model._settings
+            self.feed = Feed(self.sampler, s.n_steps, s.max_staleness, s.max_reuse, s.inference_deadline, checkpoints)
 
     @property
     def is_over(self) -> bool:
@@ -53,57 +79,84 @@ class Run:
             for _ in self.round():
                 pass
 
+    def close(self, after: BaseException | None = None) -> None:
+        feed, self.feed = self.feed, None
+        if feed is not None:
+            feed.close(after)
+
     def finish(self) -> None:
-        model = self.model
+        self.close()
         self.record()
-        if self._logged < model._log_count(self._rounds, self._episodes):
-            model.logger.dump(model.num_timesteps)
+        if self.logged < self.model._log_count(self.rounds, self.episodes):
+            self._dump()
         self._emit(self._heard["training_end"])
 
     def round(self) -> Stepwise[None]:
         """Collect one rollout and learn from it."""
-        model, heard, actors = self.model, self._heard, self._actors
+        heard = self._heard
         if heard["rollout_start"] and not self._emit(heard["rollout_start"]):
             return
-        started, before = time.perf_counter(), model.num_timesteps
-        finished = True
-
-        def each_step(rollout: Rollout) -> bool:
-            nonlocal finished
-            model.num_timesteps = before + rollout.steps
-            finished = self._emit(heard["step"], rollout)
-            return finished
-
+        self.phase, started, bound = "collecting", time.perf_counter(), self.roster.bound()
         # A rollout that a callback has seen may still be held, so its memory isn't used again.
         shown = bool(heard["step"] or heard["rollout_end"])
-        rollout = self.sampler._collect(actors, model._bound(), shown, each_step if heard["step"] else None)
-        model.num_timesteps = before + rollout.steps
-        model._progress = max(0.0, 1 - model.num_timesteps / self.total)
+        rollout, finished = self._collect(bound, shown)
         self._collecting += time.perf_counter() - started
-        for episode in rollout.episodes:
-            self._note(episode)
+        for ending in rollout._endings:
+            self._note(ending)
         if not finished:
             return
         if heard["rollout_end"]:
             self._emit(heard["rollout_end"], rollout)
 
-        started = time.perf_counter()
-        update = yield from model._learn_from(rollout, edited=shown)
+        self.phase, started, updates = "learning", time.perf_counter(), []
+        for model, player in self.roster.learners:
+            updates.append((yield from model._learn_from(rollout, shown or callable(bound), bound, player)))
+            model.logger.name_to_value.update(updates[-1].metrics)
+            if model._pool is not None:
+                model._pool.advance(rollout.steps, model._settings.pool_every, model._settings.seed)
         self._learning += time.perf_counter() - started
-        self._rounds += 1
-        model.logger.name_to_value.update(update.metrics)
+        self.rounds += 1
         if heard["update"]:
-            self._emit(heard["update"], update)
-        count = model._log_count(self._rounds, self._episodes)
-        if self._log_interval and count // self._log_interval > self._logged // self._log_interval:
-            self._logged = count
-            if model.logger.outputs:
+            self._emit(heard["update"], updates[0])
+        count = self.model._log_count(self.rounds, self.episodes)
+        if self._log_interval and count // self._log_interval > self.logged // self._log_interval:
+            self.logged = count
+            if any(model.logger.outputs for model, _ in self.roster.learners):
                 self.record()
-                model.logger.dump(model.num_timesteps)
+                self._dump()
+        self.phase = "between"
 
-    def _note(self, episode: Episode) -> None:
-        self._episodes += 1
-        self.model._recent.append(episode)
+    def _collect(self, bound: Bound, shown: bool) -> tuple[Rollout, bool]:
+        """The rollout, and whether it reached its bound."""
+        counted, finished = 0, True
+
+        def each_step(rollout: Rollout) -> bool:
+            nonlocal counted, finished
+            self._advance(rollout.steps - counted)
+            counted, finished = rollout.steps, self._emit(self._heard["step"], rollout)
+            return finished
+
+        if self.feed is None:
+            watcher = each_step if self._heard["step"] else None
+            rollout = self.sampler._collect(self.roster.actors, bound, shown, watcher, self.roster.seating)
+        else:
+            rollout = self.feed.draw(self.model.policy.version)
+        self._advance(rollout.steps - counted)
+        return rollout, finished
+
+    def _advance(self, steps: int) -> None:
+        for (model, _), total in zip(self.roster.learners, self.totals, strict=True):
+            model.num_timesteps += steps
+            model._progress = max(0.0, 1 - model.num_timesteps / total)
+
+    def _note(self, ending: Ending) -> None:
+        episode = ending.episode
+        self.episodes += ending.moves is not None
+        if episode.agent is not None:
+            self.returns[episode.agent].append(episode.reward)
+        for model, player in self.roster.learners:
+            if player == ending.player:
+                model._recent.append(episode)
         if self._heard["episode_end"]:
             self._emit(self._heard["episode_end"], episode)
 
@@ -113,31 +166,41 @@ class Run:
             answer = method(*payload)
             if isinstance(answer, bool | np.bool_) and not answer:
                 self.stopping = True
-        if methods:
-            self.model.policy.sync()  # they may have changed weights
+        for model, _ in self.roster.learners if methods else ():
+            model.policy.sync()  # they may have changed weights
         return not self.stopping
 
     def _begin_timing(self) -> None:
         self._started, self._first_step = time.perf_counter(), self.model.num_timesteps
-        self.sampler._timing[:] = 0.0, 0.0
+        self._timing[:] = 0.0, 0.0
+
+    def _dump(self) -> None:
+        for model, _ in self.roster.learners:
+            model.logger.dump(model.num_timesteps)
 
     def record(self) -> None:
-        """Bring the logger's metrics of episodes and time up to date."""
-        model, record = self.model, self.model.logger.record
-        if recent := model._recent:
-            record("rollout/ep_rew_mean", sum(episode.reward for episode in recent) / len(recent))
-            record("rollout/ep_len_mean", sum(episode.length for episode in recent) / len(recent))
-        if outcomes := [episode.success for episode in recent if episode.success is not None]:
-            record("rollout/success_rate", sum(outcomes) / len(outcomes))
-        elapsed = time.perf_counter() - self._started
-        record("time/fps", int((model.num_timesteps - self._first_step) / max(elapsed, 1e-9)))
-        record("time/time_elapsed", elapsed)
-        record("time/total_timesteps", model.num_timesteps)
-        record("time/iterations", self._rounds)
-        record("time/episodes", self._episodes)
-        acting, working = self.sampler._timing
-        if working:
+        """Bring the loggers' metrics of episodes and time up to date."""
+        elapsed, (acting, working) = time.perf_counter() - self._started, self._timing
+        shared: dict[str, float] = {
+            "time/fps": int((self.model.num_timesteps - self._first_step) / max(elapsed, 1e-9)),
+            "time/time_elapsed": elapsed,
+            "time/iterations": self.rounds,
+            "time/episodes": self.episodes,
+        }
+        if working and self._collecting:
             collecting = self._collecting / (self._collecting + self._learning)
-            record("time/share_environments", collecting * (1 - acting / working))
-            record("time/share_acting", collecting * acting / working)
-            record("time/share_learning", 1 - collecting)
+            shared["time/share_environments"] = collecting * (1 - acting / working)
+            shared["time/share_acting"] = collecting * acting / working
+            shared["time/share_learning"] = 1 - collecting
+        if self.feed is not None and self.feed.taken:
+            shared["rollout/dropped_share"] = self.feed.dropped / self.feed.taken
+        shared |= {f"rollout/ep_rew_mean/{agent}": sum(own) / len(own) for agent, own in self.returns.items()}
+        for model, _ in self.roster.learners:
+            values = shared | {"time/total_timesteps": model.num_timesteps}
+            if recent := model._recent:
+                values["rollout/ep_rew_mean"] = sum(episode.reward for episode in recent) / len(recent)
+                values["rollout/ep_len_mean"] = sum(episode.length for episode in recent) / len(recent)
+            if outcomes := [episode.success for episode in recent if episode.success is not None]:
+                values["rollout/success_rate"] = sum(outcomes) / len(outcomes)
+            for name, value in values.items():
+                model.logger.record(name, value)

@@ -1,11 +1,14 @@
 """An agent as the content of a file, and back."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from gymnasium.spaces import flatdim
 
 import rollick
 from rollick import checks
@@ -82,12 +85,20 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
     with archive.understanding(path):
         content = content if kind == "agent" else content["learners"][0]
         stored, state = CODEC.decode(content["identity"], arrays), CODEC.decode(content["state"], arrays)
-        spec = Spec(stored["observation_space"], stored["action_space"], stored["masked"])
         if stored["algorithm"] not in rollick._ALGORITHMS:
             raise CheckpointError(f"{path} holds the unknown algorithm {stored['algorithm']!r}. Upgrade Rollick.")
         saved: type[Agent] = getattr(rollick, stored["algorithm"])
-        settings = stored["settings"] | {"device": "auto"}
-        saved._settings_class.parse(settings, saved.__name__)
+        # Where a run took place is no part of its agent, and a file must not name clusters or folders to use.
+        here = {*saved._settings_class.machinery, "device", "tensorboard_log"}
+        settings = {name: value for name, value in stored["settings"].items() if name not in here}
+        views = saved._settings_class.parse(settings, saved.__name__).policy_views()
+        # There is room for what a user's module makes and then discards.
+        budget = 4 * sum(array.size for array in state["weights"].values()) + 10_000_000
+        frames = 1 + sum(len(view.shifts) for view in views.values())
+        sizes = [flatdim(stored[name]) for name in ("observation_space", "action_space")]
+        if frames * sum(sizes) > 10 * budget or max(sizes) > budget:
+            raise ValueError("its spaces and views are far larger than its weights")
+        spec = Spec(stored["observation_space"], stored["action_space"], stored["masked"])
     if cls is not None and not (issubclass(cls, saved) or issubclass(saved, cls)):
         raise CheckpointError(f"{path} holds a {saved.__name__} agent. Use {saved.__name__}.load or rollick.load.")
 
@@ -97,7 +108,7 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
         "policy_kwargs", overrides.get("policy_kwargs")
     )
     if "n_envs" in overrides or fixes_count(env):
-        settings |= {"n_envs": None, "n_workers": None}
+        settings["n_envs"] = None
     settings |= overrides
     for name, lacking in (*missing_in(policy, "policy"), *missing_in(settings["policy_kwargs"], "policy_kwargs")):
         raise CheckpointError(
@@ -105,14 +116,32 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
             "policy=... or inside policy_kwargs={...}."
         )
     model = (cls if cls is not None and issubclass(cls, saved) else saved)(policy, None, **settings)
-    model._build(spec)
     try:
+        with _at_most(budget):
+            model._build(spec)
         model._restore(state)
-    except (RuntimeError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except ConfigError:
+        raise
+    except (RuntimeError, MemoryError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"What {path} holds doesn't fit the model that its settings describe: {error}") from error
     if env is not None:
         model.set_env(env)
     return model
+
+
+@contextlib.contextmanager
+def _at_most(budget: int) -> Iterator[None]:
+    """Stop this thread once it has declared that many weights. Torch touches their memory only after declaring them."""
+    thread = threading.get_ident()
+
+    def count(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        nonlocal budget
+        budget -= 1000 + parameter.numel() if threading.get_ident() == thread else 0
+        if budget < 0:
+            raise ValueError("they describe far more weights than it has")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
 
 
 def require_code(model: "Agent") -> None:

@@ -9,7 +9,8 @@ import torch
 from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.views import View, named_views
-from rollick.sampling.sampler import check_backend
+from rollick.sampling.ray import check_options
+from rollick.sampling.sampler import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.settings import Settings, setting
 
 rate = checks.scheduled(checks.real())
@@ -45,15 +46,15 @@ class AgentSettings(Settings):
         "_init_setup_model": "leave out env to put off making the networks",
         "monitor_wrapper": "episode statistics are always kept",
     }
-    placement: ClassVar[tuple[str, ...]] = (
+    machinery: ClassVar[tuple[str, ...]] = (
         "backend",
         "n_workers",
+        "inference",
         "timeout",
         "max_restarts",
-        "device",
-        "verbose",
-        "tensorboard_log",
+        "ray_options",
     )
+    placement: ClassVar[tuple[str, ...]] = (*machinery, "device", "verbose", "tensorboard_log", "action_log_limit")
     """The settings that say where and how loudly a run takes place, and not what it is."""
 
     learning_rate: Any = setting(3e-4, rate, "A number, or a function of the training that remains.", live=True)
@@ -69,9 +70,28 @@ class AgentSettings(Settings):
     device: str = setting("auto", _device, "Where the networks are. 'auto' keeps dense ones on the CPU.")
     backend: str = setting("auto", check_backend, "Where the environments run.")
     n_workers: int | None = setting(None, _count, "How many workers share the environments.")
+    inference: str = setting("auto", check_inference, "Act in each worker ('local'), or here for all ('central').")
+    timeout: float | None = setting(
+        None, checks.optional(checks.positive), "Seconds that one environment call may take."
+    )
+    max_restarts: int | None = setting(None, checks.optional(checks.whole(0)), "Dead or hung workers to replace.")
+    action_log_limit: int = setting(ACTION_LOG_LIMIT, checks.whole(0), "The longest episode that a resume repeats.")
+    ray_options: dict[str, Any] = setting({}, check_options, "The cluster's address, and each worker's resources.")
+    pool_size: int = setting(0, checks.whole(0), "In self-play, how many past versions are kept to play against.")
+    pool_every: int = setting(20_000, checks.whole(), "Steps between new versions in that pool.", live=True)
+    pool_share: float = setting(0.5, checks.share, "The share of games that are against a past version.")
     verbose: int = setting(0, _verbose, "From 1 up, print the choices made and the metrics.", live=True)
     tensorboard_log: str | None = setting(None, checks.optional(checks.path), "A folder for TensorBoard.", live=True)
     stats_window_size: int = setting(100, checks.whole(), "How many episodes the logged means cover.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_placement(self.backend, {"timeout": self.timeout, "max_restarts": self.max_restarts}, self.ray_options)
+        if not self.pool_size:
+            self.require_defaults(["pool_every", "pool_share"], "pool_size above 0")
+
+    def for_sampler(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*self.machinery, "fallback_action", "action_log_limit")}
 
     def normalizes(self, what: str) -> bool:
         return self.normalize is True or self.normalize == what

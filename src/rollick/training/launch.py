@@ -1,0 +1,91 @@
+"""From the arguments of `learn` to a run that has started, and its end."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollick import checks
+from rollick.errors import ConfigError, RollickError
+from rollick.training import saving
+from rollick.training.callbacks import as_callbacks
+from rollick.training.checkpoints import adopt_seeds
+from rollick.training.folder import Folder
+from rollick.training.loop import Run
+from rollick.training.roster import Roster
+
+if TYPE_CHECKING:
+    from rollick.training.agent import Agent
+
+
+def checkpoint_folder(path: Any, every: Any) -> Folder | None:
+    every = checks.optional(checks.whole())("checkpoint_every", every)
+    if path is None and every is not None:
+        raise ConfigError("checkpoint_every has an effect only with checkpoint_dir. Give a folder.")
+    return None if path is None else Folder(Path(checks.path("checkpoint_dir", path)), every)
+
+
+@contextlib.contextmanager
+def running(
+    model: "Agent",
+    total_timesteps: int,
+    callback: Any = None,
+    log_interval: int | None = -1,
+    tb_log_name: str | None = None,
+    reset_num_timesteps: bool = True,
+    progress_bar: bool = False,
+    players: Any = None,
+    folder: Folder | None = None,
+) -> Iterator[Run]:
+    """A run that has started, for the caller to take the rounds of."""
+    steps, callbacks = checks.whole()("total_timesteps", total_timesteps), as_callbacks(callback)
+    interval = model._default_log_interval if log_interval == -1 else log_interval
+    interval = checks.optional(checks.whole())("log_interval", interval)
+    fresh = checks.flag("reset_num_timesteps", reset_num_timesteps)
+    with contextlib.ExitStack() as stack:
+        _require_idle(model)
+        if checks.flag("progress_bar", progress_bar):
+            from rollick.training.progress import Progress  # rich takes a while to import
+
+            callbacks.append(stack.enter_context(contextlib.closing(Progress())))
+        if folder is not None:
+            stack.enter_context(folder.held())
+        resumes = folder is not None and folder.newest is not None
+        sampler = model._open_sampler(folder.sampler_seed if folder and resumes else None)
+        roster = Roster(model, sampler._cast, players, sampler.seed)
+        learners = [learner for learner, _ in roster.learners]
+        for learner in learners:
+            _require_idle(learner)
+            saving.require_code(learner)
+            learner._ready_to_update()
+        for learner in learners if fresh else ():
+            learner.num_timesteps = 0
+            learner._recent.clear()
+        run = Run(roster, sampler, steps, callbacks, interval)
+        if folder is not None:
+            if folder.newest is not None:
+                adopt_seeds(folder.newest, learners)
+            folder.resume(run)
+        for learner in learners:
+            settings, name = learner._settings, learner._algorithm
+            stack.enter_context(learner.logger.during_run(settings, name, tb_log_name, fresh and not resumes))
+            if resumes:
+                learner.logger._rewind(learner.num_timesteps)
+            if settings.verbose:
+                print(f"{name} runs on the {learner.engine} engine: {learner.engine_reason}.")
+                print(
+                    f"The backend is {sampler.backend}, with n_workers={sampler.n_workers}: {sampler.backend_reason}."
+                )
+                if resumes:
+                    print(f"The run goes on from step {learner.num_timesteps:,}.")
+            learner._run = run
+            stack.callback(setattr, learner, "_run", None)
+        stack.push(lambda kind, error, traceback: run.close(error))
+        run.start(checkpoints=folder is not None)
+        yield run
+        run.finish()
+
+
+def _require_idle(model: "Agent") -> None:
+    if model._run is not None:
+        raise RollickError("This model's learn is already running.")

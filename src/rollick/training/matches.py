@@ -1,0 +1,128 @@
+"""Playing two players against each other."""
+
+import math
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollick import checks
+from rollick.envs.seating import Seating
+from rollick.envs.source import fixes_count
+from rollick.errors import ConfigError
+from rollick.experience.rollout import Ending
+from rollick.sampling.actors import as_actor
+from rollick.sampling.lineup import require_agents
+from rollick.sampling.sampler import Sampler
+from rollick.training.evaluation import fallback_of, play
+from rollick.training.outputs import printable
+from rollick.training.roster import opened
+
+_OUTCOMES: tuple[Literal["wins", "draws", "losses"], ...] = ("wins", "draws", "losses")
+_Z = 1.959964  # leaves 2.5% of a normal distribution above it
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The first player's results, and the mean number of steps in those games."""
+
+    wins: int
+    draws: int
+    losses: int
+    mean_length: float
+
+    @property
+    def games(self) -> int:
+        return self.wins + self.draws + self.losses
+
+    @property
+    def score(self) -> float:
+        """From 0 to 1, with a draw as half a win."""
+        return (self.wins + self.draws / 2) / self.games
+
+    def interval(self, outcome: Literal["wins", "draws", "losses"]) -> tuple[float, float]:
+        """The 95% interval of an outcome's share (Wilson, 1927)."""
+        count, n = getattr(self, checks.one_of(*_OUTCOMES)("outcome", outcome)), self.games
+        centre, reach = count + _Z**2 / 2, _Z * math.sqrt(count * (n - count) / n + _Z**2 / 4)
+        return max(0.0, (centre - reach) / (n + _Z**2)), min(1.0, (centre + reach) / (n + _Z**2))
+
+
+@dataclass(frozen=True)
+class Match(Tally):
+    """The tally over all games. `seats` has one for each agent that the first player was."""
+
+    seats: Mapping[Hashable, Tally]
+
+    def __str__(self) -> str:
+        rows = [["seat", "games", *_OUTCOMES, "length"]]
+        for name, tally in (*self.seats.items(), ("all", self)):
+            shares = [
+                "{:.1%} ({:.1%} to {:.1%})".format(getattr(tally, outcome) / tally.games, *tally.interval(outcome))
+                for outcome in _OUTCOMES
+            ]
+            rows.append([printable(name), str(tally.games), *shares, f"{tally.mean_length:.1f}"])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def match(
+    first: Any,
+    second: Any,
+    env: Any,
+    n_games: int = 100,
+    seed: int | None = None,
+    *,
+    deterministic: bool = True,
+    seats: Sequence[Hashable] | None = None,
+) -> Match:
+    """Play games in which `first` takes each seat in turn, and `second` all the others.
+
+    A game is won if the first player's return is above that of every other agent, and drawn if it equals the best.
+
+    Args:
+        first: A model, its policy, a saved agent's path, a function from a batch to actions, or "random".
+        second: The same. "random" picks among the legal actions.
+        env: A PettingZoo environment, its id or its factory.
+        n_games: How many games to play, shared equally among the seats.
+        seed: Decides the games. None draws one.
+        deterministic: Models take their most likely action.
+        seats: The agents that `first` plays. By default all.
+    """
+    n_games, players = checks.whole()("n_games", n_games), [opened(first), opened(second)]
+    actors = [as_actor(player, checks.flag("deterministic", deterministic)) for player in players]
+    n_envs = None if fixes_count(env) else min(1 + n_games // 64, 16)
+    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_of(players)) as sampler:
+        agents = sampler._cast.agents
+        if len(agents) < 2:
+            raise ConfigError("A match needs a PettingZoo game of two agents or more. For one, use evaluate.")
+        if seats is not None and not (isinstance(seats, list | tuple) and 0 < len(seats) == len(set(seats))):
+            raise checks.refuse("seats", seats, "a list of different agents")
+        seats = seats or agents
+        require_agents(sampler._cast, seats, "seats")
+        if n_games < len(seats):
+            raise ConfigError(f"n_games={n_games} leaves some of the {len(seats)} seats without a game. Play more.")
+        results = {}
+        for index, name in enumerate(seats):
+            seating = Seating(tuple(int(agent != name) for agent in agents))
+            games = play(sampler, actors, (n_games + len(seats) - 1 - index) // len(seats), seating)
+            results[name] = [_result(endings, name) for endings in games]
+    varies = any(len(set(own)) > 1 for own in results.values())
+    if n_games > len(seats) and not varies and all(getattr(actor, "greedy", False) for actor in actors):
+        warnings.warn(
+            "Both players are deterministic, and each seat's games all went the same way, so they count as one and "
+            "the intervals are too narrow. Pass deterministic=False.",
+            stacklevel=2,
+        )
+    whole = _tally([result for own in results.values() for result in own])
+    return Match(**vars(whole), seats={name: _tally(own) for name, own in results.items()})
+
+
+def _result(endings: list[Ending], seat: Hashable) -> tuple[float, int]:
+    """By how much the seat is ahead, and the game's length. An agent that never joined has a return of 0."""
+    returns = {ending.episode.agent: ending.episode.reward for ending in endings}
+    return returns.pop(seat, 0.0) - max(returns.values(), default=0.0), endings[-1].moves or 0
+
+
+def _tally(results: list[tuple[float, int]]) -> Tally:
+    wins, losses = sum(lead > 0 for lead, _ in results), sum(lead < 0 for lead, _ in results)
+    return Tally(wins, len(results) - wins - losses, losses, sum(length for _, length in results) / len(results))

@@ -1,0 +1,100 @@
+"""The players of a run: learners, their past versions, frozen agents and functions."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rollick import checks
+from rollick.envs.seating import ONE_PLAYER, Rivals
+from rollick.envs.states import same
+from rollick.errors import ConfigError
+from rollick.files.codec import describe
+from rollick.networks.policy import Policy
+from rollick.sampling.actors import Actor, as_actor
+from rollick.sampling.bounds import Bound
+from rollick.sampling.lineup import seat
+from rollick.seeding import Purpose, derive
+from rollick.spaces.cast import Cast
+from rollick.training import saving
+from rollick.training.pool import Pool, frozen
+
+if TYPE_CHECKING:
+    from rollick.training.agent import Agent
+
+
+def opened(player: Any) -> Any:
+    """A path stands for the agent that is saved there."""
+    return saving.load(player) if isinstance(player, str | os.PathLike) and player != "random" else player
+
+
+class Roster:
+    """
+    Attributes:
+        learners: Each model that learns, with its number as a player. The first is the one whose `learn` was called.
+        names: What plays each agent, in words. A checkpoint compares them.
+    """
+
+    def __init__(self, lead: "Agent", cast: Cast, mapping: Any, seed: int) -> None:
+        from rollick.training.agent import Agent
+
+        if not isinstance(mapping, Mapping | None):
+            raise checks.refuse(
+                "players", mapping, "a dict from agents to models, policies, paths, functions or 'random'"
+            )
+        players, seating = ([lead], ONE_PLAYER) if mapping is None else seat(cast, mapping)
+        self.learners = [(model, index) for index, model in enumerate(players) if isinstance(model, Agent)]
+        self.learners.sort(key=lambda learner: learner[0] is not lead)
+        if not self.learners or self.learners[0][0] is not lead:
+            raise ConfigError("players gives no agent to the model whose learn was called. Call it on one that plays.")
+        rivals = []
+        for model, index in self.learners:
+            agents, s = seating.agents_of(len(cast.agents), index), model._settings
+            model._take_seats(cast, agents)
+            if s.fallback_action is not None and not same(s.fallback_action, lead._settings.fallback_action):
+                raise ConfigError(
+                    "The learners have different fallback_action settings. Give one, as a dict by agent, to the model "
+                    "whose learn is called."
+                )
+            if s.pool_size:
+                if len(agents) < 2:
+                    raise ConfigError("pool_size is for self-play, but the model plays only one agent. Leave it out.")
+                model._pool = model._pool or Pool(model.policy, s.pool_size)
+                rivals.append(Rivals(index, tuple(range(len(players), len(players) + s.pool_size)), s.pool_share))
+                players += model._pool.members
+        self.seating = seating._replace(rivals=tuple(rivals), key=derive(seed, Purpose.SEATS) if rivals else 0)
+        own = set(seating.usual(len(cast.agents)))
+        self.actors: list[Actor] = []
+        words = []
+        for index, player in enumerate(players):
+            if isinstance(player, Agent):
+                words.append(f"learner {[model for model, _ in self.learners].index(player)}")
+            elif index in own:
+                player = opened(player)
+                player = player.policy if isinstance(player, Agent) else player
+                player = frozen(player) if isinstance(player, Policy) else player
+                words.append(_name(player))
+            self.actors.append(as_actor(player))
+        self.names = dict(zip(cast.agents, (words[i] for i in seating.usual(len(cast.agents))), strict=True))
+        self._pacers = [model for model, _ in self.learners if model._sets_pace] or [lead]
+        if len(self.learners) > 1 and any(getattr(model, "max_staleness", 0) for model, _ in self.learners):
+            raise ConfigError("max_staleness is for one learner, and players has several. Leave it out.")
+        self.bound()
+
+    def bound(self) -> Bound:
+        """An on-policy learner needs its own rollouts. Off-policy ones keep their update ratio with any."""
+        bound = self._pacers[0]._bound()
+        for model in self._pacers[1:]:
+            if model._bound() != bound:
+                raise ConfigError(
+                    f"The on-policy learners of a game share its rollouts, but one wants {bound} and another "
+                    f"{model._bound()}. Give them the same n_steps."
+                )
+        return bound
+
+
+def _name(player: Any) -> str:
+    if isinstance(player, Policy):
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in player.weights().values()))
+        return f"the frozen policy {digest.hexdigest()[:8]}"
+    return player if isinstance(player, str) else f"the function {describe(player)}"
