@@ -2,6 +2,8 @@ import csv
 import json
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -118,6 +120,12 @@ def test_a_dry_run_prints_only_json_and_makes_nothing(run):
         ("train Pendulum-v1 --algo dqn", "Use PPO"),
         ("train Pendulum-v1 --no-use-sde", "--no-preset turns it off"),
         ("trian", 'Did you mean "train"'),
+        ("train --resume .", "not the folder of a run"),
+        ("train --resume a --out b", "leave out --config"),
+        ("train CartPole-v1 --no-checkpoints --checkpoint-every 9", "goes with neither"),
+        ("match random random", "Name the environment"),
+        ("match random random CartPole-v1", "needs a PettingZoo game"),
+        ("check CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("eval nowhere", "There is no nowhere."),
         ("eval .", "holds no agent.zip"),
         ("eval . --episodes 0", "--episodes"),
@@ -212,3 +220,80 @@ def test_plot_joins_seeds_and_parts_settings(run):
         "Saved the plot as curves.png",
     ]
     assert iio.imread("curves.png").shape[:2] == (600, 1050)
+
+
+def logged(folder):
+    """The rows of both logs, without what depends on the clock."""
+    with open(f"{folder}/progress.csv", newline="") as file:
+        rows = [*csv.DictReader(file), *map(json.loads, Path(folder, "progress.jsonl").read_text().splitlines())]
+    return [
+        {name: value for name, value in row.items() if name.startswith(("step", "rollout", "train"))} for row in rows
+    ]
+
+
+LONGER = "CartPole-v1 --n-envs 2 --steps 640 --seed 0 --eval-episodes 0 --checkpoint-every 256 --log json"
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_resumed_run_ends_with_the_weights_and_the_logs_of_one_left_alone(run, lost):
+    run(f"train {LONGER} --out whole")
+    shutil.copytree("whole", "killed")  # with logs that reach beyond its last checkpoint, if it has any
+    for path in (Path("killed/agent.zip"), *sorted(Path("killed/checkpoints").glob("*.zip"))[-lost:]):
+        path.unlink()
+    printed = run("train --resume killed --eval-episodes 0 --backend thread")
+    assert ("goes on from step 512" if lost == 1 else "starts anew") in printed
+    assert_same_weights(rollick.load("whole/agent.zip"), rollick.load("killed/agent.zip"))
+    assert logged("killed") == logged("whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_a_checkpoint_to_evaluate_and_to_resume(run, monkeypatch, capsys, number):
+    step = Counter.step
+
+    def signalling(self, action):
+        if self.count == 40:
+            signal.raise_signal(number)
+        return step(self, action)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Counter, "step", signalling)
+        with pytest.raises(SystemExit) as ending:
+            sys.exit(
+                main(shlex.split(f"train Counter-v0 {QUICK.replace('32', '64')} --env-kwargs.length 50 --out 'a b'"))
+            )
+    assert ending.value.code == 128 + number
+    assert "rollick train --resume 'a b'" in capsys.readouterr().out
+    assert "mean return 50.00" in run("eval 'a b'")
+    assert "64 of 64 steps, return 50.00" in run("train --resume 'a b'")
+
+
+def test_a_resume_may_lengthen_a_run_but_not_change_it(run):
+    run(f"train Counter-v0 {QUICK} --out a")
+    assert "has gamma=0.99, and can't go on with 0.5" in run("train --resume a --gamma 0.5", status=2)
+    assert "has env='Counter-v0'" in run("train Painted-v0 --resume a", status=2)
+    assert "has taken 32 steps already" in run(f"train Counter-v0 {QUICK} --resume a")
+    run("train --resume a --steps 48")
+    assert rollick.load("a/agent.zip").num_timesteps == 48
+    assert json.loads(run("train --resume a --dry-run"))["total_timesteps"] == 48
+    run(f"train Counter-v0 {QUICK} --out b --no-checkpoints")
+    assert "no checkpoint to go on from" in run("train --resume b", status=2)
+
+
+def test_a_board_game_is_trained_matched_and_recorded(run):
+    printed = run(f"train classic/tictactoe-v3 {QUICK.replace('episodes 0', 'episodes 3')} --out a")
+    assert "Against a random player" in printed
+    seats = json.loads(Path("a/evaluation.json").read_text())["against_random"]["seats"]
+    assert {name: seat["wins"] + seat["draws"] + seat["losses"] for name, seat in seats.items()} == {
+        "player_1": 3,
+        "player_2": 3,
+    }
+    expected = rollick.match("random", "a/agent.zip", "classic/tictactoe-v3", 10, seed=4)
+    assert str(expected) in run("match random a --games 10 --seed 4")
+    run("play a --out a.gif --env-kwargs dict(screen_height=90)")
+    assert 6 <= len(iio.imread("a.gif", index=None)) <= 10  # the empty board, and five to nine moves
+
+
+def test_check_fails_where_there_is_a_problem(run, capsys):
+    assert "No problem was found" in run("check CartPole-v1 --steps 40")
+    assert main(shlex.split("check Painted-v0 --env-kwargs dict(breaks=True)")) == 1
+    assert "gear" in capsys.readouterr().out

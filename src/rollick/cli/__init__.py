@@ -19,6 +19,7 @@ app = App(
     version=rollick.__version__,
     default_parameter=Parameter(negative=()),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for _order, (_name, _command) in enumerate(commands.ALL.items()):
     app.command(_command, name=_name, sort_key=_order)

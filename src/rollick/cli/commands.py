@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 import rollick
+from rollick.errors import ConfigError
 
 Imports = Annotated[list[str] | None, Parameter(name="--import")]
 Count = Annotated[int, Parameter(validator=Number(gte=1))]
@@ -31,6 +32,9 @@ def train(
     entry: str | None = None,
     preset: str | None = None,
     out: Path | None = None,
+    resume: Path | None = None,
+    checkpoint_every: Count | None = None,
+    no_checkpoints: bool = False,
     log: list[str] | None = None,
     eval_episodes: Annotated[int, Parameter(validator=Number(gte=0))] = 20,
     dry_run: bool = False,
@@ -51,6 +55,9 @@ def train(
         entry: Which entry of a Zoo file to use. By default that of the environment.
         preset: Start from another environment's tuned settings. --no-preset starts from the defaults.
         out: The run's folder, which must be new or empty. By default a new one in runs/.
+        resume: Go on with the run in this folder, from its last checkpoint.
+        checkpoint_every: Steps between checkpoints. By default there is one a minute, one on Ctrl-C and one at the end.
+        no_checkpoints: Write none. The run can't be resumed then.
         log: Log to stdout, json, tensorboard or wandb too, beside CSV. May be repeated.
         eval_episodes: How many episodes the final evaluation plays.
         dry_run: Print the resolved settings as JSON, and train nothing.
@@ -61,12 +68,18 @@ def train(
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
     options = [(name, value) for name, value in named.items() if value is not None] + _pairs(settings)
-    plan = resolve(options, config, entry, imports or (), dry_run)
+    if resume is None:
+        plan = resolve(options, config, entry, imports or (), dry_run)
+    elif config or entry or out:
+        raise ConfigError("A resumed run has its settings and its folder, so leave out --config, --entry and --out.")
+    else:
+        plan = runs.resumed_plan(resume, options, imports or ())
     if dry_run:
         print(json.dumps(plan.as_json(), indent=2))
     else:
         formats = [name for listed in log or () for name in listed.split(",")]
-        say(f"Saved the agent as {runs.train(plan, out, formats, eval_episodes, say)}")
+        upkeep = runs.Upkeep(formats, eval_episodes, not no_checkpoints, checkpoint_every)
+        say(f"Saved the agent as {runs.train(plan, resume or out, resume is not None, upkeep, say)}")
 
 
 def evaluate(
@@ -161,8 +174,59 @@ def plot(
     say(f"Saved the plot as {out}")
 
 
+def match(
+    first: str,
+    second: str = "random",
+    env: str | None = None,
+    /,
+    *,
+    games: Count = 100,
+    seed: int | None = None,
+    stochastic: bool = False,
+    env_kwargs: str | None = None,
+    imports: Imports = None,
+) -> None:
+    """Play two agents against each other, and report the first one's wins, draws and losses in each seat.
+
+    Args:
+        first: A run's folder, an agent's file, or `random`, which picks among the legal moves.
+        second: The same.
+        env: A PettingZoo id. By default that of the first run.
+        games: How many to play, shared equally among the seats.
+        seed: Decides the games. By default one is drawn.
+        stochastic: Draw actions as in training. Without this, two agents may play the same game every time.
+        env_kwargs: Arguments of the environment, as in "dict(board_size=9)", beside those of the run.
+        imports: Import this module first. May be repeated.
+    """
+    from rollick.integrations import runs
+
+    found = [(name, None) if name == "random" else runs.find_agent(Path(name)) for name in (first, second)]
+    plan = runs.find_env(found[0][1] or found[1][1], env, env_kwargs, imports or ())
+    result = rollick.match(found[0][0], found[1][0], plan.given, games, seed, deterministic=not stochastic)
+    say(f"{first} against {second} in {plan.id}, with 95% intervals:\n{result}")
+
+
+def check(
+    env: str, /, *, steps: Count = 1000, seed: int = 0, env_kwargs: str | None = None, imports: Imports = None
+) -> int:
+    """Report what about an environment would hurt training. The exit status is 1 if there is anything.
+
+    Args:
+        env: A Gymnasium or PettingZoo id. `module:Env-v0` imports the module first.
+        steps: How many random steps to play.
+        seed: Decides the episodes and the actions.
+        env_kwargs: Arguments of the environment, as in "dict(g=9.81)".
+        imports: Import this module first. May be repeated.
+    """
+    from rollick.integrations import runs
+
+    findings = rollick.check(runs.find_env(None, env, env_kwargs, imports or ()).given, steps, seed)
+    say(findings)
+    return int(bool(findings.problems))
+
+
 def _pairs(settings: list[str] | None) -> list[tuple[str, str]]:
     return [(name, value) for name, _, value in (setting.partition("=") for setting in settings or ())]
 
 
-ALL: dict[str, Any] = {"train": train, "eval": evaluate, "play": play, "plot": plot}
+ALL: dict[str, Any] = {"train": train, "eval": evaluate, "play": play, "plot": plot, "match": match, "check": check}

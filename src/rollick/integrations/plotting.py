@@ -15,10 +15,11 @@ import numpy as np
 from rollick.errors import ConfigError, missing_extra, suggest
 from rollick.spaces.tree import Array
 from rollick.training.outputs import STEP, Csv, JsonLines
+from rollick.training.settings import AgentSettings
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_POINTS = 2000
-_INCIDENTAL = ("seed", "preset", "backend", "n_workers", "timeout", "max_restarts", "verbose", "tensorboard_log")
+_INCIDENTAL = ("seed", "preset", *AgentSettings.placement)
 
 
 @dataclass(frozen=True)

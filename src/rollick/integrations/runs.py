@@ -7,63 +7,141 @@ import json
 import platform
 import re
 import shlex
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import rollick
-from rollick.errors import ConfigError
+from rollick.errors import ConfigError, EnvError
 from rollick.files.archive import atomically
 from rollick.integrations import trials
+from rollick.integrations.config import files
 from rollick.integrations.config.envs import EnvPlan
 from rollick.integrations.config.plan import Plan, resolve
 from rollick.seeding import fresh_seed
+from rollick.training.callbacks import Callback
 from rollick.training.logger import Logger, check_formats
-from rollick.training.outputs import WeightsAndBiases
+from rollick.training.outputs import JsonLines, WeightsAndBiases
 
-SETTINGS, VERSIONS, AGENT = "settings.json", "versions.json", "agent.zip"
+SETTINGS, VERSIONS, AGENT, EVALUATION = "settings.json", "versions.json", "agent.zip", "evaluation.json"
+CHECKPOINTS = "checkpoints"
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
+_LOG_FILES = {"json": JsonLines.file_name, "tensorboard": "events.out.tfevents.*"}
+
+Say = Callable[[str], None]
 
 
-def train(plan: Plan, out: Path | None, formats: Sequence[str], n_episodes: int, say: Callable[[str], None]) -> Path:
+class Upkeep(NamedTuple):
+    """What is done beside training. None of it changes the agent."""
+
+    formats: Sequence[str]
+    eval_episodes: int
+    checkpoints: bool
+    checkpoint_every: int | None
+
+
+def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say) -> Path:
     """Train, save the agent, evaluate it, and return its path. Bad input leaves no folder behind."""
-    formats = check_formats(["csv", *formats])
-    if out is not None:
+    formats = ["csv", *upkeep.formats]
+    if not upkeep.checkpoints and (resumes or upkeep.checkpoint_every):
+        raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
+    if out is not None and resumes:
+        formats += [name for name, pattern in _LOG_FILES.items() if any(out.glob(pattern))]
+    elif out is not None:
         _require_unused(out)
+    check_formats(formats)
     if plan.settings["seed"] is None:
         plan.settings["seed"] = fresh_seed()
     with plan.algorithm(plan.policy, plan.env.given, **plan.settings) as model:
-        folder = _new_folder(plan, out)
+        folder = out if out is not None and resumes else _new_folder(plan, out)
         say(f"Training {plan.algorithm.__name__} on {plan.env.id} for {plan.total_timesteps:,} steps, in {folder}.")
-        say(f"Seed {model.seed}. Settings from {plan.origin}." + (" --no-preset turns it off." if plan.preset else ""))
+        switch = " --no-preset turns it off." if plan.preset and not resumes else ""
+        say(f"Seed {model.seed}. Settings from {plan.origin}.{switch}")
         say(f"It runs on the {model.engine} engine: {model.engine_reason}.")
         with contextlib.closing(Logger(folder, formats)) as logger:
             for output in logger.outputs:
                 if isinstance(output, WeightsAndBiases):
                     output.config = plan.as_json()
             model.set_logger(logger)
-            model.learn(plan.total_timesteps, progress_bar=True)
+            try:
+                model.learn(
+                    plan.total_timesteps,
+                    _Resumption(plan, folder, say) if resumes else None,
+                    progress_bar=True,
+                    checkpoint_dir=folder / CHECKPOINTS if upkeep.checkpoints else None,
+                    checkpoint_every=upkeep.checkpoint_every,
+                )
+            except (KeyboardInterrupt, SystemExit, EnvError):
+                if _newest_checkpoint(folder):
+                    say(f"To go on from the last checkpoint: rollick train --resume {_quoted(folder)}")
+                raise
         model.save(folder / AGENT)
-    if n_episodes:
+    if upkeep.eval_episodes:
         try:
-            trial = trials.evaluate(model, plan.env, n_episodes, seed=model.seed + 1)
+            trial = trials.evaluate(model, plan.env, upkeep.eval_episodes, seed=model.seed + 1)
         except BaseException:
             say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
             raise
-        _write(folder / "evaluation.json", trial.as_json())
+        _write(folder / EVALUATION, trial.as_json())
         say(str(trial))
     return folder / AGENT
+
+
+class _Resumption(Callback):
+    """Brings the folder in line with the checkpoint, once no other run can be writing to it."""
+
+    def __init__(self, plan: Plan, folder: Path, say: Say) -> None:
+        self._plan, self._folder, self._say = plan, folder, say
+
+    def on_training_start(self) -> None:
+        done = self.model.num_timesteps
+        if done >= self._plan.total_timesteps:
+            self._say(f"The run has taken {done:,} steps already. A higher --steps takes it further.")
+            return
+        self._say(f"It goes on from step {done:,}." if done else "It has no checkpoint yet, so it starts anew.")
+        self.model.logger._rewind(done)
+        (self._folder / EVALUATION).unlink(missing_ok=True)
+        _write(self._folder / SETTINGS, self._plan.as_json())
+
+
+def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequence[str]) -> Plan:
+    """The plan of a run. `options` may change its length and where it takes place."""
+    if not is_run(folder):
+        raise ConfigError(f"{folder} is not the folder of a run, since it lacks {SETTINGS} or {VERSIONS}.")
+    if (folder / AGENT).exists() and not _newest_checkpoint(folder):
+        raise ConfigError(f"{folder} has an agent but no checkpoint to go on from. Start a new run.")
+    named = [option for option in options if option[0] == "env"]  # so that its module needs no --import
+    before = resolve(named, folder / SETTINGS, imports=imports).as_json()
+    before["env"] = files.read(folder / SETTINGS).get("env")
+    plan = resolve(options, folder / SETTINGS, imports=imports)
+    free = ("total_timesteps", *plan.algorithm._settings_class.placement)
+    for name, value in plan.as_json().items():
+        if name not in free and value != before.get(name):
+            raise ConfigError(
+                f"The run in {folder} has {name}={before.get(name)!r}, and can't go on with {value!r}. Leave that out, "
+                f"or start a new run with --config {_quoted(folder / SETTINGS)}."
+            )
+    plan.origin = str(folder / SETTINGS)
+    return plan
+
+
+def _newest_checkpoint(folder: Path) -> Path | None:
+    return max((folder / CHECKPOINTS).glob("checkpoint-*.zip"), default=None)
 
 
 def find_agent(given: Path) -> tuple[Path, Path | None]:
     """The file of an agent, and the folder of its run if it has one. `given` is either."""
     if given.is_dir():
-        if not (given / AGENT).is_file():
-            raise ConfigError(f"{given} holds no {AGENT}. Give the folder of a finished run, or an agent's file.")
-        given /= AGENT
-    elif not given.is_file() and not (given := given.with_name(f"{given.name}.zip")).is_file():
-        raise ConfigError(f"There is no {given.with_suffix('')}. Give a run's folder, or an agent's file.")
-    return given, given.parent if is_run(given.parent) else None
+        path = given / AGENT if (given / AGENT).is_file() else _newest_checkpoint(given)
+        if path is None:
+            raise ConfigError(f"{given} holds no {AGENT} and no checkpoint. Give a run's folder, or an agent's file.")
+        if path.name != AGENT:
+            warnings.warn(f"The run hasn't finished, so its checkpoint {path.name} is used.", stacklevel=2)
+    elif not (path := given).is_file() and not (path := given.with_name(f"{given.name}.zip")).is_file():
+        raise ConfigError(f"There is no {given}. Give a run's folder, or an agent's file.")
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
+    return path, folder if is_run(folder) else None
 
 
 def find_env(folder: Path | None, env: str | None, kwargs: str | None, imports: Sequence[str]) -> EnvPlan:
@@ -80,7 +158,9 @@ def is_run(folder: Path) -> bool:
 
 def _require_unused(folder: Path) -> None:
     if (folder / SETTINGS).exists():
-        raise ConfigError(f"{folder} holds a run already. Give another --out.")
+        raise ConfigError(
+            f"{folder} holds a run already. Give another --out, or go on with --resume {_quoted(folder)}."
+        )
     if blocking := next((parent for parent in folder.parents if parent.is_file()), None):
         raise ConfigError(f"{folder} can't be made, since {blocking} is a file. Give another --out.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

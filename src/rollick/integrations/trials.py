@@ -1,7 +1,7 @@
 """Evaluation for the command line, where an episode must not go on for ever."""
 
 import contextlib
-from dataclasses import dataclass
+import dataclasses
 from typing import Any, cast
 
 import gymnasium
@@ -11,27 +11,31 @@ from rollick.envs.single import is_monitored
 from rollick.errors import ConfigError
 from rollick.integrations.config.envs import EnvPlan
 from rollick.training import evaluation
+from rollick.training.matches import Match, match
 
 MAX_STEPS = 10_000
 """Where an episode is cut, in an environment that has no time limit of its own."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Trial:
     result: evaluation.Evaluation
     n_cut: int
+    against_random: Match | None
 
     def as_json(self) -> dict[str, Any]:
         result = self.result
         episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "cut": self.n_cut}
-        return {"mean": result.mean, "std": result.std} | episodes
+        games = {} if self.against_random is None else {"against_random": dataclasses.asdict(self.against_random)}
+        return {"mean": result.mean, "std": result.std} | episodes | games
 
     def __str__(self) -> str:
         result, count = self.result, len(self.result.returns)
         text = f"Evaluation: mean return {result.mean:.2f} +/- {result.std:.2f} over {count} episode{'s' * (count > 1)}"
         text += f", mean length {result.lengths.mean():.1f}."
-        cut = f" {self.n_cut} of {count} ended only at the limit that `rollick eval --max-steps` sets."
-        return text + cut if self.n_cut else text
+        if self.n_cut:
+            text += f" {self.n_cut} of {count} ended only at the limit that `rollick eval --max-steps` sets."
+        return text if self.against_random is None else f"{text}\nAgainst a random player:\n{self.against_random}"
 
 
 class _Limit(gymnasium.wrappers.TimeLimit[Any, Any]):
@@ -78,4 +82,8 @@ def evaluate(
     with contextlib.closing(plan.build() if instance is None else instance) as env:
         env, limit = _add_limit(env, plan, max_steps)
         result = evaluation.evaluate(model, env, n_episodes, seed, deterministic=deterministic)
-    return Trial(result, 0 if limit is None else limit.n_cut)
+    games = None
+    # In self-play one seat's gain is often another's loss, so the mean says little.
+    if instance is None and source.descends_from(env, "AECEnv") and (seats := len(env.possible_agents)) > 1:
+        games = match(model, "random", plan.given, n_episodes * seats, seed, deterministic=deterministic)
+    return Trial(result, 0 if limit is None else limit.n_cut, games)

@@ -13,6 +13,8 @@ _LIVE_SECONDS, _PLAIN_SECONDS = 0.2, 5.0
 
 
 class Progress(Callback):
+    reads_only = True
+
     def __init__(self) -> None:
         self._console = Console()
         self._live: Live | None = None

@@ -47,8 +47,7 @@ class EnvPlan:
     def __call__(self, **kwargs: Any) -> Any:
         for module in self.imports:
             importlib.import_module(module)
-        kwargs = self.kwargs | kwargs
-        env = gymnasium.make(self.id, **kwargs) if kwargs else source.factories(self.id, None)[0]()
+        env = source.make(self.id, **(self.kwargs | kwargs))
         for name, arguments in self.wrappers:
             env = _wrapper_class(name)(env, **arguments)
         return env
