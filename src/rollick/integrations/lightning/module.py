@@ -277,7 +277,9 @@ class AgentModule(LightningModule):
         model = self.model
         model.policy._actors = {}
         model.policy.sync()
-        vars(model).update(device=model.policy.device, _predictor=Predictor(model.policy, model.seed, model.fallback_action))
+        vars(model).update(
+            device=model.policy.device, _predictor=Predictor(model.policy, model.seed, model.fallback_action)
+        )
 
     # Playing.
 

@@ -1,0 +1,180 @@
+import sys
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_spaces import SPACES
+from torch import nn
+from worlds import HYBRID, NESTED, Strict
+
+import rollick
+from rollick import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, ConfigError, Rainbow, View
+from rollick.integrations.graph import Graph
+from rollick.integrations.onnx import export
+
+VECTOR, PIXELS = spaces.Box(-3, 9, (3,)), spaces.Box(0, 255, (5, 5, 3), np.uint8)
+CHOICE, REALS = spaces.Discrete(5, start=-2), spaces.Box(np.float32([-2, 0]), np.float32([1, 5]))
+MIXED = spaces.Tuple(
+    (spaces.MultiDiscrete([2, 3], start=[1, 4]), spaces.Box(-2, 2, (2,), np.int32), spaces.MultiBinary(2))
+)
+PAST = {"stack": View("obs", "-2:0"), "acted": View("action", [-1, -3]), "paid": View("reward", "-2:-1", pad="repeat")}
+
+
+class Extractor(nn.Module):
+    features_dim = 4
+
+    def __init__(self, space):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
+
+    def forward(self, x):
+        return self.net(x.reshape(len(x), -1))
+
+
+class Attending(rollick.ActorCritic):
+    columns: ClassVar = {"note": np.full(4, 0.5, np.float32)}
+    views: ClassVar = {"notes": View("note", "-3:-1")}
+
+    def build_memory(self, n_features):
+        self.embed, self.attend = nn.Linear(n_features, 4), nn.MultiheadAttention(4, 2, batch_first=True)
+        return 4
+
+    def remember(self, features, batch):
+        note = self.embed(features[0])
+        keys, hidden = torch.cat([batch["notes"], note[:, None]], 1), nn.functional.pad(~batch.valid("notes"), (0, 1))
+        found = self.attend(note[:, None], keys, keys, key_padding_mask=hidden, need_weights=False)[0][:, 0]
+        return (found, found), {"note": note}
+
+
+CASES = {
+    "nested": (PPO, "MultiInputPolicy", (NESTED, HYBRID, "obs"), {"normalize": True, "views": PAST}, {}),
+    "lstm": (PPO, "MlpLstmPolicy", (VECTOR, HYBRID, "info"), {"normalize": True}, {"lstm_hidden_size": 5, "n_lstm_layers": 2}),
+    "gru": (A2C, "MlpGruPolicy", (spaces.Discrete(7, start=3), MIXED, "method"), {}, {"lstm_hidden_size": 5}),
+    "attention": (PPO, Attending, (VECTOR, REALS), {"use_sde": True}, {"squash_output": True}),
+    "trpo": (TRPO, "MlpPolicy", (spaces.Box(-1, 1, (3,), np.float64), spaces.Box(-np.inf, 0.1, (2, 2))), {}, {}),
+    "dqn": (DQN, "CnnPolicy", (PIXELS, CHOICE, "info"), {"frame_stack": 3}, {"features_extractor_kwargs": {"features_dim": 8}}),
+    "rainbow": (Rainbow, "MlpPolicy", (VECTOR, CHOICE, "method"), {"fallback_action": 1, "v_max": 3, "v_min": -3}, {}),
+    "sac": (SAC, "MlpPolicy", (VECTOR, REALS), {"normalize": True}, {}),
+    "sac-sde": (SAC, "MlpPolicy", (VECTOR, REALS), {"use_sde": True}, {}),
+    "td3": (TD3, "MlpPolicy", (VECTOR, REALS), {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.1}, {}),
+    "ddpg": (DDPG, "MlpPolicy", (VECTOR, REALS), {}, {"features_extractor_class": Extractor}),
+}  # fmt: skip
+
+
+def make(kind, policy, world, options, kwargs):
+    sizes = {"n_steps": 16} if kind in (PPO, A2C, TRPO) else {"buffer_size": 50, "learning_starts": 12, "batch_size": 4}
+    model = kind(policy, lambda: Strict(*world), seed=0, policy_kwargs={"net_arch": [12]} | kwargs, **sizes | options)
+    model.learn(16)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():  # so that actions depend on the input
+        for weight in (parameter for parameter in model.policy.parameters() if parameter.ndim > 1):
+            weight += torch.randn(weight.shape, generator=generator) / weight[0].numel() ** 0.5
+    return model
+
+
+def parts(name, value):
+    if not isinstance(value, dict | tuple):
+        return {name: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {path: leaf for key, inner in items for path, leaf in parts(f"{name}/{key}", inner).items()}
+
+
+def assert_like_predict(model, world, run, inputs, n_envs, steps=25):
+    """Play real episodes with `predict`, and run the graph beside it on its own state. Returns the actions."""
+    envs, taken = [Strict(*world) for _ in range(n_envs)], []
+    seen, space = [env.reset(seed=i)[0] for i, env in enumerate(envs)], envs[0].observation_space
+    starts, reward, theirs = np.ones(n_envs, bool), np.zeros(n_envs, np.float32), None
+    state = np.zeros((n_envs, *inputs.get("state", [0])), np.float32)
+    for t in range(steps):
+        obs = concatenate(space, seen, create_empty_array(space, n_envs))
+        masks = np.array([np.concatenate(env.legal) for env in envs]) if envs[0].masks else None
+        fed = masks
+        if model.fallback_action is not None and t % 3 == 0:  # the graph is told of no legal action
+            fed = masks.copy()
+            fed[0], masks[0], envs[0].legal[0][:] = False, np.arange(-2, 3) == model.fallback_action, True
+        action, theirs = model.predict(obs, theirs, starts, deterministic=True, action_masks=masks, reward=reward)
+        state[starts] = 0
+        feed = parts("obs", obs) | {"action_mask": fed, "state": state, "reward": reward}
+        found, expected = run({name: feed[name] for name in inputs}), parts("action", action)
+        state = found.pop("next_state", state)
+        assert set(found) == set(expected)
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, atol=1e-5, rtol=0, strict=True, err_msg=f"{name}, step {t}")
+        taken.append(np.concatenate([value.ravel() for value in expected.values()]))
+        for i, (env, own) in enumerate(
+            zip(envs, iterate(batch_space(envs[0].action_space, n_envs), action), strict=True)
+        ):
+            seen[i], reward[i], terminated, truncated, _ = env.step(own)
+            starts[i] = terminated or truncated
+            seen[i] = env.reset()[0] if starts[i] else seen[i]
+    return np.array(taken)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnxruntime_acts_as_predict_does_for_any_batch(case, capfd):
+    model = make(*CASES[case])
+    before = model.policy.weights()
+    capfd.readouterr()
+    export(model, "agent.onnx")
+    assert capfd.readouterr() == ("", "")
+    np.testing.assert_equal(model.policy.weights(), before)
+    onnx.checker.check_model("agent.onnx", full_check=True)
+    assert [path.name for path in Path().iterdir()] == ["agent.onnx"]
+    assert b"graph.py" not in Path("agent.onnx").read_bytes()
+
+    session = onnxruntime.InferenceSession("agent.onnx")
+    assert {value.shape[0] for value in session.get_inputs() + session.get_outputs()} == {"batch"}
+    inputs, names = {x.name: x.shape[1:] for x in session.get_inputs()}, [x.name for x in session.get_outputs()]
+    for n_envs in (1, 5):
+        taken = assert_like_predict(
+            model, CASES[case][2], lambda feed: dict(zip(names, session.run(None, feed), strict=True)), inputs, n_envs
+        )
+    assert len(np.unique(taken, axis=0)) > 1
+
+
+SHIFTS = st.lists(st.integers(-4, -1), min_size=1, max_size=3) | st.integers(-3, -1)
+COLUMNS = st.sampled_from(["obs", "next_obs", "action", "reward", "t", "value", "truncated"])
+VIEWS = st.lists(st.builds(View, COLUMNS, SHIFTS, st.sampled_from([None, "repeat", 1])), max_size=3)
+
+
+@settings(max_examples=25)
+@given(SPACES, SPACES, VIEWS, st.booleans())
+def test_the_graph_has_the_views_and_actions_of_predict_in_any_space(seen, done, views, masked):
+    world = (seen, done, "info" if masked and Strict(seen, done).choices else None)
+    options = {"views": {f"v{i}": view for i, view in enumerate(views)}, "engine": "torch", "normalize": True}
+    model = make(A2C, "MlpPolicy", world, options, {})
+    graph = Graph(model.policy, None)
+
+    def run(feed):
+        outputs = graph(*map(torch.from_numpy, feed.values()))
+        return {name: value.numpy() for name, value in zip(graph.outputs, outputs, strict=True)}
+
+    assert_like_predict(model, world, run, {name: shape for name, (shape, _) in graph.inputs.items()}, 2, steps=12)
+
+
+def test_what_cannot_be_exported_is_refused_and_no_file_is_lost(monkeypatch):
+    class Branching(Extractor):
+        def forward(self, x):
+            return self.net(x if x.sum() > 0 else -x)
+
+    Path("agent.onnx").write_text("an earlier export")
+    model = PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"features_extractor_class": Branching})
+    with pytest.raises(ConfigError, match="branch"):
+        export(model, "agent.onnx")
+    with pytest.raises(ConfigError, match="'log_prob'"):
+        export(PPO("MlpPolicy", "Pendulum-v1", views={"odds": View("log_prob", -1)}), "agent.onnx")
+    with pytest.raises(ConfigError, match="environment"):
+        export(PPO("MlpPolicy"), "agent.onnx")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ConfigError, match=r"\[onnx\]"):
+        export(model, "agent.onnx")
+    assert Path("agent.onnx").read_text() == "an earlier export"
+    assert "len" not in globals()
