@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollick.networks.recurrent import Chunks, Recurrent, state_width
+
+
+def run_by_run(memory, x, state, lengths):
+    """Torch's own module, on each run alone."""
+    rnn, outputs = memory.rnn, []
+    for rows, states in zip(x.split(lengths), state.split(lengths), strict=True):
+        first = states[0].view(-1, rnn.num_layers, rnn.hidden_size)
+        outputs.append(rnn(rows, tuple(first) if rnn.mode == "LSTM" else first[0])[0])
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@given(
+    kind=st.sampled_from(["lstm", "gru"]),
+    hidden=st.sampled_from([1, 5, 16, 37, 64, 70]),
+    layers=st.integers(1, 3),
+    bias=st.booleans(),
+    lengths=st.lists(st.integers(1, 9), min_size=1, max_size=11),
+)
+def test_outputs_and_gradients_are_those_of_torch_on_each_run_alone(kernels, kind, hidden, layers, bias, lengths):
+    torch.manual_seed(0)
+    memory = Recurrent(kind, 3, hidden, layers, {"bias": bias})
+    x = (3 * torch.randn(sum(lengths), 3)).requires_grad_()
+    state, pull = torch.randn(len(x), state_width(kind, hidden, layers)), torch.randn(len(x), hidden)
+    stored, inputs = state.clone(), [x, *memory.parameters()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", kernels)
+        found = memory(x, state, Chunks(np.array(lengths), x.device))
+    assert ("Unrolled" in found.grad_fn.name()) == kernels
+    assert torch.equal(state, stored)
+    expected = run_by_run(memory, x, state, lengths)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    slopes = [torch.autograd.grad(output, inputs, pull) for output in (found, expected)]
+    torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_dropout_acts_between_layers_and_only_in_training(kind):
+    torch.manual_seed(0)
+    memory, chunks = Recurrent(kind, 3, 8, 2, {"dropout": 1.0}), Chunks(np.array([4, 2]), torch.device("cpu"))
+    x, state = torch.randn(6, 3), torch.randn(6, state_width(kind, 8, 2))
+    for training in (True, False):
+        memory.train(training)
+        torch.testing.assert_close(memory(x, state, chunks), run_by_run(memory, x, state, [4, 2]))
