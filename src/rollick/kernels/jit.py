@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event
+from numba.core.runtime import rtsys
 from numba.core.types.misc import unliteral
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,17 +65,23 @@ class _Notice(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _Notice())
 
 
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, and SciPy: half a second that machine code needn't."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def _compile(function: F, **options: Any) -> F:
-    folder = cache_folder()
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
-    try:
-        # Without reference counting, two threads can share arrays and never write to the same cache line.
-        dispatcher = numba.njit(
-            function, cache=bool(folder), nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True,
-            **options,
-        )  # fmt: skip
-    finally:
-        numba.config.CACHE_DIR = before
+    # Without reference counting, two threads can share arrays and never write to the same cache line.
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True, **options)
+    if folder := cache_folder():
+        before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            dispatcher._cache = _Cache(function)
+        finally:
+            numba.config.CACHE_DIR = before
     # Numba would compile one copy for every constant that another kernel passes.
     template = dispatcher.get_call_template
     dispatcher.get_call_template = lambda args, kws: template([unliteral(a) for a in args], kws)

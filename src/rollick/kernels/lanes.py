@@ -106,17 +106,20 @@ class Lanes:
 
     def run(self, function: Callable[..., None], work: float, *args: Any) -> None:
         """Call `function(lane, board, *args)` on one lane or two."""
-        self.board.fill(0)
         if not self._paired or work < self.WORTH_A_THREAD:
+            self.board.fill(0)
             function(0, self.board, *args)
             return
         if self._helper is None:
             self._helper = ThreadPoolExecutor(1, "rollick-lane")
-        second = self._helper.submit(function, 1, self.board, *args)
+        board, complete = np.zeros(self.board.shape, np.int64), False
+        second = self._helper.submit(function, 1, board, *args)
         try:
-            function(0, self.board, *args)
+            function(0, board, *args)
+            complete = not board[_HALTED, 0]
         finally:
-            if not second.cancel():
+            # After the last phase the other lane finds no task left on this board, so nobody need wait for it.
+            if not second.cancel() and not complete:
                 second.result()
 
     def close(self) -> None:
