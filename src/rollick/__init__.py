@@ -17,8 +17,11 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "EnvError": "errors",
     "Episode": "experience.rollout",
     "Episodes": "sampling.bounds",
+    "Evaluator": "training.keep_best",
+    "KeepBest": "training.keep_best",
     "LinearSchedule": "training.schedules",
     "Logger": "training.logger",
+    "Matcher": "training.matches",
     "NormalActionNoise": "networks.action_noise",
     "OrnsteinUhlenbeckActionNoise": "networks.action_noise",
     "Piece": "experience.pieces",
@@ -28,13 +31,17 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "Rollout": "experience.rollout",
     "Sampler": "sampling.sampler",
     "Steps": "sampling.bounds",
+    "StopOnReward": "training.stopping",
+    "StopOnTime": "training.stopping",
     "Trajectory": "experience.rollout",
     "Update": "training.callbacks",
     "View": "experience.views",
     "check": "sampling.check",
     "evaluate": "training.evaluation",
+    "evaluate_policy": "sb3.evaluation",
     "gae": "experience.returns",
     "load": "training.saving",
+    "make_vec_env": "sb3.making",
     "match": "training.matches",
     "piece_advantages": "experience.pieces",
 }
@@ -69,13 +76,20 @@ if TYPE_CHECKING:
     from rollick.sampling.bounds import Steps as Steps
     from rollick.sampling.check import check as check
     from rollick.sampling.sampler import Sampler as Sampler
+    from rollick.sb3.evaluation import evaluate_policy as evaluate_policy
+    from rollick.sb3.making import make_vec_env as make_vec_env
     from rollick.training.callbacks import Callback as Callback
     from rollick.training.callbacks import Update as Update
     from rollick.training.evaluation import evaluate as evaluate
+    from rollick.training.keep_best import Evaluator as Evaluator
+    from rollick.training.keep_best import KeepBest as KeepBest
     from rollick.training.logger import Logger as Logger
+    from rollick.training.matches import Matcher as Matcher
     from rollick.training.matches import match as match
     from rollick.training.saving import load as load
     from rollick.training.schedules import LinearSchedule as LinearSchedule
+    from rollick.training.stopping import StopOnReward as StopOnReward
+    from rollick.training.stopping import StopOnTime as StopOnTime
 else:
 
     def __getattr__(name: str) -> Any:

@@ -43,6 +43,7 @@ class OffPolicySettings(AgentSettings):
         **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"), "there is one buffer, which has all options"),
         "optimize_memory_usage": "each observation is always stored once",
         "max_seq_len": "memory is for PPO, A2C and TRPO",
+        **dict.fromkeys(("max_staleness", "max_reuse"), "asynchronous training is for PPO, A2C and TRPO"),
         "bound": "train_freq says how long a rollout is",
     }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.errors import ConfigError
+from rollick.experience.pieces import traces
 from rollick.experience.returns import advantages
 from rollick.experience.rollout import breaks, chunk_lengths
 from rollick.experience.table import Table
@@ -21,6 +22,7 @@ from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.distributions import stored_actions
 from rollick.networks.inputs import Tensors
 from rollick.sampling.bounds import Bound, Steps, check_bound
+from rollick.sampling.sampler import check_placement
 from rollick.seeding import Purpose, generator
 from rollick.settings import setting
 from rollick.spaces.tree import Array
@@ -46,13 +48,26 @@ class OnPolicySettings(AgentSettings):
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, checks.period, "Steps between draws of that noise; -1 for once a rollout.")
     max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
+    max_staleness: int = setting(0, checks.whole(0), "Above 0, collect while learning, up to this many updates behind.")
+    max_reuse: int = setting(1, checks.whole(), "Then, the most updates that one piece of experience is used in.")
+    inference_deadline: float = setting(0.002, checks.real(), "Then, the seconds that a central batch waits to fill.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_placement(self.backend, {"max_staleness": self.max_staleness}, {})
+        if self.max_staleness:
+            self.require_defaults(["bound"], "max_staleness=0")
+        else:
+            self.require_defaults(["max_reuse", "inference_deadline"], "max_staleness above 0")
+        if self.inference == "local":
+            self.require_defaults(["inference_deadline"], "central inference")
         if self.bound is not None:
             self.require_defaults(["n_steps"], "bound=None")
         if not self.use_sde:
             self.require_defaults(["sde_sample_freq"], "use_sde=True")
+
+    def for_sampler(self) -> dict[str, Any]:
+        return super().for_sampler() | ({"backend": "process"} if self.max_staleness and self.backend == "auto" else {})
 
 
 class Experience(NamedTuple):
@@ -82,6 +97,7 @@ def standardised(advantage: Tensor) -> Tensor:
 class OnPolicy(Agent):
     _policy_class = ActorCritic
     _team = ALONE
+    _weighs_by_ratio = True  # the objective corrects for rows of an older policy itself
     _actor_is_held = False  # the present update must leave the policy's actions as they are
 
     @abstractmethod
@@ -114,11 +130,18 @@ class OnPolicy(Agent):
         self._team.pool(share)
         if not self._team.gather(len(rows)).all():
             return Update(0, {})
-        data = self._with_targets(table, rows)
+        # Statistics take in each row once, however often it is drawn.
+        new = rows if share.seen is None else rows[rows % table.capacity >= share.seen[rows // table.capacity]]
+        with self._team.pooling(self._rewards):
+            self._rewards.absorb(table, new, self._settings.gamma)
+        data = self._with_targets(table, rows, lagging=share.seen is not None)
         metrics = yield from self._train(data)
+        if share.seen is not None:
+            metrics["policy_lag"] = self.policy.version - table["policy_version"][rows].mean()
+            metrics["trace_length"] = len(rows) / np.count_nonzero(breaks(rows, table["t"]))
         if not self._actor_is_held:
             with self._team.pooling(self.policy.inputs):
-                self.policy.inputs.absorb(table, rows)
+                self.policy.inputs.absorb(table, new)
         self.policy.conduct.count_update()
         variance = data.returns.var()
         metrics |= {"explained_variance": 1 - data.advantage.var() / variance if variance else np.nan}
@@ -128,18 +151,35 @@ class OnPolicy(Agent):
             metrics["std"] = np.exp(log_std.detach().cpu().numpy()).mean()
         return Update(self.num_updates - before, {f"train/{name}": float(value) for name, value in metrics.items()})
 
-    def _with_targets(self, table: Table, rows: Array) -> Experience:
+    def _with_targets(self, table: Table, rows: Array, lagging: bool = False) -> Experience:
         s = self._settings
-        with self._team.pooling(self._rewards):
-            self._rewards.absorb(table, rows, s.gamma)
         reward, value = self._rewards.apply(table["reward"][rows]), table["value"][rows]
+        if lagging:
+            value, log_prob = self._reassess(table, rows)
         terminated, ends = table["terminated"][rows], breaks(rows, table["t"]) | table["truncated"][rows]
         # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
         next_value, unseen = np.roll(value, -1), ends & ~terminated
         next_value[unseen] = self._next_values(table, rows[unseen])
-        advantage = advantages(reward, value, next_value, terminated, ends, s.gamma, s.gae_lambda)
+        if lagging:
+            log_ratio = log_prob - table["log_prob"][rows]
+            advantage, returns = traces(reward, value, next_value, terminated, ends, log_ratio, s.gamma, s.gae_lambda)
+            advantage = advantage if self._weighs_by_ratio else advantage * np.exp(np.minimum(log_ratio, 0))
+        else:
+            advantage = advantages(reward, value, next_value, terminated, ends, s.gamma, s.gae_lambda)
+            returns = advantage + value
         with np.errstate(over="ignore"):  # an infinite target stops the update with an error of ours
-            return Experience(table, rows, advantage.astype(np.float32), (advantage + value).astype(np.float32), value)
+            return Experience(table, rows, advantage.astype(np.float32), returns.astype(np.float32), value)
+
+    def _reassess(self, table: Table, rows: Array) -> tuple[Array, Array]:
+        """The present network's value of each row, and its log-probability of the row's action."""
+        blank, results = np.zeros(len(rows), np.float32), []
+        self.policy.eval()
+        with torch.no_grad():
+            for part in self._minibatches(Experience(table, rows, blank, blank, blank), _ROWS_AT_ONCE, None):
+                distribution, value = self.policy(part.batch)
+                results.append(torch.stack([value.float(), distribution.log_prob(part.choices, part.draws)]))
+        value, log_prob = torch.cat(results, dim=1).cpu().numpy()
+        return value, log_prob
 
     def _next_values(self, table: Table, rows: Array) -> Array:
         policy, out = self.policy, np.empty((len(rows), 1), np.float32)

@@ -158,10 +158,11 @@ class GameDriver(Driver):
         group, stream = game.streams[agent]
         recorder = self.recorders[group]
         table, method = recorder.table, None if game.masks is None or over else functools.partial(game.mask_of, name)
-        index = int(table.cursors[stream])
+        index = table.cursors.item(stream)
         row = stream * table.capacity + index
-        if table["_state"][row] == OPEN:
-            table["reward"][row] += reward
+        if table["_state"].item(row) == OPEN:
+            if reward:
+                table["reward"][row] += reward
             if over:
                 table["terminated"][row], table["truncated"][row] = bool(terminated), bool(truncated)
             if obs is not None:
@@ -172,13 +173,14 @@ class GameDriver(Driver):
                 raise BadValueError("it is truncated without a last observation")
             else:
                 return
-            recorder.write_info(row, info)
+            if recorder.info_keys:
+                recorder.write_info(row, info)
             recorder.close(row)
             table.cursors[stream], row = index + 1, row + 1
             if over:
                 recorder.keep_final(row)
         else:  # reward from before an agent's first action is part of its return, but of no row
-            gathered = table["_return"][row] + reward
+            gathered = table["_return"].item(row) + float(reward)
             if obs is not None and not over:
                 recorder.observe(row, obs, info, method)
                 recorder.begin(row)
@@ -234,11 +236,13 @@ class GameDriver(Driver):
     def _decide(self, act: Act, games: list[Game]) -> list[dict[Hashable, Any]]:
         """Serve all the streams that wait on one player in one batch. Returns each game's actions."""
         batches: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
+        names, chosen = self.cast.agents, list[dict[Hashable, Any]]()
         for place, game in enumerate(games):
+            chosen.append({})
             for agent in sorted(game.waiting):
+                chosen[place][names[agent]] = None  # so that the actions come in the order of the agents
                 group, stream = game.streams[agent]
                 batches.setdefault((group, game.seats[agent]), []).append((place, agent, stream))
-        chosen: list[dict[int, Any]] = [{} for _ in games]
         for (group, player), members in batches.items():
             table = self.recorders[group].table
             streams = np.array([stream for _, _, stream in members])
@@ -248,9 +252,9 @@ class GameDriver(Driver):
             actions = table.layout.spec.action.for_envs([column[rows] for column in table.leaves("action")])
             stored = table.records.reshape(-1, table.layout.width)[rows, table.layout.action_bytes]
             for (place, agent, _), action, logged in zip(members, actions, stored, strict=True):
-                chosen[place][agent] = action
+                chosen[place][names[agent]] = action
                 self.journals[games[place].index].write(agent, logged)
-        return [{self.cast.agents[agent]: own[agent] for agent in sorted(own)} for own in chosen]
+        return chosen
 
 
 class TurnDriver(GameDriver):

@@ -13,6 +13,7 @@ from rollick.kernels import records
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, Tree, numeric
 
+SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
 MaskMethod = Callable[[], Any] | None
 InfoKeys = Mapping[str, Column | None]
 """The `info` keys to store. With a column, its initial value stands in where a step lacks the key."""
@@ -28,8 +29,11 @@ class Recorder:
         self.info_keys = info_keys
         self.finals: list[tuple[int, int, Array]] = []
         """(stream, index of the last row, record that follows it) of the episodes since the last report."""
+        self._leaves, self._mask_shape = spec.obs.leaves, (spec.action.n_options,) if spec.action.n_options else None
         self._mask_in_obs = has_mask(spec.observation_space)
         self._fallbacks = [self._mask_of(action) for action in fallback_actions]
+        if all(mask is None for mask in self._fallbacks):
+            self._fallbacks = []
 
     def _mask_of(self, action: Any) -> Array | None:
         try:
@@ -39,9 +43,25 @@ class Recorder:
 
     def observe(self, row: int, obs: Any, info: Any, method: MaskMethod, live: bool = True) -> None:
         """Write an observation and its mask. A state that isn't `live` is the last of its episode."""
-        for column, array in zip(self.table.leaves("obs"), self.spec.obs.split(obs, "obs"), strict=True):
-            column[row] = array
+        columns = self.table.leaves("obs")
+        try:  # arrays of just the declared shapes and types are the rule, and need no more checks than these
+            for column, leaf in zip(columns, self._leaves):  # noqa: B905
+                part = obs
+                for key in leaf.path:
+                    part = part[key]
+                if part.shape != leaf.shape or part.dtype != leaf.dtype:
+                    raise TypeError
+                column[row] = part
+        except (AttributeError, LookupError, TypeError):
+            for column, array in zip(columns, self.spec.obs.split(obs, "obs"), strict=True):
+                column[row] = array
         self.write_mask(row, obs[MASK_KEY] if self._mask_in_obs else None, info, method, live)
+
+    def _flat_mask(self, mask: Any, name: str) -> Array:
+        plain = type(mask) is np.ndarray and mask.shape == self._mask_shape and mask.dtype.char in "?bB"
+        if plain and not mask.tobytes().strip(b"\0\1"):
+            return mask.view(bool)  # type: ignore[no-any-return]
+        return self.spec.action.flat_mask(mask, name)
 
     def write_mask(self, row: int, in_obs: Any, info: Any, method: MaskMethod, live: bool) -> None:
         if not self.spec.masked:
@@ -49,16 +69,16 @@ class Recorder:
                 raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")
             return
         if in_obs is not None:
-            mask = self.spec.action.flat_mask(in_obs, f"obs[{MASK_KEY!r}]")
+            mask = self._flat_mask(in_obs, "obs['action_mask']")
         elif MASK_KEY in info:
-            mask = self.spec.action.flat_mask(info[MASK_KEY], f"info[{MASK_KEY!r}]")
+            mask = self._flat_mask(info[MASK_KEY], "info['action_mask']")
         elif method is not None:
-            mask = self.spec.action.flat_mask(method(), "action_masks()")
+            mask = self._flat_mask(method(), "action_masks()")
         elif live:
             raise BadValueError(f"info[{MASK_KEY!r}] is missing, though the first reset gave one")
         else:
             mask = np.ones(self.spec.action.n_options, bool)
-        fallback = self._fallbacks[row // self.table.capacity % len(self._fallbacks)]
+        fallback = self._fallbacks[row // self.table.capacity % len(self._fallbacks)] if self._fallbacks else None
         if fallback is not None and live:
             mask = self.spec.action.opened(mask, fallback)
         self.table["mask"][row] = mask
@@ -133,6 +153,8 @@ def write_column(table: Table, name: str, rows: Any, value: Any, batch: tuple[in
 
 def scalar(value: Any, name: str) -> Any:
     """A reward or flag as one number. An array of one element passes, as it does in SB3."""
+    if type(value) in SCALARS:
+        return value
     array = numeric(value, name)
     if array.size != 1:
         raise BadValueError(f"{name} has shape {array.shape}, but one number was expected")

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.recorder import MaskMethod, scalar
+from rollick.envs.recorder import SCALARS, MaskMethod, scalar
 from rollick.envs.source import descends_from
 from rollick.envs.states import random_state, set_random_state
 from rollick.errors import BadValueError
@@ -17,8 +17,6 @@ from rollick.seeding import env_seed
 from rollick.spaces.cast import Cast
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 from rollick.spaces.tree import Array
-
-_SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
 
 
 def is_monitored(env: Any) -> bool:
@@ -120,7 +118,7 @@ class SingleDriver(Driver):
                 for i, row, action in zip(active, rows.tolist(), actions):  # noqa: B905
                     pulse[0] = first + i
                     obs, reward, terminated, truncated, info = envs[i].step(action)
-                    rewards[row] = reward if type(reward) in _SCALARS else scalar(reward, "the reward")
+                    rewards[row] = reward if type(reward) in SCALARS else scalar(reward, "the reward")
                     if terminated or truncated:
                         table["terminated"][row], table["truncated"][row] = bool(terminated), bool(truncated)
                         recorder.observe(row + 1, obs, info, None if terminated else self._methods[i], live=False)

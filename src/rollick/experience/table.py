@@ -70,7 +70,7 @@ class Table:
 
     def __getitem__(self, name: str) -> Array:
         """A column that isn't nested."""
-        return self.leaves(name)[0]
+        return (self._views.get(name) or self.leaves(name))[0]
 
     def waiting_rows(self) -> Array:
         return np.arange(len(self.records)) * self.capacity + self.cursors

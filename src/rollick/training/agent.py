@@ -23,6 +23,8 @@ from rollick.sampling.bounds import Bound
 from rollick.sampling.fused import PolicyActor
 from rollick.sampling.lineup import one_spec, require_fit
 from rollick.sampling.sampler import Sampler
+from rollick.sb3.env_list import EnvList
+from rollick.sb3.names import SB3Names
 from rollick.seeding import Purpose, derive, fresh_seed
 from rollick.spaces.cast import Cast
 from rollick.spaces.spec import Spec
@@ -59,7 +61,7 @@ def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
     return ConfigError(f"{algorithm} needs {needed}, but this one is {spec.action_space}. Use {', '.join(fitting)}.")
 
 
-class Agent(ABC):
+class Agent(SB3Names, ABC):
     """
     Args:
         policy: A name such as "MlpPolicy", or a policy class.
@@ -207,13 +209,9 @@ class Agent(ABC):
         """Write the metrics to the outputs of `logger`."""
         self.logger = as_logger(logger)
 
-    def set_env(self, env: Any) -> None:
-        """Train on `env` from now on. Its spaces must be the model's."""
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on `env` from now on. Its spaces must be the model's. It is always reset, whatever `force_reset`."""
         self._set_env(env, plays_all=True)
-
-    def get_env(self) -> Any:
-        """The environment, in the form that it was given in."""
-        return self._env
 
     def stop(self) -> None:
         """Have `learn` return after its present update. Any thread may call this."""
@@ -394,6 +392,8 @@ class Agent(ABC):
             raise
         previous, self._sampler, self._env = self._sampler, sampler, env
         self._samplers_made += 1
+        if isinstance(env, EnvList):
+            env._serve(self)
         if previous is not None:
             previous.close()
 

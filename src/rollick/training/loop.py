@@ -166,8 +166,9 @@ class Run:
             answer = method(*payload)
             if isinstance(answer, bool | np.bool_) and not answer:
                 self.stopping = True
-        for model, _ in self.roster.learners if methods else ():
-            model.policy.sync()  # they may have changed weights
+        if methods and not all(getattr(getattr(method, "__self__", None), "reads_only", False) for method in methods):
+            for model, _ in self.roster.learners:
+                model.policy.sync()  # they may have changed weights
         return not self.stopping
 
     def _begin_timing(self) -> None:

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from rollick import checks
 from rollick.envs.seating import Seating
-from rollick.envs.source import fixes_count
+from rollick.envs.source import factories, fixes_count
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Ending
 from rollick.sampling.actors import as_actor
 from rollick.sampling.lineup import require_agents
 from rollick.sampling.sampler import Sampler
 from rollick.training.evaluation import fallback_of, play
+from rollick.training.keep_best import KeepBest
 from rollick.training.outputs import printable
 from rollick.training.roster import opened
 
@@ -126,3 +127,43 @@ def _result(endings: list[Ending], seat: Hashable) -> tuple[float, int]:
 def _tally(results: list[tuple[float, int]]) -> Tally:
     wins, losses = sum(lead > 0 for lead, _ in results), sum(lead < 0 for lead, _ in results)
     return Tally(wins, len(results) - wins - losses, losses, sum(length for _, length in results) / len(results))
+
+
+class Matcher(KeepBest):
+    """A callback that scores the model by a match against `opponent`: from 0 to 1, with a draw as half a win.
+
+    The arguments are those of `rollick.match`, and then those of `KeepBest`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        opponent: Any = "random",
+        n_games: int = 100,
+        seed: int = 0,
+        *,
+        deterministic: bool = True,
+        seats: Sequence[Hashable] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        factories(env, None)  # a misspelt id is refused now, and not at the first score
+        self.env, self.opponent, self.seats = env, opened(opponent), seats
+        self.n_games: int = checks.whole()("n_games", n_games)
+        self.seed: int = checks.whole(0)("seed", seed)
+        self.deterministic = checks.flag("deterministic", deterministic)
+
+    def score(self) -> float:
+        result = match(
+            self.model,
+            self.opponent,
+            self.env,
+            self.n_games,
+            self.seed,
+            deterministic=self.deterministic,
+            seats=self.seats,
+        )
+        for outcome in _OUTCOMES:
+            self.model.logger.record(f"eval/{outcome}", getattr(result, outcome) / result.games)
+        self.model.logger.record("eval/score", result.score)
+        return result.score
