@@ -90,6 +90,29 @@ def test_masks_of_an_sb3_vec_env(masks):
     assert 0.5 < trajectory["mask"].mean() < 0.8
 
 
+def test_a_mask_method_of_the_whole_batch_is_found_beneath_wrappers():
+    class Masking(gymnasium.vector.VectorWrapper):
+        def action_masks(self):
+            return np.eye(2)
+
+    env = gymnasium.wrappers.vector.RecordEpisodeStatistics(Masking(SyncVectorEnv([Counter, Counter])))
+    with Sampler(env) as sampler:
+        assert [set(t["action"]) for t in sampler.collect(RandomActor(), Steps(9))] == [{0}, {1}]
+
+
+def test_a_mask_that_only_some_members_have_is_not_ignored():
+    makers = [functools.partial(Strict, NESTED, HYBRID, masks) for masks in (None, "method", "info")]
+    for other in makers[1:]:
+        with pytest.raises(EnvError, match="action_mask"):
+            Sampler(SyncVectorEnv([makers[0], other]))
+
+
+def test_info_keys_need_not_be_text():
+    env = SyncVectorEnv([lambda: Faulty(lambda result: result[4].update({7: 1.0, "x": 2.0}))])
+    with Sampler(env, info_keys={"x": 0.0}) as sampler:
+        assert sampler.collect(zeros, Steps(4))[0]["x"].tolist() == [0, 0, 2, 0]
+
+
 def test_each_instance_keeps_its_own_mode():
     envs = [MAKERS[mode.value]([Counter]) for mode in AutoresetMode]
     for env in envs:

@@ -186,7 +186,7 @@ def views_of(columns, latest):
     shifts = st.integers(-6, latest)
     return st.builds(
         View, st.sampled_from(columns), shifts | st.lists(shifts, min_size=1, max_size=4),
-        st.sampled_from([None, "repeat", 0, 7]),
+        st.sampled_from([None, "repeat", 0, 1]),
     )  # fmt: skip
 
 

@@ -23,8 +23,15 @@ def _member(infos: Any, i: int) -> Info:
     """Gymnasium keeps a dict of arrays, with `_key` saying which members have `key`."""
     if isinstance(infos, list):
         return dict(infos[i])
-    present = {k: v for k, v in infos.items() if not k.startswith("_") and (f"_{k}" not in infos or infos[f"_{k}"][i])}
+    present = {k: v for k, v in infos.items() if str(k)[:1] != "_" and (f"_{k}" not in infos or infos[f"_{k}"][i])}
     return {k: _member(v, i) if isinstance(v, dict) else v[i] if np.ndim(v) else v for k, v in present.items()}
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """The `action_masks` of the batch as a whole. Vector wrappers don't pass attributes on."""
+    while not hasattr(env, "action_masks") and isinstance(env, gymnasium.vector.VectorWrapper):
+        env = env.env
+    return getattr(env, "action_masks", None)
 
 
 class GymnasiumVector:
@@ -43,7 +50,10 @@ class GymnasiumVector:
         # `metadata` can be shared with another instance, so the attribute is asked first.
         mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode.NEXT_STEP if self._is_envpool or mode is None else AutoresetMode(mode)
-        self.has_mask_method = self._of_envs and all(base.call("has_wrapper_attr", "action_masks"))
+        self._own_masks = _mask_method(env)
+        self.has_mask_method = bool(
+            self._own_masks or (self._of_envs and any(base.call("has_wrapper_attr", "action_masks")))
+        )
         # Members in other processes can be asked only for attributes, and this one is the wrapper's own.
         self.monitored = is_monitored(env) or (self._of_envs and all(base.call("has_wrapper_attr", "_stats_key")))
 
@@ -68,7 +78,7 @@ class GymnasiumVector:
         return info["final_obs"], info.get("final_info", {}) | statistics, info
 
     def masks(self) -> Sequence[Any]:
-        return self._base.call("action_masks")  # type: ignore[no-any-return]
+        return self._own_masks() if self._own_masks else self._base.call("action_masks")  # type: ignore[no-any-return]
 
 
 class Sb3Vector:
