@@ -11,6 +11,7 @@ from pathlib import Path
 import gymnasium
 import imageio.v3 as iio
 import numpy as np
+import onnxruntime
 import pygame
 import pytest
 from toys import Counter, assert_same_weights
@@ -297,3 +298,12 @@ def test_check_fails_where_there_is_a_problem(run, capsys):
     assert "No problem was found" in run("check CartPole-v1 --steps 40")
     assert main(shlex.split("check Painted-v0 --env-kwargs dict(breaks=True)")) == 1
     assert "gear" in capsys.readouterr().out
+
+
+def test_an_exported_policy_acts_as_the_agent_does(run):
+    run(f"train Pendulum-v1 {QUICK} --normalize --out a")
+    assert "must end in .onnx" in run("export a --out a/agent.zip", status=2)
+    assert run("export a").endswith("agent.onnx\n")
+    obs = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype(np.float32)
+    (action,) = onnxruntime.InferenceSession("a/agent.onnx").run(None, {"obs": obs})
+    np.testing.assert_allclose(action, rollick.load("a/agent.zip").predict(obs, deterministic=True)[0], atol=1e-5)

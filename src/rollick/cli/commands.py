@@ -174,6 +174,23 @@ def plot(
     say(f"Saved the plot as {out}")
 
 
+def export(agent: Path, /, *, out: Path | None = None) -> None:
+    """Write an agent's deterministic policy as ONNX, with its normalisation, masks and memory.
+
+    Args:
+        agent: A run's folder, or an agent's file.
+        out: The .onnx file to write. By default it lies beside the agent's.
+    """
+    from rollick.integrations import onnx, runs
+
+    path, _ = runs.find_agent(agent)
+    out = out or path.with_suffix(".onnx")
+    if out.suffix.lower() != ".onnx":
+        raise ConfigError(f"{out} must end in .onnx.")
+    onnx.export(rollick.load(path), out)
+    say(f"Saved the policy as {out}")
+
+
 def match(
     first: str,
     second: str = "random",
@@ -229,4 +246,12 @@ def _pairs(settings: list[str] | None) -> list[tuple[str, str]]:
     return [(name, value) for name, _, value in (setting.partition("=") for setting in settings or ())]
 
 
-ALL: dict[str, Any] = {"train": train, "eval": evaluate, "play": play, "plot": plot, "match": match, "check": check}
+ALL: dict[str, Any] = {
+    "train": train,
+    "eval": evaluate,
+    "play": play,
+    "plot": plot,
+    "export": export,
+    "match": match,
+    "check": check,
+}
