@@ -196,7 +196,7 @@ def test_loggers_early_stopping_and_the_best_checkpoint():
 
 @pytest.mark.parametrize("case", ["ppo-tuned", "dqn", "sac"])
 @pytest.mark.parametrize("validates", [False, True])
-def test_a_resume_keeps_counters_schedules_and_replay(case, validates):
+def test_a_resume_from_an_epochs_end_is_exact(case, validates):
     def fit(path=None):
         model, seen = make(case), []
         note = LambdaCallback(
@@ -211,9 +211,27 @@ def test_a_resume_keeps_counters_schedules_and_replay(case, validates):
         run.fit(AgentModule(model, steps_per_epoch=64), data, ckpt_path=path, weights_only=True)
         return model, seen
 
-    (_, whole), (_, rest) = fit(), fit("first/epoch=1.ckpt")
+    (expected, whole), (resumed, rest) = fit(), fit("first/epoch=1.ckpt")
     assert rest == whole[2:]
     assert whole[-1][0] == 256
+    assert_same_weights(resumed, expected)
+
+
+def test_a_checkpoint_after_fit_is_exact_too_and_brings_its_drawn_seed():
+    first, resumed, run = make(seed=None), make(seed=None), trainer(max_epochs=2)
+    run.fit(AgentModule(first, 256))
+    run.save_checkpoint("half.ckpt")
+    trainer(max_epochs=-1).fit(AgentModule(resumed, 256), ckpt_path="half.ckpt")
+    assert_same_weights(resumed, make(seed=first.seed, engine="torch").learn(256))
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": "process", "n_workers": 1}, {"env": "classic/tictactoe-v3", "pool_size": 2}]
+)
+def test_workers_and_games_give_the_weights_of_learn(options):
+    with make(**options) as model, make(engine="torch", **options) as expected:
+        trainer(max_epochs=-1).fit(AgentModule(model, 128))
+        assert_same_weights(model, expected.learn(128))
 
 
 def test_a_resume_from_the_middle_of_an_update_goes_on_to_the_budget():

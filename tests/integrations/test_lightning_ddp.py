@@ -85,9 +85,9 @@ def test_stop_on_one_rank_stops_both(ranks):
     assert 48 <= ranks["sac"][0]["steps"] <= 56
 
 
-def test_each_rank_resumes_with_its_own_replay(ranks):
+def test_each_rank_resumes_exactly_with_its_own_replay(ranks):
     for whole, resumed in zip(ranks["dqn"], ranks["resumed"], strict=True):
-        for name in ("steps", "updates", "rows", "first"):
+        for name in ("steps", "updates", "rows", "first", "weights"):
             np.testing.assert_equal(resumed[name], whole[name], err_msg=name)
     assert not np.array_equal(*(rank["first"] for rank in ranks["resumed"]))
 

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stable_baselines3.common import callbacks, env_util, evaluation, results_plotter
+from stable_baselines3.common import callbacks, env_util, evaluation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from toys import Counter, assert_same_weights
 from worlds import HYBRID, NESTED, Strict
@@ -79,7 +79,7 @@ def test_logged_returns_are_from_inside_wrappers_and_monitor_files_are_written()
     assert model.ep_info_buffer == [{"r": 3, "l": 3}] * 4
     assert (model.get_env(), model.get_vec_normalize_env()) == (env, env.venv)
     assert sorted(path.name for path in Path("logs").iterdir()) == ["4.monitor.csv", "5.monitor.csv"]
-    assert results_plotter.load_results("logs")["r"].tolist() == [3] * 4
+    assert [row["r"] for row in csv.DictReader(Path("logs/5.monitor.csv").read_text().splitlines()[1:])] == ["3.0"] * 2
     assert A2C("MlpPolicy", make_vec_env(Counter, **DOUBLED), **SMALL).learn(5).ep_info_buffer == [{"r": 3, "l": 3}]
 
 

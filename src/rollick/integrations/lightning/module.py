@@ -23,10 +23,10 @@ from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Tria
 from rollick.integrations.lightning.ranks import Ranks
 from rollick.sampling.bounds import Steps
 from rollick.seeding import Purpose, derive
+from rollick.training import checkpoints
 from rollick.training.agent import Agent
 from rollick.training.callbacks import Callback, Stepwise, Update
 from rollick.training.evaluation import evaluate
-from rollick.training.predict import Predictor
 from rollick.training.team import ALONE
 
 _KEY = "rollick"
@@ -60,6 +60,7 @@ class AgentModule(LightningModule):
         self._home = os.getpid()
         self._stack = contextlib.ExitStack()  # undoes what was done for one `fit`
         self._resumed: Mapping[str, Any] | None = None
+        self._run: Any = None
         self._goes_home = False
 
     # Setting up.
@@ -131,17 +132,18 @@ class AgentModule(LightningModule):
         stack, self._stopping = self._stack, False
         if ranks.size > 1:
             self._join_ranks(stack)
-        if self._resumed is not None:
-            self._resume(self._resumed)
+        origin = states.Origin(None if self._resumed is None else self._resume(self._resumed))
         for holder in (model, *model._optimisers.values()):
             name = "_team" if holder is model else "team"
             setattr(holder, name, ranks)
             stack.callback(setattr, holder, name, ALONE)
         left = self._budget() - (0 if fresh else model.num_timesteps)
         self._watcher = _Watcher()
-        self._run = stack.enter_context(model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh))
+        self._run = stack.enter_context(
+            model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh, folder=origin)
+        )
         self._work: Stepwise[None] | None = None
-        self._epoch_from: int | None = None
+        self._epoch_from: Any = None  # `num_timesteps` at the start of an epoch that is under way
         self._random = _random_states(self.device)
         stack.callback(self._drop_update)
         trainer.should_stop |= self._is_spent
@@ -149,9 +151,10 @@ class AgentModule(LightningModule):
     def _join_ranks(self, stack: contextlib.ExitStack) -> None:
         """Rank 0's seed holds, and every rank gets environments of its own from it."""
         model, ranks, broadcast = self.model, self._ranks, self.trainer.strategy.broadcast
-        model._settings.seed, made = broadcast((model.seed, model._samplers_made))
-        if isinstance(model, OffPolicy):
-            model.replay_buffer._key = broadcast(model.replay_buffer._key)
+        if getattr(model._settings, "max_staleness", 0):
+            raise ConfigError("Ranks take their steps together, which max_staleness doesn't. Leave it out with DDP.")
+        seed, made = broadcast((model.seed, model._samplers_made))
+        model._reseed(seed)
         model.policy.inputs.publish()
         if self._resumed is None:
             self._fresh_environments(made)
@@ -277,9 +280,8 @@ class AgentModule(LightningModule):
         model = self.model
         model.policy._actors = {}
         model.policy.sync()
-        vars(model).update(
-            device=model.policy.device, _predictor=Predictor(model.policy, model.seed, model.fallback_action)
-        )
+        vars(model).update(device=model.policy.device)
+        model._make_predictor()
 
     # Playing.
 
@@ -318,7 +320,7 @@ class AgentModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = {"agent": states.pack_agent(self.model)}
         if "optimizer_states" in checkpoint:  # or else the caller wants only the weights
-            checkpoint[_KEY]["ranks"] = self._ranks.gather_objects(states.pack(states.experience(self.model)))
+            checkpoint[_KEY]["ranks"] = self._ranks.gather_objects(states.pack_rank(self.model, self._run))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = _own_part(checkpoint)
@@ -333,20 +335,23 @@ class AgentModule(LightningModule):
         except (RuntimeError, ValueError, LookupError) as error:
             raise CheckpointError(f"The checkpoint doesn't fit the module's model: {error}") from error
         if self.model._seed_was_drawn:
-            self.model._settings.seed = agent["identity"]["settings"]["seed"]
+            self.model._reseed(agent["identity"]["settings"]["seed"])
         self._resumed = stored
 
-    def _resume(self, stored: Mapping[str, Any]) -> None:
-        owners, ranks = stored.get("ranks", []), self._ranks
+    def _resume(self, stored: Mapping[str, Any]) -> Any:
+        """This rank's whole run, if the checkpoint has it. Otherwise the environments start afresh."""
+        owners, ranks, self._resumed = stored.get("ranks", []), self._ranks, None
         if len(owners) == ranks.size:
-            states.restore_experience(self.model, states.unpack(owners[ranks.rank]))
+            if owners[ranks.rank]["whole"]:
+                return owners[ranks.rank]
+            checkpoints._restore_training(self.model, states.unpack(owners[ranks.rank]))
         elif isinstance(self.model, OffPolicy):
             raise CheckpointError(
                 f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
                 "on as many, or begin anew from AgentModule.load_from_checkpoint."
             )
         self._fresh_environments(self.model._samplers_made)
-        self._resumed = None
+        return None
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
@@ -360,23 +365,38 @@ class AgentModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         model, state = self.model, super().__getstate__()
-        built = (model.policy.spec, model._state(), states.experience(model)) if "policy" in vars(model) else None
+        built = (
+            (model.policy.spec, model._state(), checkpoints._training_state(model)) if "policy" in vars(model) else None
+        )
         frozen = [not parameter.requires_grad for parameter in self.parameters()]
-        recipe = (type(model), model._policy_given, model._settings.as_dict(), model._env, built, frozen)
-        transient = ("_ranks", "_run", "_work", "_watcher")
+        recipe = (
+            type(model),
+            model._policy_given,
+            model._settings.as_dict(),
+            model._env,
+            built,
+            frozen,
+            model._seed_was_drawn,
+        )
+        transient = ("_ranks", "_work", "_watcher")
         kept = {name: value for name, value in state.items() if name not in transient}
         modules = {name: module for name, module in self._modules.items() if name != "policy"}
-        return kept | {"model": cloudpickle.dumps(recipe), "_modules": modules, "_stack": contextlib.ExitStack()}
+        return kept | {
+            "model": cloudpickle.dumps(recipe),
+            "_modules": modules,
+            "_stack": contextlib.ExitStack(),
+            "_run": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        kind, policy, settings, env, built, frozen = cloudpickle.loads(state["model"])
+        kind, policy, settings, env, built, frozen, drawn = cloudpickle.loads(state["model"])
         self.model = model = kind(policy, None, **settings)
-        model._env = env
+        model._env, model._seed_was_drawn = env, drawn
         if built is not None:
             model._build(built[0])
             model._restore(built[1])
-            states.restore_experience(model, built[2])
+            checkpoints._restore_training(model, built[2])
             self.policy = model.policy
             for parameter, is_frozen in zip(self.parameters(), frozen, strict=True):
                 parameter.requires_grad_(not is_frozen)

@@ -1,5 +1,6 @@
 """A model's state in the forms that Lightning moves around: tensors and text, which `weights_only` loading takes."""
 
+import contextlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -8,23 +9,20 @@ from typing import Any
 
 import torch
 
-from rollick.experience.layout import Layout
-from rollick.experience.rollout import Episode
 from rollick.files import archive
-from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
-from rollick.training import saving
+from rollick.training import checkpoints, saving
 from rollick.training.agent import Agent
+from rollick.training.loop import Run
 
 
 def pack(value: Any) -> dict[str, Any]:
     arrays: list[Array] = []
-    content = saving.CODEC.encode(value, arrays, lenient=True)
-    return {"content": json.dumps(content), "arrays": [torch.from_numpy(array.copy()) for array in arrays]}
+    return _packed(saving.CODEC.encode(value, arrays, lenient=True), arrays)
 
 
 def unpack(packed: Mapping[str, Any]) -> Any:
-    return saving.CODEC.decode(json.loads(packed["content"]), [tensor.cpu().numpy() for tensor in packed["arrays"]])
+    return saving.CODEC.decode(*_opened(packed))
 
 
 def pack_agent(model: Agent) -> dict[str, Any]:
@@ -34,24 +32,38 @@ def pack_agent(model: Agent) -> dict[str, Any]:
 
 def open_agent(packed: Mapping[str, Any]) -> Agent:
     with tempfile.TemporaryDirectory() as folder:
-        path, arrays = Path(folder, "agent.zip"), [tensor.cpu().numpy() for tensor in packed["arrays"]]
-        archive.write(path, "agent", json.loads(packed["content"]), arrays)
+        path = Path(folder, "agent.zip")
+        archive.write(path, "agent", *_opened(packed))
         return saving.load(path)
 
 
-def experience(model: Any) -> dict[str, Any]:
-    """What is a rank's own."""
-    own: dict[str, Any] = {"recent": [tuple(episode) for episode in model._recent]}
-    if hasattr(model, "replay_buffer"):
-        own |= {"replay": model.replay_buffer._state(), "credit": model._credit}
-    return own
+def pack_rank(model: Agent, run: Run | None) -> dict[str, Any]:
+    """What is a rank's own. Between two rounds that is its whole run, environments included."""
+    sampler = model._sampler
+    is_latest = run is not None and run.sampler is sampler and sampler._lineup.actors == run.roster.actors
+    if run is not None and is_latest and run.phase == "between" and not run.sampler._closed:
+        return _packed(*checkpoints.capture(run)) | {"whole": True}
+    return pack(checkpoints._training_state(model)) | {"whole": False}
 
 
-def restore_experience(model: Any, own: Mapping[str, Any]) -> None:
-    model._recent.clear()
-    model._recent.extend(Episode(*episode) for episode in own["recent"])
-    if (replay := own.get("replay")) is not None:
-        spec = Spec(model.observation_space, model.action_space, replay["masked"])
-        columns = {name: model.policy.conduct.columns[name] for name in replay["extras"]}
-        model.replay_buffer._restore(replay, Layout(spec, columns))
-        model._credit = own["credit"]
+class Origin:
+    """Stands in for the checkpoint folder of `learn`, as far as starting a run goes."""
+
+    def __init__(self, packed: Mapping[str, Any] | None) -> None:
+        self.newest = None if packed is None else checkpoints.Snapshot(*_opened(packed))
+        self.sampler_seed = None if self.newest is None else self.newest.content["seeds"]["sampler"]
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def resume(self, run: Run) -> None:
+        if self.newest is not None:
+            checkpoints.restore(run, self.newest)
+
+
+def _packed(content: Any, arrays: list[Array]) -> dict[str, Any]:
+    return {"content": json.dumps(content), "arrays": [torch.from_numpy(array.copy()) for array in arrays]}
+
+
+def _opened(packed: Mapping[str, Any]) -> tuple[Any, list[Array]]:
+    return json.loads(packed["content"]), [tensor.cpu().numpy() for tensor in packed["arrays"]]
