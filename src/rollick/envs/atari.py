@@ -9,11 +9,17 @@ from gymnasium import wrappers
 
 from rollick.errors import missing_extra
 
+_REMEMBERED = ("_lives", "_game_goes_on", "episode_returns", "episode_lengths", "obs_buffer", "last_action")
+"""What the wrappers carry from one step to the next."""
+
 
 def make(env_id: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
     if importlib.util.find_spec("cv2") is None:
         raise missing_extra(f"The environment {env_id!r}", "atari")
-    game = gymnasium.make(env_id, **{"frameskip": 1, "obs_type": "grayscale", **kwargs})
+    # The emulator's saved state lacks the action that sticks, so a wrapper takes that job over.
+    stickiness = (gymnasium.spec(env_id).kwargs | kwargs).get("repeat_action_probability", 0.25)
+    options = {"frameskip": 1, "obs_type": "grayscale", **kwargs, "repeat_action_probability": 0.0}
+    game: Any = wrappers.StickyAction(gymnasium.make(env_id, **options), stickiness)
     frames = wrappers.AtariPreprocessing(game, grayscale_newaxis=True)
     # Scores are recorded inside the clipping and the lives, so that logs show whole games.
     return Lives(wrappers.RecordEpisodeStatistics(frames))
@@ -48,3 +54,14 @@ class Lives(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._game_goes_on = 0 < lives < self._lives and not (terminated or truncated)
         self._lives = lives
         return obs, float(np.sign(float(reward))), terminated or self._game_goes_on, truncated, info
+
+    def get_state(self) -> dict[str, Any]:
+        emulator = np.frombuffer(self._ale.cloneState(include_rng=True).serialize(), np.uint8)
+        return {name: self.get_wrapper_attr(name) for name in _REMEMBERED} | {"emulator": emulator}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        from ale_py import ALEState
+
+        self._ale.restoreState(ALEState(state["emulator"].tobytes()))
+        for name in _REMEMBERED:
+            self.set_wrapper_attr(name, state[name])
