@@ -28,8 +28,9 @@ for _order, (_name, _command) in enumerate(commands.ALL.items()):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for bad input, 1 for other faults, and 130 after Ctrl-C."""
     tokens = list(sys.argv[1:] if arguments is None else arguments)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for `my_module:MyEnv-v0`
+    # Only for `my_module:MyEnv-v0` and the like. Otherwise a folder named wandb would pass for that package.
+    if any(re.match(r"(--env=)?[\w.]+:|--import", token) for token in tokens):
+        sys.path.append(os.getcwd())
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: commands.say(f"Warning: {message}", sys.stderr)
         try:
