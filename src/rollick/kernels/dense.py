@@ -11,7 +11,7 @@ import numpy as np
 
 from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.memory import aligned, matrix, vector
-from rollick.kernels.product import affine, multiply, multiply_add, multiply_transposed, transpose
+from rollick.kernels.product import SLIM, affine, multiply, multiply_add, multiply_transposed, slim_affine, transpose
 from rollick.spaces.tree import Array
 
 LINEAR, TANH, RELU = range(3)
@@ -66,10 +66,13 @@ def mirror(weights: Array, layers: Array) -> None:
 def forward(weights: Array, layers: Array, work: Array, n: int) -> None:
     """Pass the `n` rows in the first slab through the layers."""
     for index in range(len(layers)):
-        n_in, n_out = layers[index, 0], layers[index, 1]
-        out = slab(layers, work, VALUES, index + 1, n)
-        transposed = matrix(weights, weights.shape[1] + layers[index, 2], n_in, n_out)
-        affine(slab(layers, work, VALUES, index, n), transposed, vector(weights, layers[index, 3], n_out), out)
+        n_in, n_out, first = layers[index, 0], layers[index, 1], layers[index, 2]
+        x, out = slab(layers, work, VALUES, index, n), slab(layers, work, VALUES, index + 1, n)
+        bias = vector(weights, layers[index, 3], n_out)
+        if n_out <= SLIM:
+            slim_affine(x, matrix(weights, first, n_out, n_in), bias, out)
+        else:
+            affine(x, matrix(weights, weights.shape[1] + first, n_in, n_out), bias, out)
         y = vector(out, 0, n * n_out)
         if layers[index, 4] == TANH:
             for i in range(len(y)):
@@ -97,8 +100,15 @@ def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, grad
             for i in range(len(d)):
                 d[i] = d[i] if y[i] > _ZERO else _ZERO
         if mode != INPUT_ONLY:
-            x = slab(layers, work, VALUES, index, n)
-            multiply_transposed(delta, x, mode == ACCUMULATE, matrix(gradient, first, n_out, n_in))
+            x, by_weight = slab(layers, work, VALUES, index, n), matrix(gradient, first, n_out, n_in)
+            if n_in <= 2 * SLIM:  # its transpose fills the registers, in a slab that isn't yet in use
+                turned = matrix(slab(layers, work, GRADIENTS, index, n), 0, n_in, n_out)
+                multiply_transposed(x, delta, False, turned)
+                for j in range(n_in):
+                    for i in range(n_out):
+                        by_weight[i, j] = turned[j, i] + (by_weight[i, j] if mode == ACCUMULATE else _ZERO)
+            else:
+                multiply_transposed(delta, x, mode == ACCUMULATE, by_weight)
             multiply_transposed(_ONES[:n], delta, mode == ACCUMULATE, matrix(gradient, layers[index, 3], 1, n_out))
         if index > 0 or mode == INPUT_ONLY:
             multiply(delta, matrix(weights, first, n_out, n_in), slab(layers, work, GRADIENTS, index, n))

@@ -1,7 +1,7 @@
 """The matrix product and transposition, on explicit SIMD vectors.
 
-Every element of a product is one chain of multiply-adds in rising order of the inner index. So a row gets
-the same bits in a batch of any size and on any thread, which BLAS does not promise.
+Every element of a product is summed in an order that depends on the inner size alone. So a row gets the same
+bits in a batch of any size and on any thread, which BLAS does not promise.
 """
 
 import functools
@@ -19,8 +19,11 @@ _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else
 # Floats per register, and registers across a tile: a tile's sums and operands must all fit in registers.
 LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 4)
 WIDE = LANES * VECTORS
+SLIM = LANES // 4
+"""A result with no more columns than this would leave most of each register idle."""
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_FLOATS, _SUFFIX = ir.VectorType(_FLOAT, LANES), f"v{LANES}f32"
 
 
 def _call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
@@ -46,24 +49,30 @@ def _broadcast(builder: Any, scalar: Any) -> Any:
     return _shuffle(builder, single, single, [0] * LANES)
 
 
+def _first_lanes(builder: Any, count: Any) -> Any:
+    lanes = ir.VectorType(_INT32, LANES)(list(range(LANES)))
+    return builder.icmp_signed("<", lanes, _broadcast(builder, builder.trunc(count, _INT32)))
+
+
+def _masked_load(builder: Any, pointer: Any, inside: Any) -> Any:
+    return _call(builder, f"llvm.masked.load.{_SUFFIX}.p0", _FLOATS, pointer, _INT32(4), inside, _FLOATS(None))
+
+
+def _add_product(builder: Any, left: Any, right: Any, total: Any) -> None:
+    builder.store(_call(builder, f"llvm.fmuladd.{_SUFFIX}", _FLOATS, left, right, builder.load(total)), total)
+
+
 def _tile(rows: int, vectors: int) -> Any:
     """An intrinsic for `rows` rows of `out = start + a @ b`. A tile of one vector stops at `width`."""
-    floats = ir.VectorType(_FLOAT, LANES)
-    suffix = f"v{LANES}f32"
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         a, a_row, a_step, b, start, start_row, out, row_length, depth, width = args
-        at = functools.partial(_pointer, builder, floats)
-        lanes = ir.VectorType(_INT32, LANES)(list(range(LANES)))
-        inside = builder.icmp_signed("<", lanes, _broadcast(builder, builder.trunc(width, _INT32)))
+        at, inside = functools.partial(_pointer, builder, _FLOATS), _first_lanes(builder, width)
 
         def read(pointer: Any) -> Any:
-            if vectors > 1:
-                return builder.load(pointer, align=4)
-            name = f"llvm.masked.load.{suffix}.p0"
-            return _call(builder, name, floats, pointer, _INT32(4), inside, floats(None))
+            return builder.load(pointer, align=4) if vectors > 1 else _masked_load(builder, pointer, inside)
 
-        sums = {(i, j): cgutils.alloca_once(builder, floats, zfill=True) for i in range(rows) for j in range(vectors)}
+        sums = {(i, j): cgutils.alloca_once(builder, _FLOATS, zfill=True) for i in range(rows) for j in range(vectors)}
         with builder.if_then(builder.icmp_signed(">=", start_row, _INT64(0))):
             for (i, j), total in sums.items():
                 builder.store(read(at(start, (i, start_row), (j, LANES))), total)
@@ -73,14 +82,13 @@ def _tile(rows: int, vectors: int) -> Any:
                 left = builder.load(_pointer(builder, _FLOAT, a, (i, a_row), (loop.index, a_step)))
                 left = _broadcast(builder, left)
                 for j in range(vectors):
-                    terms = left, right[j], builder.load(sums[i, j])
-                    builder.store(_call(builder, f"llvm.fmuladd.{suffix}", floats, *terms), sums[i, j])
+                    _add_product(builder, left, right[j], sums[i, j])
         for (i, j), total in sums.items():
             value, pointer = builder.load(total), at(out, (i, row_length), (j, LANES))
             if vectors > 1:
                 builder.store(value, pointer, align=4)
             else:
-                _call(builder, f"llvm.masked.store.{suffix}.p0", ir.VoidType(), value, pointer, _INT32(4), inside)
+                _call(builder, f"llvm.masked.store.{_SUFFIX}.p0", ir.VoidType(), value, pointer, _INT32(4), inside)
 
     def tile(
         typing: Any, a: Any, a_row: Any, a_step: Any, b: Any, start: Any, start_row: Any, out: Any,
@@ -141,6 +149,35 @@ def multiply_transposed(a: Array, b: Array, accumulate: bool, out: Array) -> Non
     """`out = a.T @ b`, or `+=`, for contiguous `[K, M]`, `[K, N]` and `[M, N]`."""
     (k, m), n = a.shape, b.shape[1]
     _product(address_of(a), 1, m, address_of(b), address_of(out), n if accumulate else -1, address_of(out), m, n, k)
+
+
+@intrinsic
+def _dot(typing: Any, a: Any, b: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at, total = functools.partial(_pointer, builder, _FLOATS), cgutils.alloca_once(builder, _FLOATS, zfill=True)
+        whole, rest = builder.udiv(args[2], _INT64(LANES)), builder.urem(args[2], _INT64(LANES))
+        with cgutils.for_range(builder, whole) as loop:
+            left, right = (builder.load(at(base, (loop.index, LANES)), align=4) for base in args[:2])
+            _add_product(builder, left, right, total)
+        with builder.if_then(builder.icmp_signed(">", rest, _INT64(0))):
+            inside = _first_lanes(builder, rest)
+            left, right = (_masked_load(builder, at(base, (whole, LANES)), inside) for base in args[:2])
+            _add_product(builder, left, right, total)
+        sums, half = builder.load(total), LANES
+        while half := half // 2:
+            sums = builder.fadd(*(_shuffle(builder, sums, sums, list(range(i, i + half))) for i in (0, half)))
+        return builder.extract_element(sums, _INT32(0))
+
+    return types.float32(*[types.int64] * 3), generate
+
+
+@kernel
+def slim_affine(a: Array, b: Array, bias: Array, out: Array) -> None:
+    """`out = a @ b.T + bias`, for contiguous `[M, K]`, `[N, K]`, `[N]` and `[M, N]`. It suits N up to `SLIM`."""
+    m, k = a.shape
+    for j in range(len(b)):
+        for i in range(m):
+            out[i, j] = _dot(address_of(a) + 4 * i * k, address_of(b) + 4 * j * k, k) + bias[j]
 
 
 @intrinsic

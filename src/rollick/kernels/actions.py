@@ -1,0 +1,18 @@
+"""Stored actions, as environments take them. `ActionSpec.clip` is the NumPy definition."""
+
+import numpy as np
+
+from rollick.kernels.jit import kernel
+from rollick.kernels.memory import address_of, load, store
+from rollick.kernels.records import record
+from rollick.spaces.tree import Array
+
+
+@kernel
+def clip_rows(records: Array, rows: Array, offset: int, bounds: Array, out: Array) -> None:
+    """Fill `out` `[B, ...]` with the float32 actions at `offset` in `rows`, within `bounds` `[2, reals]`."""
+    n_reals = bounds.shape[1]
+    for i in range(len(rows)):
+        at, target = record(records, rows[i]) + offset, address_of(out) + 4 * i * n_reals
+        for j in range(n_reals):
+            store(target + 4 * j, np.float32, min(max(load(at + 4 * j, np.float32), bounds[0, j]), bounds[1, j]))
