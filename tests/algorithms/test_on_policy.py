@@ -195,8 +195,7 @@ class FirstRatio(Callback):
             for minibatch in model._minibatches(data, 7, np.random.default_rng(0)):
                 distribution, value = model.policy(minibatch.batch)
                 ratio = (distribution.log_prob(minibatch.choices, minibatch.draws) - minibatch.log_prob).exp()
-                # gSDE's deviation can be tiny, which magnifies the last bits of the mean.
-                np.testing.assert_allclose(ratio, 1, atol=1e-3 if model.use_sde else 1e-5)
+                np.testing.assert_allclose(ratio, 1, atol=1e-5)
                 np.testing.assert_allclose(value, minibatch.value, atol=1e-5)
 
 

@@ -65,6 +65,23 @@ def test_a_stack_never_crosses_an_episode():
     assert trajectory.chunk_lengths(2) == [2, 1, 2]
 
 
+def test_only_the_rows_that_views_reach_are_kept_of_a_long_episode():
+    with Sampler(lambda: Counter(10**6), views={"stack": View("obs", [-7, 0])}) as sampler:
+        early, _, late = (sampler.collect(zeros, Steps(n))[0] for n in (4, 5000, 4))
+    assert late._table.records.shape == early._table.records.shape
+    assert values(late, "stack")[0] == [4997, 5004]
+
+
+def test_a_policy_cannot_look_further_back_than_was_kept():
+    policy = PPO("MlpPolicy", Counter, frame_stack=3).policy
+    with Sampler(Counter) as sampler:
+        sampler.collect(zeros, Steps(2))
+        with pytest.raises(ConfigError, match=r"looks 2 steps back.*reset\(\) first"):
+            sampler.collect(policy, Steps(2))
+        sampler.reset()
+        assert values(sampler.collect(policy, Steps(2))[0], "frames") == [[0, 0, 0], [0, 0, 1]]
+
+
 @pytest.mark.parametrize(
     ("shift", "shifts"),
     [("-5:0:2", (-5, -3, -1)), ("-1:+1", (-1, 0, 1)), ([0, -2, 1], (0, -2, 1)), (np.int64(-1), (-1,)), ("0:0", (0,))],

@@ -119,6 +119,12 @@ def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density():
     np.testing.assert_allclose(trajectory["log_prob"], reference.log_prob(torch.from_numpy(unit)), atol=2e-3)
 
 
+def test_a_squashed_action_at_its_bound_has_one_density_in_acting_and_training():
+    options = {"squash_output": True, "log_std_init": 1.7}
+    model = PPO("MlpPolicy", Still, n_steps=256, learning_rate=0, clip_range=1e-5, policy_kwargs=options, seed=0)
+    assert model.learn(256).logger.name_to_value["train/clip_fraction"] == 0
+
+
 @pytest.mark.parametrize("shape", [(3, 40, 44), (40, 44, 3), (40, 40, 1), (40, 44)])
 def test_the_convolutions_are_sb3s_on_stacked_frames_with_channels_anywhere(shape):
     env = Strict(spaces.Box(0, 255, shape, np.uint8), TWO)

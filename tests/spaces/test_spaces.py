@@ -49,6 +49,28 @@ def test_a_box_of_any_type(dtype):
         assert box.contains(model.predict(box.sample())[0])
 
 
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.MultiDiscrete([[2, 3], [4, 2]]),
+        spaces.Discrete(1),
+        spaces.Box(0, np.inf, (2,), np.int64),
+        spaces.Dict(a=spaces.Discrete(2), nothing=spaces.Dict(), none=spaces.Box(0, 1, (0,))),
+        spaces.Dict({1: spaces.Discrete(2), 0: spaces.Box(0, 1, (1,))}),
+        spaces.Dict({"a/b": spaces.Discrete(2), "$c.d": spaces.Box(0, 1, (1,))}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_odd_spaces_train_and_survive_a_file(space, engine):
+    model = PPO("MlpPolicy", Strict(space, space), n_steps=16, n_epochs=1, frame_stack=2, engine=engine, seed=0)
+    model.learn(16).save("agent")
+    obs = Strict(space, space).reset(seed=0)[0]
+    actions = [agent.predict(obs, episode_start=True, deterministic=True)[0] for agent in (model, PPO.load("agent"))]
+    assert space.contains(actions[0])
+    np.testing.assert_equal(*actions)
+
+
 def test_actions_are_stored_unclipped_and_clipped_for_the_environment():
     env = Logged(Strict(NESTED, spaces.Box(-0.5, 0.5, (2,))))
     with Sampler(env, seed=0) as sampler:
