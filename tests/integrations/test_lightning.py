@@ -234,6 +234,16 @@ def test_workers_and_games_give_the_weights_of_learn(options):
         assert_same_weights(model, expected.learn(128))
 
 
+def test_an_asynchronous_run_trains_and_resumes():
+    for epochs, path in ((2, None), (4, "saved/epoch=1.ckpt")):
+        with make("ppo-tuned", backend="process", n_workers=1, max_staleness=1) as model:
+            saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+            trainer(max_epochs=epochs, enable_checkpointing=True, callbacks=[saver]).fit(
+                AgentModule(model), ckpt_path=path
+            )
+        assert model.policy.version == epochs
+
+
 def test_a_resume_from_the_middle_of_an_update_goes_on_to_the_budget():
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=8, save_top_k=-1)
     with pytest.warns(UserWarning, match="manual optimization"):

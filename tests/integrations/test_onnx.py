@@ -56,17 +56,29 @@ class Attending(rollick.ActorCritic):
 
 CASES = {
     "nested": (PPO, "MultiInputPolicy", (NESTED, HYBRID, "obs"), {"normalize": True, "views": PAST}, {}),
-    "lstm": (PPO, "MlpLstmPolicy", (VECTOR, HYBRID, "info"), {"normalize": True}, {"lstm_hidden_size": 5, "n_lstm_layers": 2}),
+    "lstm": (
+        PPO,
+        "MlpLstmPolicy",
+        (VECTOR, HYBRID, "info"),
+        {"normalize": True},
+        {"lstm_hidden_size": 5, "n_lstm_layers": 2},
+    ),
     "gru": (A2C, "MlpGruPolicy", (spaces.Discrete(7, start=3), MIXED, "method"), {}, {"lstm_hidden_size": 5}),
     "attention": (PPO, Attending, (VECTOR, REALS), {"use_sde": True}, {"squash_output": True}),
     "trpo": (TRPO, "MlpPolicy", (spaces.Box(-1, 1, (3,), np.float64), spaces.Box(-np.inf, 0.1, (2, 2))), {}, {}),
-    "dqn": (DQN, "CnnPolicy", (PIXELS, CHOICE, "info"), {"frame_stack": 3}, {"features_extractor_kwargs": {"features_dim": 8}}),
+    "dqn": (
+        DQN,
+        "CnnPolicy",
+        (PIXELS, CHOICE, "info"),
+        {"frame_stack": 3},
+        {"features_extractor_kwargs": {"features_dim": 8}},
+    ),
     "rainbow": (Rainbow, "MlpPolicy", (VECTOR, CHOICE, "method"), {"fallback_action": 1, "v_max": 3, "v_min": -3}, {}),
     "sac": (SAC, "MlpPolicy", (VECTOR, REALS), {"normalize": True}, {}),
     "sac-sde": (SAC, "MlpPolicy", (VECTOR, REALS), {"use_sde": True}, {}),
     "td3": (TD3, "MlpPolicy", (VECTOR, REALS), {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.1}, {}),
     "ddpg": (DDPG, "MlpPolicy", (VECTOR, REALS), {}, {"features_extractor_class": Extractor}),
-}  # fmt: skip
+}
 
 
 def make(kind, policy, world, options, kwargs):

@@ -139,14 +139,21 @@ def test_the_actions_are_the_same_and_training_goes_on(case):
     assert model.num_updates > before > 0
 
 
-@pytest.mark.parametrize(("case", "ours", "their_layer"), [
-    ("ppo", ("policy", "critic.4.weight"), lambda m: (m.policy.optimizer, m.policy.value_net)),
-    ("ppo-cnn", ("policy", "critic_encoder.parts.0.7.weight"), lambda m: (m.policy.optimizer, m.policy.vf_features_extractor.linear[0])),
-    ("a2c", ("policy", "actor.4.weight"), lambda m: (m.policy.optimizer, m.policy.action_net)),
-    ("dqn", ("q_net", "q_net.layers.2.weight"), lambda m: (m.policy.optimizer, m.q_net.q_net[2])),
-    ("sac-shared", ("critic", "critic.towers.1.0.weight"), lambda m: (m.critic.optimizer, m.critic.qf1[0])),
-    ("td3", ("actor", "actor.layers.0.weight"), lambda m: (m.actor.optimizer, m.actor.mu[0])),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("case", "ours", "their_layer"),
+    [
+        ("ppo", ("policy", "critic.4.weight"), lambda m: (m.policy.optimizer, m.policy.value_net)),
+        (
+            "ppo-cnn",
+            ("policy", "critic_encoder.parts.0.7.weight"),
+            lambda m: (m.policy.optimizer, m.policy.vf_features_extractor.linear[0]),
+        ),
+        ("a2c", ("policy", "actor.4.weight"), lambda m: (m.policy.optimizer, m.policy.action_net)),
+        ("dqn", ("q_net", "q_net.layers.2.weight"), lambda m: (m.policy.optimizer, m.q_net.q_net[2])),
+        ("sac-shared", ("critic", "critic.towers.1.0.weight"), lambda m: (m.critic.optimizer, m.critic.qf1[0])),
+        ("td3", ("actor", "actor.layers.0.weight"), lambda m: (m.actor.optimizer, m.actor.mu[0])),
+    ],
+)
 def test_critics_and_optimisers_carry_over(case, ours, their_layer):
     theirs, env, kind = trained(case)
     state, (optimiser, layer) = kind.from_sb3("theirs.zip", env)._state(), their_layer(theirs)
@@ -234,6 +241,10 @@ def test_what_would_act_otherwise_is_refused():
     sb3.PPO(Mine, env).save("mine")
     with pytest.raises(CheckpointError, match="policy class"):
         rollick.PPO.from_sb3("mine", env)
+    masked = Unmasked(spaces.Dict(observation=VECTOR, action_mask=spaces.Box(1, 1, (5,), np.int8)))
+    sb3.PPO("MultiInputPolicy", masked).save("masked")
+    with pytest.raises(CheckpointError, match="another name"):
+        rollick.PPO.from_sb3("masked", masked)
     shifted = Unmasked(VECTOR, spaces.Discrete(3, start=-1))
     sb3.A2C("MlpPolicy", Unmasked(VECTOR, spaces.Discrete(3))).save("shifted")
     with pytest.raises(CheckpointError, match="from 0"):

@@ -1,6 +1,7 @@
 """SB3's habits, held to what SB3 itself does."""
 
 import csv
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
@@ -252,3 +254,18 @@ def test_none_of_this_imports_sb3():
         "rollick.evaluate_policy(model, model.get_env(), 1); assert 'stable_baselines3' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("theirs", "policy"),
+    [
+        *((getattr(sb3, name), "MlpPolicy") for name in ("PPO", "A2C", "DQN", "SAC", "TD3", "DDPG")),
+        (sb3_contrib.TRPO, "MlpPolicy"),
+        (sb3_contrib.RecurrentPPO, "MlpLstmPolicy"),
+    ],
+)
+def test_every_setting_has_sb3s_default_or_is_refused_by_name(theirs, policy):
+    model = getattr(rollick, theirs.__name__.removeprefix("Recurrent"))(policy)
+    for name, parameter in inspect.signature(theirs).parameters.items():
+        if name not in ("policy", "env", "seed", "policy_kwargs", *model._settings.refused):
+            assert getattr(model._settings, name) == parameter.default, name

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3.common.callbacks import EvalCallback
 from toys import Counter, assert_same_weights
 
 import rollick
@@ -215,3 +216,25 @@ def test_mistakes_are_named():
         Evaluator("CartPole-v1", min_delta=1)
     with pytest.raises(ConfigError, match=r"score\(\)=nan"):
         a2c().learn(4, Scripted([np.nan], every=1))
+
+
+def test_a_run_that_resumes_from_a_checkpoint_scores_and_stops_as_an_unbroken_one():
+    class Crash(Callback):
+        def on_update(self, update):
+            1 / (self.model.num_timesteps - 180)
+
+    def run(folder, *more):
+        ours = Evaluator("CartPole-v1", 1, every=50, path=f"{folder}.zip", patience=4)
+        theirs = EvalCallback(rollick.make_vec_env("CartPole-v1"), n_eval_episodes=1, eval_freq=70, verbose=0)
+        model = a2c("CartPole-v1", n_steps=10, learning_rate=0.02)
+        model.learn(2000, [ours, theirs, StopOnReward(500), *more], checkpoint_dir=folder, checkpoint_every=40)
+        return model, ours.history, theirs.n_calls
+
+    whole = run("whole")
+    with pytest.raises(ZeroDivisionError):
+        run("broken", Crash())
+    resumed = run("broken")
+    assert resumed[1:] == whole[1:]
+    assert 180 < whole[0].num_timesteps < 2000
+    assert_same_weights(resumed[0], whole[0])
+    assert_same_weights(rollick.load("broken.zip"), rollick.load("whole.zip"))

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollick import checks
 from rollick.algorithms.on_policy import Experience, Minibatch, standardised
@@ -13,6 +13,7 @@ from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSet
 from rollick.kernels.policy_gradient import Objective
 from rollick.networks.distributions import Distribution
 from rollick.settings import setting
+from rollick.training.building import resolve_policy
 from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe
 
@@ -31,10 +32,16 @@ class PPOSettings(PolicyGradientSettings):
 
 
 class PPO(PolicyGradient):
-    """Proximal policy optimisation, with SB3's settings and defaults."""
+    """Proximal policy optimisation, with SB3's settings and defaults. With an LSTM or GRU, `n_steps` and `batch_size`
+    are 128 by default, as in sb3-contrib."""
 
     _algorithm = "PPO"
     _settings_class = PPOSettings
+
+    def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
+        if resolve_policy(policy, self._policy_class)[2] is not None:  # the defaults of sb3-contrib's RecurrentPPO
+            settings = {"batch_size": 128} | ({"n_steps": 128} if settings.get("bound") is None else {}) | settings
+        super().__init__(policy, env, **settings)
 
     def _recipe(self) -> Recipe:
         return Recipe(torch.optim.Adam, {"eps": 1e-5})

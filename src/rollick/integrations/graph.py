@@ -47,8 +47,8 @@ class Graph(nn.Module):
     def __init__(self, policy: Policy, fallback_action: Any) -> None:
         super().__init__()
         self.policy: Any = copy.deepcopy(policy).cpu().requires_grad_(False)
-        if getattr(self.policy, "sde", None) is not None:
-            self.policy.sde.sample = lambda *_: None
+        if (sde := getattr(self.policy, "sde", None)) is not None:
+            sde.sample = lambda *_: None
         spec, layout = policy.spec, policy.layout
         self.fallback = None if fallback_action is None or not spec.masked else spec.action.mask_of(fallback_action)
         seen = policy.inputs.features.views | ({"obs": View("obs")} if policy.is_custom else {})

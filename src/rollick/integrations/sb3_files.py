@@ -23,6 +23,7 @@ from rollick.files.archive import understanding
 from rollick.files.codec import Missing
 from rollick.integrations import sb3_weights
 from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.agent import Agent
 from rollick.training.saving import TORCH_CLASSES
 from rollick.training.schedules import LinearSchedule
@@ -67,6 +68,11 @@ def read_agent(cls: type[Agent], given: Any, env: Any, overrides: dict[str, Any]
     try:
         with understanding(path):
             _check_actions(path, data["action_space"], model.action_space)
+            if has_mask(model.observation_space):
+                raise CheckpointError(
+                    f"SB3 feeds the observation's {MASK_KEY!r} to the network, and Rollick takes it as a mask only, so "
+                    f"the weights of {path} don't fit. Wrap env to give that key another name."
+                )
             state = model._state()
             state["weights"] = sb3_weights.fitted(path, weights | members["pytorch_variables"], model.policy, data)
             state["optimisers"] = sb3_weights.optimisers(path, members, model, data)

@@ -77,7 +77,8 @@ def fitted(path: Path, weights: Weights, policy: Any, data: Mapping[str, Any]) -
 
 def optimisers(path: Path, members: Mapping[str, Any], model: Any, data: Mapping[str, Any]) -> dict[str, Any]:
     """Each optimiser's state, whose tensors are laid out like the weights that they belong to."""
-    weights, states = members["policy"] | members["pytorch_variables"], {}
+    weights = members["policy"] | members["pytorch_variables"]
+    states: dict[str, Any] = {}
     for ours in model._optimisers:
         member, prefix = _OPTIMISERS[ours]
         # A file numbers the parameters in the order of the state_dict, which lists a shared one under each name.

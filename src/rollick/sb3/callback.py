@@ -43,7 +43,8 @@ class Tap:
     """Stands in for an environment's `step` during a run and keeps the result, since a rollout holds no `info`."""
 
     def __init__(self, env: Any, run: Any) -> None:
-        self.env, self.run, self.result = env, run, None
+        self.env, self.run = env, run
+        self.result: Any = None
         self.inner, self.had_own = env.step, "step" in vars(env)
         env.step = self
 
@@ -74,6 +75,9 @@ class Tap:
 class Adapter(Callback):
     def __init__(self, theirs: Any) -> None:
         self.theirs = theirs
+
+    def _prepare(self, sampler: Any) -> None:
+        instances_in(sampler)  # so that whether the callback reaches them doesn't depend on timing
 
     def on_training_start(self) -> None:
         model, run = self.model, self.model._run
@@ -114,7 +118,7 @@ class Adapter(Callback):
             step["values"] = torch.from_numpy(table["value"][rows])[:, None]
             step["log_probs"] = torch.from_numpy(table["log_prob"][rows])
         if self._batched:
-            step["infos"] = self._taps[0].result[3]  # type: ignore[index]
+            step["infos"] = self._taps[0].result[3]
         elif self._taps:
             ended = {episode.env: episode for episode in rollout.episodes[self._episodes :]}
             step["infos"] = [
@@ -146,8 +150,8 @@ class Adapter(Callback):
 
 def _info(result: Any, terminated: Any, truncated: Any, episode: Any) -> dict[str, Any]:
     """What a VecEnv of monitored environments would have made of it."""
-    last_obs, info = result
-    info = info | {"TimeLimit.truncated": bool(truncated and not terminated)}
+    last_obs, given = result
+    info: dict[str, Any] = given | {"TimeLimit.truncated": bool(truncated and not terminated)}
     if terminated or truncated:
         info["terminal_observation"] = last_obs
         if episode is not None and "episode" not in info:

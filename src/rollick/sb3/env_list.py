@@ -253,7 +253,8 @@ class EnvList(list[Any]):
 
     def _stack(self, observations: Sequence[Any]) -> Any:
         space = self.observation_space
-        return concatenate(space, observations, create_empty_array(space, len(self)))
+        out: Any = create_empty_array(space, len(self))
+        return concatenate(space, observations, out)
 
 
 def is_vec_env(env: Any) -> bool:

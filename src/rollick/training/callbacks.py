@@ -89,6 +89,9 @@ class Callback:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
+    def _prepare(self, sampler: Any) -> None:
+        """Before the sampler has chosen its backend."""
+
 
 def as_callbacks(given: Any) -> list[Callback]:
     callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

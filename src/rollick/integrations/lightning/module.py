@@ -108,8 +108,9 @@ class AgentModule(LightningModule):
                 group["lr"] = self.model._now("learning_rate")
         return optimisers
 
-    def configure_callbacks(self) -> TrainerCallback:
-        return _Cleanup()
+    def configure_callbacks(self) -> list[TrainerCallback]:
+        present: Any = getattr(self.trainer, "callbacks", ())
+        return [] if any(isinstance(callback, _Cleanup) for callback in present) else [_Cleanup()]
 
     def train_dataloader(self) -> Minibatches:
         return Minibatches()
@@ -354,7 +355,7 @@ class AgentModule(LightningModule):
         return None
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Without `model=...`, the model is made from the checkpoint, as `rollick.load` makes it from a file."""
         if "model" not in kwargs:
             checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
@@ -389,7 +390,7 @@ class AgentModule(LightningModule):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         kind, policy, settings, env, built, frozen, drawn = cloudpickle.loads(state["model"])
         self.model = model = kind(policy, None, **settings)
         model._env, model._seed_was_drawn = env, drawn

@@ -36,7 +36,7 @@ class Ranks(Team):
         return values
 
     def mean(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size  # type: ignore[no-any-return]
+        return tensor if self.size == 1 else self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size
 
     def pool(self, share: Share) -> Share:
         model, run = self._model, self._model._run
