@@ -53,7 +53,9 @@ MEDIUM = {"net_arch": [128, 128]}
 NOISY = {"noise_type": "normal", "noise_std": 0.1, "policy_kwargs": MEDIUM}
 CASES = {
     "dqn": Case("DQN", "CartPole-v1", 475, 50_000, 1024, CARTPOLE),
-    "rainbow": Case("Rainbow", "CartPole-v1", 475, 100_000, 2000, BRISK | {"normalize": "obs", "policy_kwargs": MEDIUM}),
+    "rainbow": Case(
+        "Rainbow", "CartPole-v1", 475, 100_000, 2000, BRISK | {"normalize": "obs", "policy_kwargs": MEDIUM}
+    ),
     "sac": Case("SAC", "Pendulum-v1", -200, 20_000, 1000, {"learning_rate": 1e-3}),
     "td3": Case("TD3", "Pendulum-v1", -200, 20_000, 1000, NOISY),
     "ddpg": Case("DDPG", "Pendulum-v1", -200, 20_000, 1000, NOISY),

@@ -35,7 +35,7 @@ def constant(kind, outputs, length=10**6, **settings):
 
 def unit_actions(model, steps, n_envs=1):
     """`[n_envs, steps, 2]`, in [-1, 1], from two rollouts."""
-    with Sampler(model.get_env(), n_envs, backend="inline", seed=0) as sampler:
+    with Sampler(model._env, n_envs, backend="inline", seed=0) as sampler:
         rollouts = [sampler.collect(model.policy, Steps(n)) for n in (1, steps - 1)]
     return (np.concatenate([[own["action"] for own in rollout] for rollout in rollouts], axis=1) - [0, 3]) / [2, 1]
 
@@ -43,7 +43,9 @@ def unit_actions(model, steps, n_envs=1):
 @engines
 @pytest.mark.parametrize(("kind", "outputs"), [(SAC, [9, 9, -9, -9]), (TD3, [9, 9])])
 def test_the_warm_up_is_uniform(engine, kind, outputs):
-    actions = unit_actions(constant(kind, outputs, engine=engine, learning_starts=1), 20, 100).reshape(-1, 2)
+    model = constant(kind, outputs, engine=engine, learning_starts=1)
+    np.testing.assert_allclose(model.predict([1])[0], [2, 4], err_msg="predict has no warm-up")
+    actions = unit_actions(model, 20, 100).reshape(-1, 2)
     np.testing.assert_allclose(np.quantile(actions, [0, 0.25, 0.5, 1], axis=0).T, [[-1, -0.5, 0, 1]] * 2, atol=0.07)
     assert abs(np.corrcoef(actions.T)[0, 1]) < 0.07
 

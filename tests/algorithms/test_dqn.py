@@ -28,7 +28,7 @@ def constant(env, online, target=None, **settings):
 
 
 def first_update(model, steps=1):
-    with Sampler(model.get_env(), backend="inline") as sampler:
+    with Sampler(model._env, backend="inline") as sampler:
         return model.update(sampler.collect(zeros, Steps(steps)))
 
 
@@ -164,7 +164,7 @@ def test_the_target_interval_counts_environment_steps_across_calls(engine, n_env
     for _ in range(5):
         model.learn(6)
     model.save("agent")
-    model = DQN.load("agent", env=model.get_env())
+    model = DQN.load("agent", env=model._env)
     for _ in range(5):
         model.learn(6)
     assert model.policy.q_net_target.net.layers[0].bias[0].item() == pytest.approx(0.9**moves, rel=1e-5)
