@@ -10,6 +10,7 @@ from rollick.experience.layout import Column
 from rollick.experience.rollout import Episode
 from rollick.experience.table import Table
 from rollick.kernels import records
+from rollick.kernels.actions import clip_rows
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, Tree, numeric
 
@@ -34,6 +35,23 @@ class Recorder:
         self._fallbacks = [self._mask_of(action) for action in fallback_actions]
         if all(mask is None for mask in self._fallbacks):
             self._fallbacks = []
+        self._bounds = np.array([spec.action.low, spec.action.high])
+
+    def action_reader(self) -> Callable[[Array], Any]:
+        """A function from rows to their actions as environments take them, while the table's records stay."""
+        action, storage, columns = self.spec.action, self.table.records, self.table.leaves("action")
+        if action.tree.is_flat and not action.n_reals:
+            return columns[0].__getitem__
+        if not action.tree.is_flat or action.space.dtype != np.float32:
+            return lambda rows: action.for_envs([column[rows] for column in columns])
+        shape, offset, bounds = columns[0].shape[1:], self.table.layout.offsets["action"][0], self._bounds
+
+        def read(rows: Array) -> Array:
+            out = np.empty((len(rows), *shape), np.float32)
+            clip_rows(storage, rows, offset, bounds, out)
+            return out
+
+        return read
 
     def _mask_of(self, action: Any) -> Array | None:
         try:

@@ -104,7 +104,7 @@ class SingleDriver(Driver):
         leaf = spec.obs.leaves[0]
         # The commonest observation, an array of the declared shape and type, is copied without further ado.
         plain = np.ndarray if spec.obs.is_flat and not spec.masked else None
-        shape, dtype, for_envs = leaf.shape, leaf.dtype, spec.action.for_envs
+        shape, dtype = leaf.shape, leaf.dtype
         storage = None
         ended: list[tuple[int, int, Any]] = []
         for _ in range(steps):
@@ -112,7 +112,8 @@ class SingleDriver(Driver):
             act(0, 0, rows)
             if storage is not table.records:
                 storage, observations, rewards = table.records, table["obs"], table["reward"]
-            actions = for_envs([column[rows] for column in table.leaves("action")])
+                read_actions = recorder.action_reader()
+            actions = read_actions(rows)
             pulse[1] += 1
             try:
                 for i, row, action in zip(active, rows.tolist(), actions):  # noqa: B905
@@ -129,8 +130,8 @@ class SingleDriver(Driver):
                         recorder.observe(row + 1, obs, info, self._methods[i])
                     if info_keys:
                         recorder.write_info(row, info)
-                        storage, observations, rewards = table.records, table["obs"], table["reward"]
-                unsound = close_rows(storage, rows, table.layout.checks)
+                        observations, rewards = table["obs"], table["reward"]
+                unsound = close_rows(table.records, rows, table.layout.checks)
                 if unsound != SOUND:
                     i, row = active[unsound], int(rows[unsound]) - 1
                     raise recorder.fault(row + 1, row)

@@ -24,7 +24,7 @@ _WRAPPER_STATE = {
 
 def random_state(base: Any) -> Mapping[str, Any]:
     """That of an unwrapped environment; empty if it has no generator."""
-    generator = vars(base).get("_np_random")
+    generator = getattr(base, "_np_random", None)  # vars() would slow every later access to its attributes
     return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
 
 
