@@ -3,6 +3,7 @@
 Names load on first use, so that a worker process that needs no torch imports none.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +96,13 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'rollick' has no attribute {name!r}")
-        globals()[name] = value = getattr(importlib.import_module(f"rollick.{_HOMES[name]}"), name)
+        collects = gc.isenabled()
+        gc.disable()  # importing torch makes no garbage, and looking for some takes a quarter of its time
+        try:
+            globals()[name] = value = getattr(importlib.import_module(f"rollick.{_HOMES[name]}"), name)
+        finally:
+            if collects:
+                gc.enable()
         return value
 
     def __dir__() -> list[str]:

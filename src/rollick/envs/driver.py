@@ -94,13 +94,13 @@ class Driver(ABC):
         """Step each environment `steps` times, or until it has met its `quota` of episode ends."""
         self.quota = [math.inf] * self.cast.n_envs if quota is None else list(quota)
         self.tick = 0
-        while self.tick < steps and max(self.quota) > 0 and not self.cancelled:
-            room = math.inf
+        while self.tick < steps and (quota is None or max(self.quota) > 0) and not self.cancelled:
+            ahead = steps - self.tick
             for recorder in self.recorders:
-                if recorder.table.room() == 0:
+                while not (room := recorder.table.room()):
                     recorder.table.resize(2 * recorder.table.capacity + 14)
-                room = min(room, recorder.table.room())
-            self._play(act, int(min(room, steps - self.tick)))
+                ahead = room if room < ahead else ahead
+            self._play(act, int(ahead))
 
     def log(self, recorder: Recorder, row: int, env: int, info: Any, monitored: bool) -> None:
         """Finish the episode of a lone agent, whose last observation is in `row`."""

@@ -223,7 +223,7 @@ class GameDriver(Driver):
                         self._require_flags(game, ())
                 except Exception as error:
                     raise self._failure(game, f"at step {journal.moves} of game {game.number}", error) from None
-                journal.count(1)
+                journal.moves += 1
                 if not goes_on:
                     if len(self.endings) > logged:
                         self.endings[-1] = self.endings[-1]._replace(moves=journal.moves)
@@ -249,7 +249,7 @@ class GameDriver(Driver):
             rows = streams * table.capacity + table.cursors[streams]
             act(group, player, rows)
             table["_state"][rows] = OPEN
-            actions = table.layout.spec.action.for_envs([column[rows] for column in table.leaves("action")])
+            actions = self.recorders[group].action_reader()(rows)
             stored = table.records.reshape(-1, table.layout.width)[rows, table.layout.action_bytes]
             for (place, agent, _), action, logged in zip(members, actions, stored, strict=True):
                 chosen[place][names[agent]] = action

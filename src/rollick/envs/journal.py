@@ -34,17 +34,16 @@ class Journal:
 
     def open(self, start: int | Mapping[str, Any] | None, moves: int = 0) -> None:
         self._start, self.moves = start if self._limit else None, moves
-        self._actions = [bytearray() for _ in range(self._n_agents)]
+        self._actions = [bytearray()] if self._n_agents == 1 else [bytearray() for _ in range(self._n_agents)]
         self._told = [0] * self._n_agents
 
-    def write(self, agent: int, actions: Array) -> None:
+    def write(self, agent: int, actions: Array, moves: int = 0) -> None:
+        """Log some stored actions, and count the environment's `moves` that they complete."""
+        self.moves += moves
         if self._start is not None:
             self._actions[agent] += actions.tobytes()
-
-    def count(self, moves: int) -> None:
-        self.moves += moves
-        if self.moves > self._limit and self._start is not None:
-            self.open(None, self.moves)
+            if self.moves > self._limit:
+                self.open(None, self.moves)
 
     def tell(self, random_state: Mapping[str, Any], own_state: Any) -> Memory:
         """What is new since the last call, so that a long episode isn't sent again at every bound."""

@@ -35,10 +35,16 @@ class Recorder:
         self._fallbacks = [self._mask_of(action) for action in fallback_actions]
         if all(mask is None for mask in self._fallbacks):
             self._fallbacks = []
+        self._reader: tuple[Any, Any] = None, None
         self._bounds = np.array([spec.action.low, spec.action.high])
 
     def action_reader(self) -> Callable[[Array], Any]:
         """A function from rows to their actions as environments take them, while the table's records stay."""
+        if self._reader[0] is not self.table.records:
+            self._reader = self.table.records, self._make_action_reader()
+        return self._reader[1]  # type: ignore[no-any-return]
+
+    def _make_action_reader(self) -> Callable[[Array], Any]:
         action, storage, columns = self.spec.action, self.table.records, self.table.leaves("action")
         if action.tree.is_flat and not action.n_reals:
             return columns[0].__getitem__
@@ -73,7 +79,8 @@ class Recorder:
         except (AttributeError, LookupError, TypeError):
             for column, array in zip(columns, self.spec.obs.split(obs, "obs"), strict=True):
                 column[row] = array
-        self.write_mask(row, obs[MASK_KEY] if self._mask_in_obs else None, info, method, live)
+        if self.spec.masked or MASK_KEY in info:
+            self.write_mask(row, obs[MASK_KEY] if self._mask_in_obs else None, info, method, live)
 
     def _flat_mask(self, mask: Any, name: str) -> Array:
         plain = type(mask) is np.ndarray and mask.shape == self._mask_shape and mask.dtype.char in "?bB"
@@ -83,9 +90,7 @@ class Recorder:
 
     def write_mask(self, row: int, in_obs: Any, info: Any, method: MaskMethod, live: bool) -> None:
         if not self.spec.masked:
-            if MASK_KEY in info:
-                raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")
-            return
+            raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")
         if in_obs is not None:
             mask = self._flat_mask(in_obs, "obs['action_mask']")
         elif MASK_KEY in info:
@@ -149,7 +154,7 @@ class Recorder:
         """
         success = bool(info["is_success"]) if "is_success" in info else None
         if not monitored:
-            return Episode(env, agent, float(self.table["_return"][row]), int(self.table["t"][row]), success)
+            return Episode(env, agent, self.table["_return"].item(row), self.table["t"].item(row), success)
         if "episode" not in info:
             return None
         return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success)

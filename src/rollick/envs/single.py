@@ -1,6 +1,7 @@
 """The driver of plain Gymnasium environments. Its inner loop is the hottest Python code in the library."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,19 +84,21 @@ class SingleDriver(Driver):
 
     def _play(self, act: Act, steps: int) -> None:
         table = self.recorders[0].table
-        active = [i for i, owed in enumerate(self.quota) if owed > 0]
-        cursors, capacity = table.cursors, table.capacity
-        rows = np.array([i * capacity + cursors[i] for i in active], np.int64)
+        cursors, capacity, active, waiting = table.cursors, table.capacity, [], []
+        for i, owed in enumerate(self.quota):
+            if owed > 0:
+                active.append(i)
+                waiting.append(i * capacity + cursors.item(i))
+        rows = np.array(waiting, np.int64)
         before = self.tick
         self._step_together(act, steps, active, rows)
         taken = self.tick - before
         self.steps += taken * len(active)
         t, span = table["t"], table.layout.action_bytes
-        for i, row in zip(active, rows.tolist(), strict=True):
-            cursors[i] = cursor = row - i * capacity
-            own = min(taken, int(t[row]))  # the steps of the episode that is running
-            self.journals[i].write(0, table.records[i, cursor - own : cursor, span])
-            self.journals[i].count(own)
+        for i, row in zip(active, waiting):  # noqa: B905
+            cursors[i] = cursor = row + taken - i * capacity
+            own = min(taken, t.item(row + taken))  # the steps of the episode that is running
+            self.journals[i].write(0, table.records[i, cursor - own : cursor, span], own)
 
     def _step_together(self, act: Act, steps: int, active: list[int], rows: Array) -> None:
         """Step the `active` environments until one has met its quota, or `steps` times."""
@@ -142,10 +145,12 @@ class SingleDriver(Driver):
                 raise failure(first + i, f"at step {table['_position'][row]}", error) from None
             self.tick += 1
             if ended:
+                owed = math.inf
                 for i, row, _ in ended:
                     self._start_episode(i, row)
                     self.quota[i] -= 1
-                if any(self.quota[i] <= 0 for i, _, _ in ended):
+                    owed = min(owed, self.quota[i])
+                if owed <= 0:
                     return
                 ended = []
             if self.cancelled:

@@ -43,7 +43,7 @@ class Table:
 
     def __init__(self, layout: Layout, records: Array, history: int, cursors: Array | None = None) -> None:
         self.layout = layout
-        self.records = records
+        self.records, self.capacity = records, int(records.shape[1])
         self.history = history
         self.cursors = np.full(len(records), history, np.int64) if cursors is None else cursors
         self.finals = np.zeros((1, 0, layout.width), np.uint8)
@@ -56,10 +56,6 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_views": {}}
-
-    @property
-    def capacity(self) -> int:
-        return int(self.records.shape[1])
 
     def leaves(self, name: str) -> list[Array]:
         """A column's leaves, indexed by row number. They stay valid for as long as `records` is the same."""
@@ -85,7 +81,7 @@ class Table:
 
     def room(self) -> int:
         """The rows that every stream can still take."""
-        return self.capacity - 1 - int(max(self.cursors.tolist()))
+        return self.capacity - 1 - max(self.cursors.tolist())  # type: ignore[no-any-return]
 
     def keep_final(self, row: int, final: Array) -> None:
         """Make the record `final` the successor of `row`."""
@@ -108,7 +104,7 @@ class Table:
             finals = np.zeros((*self.finals.shape[:2], layout.width), np.uint8)
             convert(self.finals, self.layout, finals, layout)
             self.finals = finals
-        self.records, self.layout, self._views = records, layout, {}
+        self.records, self.capacity, self.layout, self._views = records, records.shape[1], layout, {}
 
     def resize(self, capacity: int) -> None:
         self.move_to(np.zeros((len(self.records), capacity, self.layout.width), np.uint8), self.layout)

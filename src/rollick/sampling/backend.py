@@ -51,9 +51,9 @@ class Backend(ABC):
     def run(self, lineup: Lineup, job: Job) -> list[Report]:
         """Have every worker do the job, and bring `slabs` up to date."""
         reports = self._run(lineup, job)
-        for first, report in zip(self.firsts, reports, strict=True):
+        for worker, report in enumerate(reports):
             if report.memories:
-                self._memorise(first, report.memories)
+                self._memorise(self.firsts[worker], report.memories)
             if report.problems and not self._warned:
                 self._warned = True
                 warnings.warn(

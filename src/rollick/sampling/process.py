@@ -25,8 +25,8 @@ from rollick.spaces.tree import Array
 
 # Unlike multiprocessing's "spawn", this never imports the user's script, which then needs no __main__ guard.
 _BOOTSTRAP = (
-    "import json, sys; sys.path[:], sys.argv[:], *ends = json.loads(sys.argv[1]); "
-    "from rollick.sampling.child import main; main(*ends)"
+    "import gc, json, sys; sys.path[:], sys.argv[:], *ends = json.loads(sys.argv[1]); "
+    "gc.disable(); from rollick.sampling.child import main; gc.enable(); main(*ends)"
 )
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0

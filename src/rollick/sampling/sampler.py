@@ -1,6 +1,7 @@
 """The sampler: environments in, rollouts out."""
 
 import copy
+import functools
 import itertools
 import math
 import weakref
@@ -211,8 +212,9 @@ class Sampler:
 
     def _ready(self, actors: Sequence[Actor], seating: Seating, bound: Bound | Job) -> Storage:
         """The storage, with no rows in it, and fit for these actors."""
-        self._require_open()
-        if self._storage is None or actors != self._lineup.actors or seating != self._lineup.seating:
+        lineup = self._lineup
+        if self._storage is None or actors != lineup.actors or seating != lineup.seating:
+            self._require_open()
             self._take_on(actors, seating, bound)
         assert self._storage is not None
         self._rewind(self._storage)
@@ -232,7 +234,7 @@ class Sampler:
         """
         storage = self._ready(actors, seating, bound)
         rollout = self._rollout(storage.tables)
-        if self._instances and any(_last_user(key) is not self for key in self._instances):
+        if self._instances and not self._stepped_last():
             self._dispatch(storage, rollout, Job(reset=True))
         self._holds_rows = True
         is_hook = callable(bound)
@@ -254,7 +256,7 @@ class Sampler:
         self, storage: Storage, rollout: Rollout, bound: Any, each_step: Callable[[Rollout], bool] | None
     ) -> bool:
         if isinstance(bound, Steps):
-            job = Job(bound.n)
+            job = _steps(bound.n)
         elif isinstance(bound, Episodes):
             job = Job(quota=[bound.n] * self.n_envs)
         elif isinstance(bound, Reset | Job):
@@ -385,6 +387,9 @@ class Sampler:
             storage.rewind()
             self._holds_rows = False
 
+    def _stepped_last(self) -> bool:
+        return all(_LAST_USER[key]() is self for key in self._instances)
+
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
@@ -403,8 +408,7 @@ def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_option
         raise ConfigError("ray_options has an effect only with backend='ray'. Leave it out.")
 
 
-def _last_user(instance: int) -> Sampler | None:
-    return _LAST_USER[instance]()
+_steps = functools.lru_cache(64)(Job)  # making one takes as long as a tenth of a cheap step
 
 
 def _close_all(backends: list[Backend], after: BaseException | None = None) -> None:

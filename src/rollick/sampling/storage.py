@@ -1,6 +1,7 @@
 """A sampler's tables: made large enough before a bound, and put together again after it."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -26,12 +27,18 @@ class Storage:
         self.backend = backend
         self.tables = tables or joined(backend.slabs)
         self.timing = [0.0, 0.0]
-        self._handed: list[list[object]] = []  # each worker's records, while the workers hold these tables
+        self._handed: list[
+            tuple[list[Table], int, object]
+        ] = []  # each slab's place and records, while workers hold them
         self._capacity = 0
+        self._room = 0  # a number of steps that the tables are known to have room for
 
     def exchange(self, lineup: Lineup, job: Job, rollout: Rollout) -> list[Report]:
         """Have every worker do the job. `rollout` is the one that holds these tables."""
-        self.reserve(0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY)))
+        steps = 0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY))
+        if not self._handed or steps > self._room:
+            self.reserve(steps)
+        self._room = 0
         reports = self.backend.run(lineup, job)
         self.absorb(reports)
         endings = []
@@ -76,24 +83,25 @@ class Storage:
             capacity = max(needed, 2 * (needed - steps - table.history), self._capacity)
             table.move_to(self.backend.allocate(len(table.records), capacity, table.layout.width), table.layout)
         self.backend.attach(self.tables)
-        self._handed = [[slab.records for slab in slabs] for slabs in self.backend.slabs]
+        self._handed = [(own, g, slab.records) for own in self.backend.slabs for g, slab in enumerate(own)]
 
     def absorb(self, reports: Sequence[Report]) -> None:
         """Take in what the workers wrote elsewhere: outgrown tables, and final observations."""
         slabs = self.backend.slabs
-        for parts, handed in zip(slabs, self._handed, strict=False):
-            for slab, records in zip(parts, handed, strict=False):
-                if slab.records is not records:
-                    self._handed = []
-        for group, table in enumerate(self.tables):
-            if not self._handed:
-                self._merge(table, [parts[group] for parts in slabs])
-            first = 0
-            for parts, report in zip(slabs, reports, strict=False):
-                for stream, index, final in report.finals[group]:
+        for own, group, records in self._handed:
+            if own[group].records is not records:
+                self._handed = []
+        for group, table in () if self._handed else enumerate(self.tables):
+            self._merge(table, [parts[group] for parts in slabs])
+        for worker, report in enumerate(reports):
+            for group, finals in enumerate(report.finals) if any(report.finals) else ():
+                table = self.tables[group]
+                first = (self.backend.firsts[worker] - self.backend.firsts[0]) * len(
+                    self.backend.casts[worker].members[group]
+                )
+                for stream, index, final in finals:
                     if index >= table.history:  # or else the row is an earlier rollout's
                         table.keep_final((first + stream) * table.capacity + index, final)
-                first += len(parts[group].records)
 
     def _merge(self, table: Table, slabs: list[Table]) -> None:
         layout: Layout = table.layout
@@ -113,8 +121,10 @@ class Storage:
 
     def rewind(self) -> None:
         """Drop the rows, to go on in the same memory."""
+        self._room = sys.maxsize
         for table in self.tables:
             table.rewind()
+            self._room = min(self._room, table.capacity - 1 - table.history)
 
     def release(self) -> None:
         """Leave the tables to whoever holds them, and go on in new ones."""

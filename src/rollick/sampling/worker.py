@@ -134,17 +134,18 @@ class Worker:
     def run(self, job: Job) -> Report:
         driver, stage, first, started = self.driver, self._stage, self.assignment.first, time.perf_counter()
         driver.steps, driver.endings, stage.seconds, problems = 0, [], 0.0, []
+        finals: list[list[tuple[int, int, Array]]] = []
         for recorder in driver.recorders:
             recorder.finals = []
+            finals.append(recorder.finals)
         if job.restore is not None:
-            problems = driver.restore([job.restore[first + i] for i in range(len(self.envs))])
+            problems = driver.restore(list(map(job.restore.__getitem__, range(first, first + len(self.envs)))))
         if job.reset:
             driver.reset()
         else:
             driver.run(stage.act, job.steps, job.quota and job.quota[first : first + self.cast.n_envs])
         memories = driver.remember() if job.remember else []
         self._pulse[0] = IDLE
-        finals = [recorder.finals for recorder in driver.recorders]
         seconds = time.perf_counter() - started
         return Report(
             driver.steps,

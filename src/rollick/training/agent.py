@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 from gymnasium import spaces
@@ -30,6 +30,7 @@ from rollick.spaces.cast import Cast
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 from rollick.training import building, launch, saving
+from rollick.training.attributes import expose
 from rollick.training.callbacks import Stepwise, Update, completed
 from rollick.training.logger import Logger, as_logger
 from rollick.training.loop import Run
@@ -236,25 +237,12 @@ class Agent(SB3Names, ABC):
         """The policy in the form that a sampler runs."""
         return self.policy.as_actor(deterministic)  # type: ignore[no-any-return]
 
-    def __getattr__(self, name: str) -> Any:
-        known = vars(self)
-        if name in ("policy", "_predictor", "observation_space", "action_space", "engine_reason"):
-            raise _NoSpacesError(f"The model has no {name.strip('_')} before it has an environment. Give it env=...")
-        if known.get("_sampler") is not None and name in ("n_envs", "backend", "n_workers"):
-            return getattr(known["_sampler"], name)
-        if "_settings" in known and name in self._settings_class.fields():
-            return getattr(self._settings, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    if TYPE_CHECKING:  # each setting is an attribute
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        field = self._settings_class.fields().get(name)
-        if field is None:
-            super().__setattr__(name, value)
-        elif field.metadata["live"]:
-            changed = replace(self._settings, **{name: value})
-            setattr(self._settings, name, getattr(changed, name))
-        else:
-            raise ConfigError(f"{name} is fixed once a model is made. Pass it to the constructor, or to load.")
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __init_subclass__(cls) -> None:
+        expose(cls)
 
     # What an algorithm defines.
 
@@ -441,7 +429,7 @@ class Agent(SB3Names, ABC):
         table, cast = rollout._tables[group], rollout._cast
         if edited:
             _check_edits(table, table.rows())
-        episodes = sum(ending.moves is not None for ending in rollout._endings)
+        episodes = sum(ending.moves is not None for ending in rollout._endings) if rollout._endings else 0
         seen = None if rollout._seen is None else rollout._seen[group]
         share = Share(streams, player if cast.is_game else None, rollout.steps, episodes, cast.n_envs, bound, seen)
         update = yield from self._update(table, share)
@@ -471,10 +459,6 @@ class Agent(SB3Names, ABC):
 
 
 _COUNTERS = ("num_timesteps", "num_updates", "_progress", "_samplers_made")
-
-
-class _NoSpacesError(ConfigError, AttributeError):
-    pass
 
 
 def _check_edits(table: Table, rows: Array) -> None:

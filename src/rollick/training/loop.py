@@ -36,8 +36,8 @@ class Run:
     ) -> None:
         self.roster, self.sampler, self.callbacks = roster, sampler, callbacks
         self.model: Agent = roster.learners[0][0]
-        self.totals = [model.num_timesteps + steps for model, _ in roster.learners]
-        self.total = self.totals[0]
+        self._totals = [(model, model.num_timesteps + steps) for model, _ in roster.learners]
+        self.total = self._totals[0][1]
         self.stopping = False
         self.phase = "between"
         self.rounds = self.episodes = self.logged = 0
@@ -48,6 +48,7 @@ class Run:
         self._log_interval = log_interval
         self._heard = {event: listeners(callbacks, f"on_{event}") for event in _EVENTS}
         self._collecting = self._learning = 0.0
+        self._counted, self._cut_short = 0, False
         self._asynchronous = getattr(self.model._settings, "max_staleness", 0) > 0
         if self._asynchronous and self._heard["step"]:
             raise ConfigError("A callback has on_step, but with max_staleness the workers don't step together.")
@@ -85,8 +86,8 @@ class Run:
             feed.close(after)
 
     def finish(self) -> None:
-        self.close()
         self.record()
+        self.close()
         if self.logged < self.model._log_count(self.rounds, self.episodes):
             self._dump()
         self._emit(self._heard["training_end"])
@@ -99,11 +100,11 @@ class Run:
         self.phase, started, bound = "collecting", time.perf_counter(), self.roster.bound()
         # A rollout that a callback has seen may still be held, so its memory isn't used again.
         shown = bool(heard["step"] or heard["rollout_end"])
-        rollout, finished = self._collect(bound, shown)
+        rollout = self._collect(bound, shown)
         self._collecting += time.perf_counter() - started
         for ending in rollout._endings:
             self._note(ending)
-        if not finished:
+        if self._cut_short:
             return
         if heard["rollout_end"]:
             self._emit(heard["rollout_end"], rollout)
@@ -121,33 +122,30 @@ class Run:
         count = self.model._log_count(self.rounds, self.episodes)
         if self._log_interval and count // self._log_interval > self.logged // self._log_interval:
             self.logged = count
-            if any(model.logger.outputs for model, _ in self.roster.learners):
+            if any(learner.logger.outputs for learner, _ in self._totals):
                 self.record()
                 self._dump()
         self.phase = "between"
 
-    def _collect(self, bound: Bound, shown: bool) -> tuple[Rollout, bool]:
-        """The rollout, and whether it reached its bound."""
-        counted, finished = 0, True
-
-        def each_step(rollout: Rollout) -> bool:
-            nonlocal counted, finished
-            self._advance(rollout.steps - counted)
-            counted, finished = rollout.steps, self._emit(self._heard["step"], rollout)
-            return finished
-
+    def _collect(self, bound: Bound, shown: bool) -> Rollout:
+        self._counted = 0
         if self.feed is None:
-            watcher = each_step if self._heard["step"] else None
+            watcher = self._each_step if self._heard["step"] else None
             rollout = self.sampler._collect(self.roster.actors, bound, shown, watcher, self.roster.seating)
         else:
             rollout = self.feed.draw(self.model.policy.version)
-        self._advance(rollout.steps - counted)
-        return rollout, finished
+        self._advance(rollout.steps - self._counted)
+        return rollout
+
+    def _each_step(self, rollout: Rollout) -> bool:
+        self._advance(rollout.steps - self._counted)
+        self._counted, self._cut_short = rollout.steps, not self._emit(self._heard["step"], rollout)
+        return not self._cut_short
 
     def _advance(self, steps: int) -> None:
-        for (model, _), total in zip(self.roster.learners, self.totals, strict=True):
-            model.num_timesteps += steps
-            model._progress = max(0.0, 1 - model.num_timesteps / total)
+        for model, total in self._totals:
+            model.num_timesteps = done = model.num_timesteps + steps
+            model._progress = 1 - done / total if done < total else 0.0
 
     def _note(self, ending: Ending) -> None:
         episode = ending.episode
