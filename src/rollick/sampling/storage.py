@@ -27,9 +27,7 @@ class Storage:
         self.backend = backend
         self.tables = tables or joined(backend.slabs)
         self.timing = [0.0, 0.0]
-        self._handed: list[
-            tuple[list[Table], int, object]
-        ] = []  # each slab's place and records, while workers hold them
+        self._handed: list[tuple[list[Table], int, object]] = []  # where each slab is, and its records
         self._capacity = 0
         self._room = 0  # a number of steps that the tables are known to have room for
 
@@ -95,10 +93,8 @@ class Storage:
             self._merge(table, [parts[group] for parts in slabs])
         for worker, report in enumerate(reports):
             for group, finals in enumerate(report.finals) if any(report.finals) else ():
-                table = self.tables[group]
-                first = (self.backend.firsts[worker] - self.backend.firsts[0]) * len(
-                    self.backend.casts[worker].members[group]
-                )
+                table, firsts, cast = self.tables[group], self.backend.firsts, self.backend.casts[worker]
+                first = (firsts[worker] - firsts[0]) * len(cast.members[group])
                 for stream, index, final in finals:
                     if index >= table.history:  # or else the row is an earlier rollout's
                         table.keep_final((first + stream) * table.capacity + index, final)

@@ -52,6 +52,8 @@ def running(
             stack.enter_context(folder.held())
         resumes = folder is not None and folder.newest is not None
         sampler = model._open_sampler(folder.sampler_seed if folder and resumes else None)
+        for own in callbacks:
+            own._prepare(sampler)
         roster = Roster(model, sampler._cast, players, sampler.seed)
         learners = [learner for learner, _ in roster.learners]
         for learner in learners:
