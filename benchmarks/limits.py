@@ -3,10 +3,13 @@
 import functools
 import multiprocessing
 import time
+import timeit
 
 import gymnasium
 import numpy as np
 
+from rollick.kernels.memory import aligned
+from rollick.kernels.product import multiply
 from rollick.machine import usable_cores
 
 _SECONDS = 0.7
@@ -49,15 +52,18 @@ def bare_rate(workload):
     return total
 
 
+def _least_seconds(work):
+    return min(timeit.repeat(work, number=1, repeat=20))
+
+
 @functools.cache
 def matrix_rate():
-    """Multiply-adds a second in float32 on all cores: the best of several large products in NumPy's BLAS."""
-    square, seconds = np.ones((2048, 2048), np.float32), []
-    for _ in range(8):
-        started = time.perf_counter()
-        square @ square
-        seconds.append(time.perf_counter() - started)
-    return len(square) ** 3 / min(seconds)
+    """Multiply-adds a second in float32 on all cores, by NumPy's BLAS or by Rollick's product, whichever is faster."""
+    square, cores = np.ones((1536, 1536), np.float32), usable_cores()
+    blas = len(square) ** 3 / _least_seconds(lambda: square @ square)
+    rows, weights, out = aligned(128, 256), aligned(256, 256), aligned(128, 256)
+    own = rows.size * len(weights) / _least_seconds(lambda: multiply(rows, weights, out))
+    return max(blas, own * cores)
 
 
 def limit(workload):

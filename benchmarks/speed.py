@@ -54,13 +54,13 @@ class Benchmark:
         key = (workload.title, library)
         if key in self.fastest:
             return self.trial(library, workload, library, **self.fastest[key])
-        cores, choice, changes = usable_cores(), {}, []
-        if library != "sbx":  # JAX chooses its own
-            choice["threads"] = cores
-            changes += [{"threads": n} for n in sorted({1, cores // 2} - {0, cores})]
-        if library != "rltools":
+        cores = usable_cores()
+        choice, changes = {"threads": cores}, [{"threads": n} for n in sorted({1, cores // 2} - {0, cores})]
+        if library == "sb3":
             choice["subprocesses"] = False
             changes += [{"subprocesses": True}] * (workload.n_envs > 1)
+        elif library == "sbx":  # JAX chooses its own threads, and the vector environments are SB3's
+            choice, changes = {"subprocesses": self.fastest[workload.title, "sb3"]["subprocesses"]}, []
         best = self.trial(library, workload, library, **choice)
         for change in changes:
             if (result := self.trial(library, workload, library, **choice | change))["rate"] > best["rate"]:

@@ -49,10 +49,10 @@ _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 TRAINING = {
     "cartpole": Workload("PPO CartPole, defaults", "PPO", "CartPole-v1", 2048, 8192, ppo(4, 2, 10), peers=("sbx",)),
     "pendulum": Workload(
-        "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 8192, ppo(3, 1, 10), peers=("sbx", "rltools")
+        "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 8192, ppo(3, 1, 10), peers=("rltools",)
     ),
     "cartpole64": Workload(
-        "PPO CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 98_304, ppo(4, 2, 4), 64,
+        "PPO CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 65_536, ppo(4, 2, 4), 64,
         settings=_SHORT | {"batch_size": 2048}, peers=("sbx",),
     ),
     "halfcheetah": Workload(
@@ -83,7 +83,7 @@ PROCESS = Workload("Import, and PPO's defaults on CartPole for 100,000 steps", "
 def _rollouts(n_envs, n_steps):
     title = f"PPO CartPole, {n_envs} envs, n_steps {n_steps:,}"
     settings = _SHORT | {"n_steps": n_steps, "backend": "inline"}
-    return Workload(title, "PPO", "CartPole-v1", n_envs * n_steps, 81_920, n_envs=n_envs, settings=settings)
+    return Workload(title, "PPO", "CartPole-v1", n_envs * n_steps, 40_960, n_envs=n_envs, settings=settings)
 
 
 def _replay(size):
@@ -94,6 +94,6 @@ def _replay(size):
 
 SCALING = [
     [_rollouts(16, 256), _rollouts(160, 256), _rollouts(16, 2560)],
-    [_replay(32_000), _replay(320_000)],
+    [_replay(20_000), _replay(200_000)],
 ]
 """Each list holds a base, and then the base with one size ten times as large."""
