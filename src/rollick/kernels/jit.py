@@ -98,6 +98,11 @@ def inlined(function: F) -> F:
     return _compile(function, inline="always")
 
 
+def per_row(function: F) -> F:
+    """A kernel that is called for every row. It is merged into its caller's loop, since passing arrays is dear."""
+    return _compile(function, forceinline=True)
+
+
 def reduction(function: F) -> F:
     """Compile a sum that may be split over vector lanes. The split is fixed for a machine and a length."""
     return _compile(function, fastmath={"reassoc"})

@@ -10,8 +10,8 @@ import numpy as np
 
 from rollick.kernels import optimisers
 from rollick.kernels.dense import ACCUMULATE, BLOCK, GRADIENTS, LAST, OVERWRITE, VALUES, backward, forward, mirror, slab
-from rollick.kernels.heads import HALF_LOG_TAU, Head, legal, log_partition
-from rollick.kernels.jit import kernel
+from rollick.kernels.heads import HALF_LOG_TAU, Head, legal
+from rollick.kernels.jit import kernel, per_row
 from rollick.kernels.lanes import claim, finish, halt, proceed
 from rollick.kernels.memory import load, load_number, vector
 from rollick.kernels.records import record
@@ -52,7 +52,7 @@ class Towers(NamedTuple):
     work: Array  # [2, ...]: one for each task
 
 
-@kernel
+@per_row
 def _log_prob(
     at: int, head: Head, outputs: Array, log_std: Array, precision: Array, slope: Array
 ) -> tuple[float, float]:
@@ -61,14 +61,19 @@ def _log_prob(
     log_prob = entropy = 0.0
     for c in range(len(head.choices)):
         first, count = head.choices[c, 0], head.choices[c, 1]
-        partition = log_partition(at, head.mask, outputs, first, count)
-        chosen = first + int(load_number(at + head.choices[c, 2], head.choices[c, 3], 0)) - head.choices[c, 4]
+        top, total = np.float32(-np.inf), 0.0
         for option in range(first, first + count):
-            log_p = outputs[option] - partition
-            p = math.exp(log_p) if legal(at, head.mask, option) else 0.0
+            top = max(top, outputs[option]) if legal(at, head.mask, option) else top
+        for option in range(first, first + count):
+            slope[option] = math.exp(outputs[option] - top) if legal(at, head.mask, option) else 0.0
+            total += slope[option]
+        partition, share = top + math.log(total), 1 / total
+        chosen = first + int(load_number(at + head.choices[c, 2], head.choices[c, 3], 0)) - head.choices[c, 4]
+        log_prob += outputs[chosen] - partition
+        for option in range(first, first + count):
+            log_p, p = outputs[option] - partition, slope[option] * share
             outputs[option], slope[option] = log_p, p
             entropy -= p * log_p
-            log_prob += log_p if option == chosen else 0.0
     first = len(outputs) - len(head.reals)
     for j in range(len(head.reals)):
         z = (load_number(at + head.reals[j, 2], head.reals[j, 3], 0) - outputs[first + j]) * precision[j]
@@ -78,7 +83,7 @@ def _log_prob(
     return log_prob, entropy
 
 
-@kernel
+@per_row
 def _slopes(
     at: int, head: Head, outputs: Array, precision: Array, by_log_prob: float, by_entropy: float,
     slope: Array, log_std_slope: Array,
@@ -109,7 +114,8 @@ def _actor_gradient(
     if goal.normalize_advantage and size > 1:
         squares = 0.0
         for i in range(start, stop):
-            centre += data.advantage[i] / size
+            centre += data.advantage[i]
+        centre /= size
         for i in range(start, stop):
             squares += (data.advantage[i] - centre) ** 2
         spread = math.sqrt(squares / (size - 1)) + 1e-8
@@ -118,6 +124,7 @@ def _actor_gradient(
     for j in range(n_reals):
         log_std_slope[j], precision[j] = 0, math.exp(-log_std[j])
     gain = entropies = kl = clips = 0.0
+    scale, share = 1 / spread, 1 / size
     for first in range(start, stop, BLOCK):
         rows = data.rows[first : min(first + BLOCK, stop)]
         n = len(rows)
@@ -127,7 +134,7 @@ def _actor_gradient(
         for i in range(n):
             at = record(data.records, rows[i])
             log_prob, entropy = _log_prob(at, head, outputs[i], log_std, precision, slopes[i])
-            pull = advantage = (data.advantage[first + i] - centre) / spread
+            pull = advantage = (data.advantage[first + i] - centre) * scale
             if goal.clipped:
                 log_ratio = log_prob - load(at + head.log_prob, np.float32)
                 ratio = math.exp(log_ratio)
@@ -139,7 +146,7 @@ def _actor_gradient(
             else:
                 gain += advantage * log_prob
             entropies += entropy
-            _slopes(at, head, outputs[i], precision, -pull / size, -goal.ent_coef / size, slopes[i], log_std_slope)
+            _slopes(at, head, outputs[i], precision, -pull * share, -goal.ent_coef * share, slopes[i], log_std_slope)
         backward(net.weights, layers, work, n, OVERWRITE if first == start else ACCUMULATE, net.gradient)
     report[POLICY_LOSS], report[ENTROPY_LOSS] = -gain / size, -entropies / size
     report[APPROX_KL], report[CLIP_FRACTION] = kl / size, clips / size
