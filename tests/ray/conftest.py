@@ -6,6 +6,7 @@ import pytest
 # Ray reads these when it is imported. Without cluster support, it listens on loopback only.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or a busy machine starves the actors)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from toys import assert_same_weights
 from rollick import DQN, PPO, Callback
 
 SCRIPT = """
-import os, signal, sys, time
+import ctypes, time
 import faults, rollick
 
 class Stalling(faults.Drift):
@@ -24,7 +24,7 @@ class Stalling(faults.Drift):
         self.calls += 1
         if self.calls == 25:
             print("stalled", flush=True)
-            time.sleep(600)
+            ctypes.PyDLL(None).sleep(600)  # which keeps the GIL
         return super().step(action)
 
 class Slow(rollick.Callback):

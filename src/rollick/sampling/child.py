@@ -19,7 +19,7 @@ from rollick.sampling.remote import opening, portable, unpickle
 from rollick.sampling.worker import Worker
 
 
-def main(handle: int, parent: int) -> None:
+def main(handle: int, parent: int, lifeline: int) -> None:
     if sys.platform == "win32":
         pipe = connection.PipeConnection(handle)
     else:
@@ -28,7 +28,7 @@ def main(handle: int, parent: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone, and nobody is left to tell
         pulse = shared.receive(pipe).data.cast("q")
         threading.Thread(target=_follow, args=(parent, pulse), daemon=True).start()
-        _serve(pipe, pulse)
+        _serve(pipe, pulse, lifeline)
 
 
 def _follow(parent: int, pulse: memoryview) -> None:
@@ -54,8 +54,20 @@ def _waited_with(parent: int) -> bool:
     return os.getppid() == parent
 
 
-def _serve(pipe: Any, pulse: memoryview) -> None:
+def _tie(lifeline: int, tight: bool) -> None:
+    """While it is `tight`, Linux kills our process group when the parent's end of this pipe closes. That ends even an
+    environment that hangs without releasing the GIL, which `_follow` can't."""
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC if tight else 0)
+
+
+def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
     specs, assignment = pipe.recv()
+    _tie(lifeline, tight=True)
     try:
         registry.install(specs)
         worker = Worker(unpickle(assignment, "environment factory"), pulse)
@@ -64,9 +76,13 @@ def _serve(pipe: Any, pulse: memoryview) -> None:
         pipe.send(portable(error))
         return
     try:
-        pipe.send(answer)
-        while (order := pipe.recv()) is not None:
-            pipe.send(_obey(pipe, worker, *order))
+        while True:
+            _tie(lifeline, tight=False)  # an idle worker gets to close its environments
+            pipe.send(answer)
+            if (order := pipe.recv()) is None:
+                break
+            _tie(lifeline, tight=True)
+            answer = _obey(pipe, worker, *order)
     finally:
         try:
             worker.close()

@@ -45,13 +45,14 @@ class _Child(Link):
         self.pipe, theirs = multiprocessing.Pipe()
         handle = theirs.fileno()
         # In a process group of their own, workers get no Ctrl-C: the parent decides what follows one.
-        options: dict[str, Any] = {"pass_fds": [handle], "process_group": 0}
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        options: dict[str, Any] = {"pass_fds": [handle, lifeline.fileno()], "process_group": 0}
         if sys.platform == "win32":
             os.set_handle_inheritable(handle, True)
             startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
             options = {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        arguments = json.dumps([list(map(os.fspath, sys.path)), sys.argv, handle, os.getpid()])
-        with theirs:
+        arguments = json.dumps([list(map(os.fspath, sys.path)), sys.argv, handle, os.getpid(), lifeline.fileno()])
+        with theirs, lifeline:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, arguments],
                 env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
@@ -92,6 +93,7 @@ class _Child(Link):
         self.process.kill()
         self.process.wait()
         self.pipe.close()
+        self._lifeline.close()
 
 
 class ProcessBackend(RemoteBackend[_Child]):
