@@ -155,6 +155,25 @@ def test_max_steps_and_errors_in_the_middle_of_an_update_leave_a_usable_model():
     assert model.learn(64).num_updates == 8 + 1 + 6
 
 
+@pytest.mark.parametrize("options", [{"val_check_interval": 4}, {"limit_train_batches": 4}])
+def test_trainer_options_that_cut_an_update_change_nothing(options):
+    model, data = make("ppo-lstm", batch_size=24), EnvDataModule(val="CartPole-v1", n_episodes=1)
+    trainer(max_epochs=-1, **options).fit(AgentModule(model, 128), data)
+    assert_same_weights(model, make("ppo-lstm", batch_size=24).learn(128))
+
+
+def test_a_trainer_goes_on_where_it_stopped_and_a_dev_run_takes_one_step():
+    model, run = make("dqn"), trainer(max_epochs=1)
+    module = AgentModule(model, 256, steps_per_epoch=128)
+    run.fit(module)
+    run.fit_loop.max_epochs = 5
+    run.fit(module)
+    assert_same_weights(model, make("dqn", engine="torch").learn(256))
+    model = make()
+    trainer(fast_dev_run=True).fit(AgentModule(model))
+    assert model.num_updates == 1
+
+
 def test_stop_ends_fit():
     model, run = make(), trainer(max_epochs=9, callbacks=[LambdaCallback(on_train_batch_end=lambda *_: model.stop())])
     run.fit(AgentModule(model))

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from stable_baselines3.common import callbacks, env_util, evaluation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from toys import Counter, assert_same_weights
-from worlds import HYBRID, NESTED, Strict
+from worlds import HYBRID, NESTED, Sleepy, Strict
 
 import rollick
 from rollick import A2C, DQN, PPO, ConfigError, Episodes, RollickError, evaluate_policy, make_vec_env
@@ -144,6 +144,8 @@ def test_evaluate_policy_takes_every_form_and_option():
     assert evaluate_policy(model.policy, Counter) == evaluate_policy(sb3.A2C("MlpPolicy", Counter()), Counter) == (3, 0)
     evaluate_policy(model, Telling, 1, callback=lambda own, _: seen.append((own["info"]["count"], own["done"])))
     assert seen == [(1, False), (2, False), (3, True)]
+    player = A2C("MlpPolicy", "classic/tictactoe-v3", **SMALL)  # a zero-sum game
+    assert evaluate_policy(player, player.get_env(), 2) == (0, 0)
     with pytest.raises(AssertionError, match="threshold"):
         evaluate_policy(model, Counter, reward_threshold=3)
 
@@ -233,6 +235,11 @@ def test_a_curriculum_reaches_the_training_environments():
 
     model = A2C("MlpPolicy", Counter, n_envs=2, n_steps=12, **SMALL).learn(24, Longer())
     assert [episode["l"] for episode in model.ep_info_buffer] == [3, 3, 4, 4, 5, 5]
+
+
+def test_an_sb3_callback_keeps_even_slow_environments_inline():
+    with A2C("MlpPolicy", Sleepy, n_envs=2, **SMALL) as model:
+        assert model.learn(10, Recorder()).backend == "inline"
 
 
 def test_what_a_callback_cannot_have_is_an_error():

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rollick import checks
-from rollick.envs.source import Given, factories, is_batched, is_game
+from rollick.envs.source import Given, factories, is_batched
 from rollick.errors import ConfigError
 from rollick.sb3.env_list import EnvList, is_vec_env
 from rollick.spaces.actions import ActionSpec
@@ -42,32 +43,39 @@ def evaluate_policy(
         warn: SB3 warns of a missing Monitor. None is needed here, so there is nothing to warn of.
     """
     n_episodes = checks.whole()("n_eval_episodes", n_eval_episodes)
-    if hasattr(model, "predict") and (is_vec_env(env) or not (is_batched(env) or is_game(env))):
-        with contextlib.ExitStack() as stack:
-            returns, lengths = _play(model, _as_vec_env(env, stack), n_episodes, deterministic, render, callback)
-    elif render or callback is not None:
-        raise ConfigError("render and callback need a model, and Gymnasium environments or a VecEnv. Leave them out.")
-    else:
-        result = evaluate(model, env, n_episodes, deterministic=deterministic)
-        returns, lengths = result.returns.tolist(), result.lengths.tolist()
+    with contextlib.ExitStack() as stack:
+        env = _opened(env, stack)
+        if hasattr(model, "predict") and is_vec_env(env):
+            returns, lengths = _play(model, env, n_episodes, deterministic, render, callback)
+        elif render or callback is not None:
+            raise ConfigError(
+                "render and callback need a model, and Gymnasium environments or a VecEnv. Leave them out."
+            )
+        else:
+            result = evaluate(model, env, n_episodes, deterministic=deterministic)
+            returns, lengths = result.returns.tolist(), result.lengths.tolist()
     mean = np.mean(returns)
     if reward_threshold is not None and not mean > reward_threshold:
         raise AssertionError(f"The mean return is {mean:.6g}, which is not above the threshold {reward_threshold:g}.")
     return (returns, lengths) if return_episode_rewards else (mean, np.std(returns))
 
 
-def _as_vec_env(env: Any, stack: contextlib.ExitStack) -> Any:
-    made = [] if is_batched(env) else factories(env, None)
-    given = [isinstance(factory, Given) for factory in made]
+def _opened(env: Any, stack: contextlib.ExitStack) -> Any:
+    """Instances, as a VecEnv if they can be one."""
+    made = factories(env, None)
     # A model's list that the script hasn't touched is played in copies, which leaves the training as it is.
-    spare = isinstance(env, EnvList) and env._owner() is not None and not env._in_use and not any(given)
+    spare = isinstance(env, EnvList) and env._owner() is not None and not env._in_use
+    spare = spare and not any(isinstance(factory, Given) for factory in made)
     if is_vec_env(env) and not spare:
         return env
-    own = EnvList([factory() for factory in made], env._seed if spare else None)
-    for instance, is_given in zip(own, given, strict=True):
-        if not is_given:
-            stack.callback(instance.close)
-    return own
+    instances = []
+    for factory in made:
+        instances.append(factory())
+        if not isinstance(factory, Given):
+            stack.callback(instances[-1].close)
+    if all(isinstance(instance, gymnasium.Env) and not is_batched(instance) for instance in instances):
+        return EnvList(instances, env._seed if spare else None)
+    return instances[0] if len(instances) == 1 else instances
 
 
 def _play(
