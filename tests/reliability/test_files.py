@@ -128,7 +128,8 @@ def test_the_agent_of_format_1_acts_as_it_did():
     model = rollick.load(FIXTURES / "format-1/agent.zip")
     obs, w = np.linspace(-1, 1, 15, dtype=np.float32).reshape(5, 3), model.policy.weights()
     _, mean, variance = w["inputs.moments"]
-    hidden = np.tanh((obs - mean) / np.sqrt(variance + 1e-8) @ w["actor.0.weight"].T + w["actor.0.bias"])
+    inputs = np.clip((obs - mean) / np.sqrt(variance + 1e-8), -10, 10)
+    hidden = np.tanh(inputs @ w["actor.0.weight"].T + w["actor.0.bias"])
     actions = model.predict(obs, deterministic=True)[0]
     np.testing.assert_allclose(actions, hidden @ w["actor.2.weight"].T + w["actor.2.bias"], atol=1e-5)
     np.testing.assert_allclose(actions, json.loads((FIXTURES / "format-1/actions.json").read_text()), atol=1e-5)
