@@ -93,8 +93,8 @@ def traces(
     `ends` is true for each row that the next one doesn't continue. `next_value` is read on all but terminated rows.
     """
     # One type and layout for every caller, so that the kernel is compiled once.
-    r, v, after = (np.require(x, np.float64, "CW") for x in (reward, value, next_value))
-    dead, last = (np.require(x, bool, "CW") for x in (terminated, ends))
+    r, v, after = (np.require(x, np.float64, ("C", "W")) for x in (reward, value, next_value))
+    dead, last = (np.require(x, bool, ("C", "W")) for x in (terminated, ends))
     weight = np.minimum(log_ratio, 0, dtype=np.float64)
     if len(shapes := {x.shape for x in (r, v, after, dead, last, weight)}) > 1:  # the kernel checks no bounds
         raise ValueError(f"traces needs arrays of one shape, but got {sorted(shapes)}")
