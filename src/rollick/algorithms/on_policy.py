@@ -41,7 +41,9 @@ class OnPolicySettings(AgentSettings):
         **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs"), "workers write straight into the rollout"),
     }
 
-    n_steps: int = setting(2048, checks.whole(), "The steps of each environment in a rollout.", live=True)
+    n_steps: int = setting(
+        2048, checks.whole(), "Steps of each environment in a rollout. PPO with memory: 128.", live=True
+    )
     bound: Any = setting(None, checks.optional(check_bound), "Any bound or hook, in place of n_steps.", live=True)
     gae_lambda: float = setting(0.95, checks.share, "The decay of the advantages' trace.", live=True)
     normalize_advantage: bool = setting(True, checks.flag, "Standardise advantages in each minibatch.", live=True)

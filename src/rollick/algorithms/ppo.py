@@ -22,7 +22,7 @@ _width = checks.scheduled(checks.positive)
 
 @dataclasses.dataclass(kw_only=True)
 class PPOSettings(PolicyGradientSettings):
-    batch_size: int = setting(64, checks.whole(), "The rows in a minibatch.", live=True)
+    batch_size: int = setting(64, checks.whole(), "The rows in a minibatch. With memory: 128.", live=True)
     n_epochs: int = setting(10, checks.whole(), "The passes over each rollout.", live=True)
     clip_range: Any = setting(0.2, _width, "How far the probability ratio may leave 1; or a schedule.", live=True)
     clip_range_vf: Any = setting(None, checks.optional(_width), "How far a value may move; or a schedule.", live=True)

@@ -81,7 +81,7 @@ class Table:
 
     def room(self) -> int:
         """The rows that every stream can still take."""
-        return self.capacity - 1 - max(self.cursors.tolist())  # type: ignore[no-any-return]
+        return self.capacity - 1 - max(self.cursors.tolist())
 
     def keep_final(self, row: int, final: Array) -> None:
         """Make the record `final` the successor of `row`."""
