@@ -107,7 +107,7 @@ def draw_reals(at: int, head: Head, mean: Array, log_std: Array, noise: Array, k
     for j in range(len(head.reals)):
         std = math.exp(log_std[j])
         offset = 0.0 if greedy else noise[j] if len(noise) else std * normal(key, len(head.choices) + j)
-        draw = np.float64(np.float32(mean[j] + offset))  # in a kernel, float() leaves a float32 as it is
+        draw = float(np.float64(np.float32(mean[j] + offset)))  # in a kernel, float() alone leaves a float32 as it is
         log_prob -= 0.5 * ((draw - mean[j]) / std) ** 2 + log_std[j] + HALF_LOG_TAU
         store_number(at + head.reals[j, 2], head.reals[j, 3], draw)
         if head.squashed:
