@@ -64,6 +64,8 @@ def table(folder, names):
                 short = " (short)" if median < task.published - 0.1 * abs(task.published) else ""
                 rows.append([*lead, label, number(median) + short, ", ".join(map(number, scores)), f"{seconds:.0f}"])
                 lead = [""] * len(lead)
+        if any(lead):
+            rows.append([*lead, "", "not run", "", ""])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -85,14 +87,15 @@ def draw(folder, names):
 
 
 def write_page(folder):
-    names = sorted((name for name in TASKS if any(folder.glob(f"{name}.*.json"))), key=lambda name: TASKS[name].title)
-    if not names:
+    names = sorted(TASKS, key=lambda name: TASKS[name].title)
+    begun = [name for name in names if any(folder.glob(f"{name}.*.json"))]
+    if not begun:
         raise SystemExit(f"{folder} holds no finished run, so {PAGE} is left as it is.")
     page, found = re.subn(r"^\| Task \|.*\n(\|.*\n)*", lambda _: table(folder, names), PAGE.read_text(), flags=re.M)
     if found != 1:
         raise SystemExit(f"{PAGE} must have one table whose first column is 'Task'.")
     PAGE.write_text(page)
-    draw(folder, names)
+    draw(folder, begun)
     print(f"Wrote {PAGE} and {CURVES}.")
 
 
