@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollick.envs.source import descends_from, factories, is_batched, is_game
+from rollick.errors import ConfigError
 from rollick.sb3.env_list import EnvList
 
 
@@ -32,10 +33,7 @@ class SB3Names:
 
     def get_vec_normalize_env(self: Any) -> Any:
         """SB3's `VecNormalize`, if the environment has one. With the `normalize` setting, there is none."""
-        env = self._env
-        while descends_from(env, "VecEnvWrapper") and not descends_from(env, "VecNormalize"):
-            env = env.venv
-        return env if descends_from(env, "VecNormalize") else None
+        return vec_normalize_in(self._env)
 
     @property
     def ep_info_buffer(self: Any) -> list[dict[str, float]]:
@@ -47,3 +45,20 @@ class SB3Names:
         if self._run is not None:
             self._run.record()
         self.logger.dump(self.num_timesteps)
+
+
+def vec_normalize_in(env: Any) -> Any:
+    """SB3's `VecNormalize` among the wrappers of `env`, or None."""
+    while descends_from(env, "VecEnvWrapper") and not descends_from(env, "VecNormalize"):
+        env = env.venv
+    return env if descends_from(env, "VecNormalize") else None
+
+
+def refuse_vec_normalize(model: Any, what: str) -> None:
+    """`what`, such as "An ONNX graph", would give the policy raw observations, and it has learnt from others."""
+    wrapper = vec_normalize_in(getattr(model, "_env", None))
+    if wrapper is not None and wrapper.norm_obs:
+        raise ConfigError(
+            f"{what} would lack the statistics of the VecNormalize that the model trains under, so the policy would "
+            "act badly. Leave that wrapper out, and make the model with normalize=True."
+        )
