@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_spaces import SPACES
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 from worlds import HYBRID, NESTED, Strict
 
@@ -190,3 +191,10 @@ def test_what_cannot_be_exported_is_refused_and_no_file_is_lost(monkeypatch):
         export(model, "agent.onnx")
     assert Path("agent.onnx").read_text() == "an earlier export"
     assert "len" not in globals()
+
+
+def test_a_model_under_vec_normalize_is_refused():
+    model = PPO("MlpPolicy", VecNormalize(rollick.make_vec_env("CartPole-v1")))
+    with pytest.raises(ConfigError, match="normalize=True"):
+        export(model, "agent.onnx")
+    assert not Path("agent.onnx").exists()

@@ -19,6 +19,7 @@ from rollick.kernels.noise import mix
 from rollick.networks.distributions import stored_actions
 from rollick.networks.inputs import Tensors
 from rollick.sampling.bounds import Bound, Episodes, Steps
+from rollick.sb3.names import vec_normalize_in
 from rollick.settings import setting
 from rollick.training.agent import Agent, Share
 from rollick.training.callbacks import Stepwise, Update
@@ -108,6 +109,16 @@ class OffPolicy(Agent):
                 f"{self._algorithm} can't train a policy with memory. Use frame_stack or views with it, or else PPO, "
                 "A2C or TRPO."
             )
+
+    def _ready_to_update(self) -> None:
+        wrapper = vec_normalize_in(self._env)
+        if wrapper is not None and wrapper.training and (wrapper.norm_obs or wrapper.norm_reward):
+            raise ConfigError(
+                f"{self._algorithm} can't train under a VecNormalize whose statistics change: the replay buffer would "
+                "hold values that older ones had scaled. Leave that wrapper out and make the model with "
+                "normalize=True, or freeze it with training=False."
+            )
+        super()._ready_to_update()
 
     def _recipe(self) -> Recipe:
         return Recipe(torch.optim.Adam, {})

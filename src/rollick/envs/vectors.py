@@ -86,21 +86,33 @@ class Sb3Vector:
 
     def __init__(self, env: Any) -> None:
         from stable_baselines3.common.monitor import Monitor
-        from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+        from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
         self.env, self.size = env, batch_size(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.has_mask_method = bool(env.has_attr("action_masks"))
         self.monitored = is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
+        # Returns are of raw rewards, so under a VecNormalize this stands in for a missing Monitor.
+        self._normaliser = None if self.monitored else unwrap_vec_normalize(env)
+        self._tally = np.zeros((self.size, 2))  # each running episode's return and length
+        self.monitored |= self._normaliser is not None
 
     def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
         if seed is not None:
             self.env.seed(env_seed(seed, 0) >> 1)
+        self._tally[:] = 0
         return self.env.reset(), self._first_info
 
     def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
         obs, reward, done, infos = self.env.step(spec.for_envs(actions))
         done = np.asarray(done, bool)
+        if self._normaliser is not None:
+            self._tally[:, 0] += self._normaliser.get_original_reward()
+            self._tally[:, 1] += 1
+            infos = list(infos)
+            for i in np.flatnonzero(done):
+                infos[i] = infos[i] | {"episode": {"r": float(self._tally[i, 0]), "l": int(self._tally[i, 1])}}
+            self._tally[done] = 0
         truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
         return obs, reward, done & ~truncated, truncated, infos.__getitem__
 

@@ -18,6 +18,7 @@ from rollick import checks
 from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
 from rollick.integrations.graph import Graph
+from rollick.sb3.names import refuse_vec_normalize
 from rollick.training.agent import Agent
 
 OPSET = 18
@@ -35,6 +36,7 @@ def export(model: Agent, path: str | os.PathLike[str]) -> None:
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
+    refuse_vec_normalize(model, "An ONNX graph")
     graph = Graph(model.policy, model.fallback_action).eval()
     examples = graph.examples(3)
     graph(*examples)  # a fault of the policy's own shows as itself here

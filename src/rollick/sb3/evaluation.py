@@ -11,6 +11,7 @@ from rollick import checks
 from rollick.envs.source import Given, factories, is_batched
 from rollick.errors import ConfigError
 from rollick.sb3.env_list import EnvList, is_vec_env
+from rollick.sb3.names import vec_normalize_in
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.agent import Agent
@@ -40,7 +41,8 @@ def evaluate_policy(
             `observations`, `actions`, ...), and an empty dict.
         reward_threshold: Raise an `AssertionError` unless the mean is above this.
         return_episode_rewards: Return the list of returns and the list of lengths.
-        warn: SB3 warns of a missing Monitor. None is needed here, so there is nothing to warn of.
+        warn: SB3 warns of a missing Monitor. None is needed here, even under a `VecNormalize`, whose raw
+            rewards are summed. So there is nothing to warn of.
     """
     n_episodes = checks.whole()("n_eval_episodes", n_eval_episodes)
     with contextlib.ExitStack() as stack:
@@ -86,13 +88,14 @@ def _play(
     monitored, returns, lengths = _is_monitored(env), [], []
     observations, state, dones, rewards = env.reset(), None, np.ones(n, bool), np.zeros(n)
     infos: Any = [{}] * n
+    normaliser = vec_normalize_in(env)
     while owed.any():
         more = {"action_masks": _masks(env, infos, dones), "reward": rewards} if isinstance(model, Agent) else {}
         actions, state = model.predict(
             observations, state=state, episode_start=dones, deterministic=deterministic, **more
         )
         new_observations, rewards, dones, infos = env.step(actions)
-        running[:, 0] += rewards
+        running[:, 0] += rewards if normaliser is None else normaliser.get_original_reward()
         running[:, 1] += 1
         for i in np.flatnonzero(owed).tolist():
             if callback is not None:
