@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toys import Counter, assert_same_weights
 
 import rollick
@@ -296,3 +297,36 @@ def test_a_pickled_module_holds_the_same_model():
     assert_same_weights(twin.model, model)
     assert twin.policy is twin.model.policy
     assert (twin.model.num_updates, len(twin.model.replay_buffer)) == (model.num_updates, len(model.replay_buffer))
+
+
+def test_schedules_last_when_an_epoch_is_shorter_than_a_rollout():
+    model = make()
+    trainer(max_epochs=3).fit(AgentModule(model, steps_per_epoch=10))
+    assert_same_weights(model, make(engine="torch").learn(192))
+    with pytest.warns(UserWarning, match="learning_rate has reached its end"):  # the length of these isn't known
+        trainer(max_epochs=2).fit(AgentModule(make("dqn", train_freq=(1, "episode")), steps_per_epoch=2))
+
+
+@pytest.mark.parametrize("limit", ["min_epochs", "min_steps", "limit_train_batches"])
+def test_limits_that_would_upset_the_budget_are_refused(limit):
+    with pytest.raises(ConfigError, match=limit):
+        trainer(max_epochs=2, **{limit: 1}).fit(AgentModule(make(), 64 if limit.startswith("min") else None))
+
+
+def test_a_model_under_vec_normalize_plays_only_there():
+    env = VecNormalize(DummyVecEnv([Counter] * 2))
+    module = AgentModule(make(env=env, normalize=False))
+    for play, data in ((trainer().validate, EnvDataModule(val=Counter)), (trainer().test, EnvDataModule(test=Counter))):
+        with pytest.raises(ConfigError, match="normalize=True"):
+            play(module, data)
+    assert trainer().test(module, verbose=False)[0]["test/ep_rew_mean"] == 3
+    env.norm_obs = False
+    assert trainer().test(module, EnvDataModule(test=Counter), verbose=False)[0]["test/ep_rew_mean"] == 3
+
+
+@pytest.mark.parametrize(("at_end", "steps"), [(None, 64), (True, 128)])
+def test_a_checkpoint_after_a_rarer_validation_sees_the_metrics_of_the_epoch_before(at_end, steps):
+    best = ModelCheckpoint("saved", monitor="time/total_timesteps", mode="max", save_on_train_epoch_end=at_end)
+    run = trainer(max_epochs=2, check_val_every_n_epoch=2, enable_checkpointing=True, callbacks=[best])
+    run.fit(AgentModule(make()), EnvDataModule(val="CartPole-v1", n_episodes=1))
+    assert best.best_model_score == steps

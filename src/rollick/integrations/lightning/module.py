@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from rollick.integrations.lightning import states
 from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Trial, refuse_loader
 from rollick.integrations.lightning.ranks import Ranks
 from rollick.sampling.bounds import Steps
+from rollick.sb3.names import refuse_vec_normalize
 from rollick.seeding import Purpose, derive
 from rollick.training import checkpoints
 from rollick.training.agent import Agent
@@ -80,6 +82,8 @@ class AgentModule(LightningModule):
             model.set_env(env)
         self.policy, self._ranks, self._resumed = model.policy, Ranks(self, model), None
         if stage == "fit":
+            if self.total_timesteps is not None and (trainer.min_epochs or trainer.min_steps):
+                raise ConfigError("min_epochs and min_steps could train beyond total_timesteps. Leave them out.")
             model._ready_to_update()
             self._skip_validation_without_env()
         if model.policy.flat is not None and (stage == "fit" or trainer.strategy.root_device.type != "cpu"):
@@ -175,19 +179,25 @@ class AgentModule(LightningModule):
         model, epochs, bound = self.model, self.trainer.max_epochs or -1, self.model._bound()
         if self.total_timesteps is not None:
             return int(self.total_timesteps)
-        if epochs > 0 and self.steps_per_epoch is not None:
-            return int(epochs * self.steps_per_epoch)
-        if epochs > 0 and isinstance(bound, Steps):
-            return int(epochs * bound.n * self._ranks.gather(model._open_sampler().n_envs).sum())
-        settings = model._settings.as_dict()
-        moving = [name for name, value in settings.items() if callable(value) and name != "bound"]
-        moving += [name for name in ("exploration_fraction", "prioritized_replay") if settings.get(name)]
-        if moving:
+        epoch = self.steps_per_epoch or 0
+        if isinstance(bound, Steps):  # an epoch is at least one rollout
+            epoch = max(epoch, bound.n * self._ranks.gather(model._open_sampler().n_envs).sum())
+        limit = self.trainer.limit_train_batches
+        is_cut = not (getattr(self.trainer, "fast_dev_run", False) or (isinstance(limit, float) and limit == 1))
+        if epochs > 0 and epoch and not is_cut:
+            return int(epochs * epoch)
+        if moving := self._moving():
             raise ConfigError(
                 f"{moving[0]} follows the progress of training, but max_epochs doesn't tell how many steps that will "
-                "take. Pass AgentModule(model, total_timesteps=...)."
+                f"take{' under limit_train_batches' * is_cut}. Pass AgentModule(model, total_timesteps=...)."
             )
         return sys.maxsize
+
+    def _moving(self) -> list[str]:
+        """The settings that follow the progress of training."""
+        settings = self.model._settings.as_dict()
+        moving = [name for name, value in settings.items() if callable(value) and name != "bound"]
+        return moving + [name for name in ("exploration_fraction", "prioritized_replay") if settings.get(name)]
 
     # Training.
 
@@ -199,6 +209,12 @@ class AgentModule(LightningModule):
         with self._own_random():
             if self._epoch_from is None:
                 self._epoch_from = self.model.num_timesteps
+                if self._epoch_from >= self._run.total and (moving := self._moving()):
+                    warnings.warn(
+                        f"{moving[0]} has reached its end before the last epoch, since rollouts are longer than "
+                        "steps_per_epoch. Raise that, or pass AgentModule(model, total_timesteps=...).",
+                        stacklevel=1,
+                    )
                 self._collect()
             if self._work is not None:
                 self._advance()
@@ -305,6 +321,8 @@ class AgentModule(LightningModule):
         ranks, env = self._ranks, self.model._env if trial.env is None else trial.env
         if env is None:
             raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
+        if env is not self.model._env:
+            refuse_vec_normalize(self.model, f"The {stage} environment")
         episodes = np.zeros((2, 0))
         if owed := (trial.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
             seed = derive(trial.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else trial.seed
