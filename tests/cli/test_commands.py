@@ -119,7 +119,12 @@ def test_a_dry_run_prints_only_json_and_makes_nothing(run):
         ("train CartPole-v1 --entry a", "needs a --config"),
         ("train CartPole-v1 --import not_there", "'not_there' can't be imported"),
         ("train Pendulum-v1 --algo dqn", "Use PPO"),
-        ("train Pendulum-v1 --no-use-sde", "--no-preset turns it off"),
+        ("train Pendulum-v1 --no-use-sde --sde-sample-freq 4", "--no-preset turns it off"),
+        ("train CartPole-v1 --dry-run --learning-rate lin_-1", "learning_rate(1)=-1.0 is not valid"),
+        ("train CartPole-v1 --dry-run --gamma nan", "gamma=nan is not valid"),
+        ("train CartPole-v1 --dry-run --log nope", "'nope'"),
+        ("train CartPole-v1 --dry-run --no-checkpoints --checkpoint-every 3", "goes with neither"),
+        ("train CartPole-v1 --dry-run --checkpoint-every 0", "--checkpoint-every=0 is not valid"),
         ("trian", 'Did you mean "train"'),
         ("train --resume .", "not the folder of a run"),
         ("train --resume a --out b", "leave out --config"),
@@ -232,7 +237,7 @@ def logged(folder):
     ]
 
 
-LONGER = "CartPole-v1 --n-envs 2 --steps 640 --seed 0 --eval-episodes 0 --checkpoint-every 256 --log json"
+LONGER = "CartPole-v1 --n-envs 2 --steps 640 --seed 0 --eval-episodes 0 --checkpoint-every 0.256k --log json"
 
 
 @pytest.mark.parametrize("lost", [1, 2])
@@ -276,6 +281,7 @@ def test_a_resume_may_lengthen_a_run_but_not_change_it(run):
     run("train --resume a --steps 48")
     assert rollick.load("a/agent.zip").num_timesteps == 48
     assert json.loads(run("train --resume a --dry-run"))["total_timesteps"] == 48
+    assert "can't shorten it to 40" in run("train --resume a --steps 40", status=2)
     run(f"train Counter-v0 {QUICK} --out b --no-checkpoints")
     assert "no checkpoint to go on from" in run("train --resume b", status=2)
 
@@ -307,3 +313,23 @@ def test_an_exported_policy_acts_as_the_agent_does(run):
     obs = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype(np.float32)
     (action,) = onnxruntime.InferenceSession("a/agent.onnx").run(None, {"obs": obs})
     np.testing.assert_allclose(action, rollick.load("a/agent.zip").predict(obs, deterministic=True)[0], atol=1e-5)
+
+
+def test_a_flag_leaves_the_id_after_it_alone(run):
+    found = json.loads(run("train --normalize CartPole-v1 --env-kwargs.inner Other-v0 --dry-run"))
+    assert (found["env"], found["env_kwargs"]) == ("CartPole-v1", {"inner": "Other-v0"})
+    assert found == json.loads(run("train --env CartPole-v1 --normalize true --env-kwargs.inner Other-v0 --dry-run"))
+
+
+def test_eval_falls_back_on_the_older_checkpoint(run, capsys):
+    run(f"train Counter-v0 {QUICK} --checkpoint-every 16 --out a")
+    Path("a/agent.zip").unlink()
+    older, newer = sorted(Path("a/checkpoints").glob("*.zip"))
+    newer.write_bytes(newer.read_bytes()[:-30])
+    assert main(["eval", "a"]) == 0
+    printed = capsys.readouterr()
+    assert "mean return 3.00" in printed.out
+    assert f"{newer.name} is cut short" in printed.err
+    assert f"{older.name} is used" in printed.err
+    older.write_bytes(b"")
+    assert f"{older.name} is empty" in run("eval a", status=1)

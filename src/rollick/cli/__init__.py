@@ -46,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 130
 
 
+def _is_env(option: str, following: str) -> bool:
+    """Whether the token after an option is the environment's id, as in `--normalize CartPole-v1`, and not its value."""
+    takes_text = re.fullmatch(r"env([-_]id)?|env[-_]kwargs\..*|tensorboard[-_]log", option.lower())
+    return not takes_text and bool(re.fullmatch(r"[\w.:/-]+[-_]v\d+", following))
+
+
 def _with_settings(tokens: list[str]) -> list[str]:
     """Rewrite each option that `train` doesn't declare as `--set NAME=VALUE`. Which exist depends on the algorithm."""
     if tokens[:1] != ["train"]:
@@ -61,7 +67,7 @@ def _with_settings(tokens: list[str]) -> list[str]:
             continue
         if not has_value and name.startswith(("no-", "no_")):
             name, value = name[3:], "false"
-        elif not has_value and (not rest or rest[-1].startswith("--") or rest[-1] == "-h"):
+        elif not has_value and (not rest or rest[-1].startswith("--") or rest[-1] == "-h" or _is_env(name, rest[-1])):
             value = "true"
         elif not has_value:
             values = [rest.pop()]

@@ -33,7 +33,7 @@ def train(
     preset: str | None = None,
     out: Path | None = None,
     resume: Path | None = None,
-    checkpoint_every: Count | None = None,
+    checkpoint_every: str | None = None,
     no_checkpoints: bool = False,
     log: list[str] | None = None,
     eval_episodes: Annotated[int, Parameter(validator=Number(gte=0))] = 20,
@@ -55,7 +55,8 @@ def train(
         entry: Which entry of a Zoo file to use. By default that of the environment.
         preset: Start from another environment's tuned settings. --no-preset starts from the defaults.
         out: The run's folder, which must be new or empty. By default a new one in runs/.
-        resume: Go on with the run in this folder, from its last checkpoint.
+        resume: Go on with the run in this folder, from its last checkpoint. It keeps its settings, but not
+            --checkpoint-every, --eval-episodes, --import or --log wandb.
         checkpoint_every: Steps between checkpoints. By default there is one a minute, one on Ctrl-C and one at the end.
         no_checkpoints: Write none. The run can't be resumed then.
         log: Log to stdout, json, tensorboard or wandb too, beside CSV. May be repeated.
@@ -64,10 +65,14 @@ def train(
         imports: Import this module first, and let the settings file name its wrappers. May be repeated.
     """
     from rollick.integrations import runs
-    from rollick.integrations.config.plan import resolve
+    from rollick.integrations.config.plan import resolve, step_count
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
     options = [(name, value) for name, value in named.items() if value is not None] + _pairs(settings)
+    formats = [name for listed in log or () for name in listed.split(",")]
+    every = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
+    upkeep = runs.Upkeep(formats, eval_episodes, not no_checkpoints, every)
+    upkeep.check(resumes=resume is not None)
     if resume is None:
         plan = resolve(options, config, entry, imports or (), dry_run)
     elif config or entry or out:
@@ -77,8 +82,6 @@ def train(
     if dry_run:
         print(json.dumps(plan.as_json(), indent=2))
     else:
-        formats = [name for listed in log or () for name in listed.split(",")]
-        upkeep = runs.Upkeep(formats, eval_episodes, not no_checkpoints, checkpoint_every)
         say(f"Saved the agent as {runs.train(plan, resume or out, resume is not None, upkeep, say)}")
 
 

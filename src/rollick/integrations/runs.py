@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import rollick
 from rollick.errors import ConfigError, EnvError
-from rollick.files.archive import atomically
+from rollick.files import archive
 from rollick.integrations import trials
 from rollick.integrations.config import files
 from rollick.integrations.config.envs import EnvPlan
@@ -40,12 +40,15 @@ class Upkeep(NamedTuple):
     checkpoints: bool
     checkpoint_every: int | None
 
+    def check(self, resumes: bool) -> None:
+        if not self.checkpoints and (resumes or self.checkpoint_every):
+            raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
+        check_formats(self.formats)
+
 
 def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say) -> Path:
     """Train, save the agent, evaluate it, and return its path. Bad input leaves no folder behind."""
     formats = ["csv", *upkeep.formats]
-    if not upkeep.checkpoints and (resumes or upkeep.checkpoint_every):
-        raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
     if out is not None and resumes:
         formats += [name for name, pattern in _LOG_FILES.items() if any(out.glob(pattern))]
     elif out is not None:
@@ -122,6 +125,11 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequ
                 f"The run in {folder} has {name}={before.get(name)!r}, and can't go on with {value!r}. Leave that out, "
                 f"or start a new run with --config {_quoted(folder / SETTINGS)}."
             )
+    if plan.total_timesteps < before["total_timesteps"] and _newest_checkpoint(folder):
+        raise ConfigError(
+            f"The run in {folder} is one of {before['total_timesteps']:,} steps, and a resume can't shorten it to "
+            f"{plan.total_timesteps:,}. Leave --steps out, or raise it."
+        )
     plan.origin = str(folder / SETTINGS)
     return plan
 
@@ -130,10 +138,23 @@ def _newest_checkpoint(folder: Path) -> Path | None:
     return max((folder / CHECKPOINTS).glob("checkpoint-*.zip"), default=None)
 
 
+def _whole_checkpoint(folder: Path) -> Path | None:
+    """The newest that isn't damaged, or else the oldest, whose fault `load` then reports."""
+    paths = sorted((folder / CHECKPOINTS).glob("checkpoint-*.zip"))
+    for path in reversed(paths[1:]):
+        try:
+            archive.read(path, "checkpoint")
+        except archive.DamagedFileError as error:
+            warnings.warn(f"{error} An older checkpoint is tried.", stacklevel=2)
+        else:
+            return path
+    return paths[0] if paths else None
+
+
 def find_agent(given: Path) -> tuple[Path, Path | None]:
     """The file of an agent, and the folder of its run if it has one. `given` is either."""
     if given.is_dir():
-        path = given / AGENT if (given / AGENT).is_file() else _newest_checkpoint(given)
+        path = given / AGENT if (given / AGENT).is_file() else _whole_checkpoint(given)
         if path is None:
             raise ConfigError(f"{given} holds no {AGENT} and no checkpoint. Give a run's folder, or an agent's file.")
         if path.name != AGENT:
@@ -193,5 +214,5 @@ def _versions() -> dict[str, str]:
 
 
 def _write(path: Path, content: Any) -> None:
-    with atomically(path) as file:
+    with archive.atomically(path) as file:
         file.write(json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")

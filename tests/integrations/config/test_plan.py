@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+import yaml
 from torch import nn
 
 import rollick
@@ -106,6 +107,10 @@ def test_ways_of_typing_give_the_same_plan(file, text):
             "policy_kwargs:\n  ortho_init: no\n  net_arc: [2]",
             r"line 3: policy_kwargs has no .* Did you mean 'net_arch'",
         ),
+        ("policy_kwargs:\n  net_arch: [1]\n  Net-Arch: [2]", "line 3: 'net_arch' is repeated"),
+        ("env_kwargs: {a: {1: x, 1.0: y}}", "line 1: .* are the same number"),
+        ("env_kwargs: '{1: 2}'", "line 1: env_kwargs"),
+        ("CartPole-v1:\n  env: Acrobot-v1", "line 2: the entry names the environment 'Acrobot-v1'"),
         ("policy_kwargs: 3", "line 1: policy_kwargs=3 is not valid"),
         ("views: {a: 3}", r"line 1: views\['a'\]=3 is not valid"),
         ("buffer_size: 10", "line 1: .* It is one of DQN"),
@@ -201,3 +206,37 @@ def test_unusual_values_survive_json():
     assert (again.settings, again.env) == (first.settings, first.env)
     assert again.env.kwargs == {"sutton_barto_reward": True, "size": (1, 2), "name": "12"}
     assert again.settings["tensorboard_log"] == "2024"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "{rewards: {1: 5, '2': 6, -0.5: 7, true_: 8, false: 9}, name: lin_1, Size: 0x10}",
+        "{low: -.inf, high: +.inf, gap: .nan, word: '.nan', inner: [{3: .NaN}]}",
+    ],
+)
+def test_env_kwargs_mean_what_they_do_to_pyyaml_and_survive_json(text):
+    first = plan(f"env_kwargs: {text}")
+    again = plan(json.dumps(first.as_json(), allow_nan=False), "x.json", env=None)
+    assert repr(first.env.kwargs) == repr(again.env.kwargs) == repr(yaml.safe_load(text))
+
+
+def test_nested_keys_may_have_hyphens_and_a_policys_any_case():
+    found = plan("policy_kwargs: {Net-Arch: [8]}\nenv_kwargs: {Big-G: 1}", **{"policy_kwargs.Ortho_Init": "no"})
+    assert (found.settings["policy_kwargs"], found.env.kwargs) == ({"net_arch": [8], "ortho_init": False}, {"Big_G": 1})
+
+
+@pytest.mark.parametrize("name", ["tqc", "qrdqn", "ARS", "crossq"])
+def test_a_file_for_an_absent_algorithm_needs_one_named(name):
+    with pytest.raises(ConfigError, match=f"'{name.lower()}', which Rollick lacks"):
+        plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml")
+    assert plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml", algo="dqn").settings["gamma"] == 0.5
+
+
+def test_turning_gsde_off_takes_the_presets_settings_for_it_along():
+    found = plan(env="Pendulum-v1", use_sde="false").settings
+    assert (found["sde_sample_freq"], found["gamma"]) == (-1, 0.9)
+    found = plan(env="MountainCarContinuous-v0", algo="sac", use_sde="false").settings
+    assert found["policy_kwargs"] == {"net_arch": [64, 64]}
+    found = plan(env="MountainCarContinuous-v0", use_sde="false", log_std_init="-1").settings
+    assert found["policy_kwargs"]["log_std_init"] == -1

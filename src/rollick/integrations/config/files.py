@@ -139,7 +139,7 @@ class _Yaml:
             elif key in own:
                 raise self._fault(event, f"{key!r} is repeated. It stands in line {own.lines[key]} too. Keep one.")
             else:
-                own[str(key)], own.lines[str(key)] = value, event.start_mark.line + 1
+                own[key], own.lines[key] = value, event.start_mark.line + 1
         for other in merged:
             for key in [key for key in other if key not in own]:
                 own[key], own.lines[key] = other[key], other.lines[key]

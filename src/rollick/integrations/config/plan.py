@@ -17,12 +17,14 @@ from rollick.integrations.config.files import Bare, Section
 from rollick.integrations.config.values import meaning, spelt, spelt_exactly, torch_class
 from rollick.training.agent import Agent
 from rollick.training.building import POLICY_NAMES
+from rollick.training.schedules import LinearSchedule
 
 DEFAULT_STEPS = 100_000
 _OWN = ("env", "algo", "policy", "preset", "total_timesteps", "env_kwargs", "env_wrapper")
 _SYNONYMS = {"env_id": "env", "algorithm": "algo"} | dict.fromkeys(("steps", "timesteps", "n_timesteps"), _OWN[4])
 _GROUPS = ("policy_kwargs", "env_kwargs", "views")  # whose keys can be given one by one, as `group.key`
 _TEXT = ("tensorboard_log",)
+_OF_SDE = {("", "sde_sample_freq"), ("policy_kwargs", "log_std_init")}  # in a preset, these go when gSDE does
 
 
 class Given(NamedTuple):
@@ -93,6 +95,11 @@ def resolve(
     if config is not None and has_entries:
         entry = zoo.choose(file, config, env_id, is_atari, entry)
         filed, origin = _by_name(_listed(file[entry], config)), f"the entry {entry} of {config}"
+        if "env" in filed and (other := str(filed["env"].value).strip()) != env_id:
+            raise ConfigError(
+                f"{filed['env'].where}: the entry names the environment {other!r}, and the run is on {env_id!r}. The "
+                "command line names it, so leave env out of the entry."
+            )
 
     algorithm = _algorithm((filed | typed).get("algo"), config)
     preset = _preset((filed | typed).get("preset"), algorithm, "Atari" if is_atari else env_id, config is None)
@@ -100,6 +107,7 @@ def resolve(
     if preset is not None:
         found = {"policy": preset.policy, "total_timesteps": preset.total_timesteps, **preset.settings}
         origin = f"the preset {preset.name}" + ("" if config is None else f" and {origin}")
+    stated: set[tuple[str, str]] = set()
     for layer in (filed, typed):
         seen: dict[tuple[str, str], Given] = {}
         for given in layer.values():
@@ -108,6 +116,7 @@ def resolve(
                     if (group, part.name) in seen:
                         raise _repeated(part, seen[group, part.name])
                     seen[group, part.name] = part
+                    stated.add((group, part.name))
                     if group:
                         found.setdefault(group, {})[part.name] = _member(group, part, algorithm)
                     elif part.name == "env_wrapper":
@@ -116,6 +125,9 @@ def resolve(
                         found[part.name] = _setting(part, algorithm)
                     elif part.name == "optimize_memory_usage":  # either way the run is the same, and takes the less
                         checks.flag(part.name, meaning(part.value, quoted_too=True))
+    if preset is not None and preset.settings.get("use_sde") and not found["use_sde"]:
+        for group, name in _OF_SDE - stated:
+            (found.get(group, {}) if group else found).pop(name, None)
 
     modules = (*imports, *envs.registrars(env_id))
     env = envs.EnvPlan(env_id, found.pop("env_kwargs", {}), found.pop("env_wrapper", ()), modules)
@@ -133,7 +145,7 @@ def resolve(
 
 
 def _listed(section: Section, path: Path | None) -> Iterator[Given]:
-    return (Given(name, value, f"{path}, line {section.lines[name]}") for name, value in section.items())
+    return (Given(str(name), value, f"{path}, line {section.lines[name]}") for name, value in section.items())
 
 
 @contextlib.contextmanager
@@ -195,6 +207,11 @@ def _algorithm(given: Given | None, config: Path | None) -> type[Agent]:
     """RL Zoo's files say by their name alone which algorithm they are for."""
     if given is None:
         stem = "" if config is None else re.split(r"[^a-z0-9]", config.stem.lower())[0]
+        if stem in zoo.ABSENT:
+            raise ConfigError(
+                f"By its name, {config} is for the algorithm {stem!r}, which Rollick lacks. To use its settings with "
+                "another, give --algo."
+            )
         given = Given("algo", next((name for name in rollick._ALGORITHMS if name.lower() == stem), "PPO"))
     with _blaming(given):
         return getattr(rollick, _name(given, rollick._ALGORITHMS))  # type: ignore[no-any-return]
@@ -222,12 +239,20 @@ def _parts(given: Given, algorithm: type[Agent]) -> list[tuple[str, Given]]:
         own = given.name in algorithm._settings_class.fields()
         return [("policy_kwargs" if not own and given.name in _policy_fields(algorithm) else "", given)]
     if key:
-        return [(group, given._replace(name=key))]
-    if isinstance(given.value, Section):
-        return [(group, part) for part in _listed(given.value, Path(str(given.where).rpartition(", ")[0]))]
-    with _blaming(given):
-        members = checks.mapping(group, meaning(given.value, quoted_too=True))
-    return [(group, Given(name, value, given.where)) for name, value in members.items()]
+        parts = [given._replace(name=key)]
+    elif isinstance(given.value, Section):
+        parts = list(_listed(given.value, Path(str(given.where).rpartition(", ")[0])))
+    else:
+        with _blaming(given):
+            members = checks.mapping(group, meaning(given.value, quoted_too=True))
+            if not all(isinstance(name, str) for name in members):
+                raise checks.refuse(group, members, "a mapping whose keys are names")
+        parts = [Given(name, value, given.where) for name, value in members.items()]
+    if group == "policy_kwargs":
+        parts = [part._replace(name=_plain(part.name)) for part in parts]
+    elif group == "env_kwargs":  # an environment's own names may have capitals
+        parts = [part._replace(name=part.name.replace("-", "_")) for part in parts]
+    return [(group, part) for part in parts]
 
 
 def _policy_fields(algorithm: type[Agent]) -> dict[str, Any]:
@@ -267,9 +292,17 @@ def _setting(given: Given, algorithm: type[Agent]) -> Any:
         raise ConfigError(f"{owner} has no setting {name!r}. {hint}")
     value = given.value
     if name == "total_timesteps":
-        if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([km])", str(value).strip().lower()):
-            value = scaled[1] + {"k": "e3", "m": "e6"}[scaled[2]]
-        return checks.whole()(name, meaning(value, quoted_too=True))
+        return step_count(name, value)
     if name in _TEXT and isinstance(value, str) and value.lower() not in ("", "~", "null", "none"):
         return str(value)
-    return declared.fields()[name].metadata["check"](name, meaning(value, quoted_too=True))
+    value = meaning(value, quoted_too=True)
+    for progress in (1, 0) if isinstance(value, LinearSchedule) else ():
+        checks.real()(f"{name}({progress})", value(progress))
+    return declared.fields()[name].metadata["check"](name, value)
+
+
+def step_count(name: str, value: Any) -> int:
+    """A number of steps, which may be written as 100k or 1.5M."""
+    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([km])", str(value).strip().lower()):
+        value = scaled[1] + {"k": "e3", "m": "e6"}[scaled[2]]
+    return checks.whole()(name, meaning(value, quoted_too=True))  # type: ignore[no-any-return]

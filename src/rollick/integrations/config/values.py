@@ -20,8 +20,12 @@ from rollick.training.schedules import LinearSchedule
 _RECORDS = (LinearSchedule, View, Steps, Episodes, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
 _MAKERS: dict[str, Any] = {"dict": dict} | {kind.__name__: kind for kind in _RECORDS}
 _WORDS: dict[str, Any] = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WORDS |= dict.fromkeys(("", "~", "null", "none")) | {"inf": math.inf, ".inf": math.inf, "-inf": -math.inf}
+_WORDS |= dict.fromkeys(("", "~", "null", "none"))
+_WORDS |= {
+    sign + dot + word: float(sign + word) for sign in ("", "+", "-") for dot in ("", ".") for word in ("inf", "nan")
+}
 _WHOLE = re.compile(r"[+-]?[0-9](?:_?[0-9]){0,99}")
+_HEX = re.compile(r"[+-]?0x[0-9a-fA-F]{1,99}")
 _REAL = re.compile(r"[+-]?(?:[0-9](?:_?[0-9])*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _EXPRESSION = re.compile(r"[\[({]|[A-Za-z_][\w.]*\s*\(")
 _LONGEST = 10_000
@@ -33,7 +37,10 @@ def meaning(value: Any, *, quoted_too: bool) -> Any:
     Text in quotes is read like any other if `quoted_too`. Otherwise it stays text, for a reader of unknown types.
     """
     if isinstance(value, Mapping):
-        return {key: meaning(inner, quoted_too=quoted_too) for key, inner in value.items()}
+        found = {_key(key, quoted_too): meaning(inner, quoted_too=quoted_too) for key, inner in value.items()}
+        if len(found) < len(value):
+            raise ConfigError(f"Two of the keys {list(value)!r:.120} are the same number. Keep one.")
+        return found
     if isinstance(value, list | tuple):
         return type(value)(meaning(inner, quoted_too=quoted_too) for inner in value)
     if not isinstance(value, str) or not (quoted_too or isinstance(value, Bare)):
@@ -43,13 +50,23 @@ def meaning(value: Any, *, quoted_too: bool) -> Any:
         return _WORDS[text.lower()]
     if _WHOLE.fullmatch(text):
         return int(text)
+    if _HEX.fullmatch(text):
+        return int(text, 16)
     if _REAL.fullmatch(text):
         return float(text)
-    if text.lower().startswith("lin_") and _REAL.fullmatch(text[4:]):
+    if quoted_too and text.lower().startswith("lin_") and _REAL.fullmatch(text[4:]):
         return LinearSchedule(float(text[4:]))
     if quoted_too and re.fullmatch(r"((torch|th)\.)?(nn|optim)\.\w+", text):
         return torch_class(text)
     return _expression(text) if _EXPRESSION.match(text) else text
+
+
+def _key(key: Any, is_name: bool) -> Any:
+    """For a reader of unknown types, a number or a boolean without quotes is one, as a key too."""
+    if not isinstance(key, Bare):
+        return key
+    is_value = _REAL.fullmatch(key) or _HEX.fullmatch(key) or key.lower() in ("true", "false")
+    return meaning(key, quoted_too=False) if is_value and not is_name else str(key)
 
 
 def torch_class(name: str) -> Any:
@@ -70,11 +87,11 @@ def _expression(text: str) -> Any:
     def refuse(why: str) -> ConfigError:
         return ConfigError(f"{' '.join(text.split())!r:.120} can't be read: {why}.")
 
-    def named(pairs: list[tuple[Any, ast.expr]], depth: int) -> dict[str, Any]:
+    def named(pairs: list[tuple[Any, ast.expr]], depth: int) -> dict[Any, Any]:
         keys = [key for key, _ in pairs]
         for key in keys:
-            if not isinstance(key, str):
-                raise refuse("keys must be names")
+            if not isinstance(key, str | int | float):
+                raise refuse("keys must be names or numbers")
             if keys.count(key) > 1:
                 raise refuse(f"{key!r} is repeated")
         return {key: build(inner, depth) for key, inner in pairs}
@@ -121,6 +138,8 @@ def spelt(value: Any) -> Any:
     """The JSON that `meaning` takes back to `value`."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):  # which JSON would make text of
+            return repr(dict(value))
         return {key: spelt(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [spelt(inner) for inner in value]
