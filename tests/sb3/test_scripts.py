@@ -276,3 +276,40 @@ def test_every_setting_has_sb3s_default_or_is_refused_by_name(theirs, policy):
     for name, parameter in inspect.signature(theirs).parameters.items():
         if name not in ("policy", "env", "seed", "policy_kwargs", *model._settings.refused):
             assert getattr(model._settings, name) == parameter.default, name
+
+
+def test_returns_under_vec_normalize_are_raw_without_a_monitor():
+    env = VecNormalize(DummyVecEnv([Counter, lambda: Counter(5)]))
+    model = A2C("MlpPolicy", env, n_steps=4, **SMALL).learn(16)
+    assert model.ep_info_buffer == [{"r": 3, "l": 3}, {"r": 5, "l": 5}, {"r": 3, "l": 3}]
+    assert evaluate_policy(model, env, 4, return_episode_rewards=True) == ([3, 5, 3, 5], [3, 5, 3, 5])
+    assert sorted(rollick.evaluate(model, env, 4).returns) == [3, 3, 5, 5]
+
+
+@pytest.mark.parametrize("options", [{"norm_obs": False}, {"norm_reward": False}])
+def test_replay_is_refused_under_a_vec_normalize_that_changes(options):
+    model = DQN("MlpPolicy", env := VecNormalize(DummyVecEnv([Counter]), **options), buffer_size=99, **SMALL)
+    with pytest.raises(ConfigError, match="normalize=True"):
+        model.learn(8)
+    env.training = False
+    assert model.learn(8).num_timesteps == 8
+
+
+def test_a_callback_that_saves_the_replay_buffer_is_refused_at_the_start():
+    saver = callbacks.CheckpointCallback(4, "saved", save_replay_buffer=True)
+    model = DQN("MlpPolicy", Counter, buffer_size=99, **SMALL)
+    with pytest.raises(ConfigError, match="checkpoint_dir"):
+        model.learn(8, callbacks.CallbackList([callbacks.EveryNTimesteps(1, saver)]))
+    assert model.num_timesteps == 0
+    A2C("MlpPolicy", Counter, **SMALL).learn(4, saver)  # which has no buffer, as in SB3
+    assert len(list(Path("saved").iterdir())) == 1
+
+
+def test_sb3s_files_and_policy_classes_are_answered_with_what_to_use():
+    sb3.A2C("MlpPolicy", "CartPole-v1").save("theirs.zip")
+    with pytest.raises(RollickError, match="from_sb3"):
+        A2C.load("theirs.zip")
+    for algorithm in (sb3.PPO, sb3.DQN, sb3.SAC, sb3.TD3, sb3_contrib.RecurrentPPO, sb3_contrib.MaskablePPO):
+        for name, policy in algorithm.policy_aliases.items():
+            with pytest.raises(ConfigError, match=f"Pass the name '{name}'"):
+                PPO(policy)

@@ -238,3 +238,14 @@ def test_a_run_that_resumes_from_a_checkpoint_scores_and_stops_as_an_unbroken_on
     assert 180 < whole[0].num_timesteps < 2000
     assert_same_weights(resumed[0], whole[0])
     assert_same_weights(rollick.load("broken.zip"), rollick.load("whole.zip"))
+
+
+@pytest.mark.parametrize(
+    ("name", "near"),
+    [("_init_callback", "on_training_start"), ("on_episode_start", "on_episode_end"), ("on_train", "on_training_end")],
+)
+def test_a_method_that_looks_like_an_event_is_refused(name, near):
+    method = {name: lambda self: None}
+    with pytest.raises(rollick.ConfigError, match=f"{name} is no event.*Name it {near}"):
+        type("Mine", (rollick.Callback,), method | {near: lambda self: None})
+    assert hasattr(type("Both", (rollick.Callback, type("Other", (), method)), method), name)

@@ -210,3 +210,23 @@ def test_a_missing_package_gives_the_install_command(monkeypatch):
     with pytest.raises(ConfigError, match=r"pip install '.\[tensorboard\]'"), small(tensorboard_log="tb") as model:
         model.learn(6)
     assert model.num_timesteps == 0
+
+
+def test_metrics_named_like_the_step_are_all_kept():
+    logger = Logger("log", ["csv"])
+    logger.record("step", 1), logger.record("step_", 2), logger.dump(7)
+    assert csv_rows() == [{"step": "7", "step_": "1", "step__": "2"}]
+    with pytest.raises(KeyError, match="No metric 'steps'"):
+        logger.name_to_value["steps"]
+
+
+def test_lines_of_text_are_printed_as_by_sb3(capsys):
+    def printed(logger):
+        capsys.readouterr()
+        logger.debug("a"), logger.info("b", 1), logger.set_level(sb3.WARN), logger.log("c"), logger.warn("d")
+        logger.set_level(sb3.DEBUG), logger.debug("e"), logger.error("f\ng")
+        return capsys.readouterr().out
+
+    ours, adapted = Logger(formats=["stdout"]), as_logger(sb3.configure("log", ["stdout"]))
+    assert printed(ours) == printed(adapted) == printed(sb3.configure("log", ["stdout"])) == "b 1\nd\ne\nf\ng\n"
+    assert printed(Logger()) == ""

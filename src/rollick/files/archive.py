@@ -122,7 +122,8 @@ def _read_members(
 ) -> tuple[str, Any, list[Array]]:
     names = archive.namelist()
     if MANIFEST not in names:
-        whose = " It looks like one of Stable-Baselines3's." if "policy.pth" in names else ""
+        theirs = " It looks like one of Stable-Baselines3's. Read that with from_sb3, as in PPO.from_sb3(path, env)."
+        whose = theirs if "policy.pth" in names else ""
         raise DamagedFileError(f"{path} is not a Rollick file: it has no {MANIFEST}.{whose}")
     # We store without compression. There is some allowance for a file that was zipped again.
     unpacked = sum(member.file_size for member in archive.infolist())

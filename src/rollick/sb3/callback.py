@@ -84,6 +84,12 @@ class Adapter(Callback):
         assert run is not None
         if run.sampler._cast.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
+        for member in _family(self.theirs) if hasattr(model, "replay_buffer") else ():
+            if descends_from(member, "CheckpointCallback") and member.save_replay_buffer:
+                raise ConfigError(
+                    "CheckpointCallback(save_replay_buffer=True) can't be honoured, since a buffer has no file of its "
+                    "own. learn(checkpoint_dir=...) keeps it, with the rest of the run."
+                )
         envs = instances_in(run.sampler) or []
         self._batched = any(descends_from(env, "VecEnv") for env in envs)
         self._taps = [Tap.on(env, run) for env in envs if self._batched or descends_from(env, "Env")]

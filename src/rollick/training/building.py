@@ -24,6 +24,10 @@ def resolve_policy(policy: Any, base: type[Policy]) -> tuple[type[Policy], Image
     """The class of a policy, what it treats as an image, and its kind of memory."""
     if isinstance(policy, type) and issubclass(policy, base):
         return policy, "pixels", None
+    if isinstance(policy, type) and policy.__module__.startswith(("stable_baselines3.", "sb3_contrib.")):
+        encoder = next((encoder for encoder in _ENCODERS if encoder in policy.__name__), "Mlp")
+        name = f"{encoder}{'Lstm' * ('Recurrent' in policy.__name__)}Policy"
+        raise ConfigError(f"{policy.__name__} is a class of Stable-Baselines3's. Pass the name {name!r} in its place.")
     if not isinstance(policy, str):
         raise checks.refuse("policy", policy, f"a name such as 'MlpPolicy', or a subclass of {base.__name__}")
     return (base, *POLICY_NAMES[checks.one_of(*POLICY_NAMES)("policy", policy)])

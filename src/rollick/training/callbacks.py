@@ -51,11 +51,22 @@ class Callback:
     def __init_subclass__(cls) -> None:
         """A misspelt event would never be called."""
         events = [name for name in vars(Callback) if name.startswith("on_")]
+        others = [base for base in cls.__mro__ if not issubclass(base, Callback)]  # which may have events of their own
         for name, value in vars(cls).items():
-            near = difflib.get_close_matches(name.lstrip("_"), events, n=1, cutoff=0.8)
-            misspelt = near and callable(value) and name.startswith(("on_", "_on_")) and name not in events
-            if misspelt and getattr(cls, near[0]) is getattr(Callback, near[0]):
-                raise ConfigError(f"{cls.__name__}.{name} is no event, so nothing calls it. Name it {near[0]}.")
+            if name in events or not callable(value) or any(hasattr(base, name) for base in others):
+                continue
+            if name in ("_init_callback", "init_callback"):
+                near = ["on_training_start"]
+            elif name.startswith("on_"):
+                near = difflib.get_close_matches(name, events, n=1, cutoff=0)
+            else:  # a private method may be a helper of the event that it is named after
+                near = difflib.get_close_matches(name[1:], events, n=1, cutoff=0.8) if name.startswith("_on_") else []
+                near = [event for event in near if getattr(cls, event) is getattr(Callback, event)]
+            if near:
+                raise ConfigError(
+                    f"{cls.__name__}.{name} is no event, so nothing calls it. Name it {near[0]}, or if it is a helper "
+                    "of yours, something that doesn't look like an event."
+                )
 
     def on_training_start(self) -> bool | None:
         """After any checkpoint has been restored."""

@@ -4,12 +4,15 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
 from rollick import checks
 from rollick.errors import ConfigError
-from rollick.training.outputs import OUTPUTS, Output, TensorBoard, Terminal
+from rollick.training.outputs import OUTPUTS, Output, TensorBoard, Terminal, printable
+
+_DEBUG, _INFO, _WARN, _ERROR = 10, 20, 30, 40
 
 
 class _Latest(dict[str, Any]):
@@ -18,6 +21,9 @@ class _Latest(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.fresh: dict[str, Any] = {}
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(f"No metric {key!r} has been recorded yet. For SB3's 0.0 in its place, use get({key!r}, 0.0).")
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -45,6 +51,7 @@ class Logger:
     def __init__(self, folder: str | os.PathLike[str] | None = None, formats: Iterable[str] | None = None) -> None:
         self.dir = checks.optional(checks.path)("folder", folder)
         self.name_to_value = _Latest()
+        self._level = _INFO
         self._counts: dict[str, int] = {}
         self._excluded: dict[str, tuple[str, ...]] = {}
         names = check_formats(formats) if formats is not None else ["stdout", "csv"] if self.dir else []
@@ -80,6 +87,26 @@ class Logger:
             name = getattr(output, "format", None)
             if kept := {key: value for key, value in values.items() if name not in self._excluded.get(key, ())}:
                 output.write(kept, step)
+
+    def log(self, *words: Any, level: int = _INFO) -> None:
+        """As in SB3, print a line if "stdout" is among the outputs, and `level` is at least that of `set_level`."""
+        for output in self.outputs if level >= self._level else ():
+            if isinstance(output, Terminal):
+                print("\n".join(map(printable, " ".join(map(str, words)).split("\n"))), flush=True)
+            elif isinstance(output, _ToSB3):
+                output.theirs.log(*words, level=level)
+
+    debug = partialmethod(log, level=_DEBUG)
+    info = partialmethod(log, level=_INFO)
+    warn = partialmethod(log, level=_WARN)
+    error = partialmethod(log, level=_ERROR)
+
+    def set_level(self, level: int) -> None:
+        """The least level that `log` prints: 10 for `debug`, 20 for `info`, 30 for `warn` and 40 for `error`."""
+        self._level = checks.whole(0)("level", level)
+        for output in self.outputs:
+            if isinstance(output, _ToSB3):
+                output.theirs.set_level(level)
 
     def get_dir(self) -> str | None:
         return self.dir  # type: ignore[no-any-return]
@@ -135,12 +162,12 @@ def _numbered(stem: Path, fresh: bool) -> Path:
 
 class _ToSB3:
     def __init__(self, theirs: Any, excluded: Mapping[str, tuple[str, ...]]) -> None:
-        self._theirs, self._excluded = theirs, excluded
+        self.theirs, self._excluded = theirs, excluded
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
         for key, value in values.items():
-            self._theirs.record(key, value, self._excluded.get(key))
-        self._theirs.dump(step)
+            self.theirs.record(key, value, self._excluded.get(key))
+        self.theirs.dump(step)
 
 
 def as_logger(given: Any) -> Logger:
@@ -150,5 +177,6 @@ def as_logger(given: Any) -> Logger:
     if "stable_baselines3.common.logger.Logger" not in ancestors:
         raise checks.refuse("logger", given, "a rollick.Logger, or one of Stable-Baselines3")
     logger = Logger(given.get_dir(), [])
+    logger._level = given.level
     logger.outputs.append(_ToSB3(given, logger._excluded))
     return logger

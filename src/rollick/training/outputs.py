@@ -19,7 +19,7 @@ from rollick.errors import ConfigError, RollickError, missing_extra
 from rollick.files.archive import atomically
 
 STEP = "step"
-"""The name of the step in CSV and JSON. A metric of that name gets an underscore behind it."""
+"""The name of the step in CSV and JSON. A metric named "step", "step_" and so on gets one more underscore."""
 
 
 def printable(value: Any) -> str:
@@ -118,7 +118,7 @@ class _Lines(Output):
             raise ConfigError(f"{path} is not a log as Rollick writes it. Move it, or use another folder.") from None
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
-        row = {f"{key}_" if key == STEP else key: self._plain(key, value) for key, value in sorted(values.items())}
+        row = {key + "_" * (key.rstrip("_") == STEP): self._plain(key, value) for key, value in sorted(values.items())}
         with self._writing():
             if not self._checked:
                 self._replace(self.read(self.path))
