@@ -14,6 +14,7 @@ import gymnasium
 
 import rollick
 from rollick import PPO, Sampler, Steps
+from rollick.sampling.ray import private_nodes
 
 # Ray reads these when it is imported. Without cluster support, it listens on loopback only.
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
@@ -166,7 +167,8 @@ if __name__ == "__main__":
 
     parts = {part.__name__: part for part in (scaling, uneven, cheetah, lag, messages)}
     chosen = [parts[name] for name in sys.argv[1:] or parts]
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 5, "include_dashboard": False})
+    with private_nodes():
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 5, "include_dashboard": False})
     try:
         cluster.add_node(num_cpus=5)
         ray.init(cluster.address, log_to_driver=False)

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pettingzoo
+from torch import nn
 
 import rollick
 from rollick import DQN, PPO, LinearSchedule, Sampler, Steps
@@ -23,11 +24,21 @@ DQN_PLAY = SELF_PLAY | {
     "exploration_fraction": 0.5,
     "exploration_final_eps": 0.2,
 }
+FOUR = {
+    "learning_rate": LinearSchedule(1e-3),
+    "gamma": 0.8,
+    "gae_lambda": 0.7,
+    "ent_coef": 0.02,
+    "normalize": "obs",
+    "pool_every": 100_000,
+    "pool_share": 0.75,
+    "policy_kwargs": {"net_arch": [256, 256], "activation_fn": nn.ReLU},
+}
 TEAM = {"n_envs": 16, "n_steps": 100, "batch_size": 480, "n_epochs": 5, "gamma": 0.9, "normalize": True}
 RUNS = {
     "tic-tac-toe-ppo": (PPO, TIC_TAC_TOE, 500_000, PPO_PLAY | {"ent_coef": 0.1}),
     "tic-tac-toe-dqn": (DQN, TIC_TAC_TOE, 300_000, DQN_PLAY),
-    "connect-four": (PPO, CONNECT_FOUR, 600_000, PPO_PLAY | {"ent_coef": 0.03}),
+    "connect-four": (PPO, CONNECT_FOUR, 1_200_000, PPO_PLAY | FOUR),
     "spread": (PPO, SPREAD, 150_000, TEAM | {"learning_rate": LinearSchedule(2e-3)}),
 }
 

@@ -77,7 +77,7 @@ def checkpoint_cost():
             seconds = []
             for number in range(5):
                 started = time.perf_counter()
-                Folder(Path(path), None)._save(checkpoints.capture(run), number)
+                Folder(Path(path), None)._save(run, checkpoints.capture(run), number)
                 seconds.append(time.perf_counter() - started)
             size, middle = max(Path(path).iterdir()).stat().st_size, sorted(seconds)[2]
         print(f"{name}: {size / 1e6:.1f} MB in {middle:.3f} s, {middle / 60:.2%} of a minute", flush=True)

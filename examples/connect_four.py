@@ -1,6 +1,6 @@
 """Train connect four by self-play, then play against it in the terminal.
 
-    python examples/connect_four.py [--steps 600000] [--agent connect-four.zip] [--second]
+    python examples/connect_four.py [--steps 1200000] [--agent connect-four.zip] [--second]
 
 The agent is trained only if its file doesn't exist yet. This needs the pettingzoo extra.
 """
@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import pettingzoo
+from torch import nn
 
 import rollick
 
@@ -23,10 +24,15 @@ def train(steps, path):
         n_steps=128,
         batch_size=256,
         n_epochs=4,
-        ent_coef=0.03,
-        learning_rate=rollick.LinearSchedule(2e-3),
-        policy_kwargs={"net_arch": [128, 128]},
+        gamma=0.8,  # a win soon counts for much more than one later, which makes threats easier to learn
+        gae_lambda=0.7,
+        ent_coef=0.02,
+        learning_rate=rollick.LinearSchedule(1e-3),
+        normalize="obs",
+        policy_kwargs={"net_arch": [256, 256], "activation_fn": nn.ReLU},
         pool_size=8,
+        pool_every=100_000,
+        pool_share=0.75,
         seed=0,
     )
     with model:
@@ -69,7 +75,7 @@ def play(model, seat):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600_000)
+    parser.add_argument("--steps", type=int, default=1_200_000)
     parser.add_argument("--agent", type=Path, default=Path("connect-four.zip"))
     parser.add_argument("--second", action="store_true", help="let the agent move first")
     arguments = parser.parse_args()

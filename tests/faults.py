@@ -1,6 +1,7 @@
 """Environments that die, hang or keep secrets. Worker processes import this module too."""
 
 import os
+import random
 import signal
 import time
 from pathlib import Path
@@ -66,6 +67,22 @@ class Drift(gymnasium.Env):
 class Unseeded(Drift):
     def noise(self):
         return np.random.default_rng().normal()
+
+
+class SelfSeeded(Drift):
+    """It keeps generators of its own, as many environments do."""
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.new, self.old, self.plain = (
+                np.random.default_rng(seed),
+                np.random.RandomState(seed),
+                random.Random(seed),
+            )
+        return super().reset(seed=seed)
+
+    def noise(self):
+        return self.new.normal() + self.old.normal() + self.plain.gauss(0, 1)
 
 
 class Ageing(Drift):

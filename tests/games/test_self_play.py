@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tables import Turns, Unequal, a_wins, both, first_legal
+from tables import Stuck, Together, Turns, Unequal, a_wins, both, first_legal
 from toys import assert_same_weights, zeros
 
 import rollick
@@ -178,3 +178,37 @@ def test_evaluate_gives_the_mean_over_agents():
 def test_self_play_learns_tic_tac_toe():
     with PPO("MlpPolicy", GAME, n_envs=8, n_steps=128, learning_rate=1e-3, backend="inline", seed=0) as model:
         assert rollick.match(model.learn(20_000), "random", GAME, 200, seed=0).score > 0.75
+
+
+def test_games_go_on_from_one_call_to_the_next():
+    with PPO("MlpPolicy", lambda: Together(dict.fromkeys("AB", (0, 10, "terminated"))), n_steps=4, seed=0) as model:
+        for _ in range(5):
+            model.learn(4, players={"A": model, "B": "random"}, reset_num_timesteps=False)
+    assert [episode["l"] for episode in model.ep_info_buffer] == [10, 10]
+
+
+def test_a_model_and_its_policy_are_one_player():
+    with DQN("MlpPolicy", a_wins) as model, Sampler(a_wins) as sampler:
+        model.update(sampler.collect({"A": model, "B": model.policy}, Steps(6)))
+    assert len(model.replay_buffer) == 6
+
+
+def test_baselines_can_be_given_a_fallback():
+    assert rollick.match("random", first_legal, Stuck, 4, fallback_action=0).draws == 4
+    assert rollick.evaluate({"A": "random", "B": first_legal}, Stuck, 2, fallback_action=0).lengths.tolist() == [2, 2]
+    assert rollick.check(Stuck, 20, fallback_action=0).problems == []
+
+
+def test_a_game_without_end_is_an_error(monkeypatch):
+    monkeypatch.setattr("rollick.training.evaluation._LONGEST_GAME", 300)
+    with pytest.raises(rollick.EnvError, match="No game has ended in 300 steps"):
+        rollick.match(zeros, zeros, lambda: Together(dict.fromkeys("AB", (0, 10**9, "terminated"))))
+
+
+def test_a_matcher_keeps_the_best_agent():
+    with PPO("MlpPolicy", GAME, **SMALL) as model:
+        with pytest.raises(ConfigError, match="names the agent 'x'"):
+            model.learn(96, rollick.Matcher(GAME, seats=["x"]))
+        model.learn(96, matcher := rollick.Matcher(GAME, n_games=20, every=32, path="best.zip"))
+    assert len(matcher.history) == 3
+    assert rollick.match("best.zip", "random", GAME, 20, seed=0).score == matcher.best

@@ -1,6 +1,7 @@
 """The Ray backend, on a real cluster of two nodes on loopback."""
 
 import functools
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from toys import Counter, assert_same_weights, zeros
 
 import rollick
 from rollick import PPO, Callback, ConfigError, EnvError, Episodes, Reset, Sampler, Steps, View
+from rollick.sampling.ray import private_nodes
 
 SMALL = {"n_steps": 16, "batch_size": 32, "n_epochs": 1, "seed": 0}
 OFF = {"learning_starts": 20, "batch_size": 8, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
@@ -23,7 +25,8 @@ def cluster():
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 3, "object_store_memory": 100 * 2**20}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    with private_nodes():
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     cluster.grow = functools.partial(cluster.add_node, **node)
     cluster.second = cluster.grow()
     ray.init(cluster.address)
@@ -69,13 +72,12 @@ class Saboteur(Callback):
 
 
 def test_the_streams_of_a_lost_node_go_on_elsewhere(cluster):
-    make = functools.partial(PPO, "MlpPolicy", "CartPole-v1", n_envs=3, **SMALL)
-    # Each node has room for two of these, so one worker is on each node and all fit on a head and a newcomer.
-    with make(backend="inline") as calm, make(backend="ray", n_workers=3, ray_options={"num_cpus": 1.5}) as model:
-        newcomer = cluster.grow()
-        assert_same_weights(calm.learn(300), model.learn(300, Saboteur(cluster)))
+    make = functools.partial(PPO, "MlpPolicy", "CartPole-v1", n_envs=6, **SMALL)
+    # These take all six CPUs, so the head has none to spare for the lost node's workers.
+    with make(backend="inline") as calm, make(backend="ray", n_workers=6) as model:
+        assert_same_weights(calm.learn(400), model.learn(400, Saboteur(cluster)))
         assert model._sampler._storage.backend.losses
-    cluster.second = newcomer
+    cluster.second = cluster.grow()
 
 
 def test_the_staleness_bound_holds_while_an_actor_is_lost(cluster, tmp_path):
@@ -95,6 +97,15 @@ def test_a_hung_environment_is_named(cluster):
 def test_an_environments_error_arrives_whole(cluster):
     with pytest.raises(EnvError, match=r"(?s)Environment 0 raised ZeroDivisionError while being built.*lambda"):
         Sampler(lambda: 1 / 0, backend="ray")
+
+
+def test_an_environment_runs_on_the_main_thread(cluster):
+    def make():
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        return Counter()
+
+    with Sampler(make, backend="ray") as sampler:
+        assert sampler.collect(zeros, Steps(2)).steps == 2
 
 
 def test_resources_that_nobody_has_are_an_error(cluster):
@@ -121,6 +132,7 @@ with rollick.Sampler("CartPole-v1", 3, backend="ray", n_workers=3) as sampler:
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     open_to = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
     assert open_to and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in open_to), open_to
+    assert not any(word.endswith("dashboard.py") for p in family for word in p.cmdline())
     assert (signal.getsignal(signal.SIGTERM), sys.excepthook) == before
 assert not ray.is_initialized() and "RAY_USAGE_STATS_ENABLED" not in os.environ
 """

@@ -29,6 +29,7 @@ def shown(change, space=None):
         (shown(lambda obs: obs.astype(np.float64)), ["obs has the type float64, but its space says float32"], True),
         (shown(lambda obs: obs * np.nan), ["obs holds nan"], None),
         (Unseeded, ["same seed and actions gave other results", "resume isn't exact"], False),
+        (Ageing, ["resume isn't exact"], False),
         (limited(Ageing), ["resume isn't exact"], False),
         (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), ["resume isn't exact"], False),
         (Stuck, ["agent 'B': its mask leaves no legal action"], None),

@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from faults import Ageing, Candid, Drift, Unseeded, limited
+from faults import Ageing, Candid, Drift, SelfSeeded, Unseeded, limited
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables import Together, Unequal
@@ -38,6 +38,7 @@ RUNS = {
     "team": ("PPO", "MlpPolicy", "mpe2:simple_spread_v4", PPO_ON),
     "deaths": ("A2C", "MlpPolicy", lambda: Together({"A": (0, 2, "terminated"), "B": (1, 7, "truncated")}), ON),
     "own state": ("PPO", "MlpPolicy", limited(Candid), PPO_ON),
+    "own generators": ("PPO", "MlpPolicy", limited(SelfSeeded), PPO_ON),
     "endless": ("PPO", "MlpPolicy", Drift, PPO_ON),
 }
 
@@ -269,3 +270,99 @@ def test_bad_arguments():
             model.learn(10, checkpoint_dir="run", checkpoint_every=0)
         with pytest.raises(CheckpointError, match="can't serve as checkpoint_dir"):
             model.learn(10, checkpoint_dir="file")
+
+
+def chunks(model, callback=None):
+    with model:
+        for _ in range(3):
+            model.learn(80, callback, reset_num_timesteps=False, checkpoint_dir="run", checkpoint_every=40)
+    return model
+
+
+@pytest.mark.parametrize("at", [80, 120, 200, 240])
+def test_a_script_of_several_calls_can_be_run_again(at):
+    with make("ppo") as alone:
+        for _ in range(3):
+            alone.learn(80, reset_num_timesteps=False)
+    with pytest.raises(CrashError):
+        chunks(make("ppo"), Crash(at))
+    for _ in range(2):
+        assert_same_weights(alone, again := chunks(make("ppo")))
+        assert again.num_timesteps == 240
+
+
+def test_the_model_that_was_cut_can_repeat_a_call_that_goes_on_counting():
+    crash(model := make("ppo"), 130, reset_num_timesteps=False)
+    with make("ppo") as alone:
+        assert_same_weights(alone.learn(200), resume(model, reset_num_timesteps=False))
+
+
+def test_a_smaller_total_is_refused_and_a_step_back_is_warned_of():
+    with make("ppo") as model:
+        model.learn(120, checkpoint_dir="run").learn(80)
+        with pytest.raises(CheckpointError, match="holds a run to step 120, and this call is from step 0 to 80"):
+            model.learn(80, checkpoint_dir="run")
+        with pytest.warns(UserWarning, match="goes back to its checkpoint"):
+            model.learn(120, checkpoint_dir="run")
+
+
+@pytest.mark.parametrize(
+    "stopper", [lambda: rollick.Evaluator("CartPole-v1", 1, every=80, stop_at=5), lambda: rollick.StopOnReward(5, 2)]
+)
+def test_a_run_that_reached_its_goal_stays_stopped(stopper):
+    first, second = (resume(make("ppo"), 4000, stopper()) for _ in range(2))
+    assert first.num_timesteps == second.num_timesteps < 200
+
+
+def test_the_last_score_is_part_of_the_checkpoint():
+    resume(make("ppo"), 200, rollick.Evaluator("CartPole-v1", 1, every=160))
+    resume(make("ppo"), 240, later := rollick.Evaluator("CartPole-v1", 1, every=160))
+    assert [step for step, _ in later.history] == [160, 200, 240]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "edit"),
+    [
+        ("dqn", {}, lambda model: setattr(model, "exploration_rate", 0.9)),
+        (
+            "ppo",
+            {"engine": "torch"},
+            lambda model: model.num_timesteps == 40 and model.policy.critic.requires_grad_(False),
+        ),
+    ],
+)
+def test_what_a_callback_does_to_the_model_comes_back(name, changes, edit):
+    class Editor(Callback):
+        def on_update(self, update):
+            edit(self.model)
+
+    crash(make(name, **changes), 130, callbacks=[Editor()])
+    with make(name, **changes) as alone:
+        assert_same_weights(alone.learn(200, Editor()), resume(make(name, **changes), callback=Editor()))
+
+
+def test_a_schedule_that_a_callback_set_is_asked_for_by_name():
+    class Scheduler(Callback):
+        def on_training_start(self):
+            self.model.clip_range = lambda left: 0.1 + left
+
+    crash(make("ppo"), 130, callbacks=[Scheduler()])
+    with pytest.raises(CheckpointError, match=r"Pass it as clip_range="):
+        resume(make("ppo"))
+    assert resume(make("ppo", clip_range=lambda left: 0.1 + left)).num_timesteps == 200
+
+
+def test_a_state_that_nothing_would_take_back_is_refused():
+    class Forgetful(Callback):
+        def state_dict(self):
+            return {"a": 1}
+
+    with pytest.raises(ConfigError, match="Forgetful has only one of state_dict and load_state_dict"):
+        resume(make("ppo"), callback=Forgetful())
+
+
+def test_another_number_of_threads_is_warned_of(monkeypatch):
+    crash(make("lstm"), 130)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 77)
+    with make("lstm") as model, pytest.warns(UserWarning, match="isn't exact.*77 threads"):
+        model.learn(200, checkpoint_dir="run")

@@ -1,5 +1,6 @@
 """Whole processes that are interrupted or killed."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from faults import Drift
 from toys import assert_same_weights
 
@@ -92,3 +94,31 @@ def test_a_handler_of_the_users_runs_after_the_save():
     finally:
         signal.signal(signal.SIGTERM, before)
     assert (seen, model.num_timesteps) == ([1], 160)
+
+
+def test_an_update_that_is_cut_is_undone():
+    class Cutter(torch.optim.Adam):
+        def step(self):
+            super().step()
+            signal.raise_signal(signal.SIGINT)
+
+    make = functools.partial(
+        PPO, "MlpPolicy", "CartPole-v1", n_steps=64, policy_kwargs={"optimizer_class": Cutter}, seed=0
+    )
+    with make() as model, make() as untouched:
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(64, checkpoint_dir="run")
+        assert_same_weights(model, untouched)
+        assert (model.num_timesteps, model.num_updates) == (0, 0)
+
+
+def test_a_signal_to_the_workers_too_still_saves():
+    class Scheduler(Sender):
+        def send(self, *payload):
+            for link in self.model._sampler._storage.backend.links if self.model.num_timesteps == self.at else ():
+                link.process.terminate()
+            super().send()
+
+    with DQN("MlpPolicy", "CartPole-v1", backend="process", seed=0) as model, pytest.raises(SystemExit):
+        model.learn(300, Scheduler(signal.SIGTERM, "on_rollout_start"), checkpoint_dir="run")
+    assert [path.name for path in Path("run").glob("*.zip")] == ["checkpoint-000000000164.zip"]

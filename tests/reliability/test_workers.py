@@ -101,3 +101,31 @@ def test_supervision_needs_processes(backend, setting):
     for build in (functools.partial(Sampler, "CartPole-v1"), PPO):
         with pytest.raises(ConfigError, match=f"{next(iter(setting))}=1.* needs backend='process'"):
             build(backend=backend, **setting)
+
+
+def test_a_frozen_worker_cannot_block_a_long_message(monkeypatch):
+    monkeypatch.setattr("rollick.sampling.process.FROZEN_SECONDS", 1)
+    settings = {"n_steps": 8, "policy_kwargs": {"net_arch": [256, 256]}, "timeout": 2, "max_restarts": 1}
+    with PPO("MlpPolicy", "CartPole-v1", **settings) as model:
+        backend = model.learn(8)._sampler._storage.backend
+        psutil.Process(backend.links[0].process.pid).suspend()
+        assert model.learn(8).num_timesteps == 8
+    assert len(backend.losses) == 1
+
+
+def test_a_central_action_for_a_lost_episode_is_not_taken(tmp_path):
+    sampler = Sampler(lambda: doomed(Unseeded(), 4, "kill", tmp_path / "struck"), max_restarts=1, inference="central")
+    with sampler, pytest.warns(UserWarning, match="isn't exact"):
+        (trajectory,) = sampler.collect(lambda batch: {"action": zeros(batch), "saw": batch["obs"]}, Steps(7))
+    assert trajectory["t"].tolist() == [0, 1, 2, 0, 1, 2]
+    np.testing.assert_array_equal(trajectory["saw"], trajectory["obs"])
+
+
+def test_joined_pieces_keep_the_observation_before_a_cut():
+    with Sampler(Drift, seed=0) as sampler:
+        first = sampler.collect(zeros, Steps(3))
+        sampler.reset()
+        second = sampler.collect(zeros, Steps(2))
+    expected = np.concatenate([first[0]["next_obs"], second[0]["next_obs"]])
+    first._tables[0].append(second._tables[0])
+    np.testing.assert_array_equal(first[0]["next_obs"], expected)

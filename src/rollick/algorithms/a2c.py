@@ -41,7 +41,8 @@ class A2C(PolicyGradient):
             self._settings.require_defaults(["rms_prop_eps"], "RMSprop")
 
     def _recipe(self) -> Recipe:
-        if self._settings.use_rms_prop and self._policy_settings.optimizer_class is not torch.optim.Adam:
+        asked = self._policy_settings.optimizer_class
+        if asked is torch.optim.RMSprop or (self._settings.use_rms_prop and asked is not torch.optim.Adam):
             return Recipe(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
         return Recipe(torch.optim.Adam, {"eps": 1e-5})
 

@@ -14,7 +14,7 @@ from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.pieces import traces
 from rollick.experience.returns import advantages
-from rollick.experience.rollout import breaks, chunk_lengths
+from rollick.experience.rollout import Rollout, breaks, chunk_lengths
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
 from rollick.kernels import acting, dense
@@ -61,8 +61,6 @@ class OnPolicySettings(AgentSettings):
             self.require_defaults(["bound"], "max_staleness=0")
         else:
             self.require_defaults(["max_reuse", "inference_deadline"], "max_staleness above 0")
-        if self.inference == "local":
-            self.require_defaults(["inference_deadline"], "central inference")
         if self.bound is not None:
             self.require_defaults(["n_steps"], "bound=None")
         if not self.use_sde:
@@ -113,13 +111,24 @@ class OnPolicy(Agent):
     def _bound(self) -> Bound:
         return Steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
 
-    def _check_rollout(self, table: Table, is_game: bool) -> None:
-        needed, rows = self.policy.conduct, table.rows()
-        own = all(table.layout.extras.get(name) == column for name, column in needed.columns.items())
-        if not own or table.history < history_for(needed.views.values()):
-            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
+    def _check_rollout(self, rollout: Rollout, player: int) -> None:
+        (actor, group, _), needed, is_game = rollout._players[player], self.policy.conduct, rollout._cast.is_game
+        table = rollout._tables[group]
+        rows = table.rows(player if is_game else None)
         if is_game:  # a trajectory's first row may have been open at the last cut
             rows = rows[rows % table.capacity > table.history]
+        is_own = getattr(actor, "conduct", None) is needed
+        if (
+            not is_own
+            and actor.columns == needed.columns
+            and table.history >= history_for(needed.views.values())
+            and len(rows)
+        ):
+            value, log_prob = self._reassess(table, rows)  # a copy of the policy will do
+            pairs = (value, table["value"][rows]), (log_prob, table["log_prob"][rows])
+            is_own = all(np.allclose(*pair, rtol=0.01, atol=0.01) for pair in pairs)
+        if not is_own or actor.greedy:
+            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
         versions = set(table["policy_version"][rows].tolist())
         if versions - {self.policy.version}:
             raise ConfigError(
@@ -146,7 +155,7 @@ class OnPolicy(Agent):
                 self.policy.inputs.absorb(table, new)
         self.policy.conduct.count_update()
         variance = data.returns.var()
-        metrics |= {"explained_variance": 1 - data.advantage.var() / variance if variance else np.nan}
+        metrics |= {"explained_variance": 1 - (data.returns - data.value).var() / variance if variance else np.nan}
         metrics |= {"learning_rate": self._now("learning_rate"), "n_updates": self.num_updates}
         if self.policy.spec.action.n_reals:
             log_std = self.policy.log_std if self.policy.sde is None else self.policy.sde.log_std

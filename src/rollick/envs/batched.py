@@ -120,6 +120,8 @@ class BatchedDriver(Driver):
             array = numeric(values, name)
             if array.shape != (vector.size,):
                 raise BadValueError(f"{name} has shape {array.shape}, but {(vector.size,)} was expected")
+            if name != "reward" and array.dtype != bool and not np.isin(array, (0, 1)).all():
+                raise BadValueError(f"{name} is {array}, and not True or False")
             table[name][rows] = array[members]
         for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
             column[rows + 1] = leaf[members]

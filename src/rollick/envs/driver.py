@@ -12,7 +12,7 @@ import numpy as np
 from rollick.envs.journal import Journal, Memory
 from rollick.envs.recorder import InfoKeys, Recorder
 from rollick.envs.seating import Seating
-from rollick.envs.states import OwnState, random_state, same, set_random_state
+from rollick.envs.states import Generators, OwnState, same
 from rollick.errors import BadValueError, ConfigError, EnvError, RollickError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Ending
@@ -65,7 +65,7 @@ class Driver(ABC):
 
     def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview, n_agents: int = 1) -> None:
         self.envs, self.first, self.options, self.pulse = envs, first, options, pulse
-        self.bases = [env.unwrapped for env in envs]
+        self.generators = [Generators(env.unwrapped) for env in envs]
         self.own_states = [OwnState(env) for env in envs]
         limits = [0 if own.is_offered else options.action_log_limit for own in self.own_states]
         self.journals = [Journal(n_agents, limit) for limit in limits]
@@ -114,7 +114,7 @@ class Driver(ABC):
         for i, (journal, own) in enumerate(zip(self.journals, self.own_states, strict=True)):
             self.calling(i)
             try:
-                memories.append(journal.tell(random_state(self.bases[i]), own.get() if own.is_offered else None))
+                memories.append(journal.tell(self.generators[i].get(), own.get() if own.is_offered else None))
             except Exception as error:
                 raise failure(self.first + i, "in get_state()", error) from None
         return memories
@@ -149,7 +149,7 @@ class Driver(ABC):
         self.journals[i].open(None, memory.moves)
         try:
             kept = self.own_states[i].set(memory.own_state)
-            set_random_state(self.bases[i], memory.random_state)
+            self.generators[i].set(memory.random_state)
         except Exception as error:
             raise failure(self.first + i, "in set_state()", error) from None
         return None if kept else "after set_state, its get_state gives another state"
@@ -185,7 +185,7 @@ class Driver(ABC):
             group, stream = self.cast.stream(i, agent)
             if name := _difference(recorder.table, row, real[group], int(real[group].waiting_rows()[stream])):
                 return f"repeating its actions led to another {name}"
-        return None if same(random_state(self.bases[i]), memory.random_state) else "its random state came out different"
+        return None if same(self.generators[i].get(), memory.random_state) else "its random state came out different"
 
     def reset(self) -> None:
         """Give up the running episodes, and start fresh ones."""

@@ -154,6 +154,8 @@ class GameDriver(Driver):
         if agent in game.ended:
             if reward:
                 raise BadValueError(f"it is paid {reward} after its episode has ended, so no row can hold that")
+            if obs is not None and not over:
+                raise BadValueError("it is back after its episode has ended. Give a returning agent another name")
             return
         group, stream = game.streams[agent]
         recorder = self.recorders[group]
@@ -164,7 +166,7 @@ class GameDriver(Driver):
             if reward:
                 table["reward"][row] += reward
             if over:
-                table["terminated"][row], table["truncated"][row] = bool(terminated), bool(truncated)
+                recorder.end(row, terminated, truncated)
             if obs is not None:
                 recorder.observe(row + 1, obs, info, method, live=not over)
             elif terminated:  # nothing bootstraps from this observation, so the last one may stand in

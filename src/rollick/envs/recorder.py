@@ -82,7 +82,9 @@ class Recorder:
         if self.spec.masked or MASK_KEY in info:
             self.write_mask(row, obs[MASK_KEY] if self._mask_in_obs else None, info, method, live)
 
-    def _flat_mask(self, mask: Any, name: str) -> Array:
+    def _flat_mask(self, mask: Any, name: str, live: bool) -> Array:
+        if mask is None and live:
+            raise BadValueError(f"{name} is None")
         plain = type(mask) is np.ndarray and mask.shape == self._mask_shape and mask.dtype.char in "?bB"
         if plain and not mask.tobytes().strip(b"\0\1"):
             return mask.view(bool)  # type: ignore[no-any-return]
@@ -92,11 +94,11 @@ class Recorder:
         if not self.spec.masked:
             raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")
         if in_obs is not None:
-            mask = self._flat_mask(in_obs, "obs['action_mask']")
+            mask = self._flat_mask(in_obs, "obs['action_mask']", live)
         elif MASK_KEY in info:
-            mask = self._flat_mask(info[MASK_KEY], "info['action_mask']")
+            mask = self._flat_mask(info[MASK_KEY], "info['action_mask']", live)
         elif method is not None:
-            mask = self._flat_mask(method(), "action_masks()")
+            mask = self._flat_mask(method(), "action_masks()", live)
         elif live:
             raise BadValueError(f"info[{MASK_KEY!r}] is missing, though the first reset gave one")
         else:
@@ -118,6 +120,13 @@ class Recorder:
                     f"info has no {key!r}. For a key that comes and goes, give a default: info_keys={{{key!r}: 0.0}}"
                 )
             write_column(self.table, key, row, value, ())
+
+    def end(self, row: int, terminated: Any, truncated: Any) -> None:
+        """Write the flags of an episode's last row."""
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            if type(flag) is not bool and scalar(flag, name) not in (0, 1):
+                raise BadValueError(f"{name} is {flag!r}, and not True or False")
+            self.table[name][row] = bool(flag)
 
     def begin(self, row: int) -> None:
         """Make a row whose observation is written the first of an episode."""
@@ -153,10 +162,10 @@ class Recorder:
         A statistics wrapper knows better than the rows: it sees rewards before scaling, and whole games.
         """
         success = bool(info["is_success"]) if "is_success" in info else None
-        if not monitored:
+        if not (monitored and "episode" in info):
+            if monitored and "lives" in info and self.table["terminated"][row - 1]:
+                return None  # only a life of an Atari game has ended
             return Episode(env, agent, self.table["_return"].item(row), self.table["t"].item(row), success)
-        if "episode" not in info:
-            return None
         return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success)
 
 

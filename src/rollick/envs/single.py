@@ -11,7 +11,6 @@ import numpy as np
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
 from rollick.envs.recorder import SCALARS, MaskMethod, scalar
 from rollick.envs.source import descends_from
-from rollick.envs.states import random_state, set_random_state
 from rollick.errors import BadValueError
 from rollick.kernels.records import SOUND, close_rows
 from rollick.seeding import env_seed
@@ -69,8 +68,8 @@ class SingleDriver(Driver):
             self.journals[i].open(start)
             return unpack_reset(self.envs[i].reset(seed=start))
         if start is not None:
-            set_random_state(self.bases[i], start)
-        self.journals[i].open(random_state(self.bases[i]))
+            self.generators[i].set(start)
+        self.journals[i].open(self.generators[i].get())
         return unpack_reset(self.envs[i].reset())
 
     def _start_episode(self, i: int, row: int, start: Any = None, opening: tuple[Any, Any] | None = None) -> None:
@@ -124,7 +123,7 @@ class SingleDriver(Driver):
                     obs, reward, terminated, truncated, info = envs[i].step(action)
                     rewards[row] = reward if type(reward) in SCALARS else scalar(reward, "the reward")
                     if terminated or truncated:
-                        table["terminated"][row], table["truncated"][row] = bool(terminated), bool(truncated)
+                        recorder.end(row, terminated, truncated)
                         recorder.observe(row + 1, obs, info, None if terminated else self._methods[i], live=False)
                         ended.append((i, row + 1, dict(info)))
                     elif type(obs) is plain and obs.shape == shape and obs.dtype is dtype and MASK_KEY not in info:
@@ -142,6 +141,8 @@ class SingleDriver(Driver):
                     row = after - 1
                     self.log(recorder, after, i, info, self._monitored[i])
             except Exception as error:
+                if "expected 5, got 4" in str(error):
+                    error = BadValueError("step() must return (observation, reward, terminated, truncated, info)")
                 raise failure(first + i, f"at step {table['_position'][row]}", error) from None
             self.tick += 1
             if ended:

@@ -48,8 +48,9 @@ class Registered:
         if module:
             try:
                 importlib.import_module(module)
-            except (ImportError, ValueError, TypeError) as error:
-                raise ConfigError(f"The module of the environment {name!r} can't be imported: {error}") from None
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise ConfigError(f"The module of the environment {name!r} can't be imported: {cause}") from error
         if env_id not in registration.registry and (env_id.startswith("ALE/") or "NoFrameskip" in env_id):
             if importlib.util.find_spec("ale_py") is None:
                 raise missing_extra(f"The environment {name!r}", "atari")
@@ -110,7 +111,7 @@ def factories(env: Any, n_envs: int | None) -> list[Factory]:
             raise ConfigError(
                 f"The list has {len(made)} environments, but n_envs is {n_envs}. Give one entry per environment."
             )
-        instances = [id(factory.env) for factory in made if isinstance(factory, Given)]
+        instances = [id(factory.env.unwrapped) for factory in made if isinstance(factory, Given)]
         if len(set(instances)) < len(instances):
             raise ConfigError("The list holds one environment instance twice. Give separate instances.")
         return made

@@ -1,10 +1,12 @@
-"""An environment's random state, and the state that it offers through `get_state` and `set_state`."""
+"""An environment's random generators, and the state that it offers through `get_state` and `set_state`."""
 
 import copy
 import inspect
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rollick.errors import ConfigError
@@ -22,15 +24,40 @@ _WRAPPER_STATE = {
 """What the common wrappers remember. An environment's own state would miss what any other wrapper does."""
 
 
-def random_state(base: Any) -> Mapping[str, Any]:
-    """That of an unwrapped environment; empty if it has no generator."""
-    generator = getattr(base, "_np_random", None)  # vars() would slow every later access to its attributes
-    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else {}
+class Generators:
+    """The random generators that an unwrapped environment has as attributes, once it has been reset."""
 
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        # Gymnasium's own have just the one, and `vars` would slow every later access to their attributes.
+        self._names = ["_np_random"] if type(base).__module__.startswith("gymnasium.") else None
 
-def set_random_state(base: Any, state: Mapping[str, Any]) -> None:
-    if state:
-        base.np_random.bit_generator.state = state
+    def get(self) -> Mapping[str, Any]:
+        states: dict[str, Any] = {}
+        for name in self._find():
+            generator = getattr(self._base, name, None)
+            if isinstance(generator, np.random.Generator):
+                states[name] = generator.bit_generator.state
+            elif isinstance(generator, np.random.RandomState):
+                states[name] = generator.get_state(legacy=False)
+            elif type(generator) is random.Random:
+                states[name] = generator.getstate()
+        return states
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        for name in states.keys() & self._find():
+            generator = self._base.np_random if name == "_np_random" else getattr(self._base, name)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = states[name]
+            else:
+                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(states[name])
+
+    def _find(self) -> list[str]:
+        if self._names is None:
+            kinds = np.random.Generator | np.random.RandomState | random.Random
+            self._names = [name for name, value in vars(self._base).items() if isinstance(value, kinds)]
+            self._names += ["_np_random"] * (isinstance(self._base, gymnasium.Env) and "_np_random" not in self._names)
+        return self._names
 
 
 def _keeper(env: Any) -> list[Any]:

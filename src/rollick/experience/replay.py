@@ -170,7 +170,8 @@ class ReplayBuffer:
         if len(streams) != len(self._ring.cursors):
             raise ConfigError(
                 f"The replay buffer has a ring for each of {len(self._ring.cursors)} streams, but the rollout has "
-                f"{len(streams)}. Keep the number of environments, or empty it first with replay_buffer.reset()."
+                f"{len(streams)}. Keep the number of environments and of the model's seats in a game, or empty it "
+                "first with replay_buffer.reset()."
             )
         if table.n_finals > self._ring.counts[replay.N_FREE]:
             self._grow_finals(table.n_finals)

@@ -130,7 +130,10 @@ class Table:
         if (needed := int((starts + added).max()) + 1) > self.capacity:
             self.resize(max(needed, 2 * self.capacity))
         for stream, (start, count) in enumerate(zip(starts.tolist(), added.tolist(), strict=True)):
-            back = piece.history if start == self.history else 0
+            back, row = piece.history if start == self.history else 0, (first + stream) * self.capacity + start
+            goes_on = self["t"][row] == piece["t"][stream * piece.capacity + piece.history]
+            if start > self.history and not goes_on and self["_final"][row - 1] < 0:  # a cut lies between the two
+                self.keep_final(row - 1, self.records[first + stream, start])
             self.records[first + stream, start - back : start + count + 1] = records[
                 stream, piece.history - back : piece.history + count + 1
             ]

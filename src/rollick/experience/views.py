@@ -116,7 +116,8 @@ class Reader:
         if self.stored not in layout.columns or self.stored.startswith("_"):
             raise ConfigError(
                 f"{view} reads the unknown column {view.root!r}. {suggest(view.root, readable(layout))} A column "
-                "that the actor writes is declared with columns={name: initial value}."
+                "that the actor writes is declared with columns={name: initial value}, and one from info with "
+                "info_keys={name: initial value}."
             )
         self.column = column = layout.columns[self.stored]
         self.below = self._resolve_path()
@@ -185,7 +186,7 @@ class Batch(dict[str, Any]):
 
     def __init__(self, table: Table, rows: Array, readers: Mapping[str, Reader], ahead: int = 0) -> None:
         self._valid: dict[str, Array] = {}
-        self._table, self._rows = table, rows
+        self._table, self._rows, self._draws = table, rows, 0
         for name, reader in readers.items():
             self[name], self._valid[name] = reader.read(table, rows, ahead)
 
@@ -194,12 +195,21 @@ class Batch(dict[str, Any]):
         return self._valid[name]
 
     def uniform(self, n: int) -> Array:
-        """`[rows, n]` numbers in (0, 1) that depend on the seed, the stream and the step alone."""
-        return self._noise(n, gaussian=False)
+        """`[rows, n]` numbers in (0, 1), new at every call. They depend on the seed, the stream and the step alone."""
+        return self._draw(n, gaussian=False)
 
     def normal(self, n: int) -> Array:
-        """`[rows, n]` standard normal numbers that depend on the seed, the stream and the step alone."""
-        return self._noise(n, gaussian=True)
+        """`[rows, n]` standard normal numbers, drawn like those of `uniform`."""
+        return self._draw(n, gaussian=True)
+
+    def _draw(self, n: int, gaussian: bool) -> Array:
+        self._draws += 1
+        return self._noise(n, gaussian, salt=(self._draws - 1) << 32)
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(
+            f"The batch has no {name!r}. It has {list(self)}: a view of what follows the action is left out."
+        )
 
     def _noise(self, n: int, gaussian: bool, period: int = 1, salt: int = 0) -> Array:
         """With a `period`, the numbers stay the same for that many steps of a stream, or until `salt` changes."""

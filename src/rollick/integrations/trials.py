@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 
 from rollick.envs import source
-from rollick.envs.single import is_monitored
 from rollick.errors import ConfigError
 from rollick.integrations.config.envs import EnvPlan
 from rollick.training import evaluation
@@ -58,15 +57,8 @@ def _add_limit(env: Any, plan: EnvPlan, max_steps: int | None) -> tuple[Any, _Li
         return env, None
     if max_steps is None and env.spec is not None and env.spec.max_episode_steps:
         return env, None
-    # A wrapper that reports episodes must see the cut, or it would never report one.
-    above, below = None, env
-    while is_monitored(below):
-        above, below = cast(Any, below), cast(Any, below).env
-    limit = _Limit(below, max_steps or MAX_STEPS)
-    if above is None:
-        return limit, limit
-    above.env = limit
-    return env, limit
+    limit = _Limit(env, max_steps or MAX_STEPS)
+    return limit, limit
 
 
 def evaluate(

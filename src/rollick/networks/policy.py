@@ -1,6 +1,7 @@
 """What all policies share: their inputs, their settings, and the actors that they hand to a sampler."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -30,8 +31,9 @@ from rollick.spaces.tree import Array
 
 
 def factory(name: str, value: Any) -> Any:
-    if not callable(value) or isinstance(value, nn.Module):
-        raise checks.refuse(name, value, "a class, not a name or an instance")
+    acts_on_tensors = inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
+    if not callable(value) or isinstance(value, nn.Module) or acts_on_tensors:
+        raise checks.refuse(name, value, "a class, not a name, an instance or a function on tensors")
     return value
 
 

@@ -1,5 +1,6 @@
 """Actors: whatever chooses the actions, in the form that a worker runs."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -58,6 +59,7 @@ class FunctionActor(Actor):
 
     def __init__(self, function: Callable[[Batch], Any]) -> None:
         self.function = function
+        self._warned = False
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         readers = acting_readers(table.layout, views)
@@ -89,8 +91,21 @@ class FunctionActor(Actor):
                 raise ConfigError(f"The actor's answer for a batch of {len(rows)} doesn't fit: {error}.") from None
             table["policy_version"][rows] = getattr(self.function, "version", 0)
             check_actions(table, rows)
+            if table.layout.spec.masked and not self._warned and not _are_legal(table, rows):
+                self._warned = True
+                warnings.warn("A function chose an action that batch['mask'] rules out.", stacklevel=1)
 
         return act
+
+
+def _are_legal(table: Table, rows: Array) -> bool:
+    spec, first = table.layout.spec.action, 0
+    for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
+        for (start, n), values in zip(leaf.categories(), column[rows].reshape(len(rows), -1).T, strict=False):
+            if not table["mask"][rows, first - start + values.astype(np.int64)].all():
+                return False
+            first += n
+    return True
 
 
 def check_actions(table: Table, rows: Array) -> None:
@@ -107,11 +122,15 @@ class RandomActor(Actor):
         spec = table.layout.spec.action
         bounded = np.isfinite(spec.low) & np.isfinite(spec.high)
         low, span = np.where(bounded, spec.low, 0), np.where(bounded, spec.high, 0) - np.where(bounded, spec.low, 0)
+        boxes = [leaf for leaf in spec.tree.leaves if not leaf.categories()]
+        whole = np.repeat([leaf.dtype.kind != "f" for leaf in boxes], [leaf.size for leaf in boxes]) if boxes else 0
 
         def act(rows: Array) -> None:
             batch = Batch(table, rows, {})
             scores, reals = np.split(batch.uniform(spec.n_options + spec.n_reals), [spec.n_options], axis=1)
-            reals = np.where(bounded, low + span * reals, np.clip(batch.normal(spec.n_reals), spec.low, spec.high))
+            normal = batch.normal(spec.n_reals)
+            beyond = np.where(spec.low > -np.inf, spec.low + abs(normal), spec.high - abs(normal))
+            reals = np.where(bounded, low + (span + whole) * reals, np.where(np.isinf(beyond), normal, beyond))
             if table.layout.spec.masked:
                 scores = scores * table["mask"][rows]
             for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
@@ -120,7 +139,7 @@ class RandomActor(Actor):
                     picks.append(start + scores[:, :n].argmax(axis=1))
                     scores = scores[:, n:]
                 values, reals = (np.stack(picks, 1), reals) if picks else np.split(reals, [leaf.size], axis=1)
-                column[rows] = (values if leaf.dtype.kind == "f" else np.rint(values)).reshape(len(rows), *leaf.shape)
+                column[rows] = (values if leaf.dtype.kind == "f" else np.floor(values)).reshape(len(rows), *leaf.shape)
             table["policy_version"][rows] = 0
 
         return act
@@ -139,8 +158,8 @@ def as_actor(actor: Any, deterministic: bool = False) -> Actor:
         return RandomActor()
     if isinstance(actor, Actor):
         return actor
-    if hasattr(actor, "as_actor"):
+    if hasattr(actor, "as_actor") and not isinstance(actor, type):
         return actor.as_actor(deterministic)  # type: ignore[no-any-return]
-    if not callable(actor):
+    if not callable(actor) or isinstance(actor, type):
         raise checks.refuse("actor", actor, "a model's policy, a function from a batch to its actions, or 'random'")
     return FunctionActor(actor)

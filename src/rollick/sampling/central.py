@@ -1,8 +1,9 @@
 """Central inference for workers that go at their own pace: one model serves whichever are ready."""
 
+import contextlib
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rollick.errors import ConfigError
@@ -24,7 +25,6 @@ class Server:
     """A request is the window of rows that the policy's views read, so recurrent state stays with its stream.
 
     Attributes:
-        clients: The workers that are collecting. A batch waits for them all, but no longer than the deadline.
         batches, requests: How many have been served.
     """
 
@@ -33,11 +33,23 @@ class Server:
         self._windows = [Table.empty(t.layout, len(t.records), t.history + 1, t.history) for t in tables]
         self._queue: list[_Request] = []
         self._changed = threading.Condition()
-        self.clients = self.batches = self.requests = 0
+        self._clients = self.batches = self.requests = 0
 
     def publish(self, lineup: Lineup) -> None:
         """The learner goes on changing its weights, so a copy acts."""
         self._stage = Stage(copy.deepcopy(lineup), self._cast)
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator[None]:
+        """A worker is collecting. A batch waits for all that are, but no longer than the deadline."""
+        with self._changed:
+            self._clients += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._clients -= 1
+                self._changed.notify_all()
 
     def serve(self, env: int, tables: Sequence[Table]) -> None:
         """Write actions into one worker's waiting rows. The first thread to ask does the work for its batch."""
@@ -46,7 +58,7 @@ class Server:
             self._queue.append(request)
             self._changed.notify_all()
             if len(self._queue) == 1:
-                self._changed.wait_for(lambda: len(self._queue) >= self.clients, self._deadline)
+                self._changed.wait_for(lambda: len(self._queue) >= self._clients, self._deadline)
                 batch, self._queue, error = self._queue, [], None
                 try:
                     self._act(batch)

@@ -22,6 +22,7 @@ from rollick.sampling.worker import Assignment, Job, Worker
 from rollick.spaces.tree import path_name
 
 _LEGS = 4
+_LARGEST_REWARD = 1e9
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,20 @@ class _Leg(NamedTuple):
     problems: list[str]
 
 
-def check(env: Any, n_steps: int = 1000, seed: int = 0) -> Findings:
+def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any = None) -> Findings:
     """Play an environment with random legal actions, and report what would hurt training.
 
     Args:
         env: An id, a factory or an instance. A factory gives the surest answer about resuming.
         n_steps: How many steps to play. They are played about three times over.
         seed: Decides the episodes and the actions.
+        fallback_action: The action that becomes legal where a mask leaves none.
     """
     steps = -(-checks.whole()("n_steps", n_steps) // _LEGS)
     made = factories(env, None)
-    assignment = Assignment(made, 0, len(made), Options(checks.whole(0)("seed", seed), {}, None, ACTION_LOG_LIMIT))
+    assignment = Assignment(
+        made, 0, len(made), Options(checks.whole(0)("seed", seed), {}, fallback_action, ACTION_LOG_LIMIT)
+    )
     problems: dict[Any, str] = {}
     try:
         first = _play(assignment, steps, _LEGS, problems=problems)
@@ -105,9 +109,15 @@ def _play(
             worker.attach([tail.copy() for tail in tails])
             for recorder in worker.driver.recorders if problems is not None else ():
                 _inspect_types(recorder, problems)
-            report = worker.run(Job(steps, restore=start and start.memories, remember=True))
-            rows = []
-            for table, finals in zip(worker.tables, report.finals, strict=True):
+            # The reset makes sure that a later leg starts in an episode that no seed began, however long episodes are.
+            jobs = (
+                Job(steps // 2, restore=start and start.memories),
+                Job(reset=True),
+                Job(steps - steps // 2, remember=True),
+            )
+            reports, rows = [worker.run(job) for job in jobs], []
+            for group, table in enumerate(worker.tables):
+                finals = [final for report in reports for final in report.finals[group]]
                 stored = table.records.reshape(-1, table.layout.width)[table["_state"] == CLOSED]
                 written = np.concatenate([stored, *(final[None] for _, _, final in finals)])
                 whole = Table(table.layout, written[None], 0)
@@ -115,9 +125,11 @@ def _play(
                 rows += [leaf.tobytes() for name in names for leaf in whole.leaves(name)]
                 if problems is not None:
                     _inspect_bounds(whole, problems)
-            seconds = report.seconds - report.acting_seconds
-            legs.append(_Leg(tails, copy.deepcopy(memories), rows, seconds, report.steps, report.problems))
-            memories = {env: memory.after(memories.get(env)) for env, memory in enumerate(report.memories)}
+            seconds = sum(report.seconds - report.acting_seconds for report in reports[::2])
+            legs.append(
+                _Leg(tails, copy.deepcopy(memories), rows, seconds, sum(r.steps for r in reports), reports[0].problems)
+            )
+            memories = {env: memory.after(memories.get(env)) for env, memory in enumerate(reports[-1].memories)}
     except BaseException as error:
         worker.close(after=error)
         raise
@@ -143,6 +155,8 @@ def _inspect_types(recorder: Recorder, problems: Any) -> None:
 
 
 def _inspect_bounds(table: Table, problems: dict[Any, str]) -> None:
+    if (largest := abs(table["reward"]).max(initial=0)) > _LARGEST_REWARD:
+        problems["reward"] = f"A reward has the size {largest:.3g}, which is too large to learn from. Scale it."
     for leaf, values in zip(table.layout.spec.obs.leaves, table.leaves("obs"), strict=True):
         if isinstance(leaf.space, spaces.Box):
             for row, *element in np.argwhere((values < leaf.space.low) | (values > leaf.space.high))[:1].tolist():

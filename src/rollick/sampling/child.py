@@ -28,7 +28,17 @@ def main(handle: int, parent: int, lifeline: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone, and nobody is left to tell
         pulse = shared.receive(pipe).data.cast("q")
         threading.Thread(target=_follow, args=(parent, pulse), daemon=True).start()
+        signal.signal(signal.SIGTERM, _linger)
+        signal.signal(signal.SIGINT, _linger)
         _serve(pipe, pulse, lifeline)
+
+
+def _linger(number: int, frame: Any) -> None:
+    """Slurm and systemd signal every process of a job. The parent needs us a moment longer, for its checkpoint."""
+    signal.signal(number, signal.SIG_DFL)
+    timer = threading.Timer(2.0, signal.raise_signal, [number])
+    timer.daemon = True
+    timer.start()
 
 
 def _follow(parent: int, pulse: memoryview) -> None:

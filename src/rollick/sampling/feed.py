@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from rollick.sampling.worker import Job
 
 if TYPE_CHECKING:
     from rollick.sampling.sampler import Sampler
+
+_DROPS_IN_A_ROW = 5
 
 
 @dataclass(eq=False)
@@ -40,19 +43,12 @@ class Feed:
         taken, dropped: The steps that have arrived, and those of them that were too old to train on.
     """
 
-    def __init__(
-        self, sampler: "Sampler", n_steps: int, max_staleness: int, max_reuse: int, deadline: float, remember: bool
-    ) -> None:
+    def __init__(self, sampler: "Sampler", max_staleness: int, max_reuse: int, deadline: float, remember: bool) -> None:
         whole = sampler._storage
         assert whole is not None
         assert isinstance(whole.backend, RemoteBackend)
         self._sampler, self._whole, self._backend = sampler, whole, whole.backend
-        self._n_steps, self._max_staleness, self._max_reuse, self._remember = (
-            n_steps,
-            max_staleness,
-            max_reuse,
-            remember,
-        )
+        self._max_staleness, self._max_reuse, self._remember = max_staleness, max_reuse, remember
         memories = sampler._whereabouts()[1] if remember else {}
         whole.reserve(0)
         self._parts: list[RemoteBackend[Any]] = self._backend.split()
@@ -63,11 +59,12 @@ class Feed:
             storage.timing = whole.timing
         self.server = None if sampler._central is None else Server(sampler._cast, whole.tables, deadline)
         self.taken = self.dropped = 0
+        self._drops, self._warned = [0] * len(self._parts), False  # each worker's, in a row
         self._fresh: list[_Piece] = []
         self._used: list[_Piece] = []
         self._ahead = 0  # environments in pieces that are under way, that wait, or that the learner is training on
         self._training = 0
-        self._published: tuple[int, Any] | None = None
+        self._published: tuple[int, Any, int] | None = None
         self._closing = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -78,7 +75,7 @@ class Feed:
         for thread in self._threads:
             thread.start()
 
-    def draw(self, version: int) -> Rollout:
+    def draw(self, version: int, n_steps: int) -> Rollout:
         """Publish the players as they are now, as `version`, and wait for enough rows that are recent enough.
 
         A stream's pieces are joined, so its trajectory may be longer than a piece, or empty.
@@ -88,7 +85,7 @@ class Feed:
             self.server.publish(self._sampler._lineup)
         arrived: list[_Piece] = []
         with self._changed:
-            self._published, self._ahead, self._training = (version, lineup), self._ahead - self._training, 0
+            self._published, self._ahead, self._training = (version, lineup, n_steps), self._ahead - self._training, 0
             self._used = [piece for piece in self._used if version - piece.version <= self._max_staleness]
             self._changed.notify_all()
             while True:
@@ -97,6 +94,7 @@ class Feed:
                 for piece in [piece for piece in self._fresh if version - piece.version > self._max_staleness]:
                     self._fresh.remove(piece)
                     arrived.append(piece)
+                    self._note_drop(piece.worker)
                     self._ahead, self.dropped = self._ahead - piece.envs, self.dropped + piece.rollout.steps
                     self._changed.notify_all()
                 if self._fresh and sum(piece.envs for piece in self._fresh + self._used) >= wanted:
@@ -110,15 +108,27 @@ class Feed:
             if self._training + sum(other.envs for other in again) < wanted:
                 again.insert(0, piece)
         self._used += fresh
+        for piece in fresh:
+            self._drops[piece.worker] = 0
         for piece in again + fresh:
             piece.draws += 1
             if piece.draws == self._max_reuse:  # the worker's older pieces go too, so that what is drawn has no gap
                 later = self._used.index(piece) + 1
                 self._used = [p for p in self._used[:later] if p.worker != piece.worker] + self._used[later:]
-        return self._assemble(again, fresh, arrived + fresh)
+        return self._assemble(again, fresh, arrived + fresh, n_steps)
 
-    def _assemble(self, again: list[_Piece], fresh: list[_Piece], arrived: list[_Piece]) -> Rollout:
-        most = int(np.bincount([piece.worker for piece in again + fresh]).max()) * self._n_steps
+    def _note_drop(self, worker: int) -> None:
+        self._drops[worker] += 1
+        if self._drops[worker] == _DROPS_IN_A_ROW and not self._warned:
+            self._warned, span = True, self._parts[worker].links[0].assignment.span
+            warnings.warn(
+                f"The last {_DROPS_IN_A_ROW} pieces from the environments {list(range(span.start, span.stop))} were "
+                "too old, so nothing is learnt from those. Raise max_staleness, or give slow workers fewer of them.",
+                stacklevel=2,
+            )
+
+    def _assemble(self, again: list[_Piece], fresh: list[_Piece], arrived: list[_Piece], n_steps: int) -> Rollout:
+        most = int(np.bincount([piece.worker for piece in again + fresh]).max()) * n_steps
         tables = [Table.empty(t.layout, len(t.records), t.history + most + 1, t.history) for t in self._whole.tables]
         rollout = self._sampler._rollout(tables)
         for pieces in (again, fresh):
@@ -140,11 +150,9 @@ class Feed:
                     self._changed.wait_for(lambda: self._closing or (self._published and self._ahead + envs <= room))
                     if self._closing or self._published is None:
                         return
-                    version, lineup = self._published
+                    version, lineup, n_steps = self._published
                     self._ahead += envs
-                self._count_client(1)
-                rollout = self._collect(worker, lineup)
-                self._count_client(-1)
+                rollout = self._collect(worker, lineup, n_steps)
                 span = self._parts[worker].links[0].assignment.span
                 own = {env: self._backend.memories[env] for env in range(span.start, span.stop) if self._remember}
                 with self._changed:
@@ -157,21 +165,17 @@ class Feed:
                 self._error = self._error or error
                 self._changed.notify_all()
 
-    def _count_client(self, change: int) -> None:
-        if self.server is not None:
-            with self._changed:
-                self.server.clients += change
-
-    def _collect(self, worker: int, lineup: Any) -> Rollout:
+    def _collect(self, worker: int, lineup: Any, n_steps: int) -> Rollout:
         storage = self._storages[worker]
         rollout = self._sampler._rollout(storage.tables)
         if self.server is None:
-            storage.exchange(lineup, Job(self._n_steps, remember=self._remember), rollout)
+            storage.exchange(lineup, Job(n_steps, remember=self._remember), rollout)
         else:
-            storage.reserve(self._n_steps)
-            for left in reversed(range(self._n_steps)):
-                self.server.serve(self._backend.firsts[worker], storage.tables)
-                storage.exchange(lineup, Job(1, remember=self._remember and not left), rollout)
+            storage.reserve(n_steps)
+            with self.server.client():
+                for left in reversed(range(n_steps)):
+                    self.server.serve(self._backend.firsts[worker], storage.tables)
+                    storage.exchange(lineup, Job(1, remember=self._remember and not left), rollout)
         rollout._tables = [table.copy() for table in storage.tables]
         storage.rewind()
         return rollout

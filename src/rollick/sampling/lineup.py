@@ -1,5 +1,6 @@
 """Who acts for which agent, and what that asks of the tables."""
 
+import os
 import time
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -42,6 +43,13 @@ def seat(cast: Cast, mapping: Mapping[Hashable, Any]) -> tuple[list[Any], Seatin
     require_agents(cast, list(mapping), "The mapping of players")
     if missing := [name for name in cast.agents if name not in mapping]:
         raise ConfigError(f"The mapping of players misses the agent {missing[0]!r}. It needs all of {cast.agents}.")
+    for name, player in mapping.items():
+        if isinstance(player, type) or not (
+            callable(player) or isinstance(player, str | os.PathLike | Actor) or hasattr(player, "as_actor")
+        ):
+            raise ConfigError(
+                f"The agent {name!r} is given {player!r:.80}, which is no model, policy, function or path."
+            )
     keys = [p if isinstance(p := mapping[name], str) else id(p) for name in cast.agents]
     players = dict(zip(keys, (mapping[name] for name in cast.agents), strict=True))
     return list(players.values()), Seating(tuple(map(list(players).index, keys)))
@@ -54,7 +62,8 @@ def one_spec(cast: Cast, agents: Sequence[int]) -> Spec:
         cast.specs[first].require(
             cast.specs[name],
             f"The agent {name!r}, which shares a policy with {first!r},",
-            "Make a model for each without an environment, and call learn(env=..., players={agent: model}).",
+            "Give each a player of its own. In Python: make the models without an environment, and call "
+            "learn(env=..., players={agent: model}).",
         )
     return cast.specs[first]
 

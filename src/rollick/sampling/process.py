@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import pickle
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import time
@@ -18,7 +21,7 @@ import cloudpickle
 from rollick.envs.driver import IDLE
 from rollick.experience.table import Table
 from rollick.sampling import registry
-from rollick.sampling.remote import POLL_SECONDS, Link, RemoteBackend, for_workers
+from rollick.sampling.remote import FROZEN_SECONDS, POLL_SECONDS, Link, RemoteBackend, for_workers
 from rollick.sampling.shared import Block
 from rollick.sampling.worker import Assignment, Job, Report, raise_all
 from rollick.spaces.tree import Array
@@ -67,6 +70,13 @@ class _Child(Link):
             with contextlib.suppress(ConnectionError):  # waiting for its answer finds out why
                 self._pulse_block.send(self.pipe, self.process.pid)
                 self.pipe.send((registry.export(), opening))
+            if self.assignment.timeout is not None and sys.platform != "win32":
+                # A frozen worker would block us in the middle of a long message, where nobody watches it.
+                limit = struct.pack("ll", math.ceil(max(self.assignment.timeout, FROZEN_SECONDS)), 0)
+                with socket.socket(fileno=os.dup(self.pipe.fileno())) as twin:
+                    twin.setblocking(True)
+                    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                        twin.setsockopt(socket.SOL_SOCKET, option, limit)
 
     def pulse(self) -> Sequence[int]:
         return self._pulse.tolist()  # type: ignore[no-any-return]
@@ -119,10 +129,14 @@ class ProcessBackend(RemoteBackend[_Child]):
             parts = [(s.layout, s.history, start, s.records.shape) for s, start in zip(slabs, starts, strict=True)]
             storage = cloudpickle.dumps(parts)
         link.blocks, link.busy = self._blocks, True
-        with contextlib.suppress(ConnectionError):  # waiting for its answer finds out why
+        try:
             link.pipe.send((job, [slab.cursors.tolist() for slab in slabs], lineup, storage))
             for block in self._blocks if storage else ():
                 block.send(link.pipe, link.process.pid)
+        except BlockingIOError:  # it has stopped reading
+            link.process.kill()
+        except ConnectionError:
+            pass  # waiting for its answer finds out why
 
     def _ready(self, links: list[_Child]) -> list[_Child]:
         for link in links:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -44,6 +44,21 @@ def check_options(name: str, value: Any) -> dict[str, Any]:
     return {key: _OPTIONS[key](f"{name}[{key!r}]", option) for key, option in options.items()}
 
 
+@contextlib.contextmanager
+def private_nodes() -> Iterator[None]:
+    """Nodes that are started meanwhile listen on loopback only, report no usage, and call no other host."""
+    from unittest import mock
+
+    with (
+        mock.patch.dict(os.environ, _PRIVATE),
+        # Ray reads the variable when it is imported, which may have been earlier.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # Even with no dashboard and no reporting, this server would ask the clouds' metadata services where it runs.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
 class _Connection:
     """This process's one connection to Ray. If we made it, it ends with the last backend that uses it."""
 
@@ -66,22 +81,15 @@ class _Connection:
         return ray
 
     def _connect(self, ray: Any, address: str) -> None:
-        constants = importlib.import_module("ray._private.ray_constants")
-        before = {name: os.environ.get(name) for name in _PRIVATE}, constants.ENABLE_RAY_CLUSTER
-        handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
-        local = address == "local"
+        handler, hook, local = signal.getsignal(signal.SIGTERM), sys.excepthook, address == "local"
         options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if local else {}
         try:
-            if local:  # Ray reads the first of these when it is imported, which may have been earlier
-                os.environ.update(_PRIVATE)
-                constants.ENABLE_RAY_CLUSTER = False  # type: ignore[attr-defined]
-            ray.init(address, configure_logging=False, **options)
+            with private_nodes() if local else contextlib.nullcontext():
+                ray.init(address, configure_logging=False, **options)
         except (ConnectionError, ValueError) as error:
             raise ConfigError(f"Ray can't be reached at {address!r}: {error}") from None
         finally:
-            for name, value in before[0].items():
-                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-            constants.ENABLE_RAY_CLUSTER, sys.excepthook = before[1], hook  # type: ignore[attr-defined]
+            sys.excepthook = hook
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)
         self._ours, self.is_local, self._address = True, local, address
@@ -143,21 +151,26 @@ class Host:
 
 
 class _Actor(Link):
-    def __init__(self, ray: Any, host: Any, assignment: Assignment) -> None:
+    def __init__(self, ray: Any, host: Any, assignment: Assignment, loss: str | None) -> None:
         super().__init__(assignment)
         self._ray, options = ray, dict(assignment.ray_options)
         options.pop("address", None)
         self._wait = options.pop("wait", _WAIT_SECONDS)
-        # A cluster of our own is one machine, whose cores the system shares out as it does for processes.
-        self._resources = {"num_cpus": 0 if _CONNECTION.is_local else 1} | options
+        # A cluster of our own is one machine, whose cores the system shares out as it does for processes. And after the
+        # loss of a node, a worker had better share a core than wait for one.
+        self._resources = {"num_cpus": 0 if _CONNECTION.is_local or loss else 1} | options
+        self._loss = f"{loss} " if loss else ""
         packed = for_workers(assignment, "environment factory")
-        self.actor = host.options(scheduling_strategy="SPREAD", **self._resources).remote()
-        self.answer = self.actor.open.remote(list(map(os.fspath, sys.path)), registry.export(), packed)
+        try:
+            self.actor = host.options(scheduling_strategy="SPREAD", **self._resources).remote()
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Ray refuses ray_options={options}: {error}") from None
         self._asked = self._ask()
+        self.answer = self.actor.open.remote(list(map(os.fspath, sys.path)), registry.export(), packed)
         self._deadline: float | None = time.monotonic() + self._wait
 
     def _ask(self) -> Any:
-        return self.actor.pulse.options(concurrency_group="watch").remote()
+        return self.actor.pulse.options(**{"concurrency_group": "watch"} if self.assignment.timeout else {}).remote()
 
     def pulse(self) -> Sequence[int] | None:
         if not self._ray.wait([self._asked], timeout=0)[0]:
@@ -172,7 +185,7 @@ class _Actor(Link):
             self.expect()
         elif time.monotonic() > self._deadline:
             raise ConfigError(
-                f"Ray started no worker with {self._resources} within {self._wait:g} s. The cluster has "
+                f"{self._loss}Ray started no worker with {self._resources} within {self._wait:g} s. The cluster has "
                 f"{self._ray.available_resources()} free. Ask for less, or raise ray_options={{'wait': seconds}}."
             )
 
@@ -197,7 +210,8 @@ class _Actor(Link):
 class RayBackend(RemoteBackend[_Actor]):
     def __init__(self, assignments: Sequence[Assignment]) -> None:
         self._ray = ray = _CONNECTION.acquire(assignments[0].ray_options.get("address"))
-        self._host = ray.remote(concurrency_groups={"watch": 1})(Host)
+        # To answer while an environment hangs, an actor needs threads. Then environments aren't on its main one.
+        self._host = ray.remote(concurrency_groups={"watch": 1})(Host) if assignments[0].timeout else ray.remote(Host)
         self._packed: tuple[bytes, Any] = b"", None
         super().__init__(assignments)
 
@@ -209,7 +223,7 @@ class RayBackend(RemoteBackend[_Actor]):
         return self._packed[1]
 
     def _start(self, assignment: Assignment) -> _Actor:
-        return _Actor(self._ray, self._host, assignment)
+        return _Actor(self._ray, self._host, assignment, self.losses[-1] if self.losses else None)
 
     def _order(self, link: _Actor, slabs: list[Table], lineup: Any, job: Job) -> None:
         link.answer = link.actor.work.remote(cloudpickle.dumps((job, [slab.tail() for slab in slabs])), lineup)

@@ -23,7 +23,7 @@ _log = logging.getLogger("rollick")
 
 POLL_SECONDS = 0.1
 _BUILD_SECONDS = 60.0  # on top of `timeout`, for imports and for making the environments
-_FROZEN_SECONDS = 10.0
+FROZEN_SECONDS = 10.0
 _LOSSES_IN_A_ROW = 3  # where restarts have no limit, a job that ends every worker must still end the run
 
 
@@ -106,7 +106,7 @@ class Link(ABC):
                 raise WorkerLostError(f"Environment {pulse[0]} hung: one call took over timeout={timeout:g} s.")
             if pulse[2] != self._beat:
                 self._beat, self._beat_seen = pulse[2], now
-        if now - self._beat_seen > max(timeout, _FROZEN_SECONDS) + spare:
+        if now - self._beat_seen > max(timeout, FROZEN_SECONDS) + spare:
             raise self.lost(f"gave no sign of life for {now - self._beat_seen:.0f} s", self._call[0])
 
     def lost(self, fate: str, env: int = IDLE) -> WorkerLostError:

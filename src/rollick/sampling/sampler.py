@@ -178,7 +178,11 @@ class Sampler:
             bound: `Steps(n)`, `Episodes(n)`, or a hook. A hook is called with the rollout so far, at first
                 empty, and answers with the next bound, `Reset()`, or None to stop.
         """
-        players, seating = seat(self._cast, actor) if isinstance(actor, Mapping) else ([actor], ONE_PLAYER)
+        players, seating = [actor], ONE_PLAYER
+        if isinstance(actor, Mapping):  # a model and its policy are one player
+            players, seating = seat(
+                self._cast, {k: as_actor(v) if hasattr(v, "as_actor") else v for k, v in actor.items()}
+            )
         return self._collect(list(map(as_actor, players)), check_bound("bound", bound), True, seating=seating)
 
     def reset(self) -> None:

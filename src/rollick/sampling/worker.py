@@ -21,6 +21,7 @@ from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels import noise, records
 from rollick.kernels.jit import specialised
+from rollick.sampling.actors import ServedActor
 from rollick.sampling.lineup import Lineup, Stage
 from rollick.seeding import Purpose, derive
 from rollick.spaces.cast import Cast
@@ -143,7 +144,11 @@ class Worker:
         if job.reset:
             driver.reset()
         else:
-            driver.run(stage.act, job.steps, job.quota and job.quota[first : first + self.cast.n_envs])
+            # Actions that the parent chose for episodes that are now lost must not be taken.
+            steps = (
+                0 if problems and any(isinstance(actor, ServedActor) for actor in stage.lineup.actors) else job.steps
+            )
+            driver.run(stage.act, steps, job.quota and job.quota[first : first + self.cast.n_envs])
         memories = driver.remember() if job.remember else []
         self._pulse[0] = IDLE
         seconds = time.perf_counter() - started
@@ -174,7 +179,7 @@ class Worker:
 
 
 def require_distinct(envs: Sequence[Any]) -> None:
-    if len(set(map(id, envs))) < len(envs):
+    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise ConfigError("A factory returned an instance in use. Have it make a new environment at every call.")
 
 

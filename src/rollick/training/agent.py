@@ -16,6 +16,7 @@ from rollick.envs.source import is_atari
 from rollick.errors import ConfigError, RollickError
 from rollick.experience.rollout import Episode, Rollout
 from rollick.experience.table import Table
+from rollick.experience.views import View
 from rollick.kernels.memory import aligned
 from rollick.kernels.records import SOUND, first_unsound
 from rollick.networks.policy import Blueprint, Policy
@@ -104,6 +105,7 @@ class Agent(SB3Names, ABC):
         self._samplers_made = 0
         self._run: Run | None = None
         self._pool: Pool | None = None
+        self._checkpointed: object = None  # the folder and step of the checkpoint that this very model made last
         if env is not None:
             self.set_env(env)
 
@@ -162,7 +164,7 @@ class Agent(SB3Names, ABC):
         table = rollout._tables[rollout._players[player].group]
         wanted = replace(self.policy.spec, masked=table.layout.spec.masked)
         wanted.require(table.layout.spec, "The rollout", "Use one with the spaces that the model was made for.")
-        self._check_rollout(table, rollout._cast.is_game)
+        self._check_rollout(rollout, player)
         self.num_timesteps += rollout.steps
         return completed(self._learn_from(rollout, True, None, player))
 
@@ -269,7 +271,7 @@ class Agent(SB3Names, ABC):
         """Refuse spaces that the algorithm can't handle."""
         return
 
-    def _check_rollout(self, table: Table, is_game: bool) -> None:
+    def _check_rollout(self, rollout: Rollout, player: int) -> None:
         """Refuse a user's rollout that the algorithm can't learn from."""
         return
 
@@ -404,8 +406,6 @@ class Agent(SB3Names, ABC):
         own = [getattr(player.actor, "conduct", None) is self.policy.conduct for player in rollout._players]
         if len(own) > 1 and not any(own):
             raise ConfigError("The rollout has several players, and this model's policy is none of them.")
-        if self._sets_pace and not set(self.policy.conduct.columns) <= set(rollout._extras):
-            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
         if len(own) == 1 and len(rollout._tables) > 1:
             one_spec(rollout._cast, range(len(rollout._cast.agents)))
         return own.index(True) if any(own) else 0
@@ -428,7 +428,7 @@ class Agent(SB3Names, ABC):
         _, group, streams = rollout._players[player]
         table, cast = rollout._tables[group], rollout._cast
         if edited:
-            _check_edits(table, table.rows())
+            _check_edits(table, table.rows(), self.policy.conduct.views)
         episodes = sum(ending.moves is not None for ending in rollout._endings) if rollout._endings else 0
         seen = None if rollout._seen is None else rollout._seen[group]
         share = Share(streams, player if cast.is_game else None, rollout.steps, episodes, cast.n_envs, bound, seen)
@@ -461,7 +461,7 @@ class Agent(SB3Names, ABC):
 _COUNTERS = ("num_timesteps", "num_updates", "_progress", "_samplers_made")
 
 
-def _check_edits(table: Table, rows: Array) -> None:
+def _check_edits(table: Table, rows: Array, views: Mapping[str, View]) -> None:
     """Kernels trust their rows, so those that a user could have written to are checked again."""
     for column, rules in (("obs", table.layout.checks), ("action", table.layout.action_checks)):
         unsound = first_unsound(table.records, rows, rules)
@@ -470,4 +470,11 @@ def _check_edits(table: Table, rows: Array) -> None:
             raise ConfigError(
                 f"The rollout was edited, and in row {row % table.capacity - table.history} of trajectory "
                 f"{row // table.capacity}, {table.layout.fault(table.records, row, column)}."
+            )
+    for name in [name for name, view in views.items() if view.root == "reward" and view.for_acting][:1]:
+        inner = rows[table["t"][rows + 1] == table["t"][rows] + 1]
+        if (table["_return"][inner] + table["reward"][inner] != table["_return"][inner + 1]).any():
+            raise ConfigError(
+                f"The rollout's rewards were edited, but the policy reads them through the view {name!r}, and acted on "
+                "the original ones. Shape rewards in a wrapper of the environment."
             )

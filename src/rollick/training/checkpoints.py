@@ -2,23 +2,27 @@
 
 import contextlib
 import copy
+import hashlib
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from rollick.envs.journal import Memory
-from rollick.errors import CheckpointError
+from rollick.errors import CheckpointError, ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Episode
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
 from rollick.files.codec import describe
 from rollick.kernels import records
+from rollick.kernels.acting import EPSILON
 from rollick.spaces.tree import Array
 from rollick.training import saving
+from rollick.training.callbacks import Callback
 from rollick.training.loop import Run
 from rollick.training.saving import CODEC
 
@@ -36,6 +40,18 @@ class Snapshot(NamedTuple):
         return CODEC.decode(self.content[name], self.arrays)
 
 
+def _curve(schedule: Any) -> str:
+    """A schedule is known by its values."""
+    values = np.array([schedule(left / 100) for left in range(100, 0, -1)], np.float64)
+    return (
+        f"a schedule from {values[0]:g} to {values[-1]:g} (digest {hashlib.sha256(values.tobytes()).hexdigest()[:8]})"
+    )
+
+
+def _term(name: str, learner: int) -> str:
+    return f"{name} of learner {learner}" if learner else name
+
+
 def terms_of(run: Run) -> dict[str, Any]:
     """What makes two runs the same run, under the names that an error gives them."""
     sampler, env = run.sampler, run.model._env
@@ -47,21 +63,23 @@ def terms_of(run: Run) -> dict[str, Any]:
         for name, value in own.pop("settings").items():
             if name not in (*model._settings.placement, "n_envs"):
                 is_schedule = callable(value) and name != "bound"
-                own[name] = {share: float(value(share)) for share in (1.0, 0.5, 0.01)} if is_schedule else value
-        terms |= {f"{name} of learner {index}" if index else name: value for name, value in own.items()}
+                own[name] = _curve(value) if is_schedule else value
+        terms |= {_term(name, index): value for name, value in own.items()}
     return terms
 
 
 def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
     """`terms` are those that the run began with, since callbacks may change settings."""
     arrays: list[Array] = []
+    latest = terms_of(run)
     tables, memories = run.sampler._whereabouts() if run.feed is None else run.feed.whereabouts()
     streams = [{name: table.leaves(name) for name in table.layout.columns} for table in tables]
     content: dict[str, Any] = {
         "learners": [saving.encode(model, arrays) for model, _ in run.roster.learners],
-        "terms": CODEC.encode(terms or terms_of(run), arrays, lenient=True),
+        "terms": CODEC.encode(terms or latest, arrays, lenient=True),
+        "latest_terms": CODEC.encode(latest, arrays, lenient=True),
         "seeds": {"sampler": run.sampler.seed, "learners": [model._settings.seed for model, _ in run.roster.learners]},
-        "sampler": {"workers": _workers(run)},
+        "torch": _torch_setting(run),
         "streams": CODEC.encode(streams, arrays),
         "environments": CODEC.encode([memories[env]._asdict() for env in sorted(memories)], arrays),
         "training": CODEC.encode([_training_state(model) for model, _ in run.roster.learners], arrays),
@@ -73,8 +91,7 @@ def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
     }
     for keeper in _keepers(run):
         try:
-            if state := copy.deepcopy(keeper.state_dict()):
-                content["callbacks"].append([describe(keeper), CODEC.encode(state, arrays)])
+            content["callbacks"].append([_name(keeper), CODEC.encode(copy.deepcopy(keeper.state_dict()), arrays)])
         except TypeError as error:
             raise CheckpointError(f"The state_dict of {describe(keeper)} can't be stored: {error}.") from error
     return Snapshot(content, arrays)
@@ -84,7 +101,7 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
     """Put a run that has not started where the snapshot's was. `source` names the snapshot in errors."""
     with _fitting(source):
         began, learners = snapshot.part("terms"), CODEC.decode(snapshot.content["learners"], snapshot.arrays)
-        _require_same(run, began, learners, source)
+        _require_same(run, began, snapshot.part("latest_terms"), learners, source)
         tables = _tables(run, snapshot.part("streams"))
         memories = [Memory(**stored) for stored in snapshot.part("environments")]
         if len(memories) != run.sampler._whole.total:
@@ -101,20 +118,29 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
             setattr(run, name, int(loop[name]))
         for agent, returns in loop["returns"].items():
             run.returns[agent].extend(returns)
-        states, workers = snapshot.part("callbacks"), snapshot.content["sampler"]["workers"]
+        states, workers = snapshot.part("callbacks"), snapshot.content["torch"]
     run.sampler._go_back(tables, dict(enumerate(memories)))
-    if workers != _workers(run):
+    run.restored = True
+    if workers != _torch_setting(run):
+        now = _torch_setting(run)
         warnings.warn(
-            f"This resume isn't exact: the torch engine acted on {workers}, and now on {_workers(run)}.", stacklevel=2
+            f"This resume isn't exact: the torch engine ran with {workers}, and now with {now}.", stacklevel=2
         )
     keepers = _keepers(run)
     for name, state in states:
-        keeper = next((keeper for keeper in keepers if describe(keeper) == name), None)
-        if keeper is None:
-            warnings.warn(f"{source} holds the state of a {name}, and this run has none to take it.", stacklevel=2)
-        else:
+        keeper = next((keeper for keeper in keepers if _name(keeper) == name), None)
+        if keeper is not None:
             keepers.remove(keeper)
-            keeper.load_state_dict(state)
+            with _fitting(f"{source}, in the state of {name},"):
+                keeper.load_state_dict(state)
+        elif state:
+            warnings.warn(f"{source} holds the state of a {name}, and this run has none to take it.", stacklevel=2)
+
+
+def undo(run: Run, snapshot: Snapshot) -> None:
+    """Take the learners back from the middle of an update to what they had learnt at the snapshot."""
+    for (model, _), saved in zip(run.roster.learners, snapshot.part("learners"), strict=True):
+        model._restore(saved["state"])
 
 
 def adopt_seeds(snapshot: Snapshot, learners: list["Agent"]) -> None:
@@ -124,6 +150,7 @@ def adopt_seeds(snapshot: Snapshot, learners: list["Agent"]) -> None:
             model._reseed(seed)
 
 
+_METHODS = ("state_dict", "load_state_dict")
 _COUNTS = ("rounds", "episodes", "logged")
 
 
@@ -136,15 +163,27 @@ def _fitting(source: object) -> Iterator[None]:
 
 
 def _keepers(run: Run) -> list[Any]:
-    return [keeper for keeper in (*run.callbacks, run.roster.bound()) if hasattr(keeper, "state_dict")]
+    """The callbacks and the hook that have a state."""
+    keepers = []
+    for keeper in (*run.callbacks, run.roster.bound()):
+        gives, takes = (getattr(type(keeper), name, None) not in (None, getattr(Callback, name)) for name in _METHODS)
+        if gives != takes:
+            raise ConfigError(f"{describe(keeper)} has only one of {' and '.join(_METHODS)}. A resume needs both.")
+        keepers += [keeper] * gives
+    return keepers
 
 
-def _workers(run: Run) -> str | None:
-    """Where the batches are formed, if that can change the bits of an action."""
+def _name(keeper: Any) -> str:
+    return describe(getattr(keeper, "theirs", keeper))  # SB3's callbacks are inside an adapter
+
+
+def _torch_setting(run: Run) -> str | None:
+    """What decides the last bits on the torch engine, apart from the settings."""
     sampler = run.sampler
     if all(actor.batch_invariant for actor in run.roster.actors):
         return None
-    return "central batches" if sampler._central is not None else f"{sampler.n_workers} {sampler.backend} workers"
+    batches = "central batches" if sampler._central is not None else f"{sampler.n_workers} {sampler.backend} workers"
+    return f"{batches} and {torch.get_num_threads()} threads on {run.model.device.type}"
 
 
 def _comparable(value: Any) -> Any:
@@ -152,16 +191,26 @@ def _comparable(value: Any) -> Any:
     return CODEC.encode(value, arrays, lenient=True), [array.tobytes() for array in arrays]
 
 
-def _require_same(run: Run, began: Mapping[str, Any], learners: list[Any], source: object) -> None:
+def _require_same(
+    run: Run, began: Mapping[str, Any], latest: Mapping[str, Any], learners: list[Any], source: object
+) -> None:
     # The model that was interrupted has the settings as callbacks left them, and a new one as they began.
-    latest = {
-        f"{name} of learner {index}" if index else name: value
-        for index, saved in enumerate(learners)
-        for name, value in saved["identity"]["settings"].items()
-    }
+    terms = terms_of(run)
+    for index, saved in enumerate(learners):
+        for name, value in saved["identity"]["settings"].items():
+            key = _term(name, index)
+            was_changed = key in latest and _comparable(latest[key]) != _comparable(began[key])
+            if (
+                was_changed
+                and any(saving.missing_in(value, name))
+                and _comparable(terms[key]) != _comparable(latest[key])
+            ):
+                raise CheckpointError(
+                    f"In {source}, {key} had been set to a function, and files hold no code. Pass it as {name}=..."
+                )
     differences = [
         f"{name} was {began[name]!r:.200} and is now {value!r:.200}"
-        for name, value in terms_of(run).items()
+        for name, value in terms.items()
         if name in began
         and not (name == "the environment" and None in (value, began[name]))
         and _comparable(value) not in (_comparable(began[name]), _comparable(latest.get(name, began[name])))
@@ -203,6 +252,8 @@ def _require_sound(table: Table, observed: Array, acted: Array) -> None:
 def _training_state(model: Any) -> dict[str, Any]:
     """What a run needs of a learner, and a saved agent doesn't."""
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
+    state["epsilon"] = [float(model.policy.conduct.knobs[EPSILON]), float(model.policy.epsilon)]
+    state["frozen"] = [name for name, parameter in model.policy.named_parameters() if not parameter.requires_grad]
     if hasattr(model, "replay_buffer"):
         state |= {"replay": model.replay_buffer._state(), "credit": model._credit}
     return state
@@ -211,6 +262,9 @@ def _training_state(model: Any) -> dict[str, Any]:
 def _restore_training(model: Any, state: Mapping[str, Any]) -> None:
     model._recent.clear()
     model._recent.extend(Episode(*fields) for fields in state["recent"])
+    model.policy.conduct.knobs[EPSILON], model.policy.epsilon = state["epsilon"]
+    for name, parameter in model.policy.named_parameters() if model.engine == "torch" else ():
+        parameter.requires_grad_(name not in state["frozen"])
     if model._pool is not None:
         model._pool.restore(state["pool"])
     if hasattr(model, "replay_buffer"):

@@ -1,6 +1,6 @@
 """Playing whole episodes, to see how good an agent is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,15 @@ import numpy as np
 
 from rollick import checks
 from rollick.envs.seating import ONE_PLAYER, Seating
+from rollick.errors import EnvError
 from rollick.experience.rollout import Ending
 from rollick.sampling.actors import Actor, as_actor
+from rollick.sampling.lineup import seat
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
 from rollick.spaces.tree import Array
 
+_LONGEST_GAME = 100_000
 _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
 
 
@@ -44,31 +47,36 @@ def evaluate(
     *,
     deterministic: bool = True,
     n_envs: int | None = None,
+    fallback_action: Any = None,
 ) -> Evaluation:
     """Play `n_episodes` whole episodes. The model, and any run of it that is under way, stay as they are.
 
     Each environment owes an equal share of the episodes, so that short ones aren't favoured.
 
     Args:
-        model: A model, its policy, or a function from a batch to its actions.
+        model: A model, its policy, or a function from a batch to its actions, or "random". For a game, it may be a dict
+            with one of those for each agent.
         env: Anything that a `Sampler` takes.
         n_episodes: How many episodes to play in all.
         seed: Decides the episodes. None draws one.
         deterministic: Take the most likely action, and explore in no way.
         n_envs: How many environments to make from an id or a factory.
+        fallback_action: The action that becomes legal where a mask leaves none. By default the model's.
     """
     n_episodes = checks.whole()("n_episodes", n_episodes)
-    actor = as_actor(model, checks.flag("deterministic", deterministic))
-    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_of([model])) as sampler:
-        played = play(sampler, [actor], n_episodes)
+    deterministic = checks.flag("deterministic", deterministic)
+    fallback_action = fallback_of(list(model.values()) if isinstance(model, Mapping) else [model], fallback_action)
+    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler:
+        players, seating = seat(sampler._cast, model) if isinstance(model, Mapping) else ([model], ONE_PLAYER)
+        played = play(sampler, [as_actor(player, deterministic) for player in players], n_episodes, seating)
     returns = [np.mean([ending.episode.reward for ending in endings]) for endings in played]
     lengths = np.array([endings[-1].moves for endings in played], np.int64)
     return Evaluation(np.array(returns), lengths)
 
 
-def fallback_of(players: Sequence[Any]) -> Any:
-    """The `fallback_action` of the first model that has one."""
-    actions = (getattr(player, "fallback_action", None) for player in players)
+def fallback_of(players: Sequence[Any], given: Any) -> Any:
+    """The `fallback_action` that is given, or else that of the first model that has one."""
+    actions = (given, *(getattr(player, "fallback_action", None) for player in players))
     return next((action for action in actions if action is not None), None)
 
 
@@ -78,10 +86,18 @@ def play(
     """The first episodes of each environment, each as the endings of all its agents."""
     shares = [(n_episodes + env) // sampler.n_envs for env in reversed(range(sampler.n_envs))]
     found: list[list[list[Ending]]] = [[[]] for _ in shares]  # the last of each is still running
+    idle = 0
     # An end in the rows need not be that of a whole episode (an Atari game has several lives), so count anew.
     while any(owed := [max(share + 1 - len(own), 0) for share, own in zip(shares, found, strict=True)]):
+        idle += _STEPS_AT_ONCE
+        if sampler._cast.is_game and idle > _LONGEST_GAME:
+            raise EnvError(
+                f"No game has ended in {_LONGEST_GAME:,} steps. Deterministic players can go round in circles, so give "
+                "the game a time limit, or have them draw their actions."
+            )
         for ending in sampler._collect(actors, Job(_STEPS_AT_ONCE, owed), False, seating=seating)._endings:
             found[ending.episode.env][-1].append(ending)
             if ending.moves is not None:
                 found[ending.episode.env].append([])
+                idle = 0
     return [endings for share, own in zip(shares, found, strict=True) for endings in own[:share]]

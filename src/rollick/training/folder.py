@@ -6,21 +6,25 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
 from rollick.errors import CheckpointError
 from rollick.files import archive
-from rollick.training.checkpoints import Snapshot, capture, restore, terms_of
+from rollick.training.checkpoints import Snapshot, capture, restore, terms_of, undo
 from rollick.training.loop import Run
 from rollick.training.signals import Interrupted, Signals
+
+if TYPE_CHECKING:
+    from rollick.training.agent import Agent
 
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
 _KEPT = 2
 _SECONDS = 60.0
 _MOST_SHARE = 0.02  # of a run's time, so a large replay buffer is saved less often
 _SLOW_ROUND_SECONDS = 0.5
+_PATIENCE_SECONDS = 10.0
 
 
 class Folder:
@@ -33,6 +37,9 @@ class Folder:
         self.path, self._every = path, every
         self.newest: Snapshot | None = None
         self._terms: dict[str, Any] = {}
+        self._calls: list[tuple[int, int]] = []
+        self._passes_to: int | None = None  # where the next call began, if this one was done before
+        self._callbacks: Any = None  # their states, as last saved
         self._saved_at, self._due = -1, time.monotonic() + _SECONDS
 
     @contextlib.contextmanager
@@ -65,6 +72,9 @@ class Folder:
                 _, content, arrays = archive.read(path, "checkpoint")
                 with archive.understanding(path):
                     self.sampler_seed = int(content["seeds"]["sampler"])
+                    self._calls = [(int(first), int(steps)) for first, steps in content["calls"]]
+                    counters = content["learners"][0]["state"]["counters"]
+                    self._saved_at, self._updates = int(counters["num_timesteps"]), int(counters["num_updates"])
             except archive.DamagedFileError as error:
                 self._damaged[path] = error
             else:
@@ -74,11 +84,43 @@ class Folder:
             faults = " ".join(map(str, self._damaged.values()))
             raise CheckpointError(f"No checkpoint in {self.path} is whole. {faults} To start anew, use another folder.")
 
+    def plan(self, model: "Agent", first: int, steps: int) -> int:
+        """Where a call of `learn` that asks for `steps` more from step `first` is to end.
+
+        A checkpoint lists such pairs for the calls that have led to it. So a script that makes several calls can be run
+        again: those that are done pass, and the one that was cut goes on.
+        """
+        if self.newest is None:
+            self._calls = [(first, steps)]
+            return first + steps
+        *done, (last_first, last_steps) = calls = self._calls
+        reached, is_own = self._saved_at, model._checkpointed == (self.path.resolve(), self._saved_at)
+        finished = reached >= last_first + last_steps
+        if (first, steps) in done:
+            self._passes_to = calls[done.index((first, steps)) + 1][0]
+        elif not finished and first > last_first and steps == last_steps:  # the model that was cut repeats its call
+            first = last_first
+        elif first + steps < last_first + last_steps or (first > reached and finished and not is_own):
+            raise CheckpointError(
+                f"{self.path} holds a run to step {last_first + last_steps:,}, and this call is from step {first:,} to "
+                f"{first + steps:,}. Repeat the run's own call, ask for more steps, or use another checkpoint_dir."
+            )
+        elif first >= reached and finished:
+            self._calls = [*calls, (first, steps)]
+            if is_own:  # it is where the checkpoint is, or further
+                self._terms, self.newest = self.newest.part("terms"), None
+        else:
+            self._calls = [call for call in calls if call[0] < first] + [(first, steps)]
+        if self.newest is not None and finished and is_own and model.num_updates > self._updates:
+            warnings.warn(f"The model goes back to its checkpoint in {self.path}, and has trained since.", stacklevel=2)
+        return first + steps
+
     def resume(self, run: Run) -> None:
-        snapshot, self.newest, self._terms = self.newest, None, terms_of(run)
+        snapshot, self.newest, self._terms = self.newest, None, self._terms or terms_of(run)
         if snapshot is not None:
             restore(run, snapshot, self._source)
-            self._terms, self._saved_at = snapshot.part("terms"), run.model.num_timesteps
+            self._terms = snapshot.part("terms")
+            run.model._checkpointed = self.path.resolve(), self._saved_at
             for path, error in self._damaged.items():  # or rotation would take it for a good one
                 path.replace(aside := path.with_name(path.name + ".damaged"))
                 warnings.warn(
@@ -88,47 +130,67 @@ class Folder:
     def go(self, run: Run) -> None:
         """Take the run's rounds, saving as they are due, at the end, and on a signal.
 
-        A signal waits for the end of a quick round. Before a slow one the run is captured, so it need not wait.
+        A signal waits for the end of a quick round. Before a slow one the run is captured, so it need not wait. Such a
+        spare stays good until replay is added to, so without replay there is always a recent one.
         """
         has_replay = any(hasattr(model, "replay_buffer") for model, _ in run.roster.learners)
-        spare: tuple[Snapshot, int] | None = None
+        spare: Snapshot | None = None
+        spare_steps, spare_time, saving = -1, 0.0, False
 
         def spare_holds() -> bool:
-            return spare is not None and not (has_replay and run.phase != "collecting")
+            return spare is not None and not (has_replay and (run.phase != "collecting" or spare_steps != before))
 
-        with Signals(spare_holds) as signals:
-            seconds = _SLOW_ROUND_SECONDS
-            try:
+        def may_interrupt(waited: float) -> bool:
+            if spare_holds():
+                return not saving and run.phase != "between" and (spare_steps == before or waited >= 1)
+            return run.phase == "collecting" and waited >= _PATIENCE_SECONDS
+
+        with Signals(may_interrupt) as signals:
+            started, now, before = 0.0, time.monotonic(), run.model.num_timesteps
+            with contextlib.suppress(Interrupted):
                 while not run.is_over and signals.received is None:
                     before = run.model.num_timesteps
-                    spare = (capture(run, self._terms), before) if seconds >= _SLOW_ROUND_SECONDS else None
+                    if now - (started if has_replay else spare_time) >= _SLOW_ROUND_SECONDS:
+                        spare, spare_steps, spare_time = self._capture(run), before, now
                     started = time.monotonic()
                     for _ in run.round() if signals.received is None else ():
                         pass
-                    now = time.monotonic()
-                    if run.phase != "between":  # a callback stopped it in the middle
-                        break
-                    spare, seconds = None, now - started
-                    every, steps = self._every, run.model.num_timesteps
-                    if now >= self._due if every is None else steps // every > before // every:
-                        self._save(capture(run, self._terms), steps)
-            except Interrupted:
-                run.stopping = True
-                if not spare_holds():
-                    warnings.warn(
-                        "The run was stopped in mid-round, so its last checkpoint is the newest.", stacklevel=2
-                    )
-                    raise
+                    now, every, steps = time.monotonic(), self._every, run.model.num_timesteps
+                    is_due = now >= self._due if every is None else steps // every > before // every
+                    if is_due and run.phase == "between" and not signals.raised:
+                        saving = True
+                        self._save(run, self._capture(run), steps)
+                        saving = False
             signals.settle()
             run.stopping |= signals.received is not None
-            last, spare = spare, None
-            if last is not None:
-                self._save(*last)
-            elif run.phase == "between":
-                self._save(capture(run, self._terms), run.model.num_timesteps)
+            if run.phase == "between" and not signals.raised:
+                self._save(run, self._capture(run), run.model.num_timesteps)
+            elif spare is not None and spare_holds():
+                self._save(run, spare, spare_steps)
+                if signals.raised:
+                    undo(run, spare)
+            else:
+                newest = f"is that of step {self._saved_at:,}" if self._saved_at >= 0 else "doesn't exist"
+                warnings.warn(f"The run was stopped within a round, so the newest checkpoint {newest}.", stacklevel=2)
 
-    def _save(self, snapshot: Snapshot, steps: int) -> None:
-        if steps == self._saved_at:
+    def conclude(self, run: Run) -> None:
+        """After the callbacks' `on_training_end`, in which one may have scored the model once more."""
+        if self._passes_to is not None:
+            for model, _ in run.roster.learners:
+                model.num_timesteps += self._passes_to - self._saved_at
+        elif self._callbacks and run.total <= run.model.num_timesteps == self._saved_at and not run.sampler._closed:
+            snapshot = self._capture(run)
+            if snapshot.content["callbacks"] != self._callbacks:
+                self._saved_at = -1
+                self._save(run, snapshot, run.model.num_timesteps)
+
+    def _capture(self, run: Run) -> Snapshot:
+        snapshot = capture(run, self._terms)
+        snapshot.content["calls"] = self._calls
+        return snapshot
+
+    def _save(self, run: Run, snapshot: Snapshot, steps: int) -> None:
+        if steps <= self._saved_at:
             return
         started = time.monotonic()
         archive.write(self.path / f"checkpoint-{steps:012}.zip", "checkpoint", *snapshot)
@@ -136,3 +198,4 @@ class Folder:
             path.unlink()
         now = time.monotonic()
         self._saved_at, self._due = steps, now + max(_SECONDS, (now - started) / _MOST_SHARE)
+        self._callbacks, run.model._checkpointed = snapshot.content["callbacks"], (self.path.resolve(), steps)

@@ -2,12 +2,16 @@
 
 import math
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 from rollick import checks
-from rollick.envs.source import factories
+from rollick.envs.source import factories, is_env
+from rollick.sampling.lineup import require_fit
+from rollick.sampling.sampler import Sampler
+from rollick.sb3.names import refuse_vec_normalize
 from rollick.training.callbacks import Callback, Update
 from rollick.training.evaluation import evaluate
 
@@ -43,6 +47,7 @@ class KeepBest(Callback, ABC):
         if self.min_delta and patience is None:
             raise checks.refuse("min_delta", min_delta, "left out, or given with patience")
         self.history: list[tuple[int, float]] = []
+        self._owner: weakref.ref[Any] | None = None
         self._seen = self._scored = 0  # `num_timesteps` at the last update, and at the last score
 
     @abstractmethod
@@ -54,16 +59,23 @@ class KeepBest(Callback, ABC):
         """The highest score so far."""
         return max((score for _, score in self.history), default=-math.inf)
 
-    def on_training_start(self) -> None:
+    def on_training_start(self) -> bool:
+        if self._owner is not None and self._owner() is not self.model:  # another model's scores are no bar for this
+            self.history = []
+        self._owner = weakref.ref(self.model)
         self._seen = self.model.num_timesteps
         self._scored = self.history[-1][0] if self.history and self.history[-1][0] <= self._seen else -1
+        return self._scored != self._seen or self._goes_on()  # a run that was stopped here stays stopped
 
     def on_update(self, update: Update) -> bool:
         before, self._seen = self._seen, self.model.num_timesteps
         if self._seen // self.every == before // self.every:
             return True
-        score = self._take_score()
-        return not ((self.stop_at is not None and score >= self.stop_at) or self._is_stuck())
+        self._take_score()
+        return self._goes_on()
+
+    def _goes_on(self) -> bool:
+        return not ((self.stop_at is not None and self.history[-1][1] >= self.stop_at) or self._is_stuck())
 
     def on_training_end(self) -> None:
         # Not after a stop: the run may be resumed, and must then give what an unbroken one does.
@@ -71,7 +83,7 @@ class KeepBest(Callback, ABC):
         if run is not None and run.total <= self.model.num_timesteps != self._scored:
             self._take_score()
 
-    def _take_score(self) -> float:
+    def _take_score(self) -> None:
         model, self._scored = self.model, self.model.num_timesteps
         score: float = checks.real(-math.inf)(f"{type(self).__name__}.score()", self.score())
         if score > self.best and self.path is not None:
@@ -79,7 +91,6 @@ class KeepBest(Callback, ABC):
         self.history.append((model.num_timesteps, score))
         model.logger.record("time/total_timesteps", model.num_timesteps)
         model.logger.dump(model.num_timesteps)
-        return score
 
     def _is_stuck(self) -> bool:
         bar, waited = -math.inf, 0
@@ -92,6 +103,7 @@ class KeepBest(Callback, ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.history = [(int(step), float(score)) for step, score in state["history"]]
+        self._owner = None
 
 
 class Evaluator(KeepBest):
@@ -116,6 +128,15 @@ class Evaluator(KeepBest):
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self.seed: int = checks.whole(0)("seed", seed)
         self.deterministic = checks.flag("deterministic", deterministic)
+
+    def on_training_start(self) -> bool:
+        """An environment that doesn't fit is refused now, and not at the first score."""
+        if not is_env(self.env):  # an instance may be the one that the model trains on
+            with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
+                require_fit(self.model.policy.spec, trial._cast, range(len(trial._cast.agents)))
+        if self.env is not self.model._env:
+            refuse_vec_normalize(self.model, "An Evaluator")
+        return super().on_training_start()
 
     def score(self) -> float:
         result = evaluate(

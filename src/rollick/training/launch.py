@@ -48,8 +48,11 @@ def running(
             from rollick.training.progress import Progress  # rich takes a while to import
 
             callbacks.append(stack.enter_context(contextlib.closing(Progress())))
+        first = 0 if fresh else model.num_timesteps
+        total = first + steps
         if folder is not None:
             stack.enter_context(folder.held())
+            total = folder.plan(model, first, steps)
         resumes = folder is not None and folder.newest is not None
         sampler = model._open_sampler(folder.sampler_seed if folder and resumes else None)
         for own in callbacks:
@@ -63,7 +66,8 @@ def running(
         for learner in learners if fresh else ():
             learner.num_timesteps = 0
             learner._recent.clear()
-        run = Run(roster, sampler, steps, callbacks, interval)
+        sampler._expected_steps = steps
+        run = Run(roster, sampler, total - first, callbacks, interval)
         if folder is not None:
             if folder.newest is not None:
                 adopt_seeds(folder.newest, learners)
@@ -86,6 +90,8 @@ def running(
         run.start(checkpoints=folder is not None)
         yield run
         run.finish()
+        if folder is not None:
+            folder.conclude(run)
 
 
 def _require_idle(model: "Agent") -> None:

@@ -1,14 +1,14 @@
 """The one loop of every algorithm: collect a rollout, hand it to the learners, report."""
 
 import collections
+import math
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Ending, Rollout
+from rollick.experience.views import history_for
 from rollick.sampling.bounds import Bound
 from rollick.sampling.feed import Feed
 from rollick.sampling.sampler import Sampler
@@ -38,7 +38,7 @@ class Run:
         self.model: Agent = roster.learners[0][0]
         self._totals = [(model, model.num_timesteps + steps) for model, _ in roster.learners]
         self.total = self._totals[0][1]
-        self.stopping = False
+        self.stopping = self.restored = False
         self.phase = "between"
         self.rounds = self.episodes = self.logged = 0
         self.returns: dict[Hashable, collections.deque[float]] = collections.defaultdict(
@@ -54,22 +54,26 @@ class Run:
             raise ConfigError("A callback has on_step, but with max_staleness the workers don't step together.")
         for callback in callbacks:
             callback.model = self.model
-        sampler._expected_steps = steps
-        # Games that others began may lack the history that these players read.
-        if sampler._cast.is_game and sampler._lineup.actors and sampler._lineup.actors != roster.actors:
+        # Games that other players began may lack the history that these read.
+        kept = sampler._storage.tables[0].history if sampler._storage and sampler._lineup.actors else math.inf
+        if any(history_for(actor.views.values()) > kept for actor in roster.actors):
             sampler.reset()
         self._timing = sampler._ready(roster.actors, roster.seating, roster.bound()).timing
         self._begin_timing()
 
     def start(self, checkpoints: bool = False) -> None:
+        before = [model._progress for model, _ in self._totals]
         self._advance(0)
-        for model, _ in self.roster.learners:
-            model._set_exploration()
+        for (model, _), progress in zip(self._totals, before, strict=True):
+            if not (self.restored and model._progress == progress):  # or else a callback may have set it
+                model._set_exploration()
         self._begin_timing()
         self._emit(self._heard["training_start"])
         if self._asynchronous:
             s = self.model._settings
-            self.feed = Feed(self.sampler, s.n_steps, s.max_staleness, s.max_reuse, s.inference_deadline, checkpoints)
+            if self.sampler._central is None:
+                s.require_defaults(["inference_deadline"], "central inference")
+            self.feed = Feed(self.sampler, s.max_staleness, s.max_reuse, s.inference_deadline, checkpoints)
 
     @property
     def is_over(self) -> bool:
@@ -106,6 +110,8 @@ class Run:
             self._note(ending)
         if self._cut_short:
             return
+        if not rollout.steps:
+            raise ConfigError("The hook that is the bound stopped before any step, so training would never end.")
         if heard["rollout_end"]:
             self._emit(heard["rollout_end"], rollout)
 
@@ -133,7 +139,7 @@ class Run:
             watcher = self._each_step if self._heard["step"] else None
             rollout = self.sampler._collect(self.roster.actors, bound, shown, watcher, self.roster.seating)
         else:
-            rollout = self.feed.draw(self.model.policy.version)
+            rollout = self.feed.draw(self.model.policy.version, self.model._settings.n_steps)
         self._advance(rollout.steps - self._counted)
         return rollout
 
@@ -162,7 +168,7 @@ class Run:
         """Call the listeners of an event. False if the run is to stop."""
         for method in methods:
             answer = method(*payload)
-            if isinstance(answer, bool | np.bool_) and not answer:
+            if (answer.item() if getattr(answer, "shape", None) == () else answer) is False:
                 self.stopping = True
         if methods and not all(getattr(getattr(method, "__self__", None), "reads_only", False) for method in methods):
             for model, _ in self.roster.learners:
@@ -193,6 +199,8 @@ class Run:
             shared["time/share_learning"] = 1 - collecting
         if self.feed is not None and self.feed.taken:
             shared["rollout/dropped_share"] = self.feed.dropped / self.feed.taken
+            if (server := self.feed.server) is not None:
+                shared["rollout/workers_per_batch"] = server.requests / server.batches
         shared |= {f"rollout/ep_rew_mean/{agent}": sum(own) / len(own) for agent, own in self.returns.items()}
         for model, _ in self.roster.learners:
             values = shared | {"time/total_timesteps": model.num_timesteps}

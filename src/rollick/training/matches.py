@@ -4,11 +4,11 @@ import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rollick import checks
 from rollick.envs.seating import Seating
-from rollick.envs.source import factories, fixes_count
+from rollick.envs.source import fixes_count
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Ending
 from rollick.sampling.actors import as_actor
@@ -75,6 +75,7 @@ def match(
     *,
     deterministic: bool = True,
     seats: Sequence[Hashable] | None = None,
+    fallback_action: Any = None,
 ) -> Match:
     """Play games in which `first` takes each seat in turn, and `second` all the others.
 
@@ -88,45 +89,58 @@ def match(
         seed: Decides the games. None draws one.
         deterministic: Models take their most likely action.
         seats: The agents that `first` plays. By default all.
+        fallback_action: The action that becomes legal where a mask leaves none. By default a model's.
     """
     n_games, players = checks.whole()("n_games", n_games), [opened(first), opened(second)]
     actors = [as_actor(player, checks.flag("deterministic", deterministic)) for player in players]
     n_envs = None if fixes_count(env) else min(1 + n_games // 64, 16)
-    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_of(players)) as sampler:
-        agents = sampler._cast.agents
-        if len(agents) < 2:
-            raise ConfigError("A match needs a PettingZoo game of two agents or more. For one, use evaluate.")
-        if seats is not None and not (isinstance(seats, list | tuple) and 0 < len(seats) == len(set(seats))):
-            raise checks.refuse("seats", seats, "a list of different agents")
-        seats = seats or agents
-        require_agents(sampler._cast, seats, "seats")
-        if n_games < len(seats):
-            raise ConfigError(f"n_games={n_games} leaves some of the {len(seats)} seats without a game. Play more.")
+    with Sampler(
+        env, n_envs, backend="inline", seed=seed, fallback_action=fallback_of(players, fallback_action)
+    ) as sampler:
+        agents, seats = sampler._cast.agents, _seats(sampler, seats, n_games)
         results = {}
         for index, name in enumerate(seats):
             seating = Seating(tuple(int(agent != name) for agent in agents))
             games = play(sampler, actors, (n_games + len(seats) - 1 - index) // len(seats), seating)
-            results[name] = [_result(endings, name) for endings in games]
+            results[name] = [_result(endings, agents, name) for endings in games]
     varies = any(len(set(own)) > 1 for own in results.values())
     if n_games > len(seats) and not varies and all(getattr(actor, "greedy", False) for actor in actors):
         warnings.warn(
             "Both players are deterministic, and each seat's games all went the same way, so they count as one and "
-            "the intervals are too narrow. Pass deterministic=False.",
+            "the intervals are too narrow. Have them draw their actions: deterministic=False, or --stochastic.",
             stacklevel=2,
         )
     whole = _tally([result for own in results.values() for result in own])
     return Match(**vars(whole), seats={name: _tally(own) for name, own in results.items()})
 
 
-def _result(endings: list[Ending], seat: Hashable) -> tuple[float, int]:
-    """By how much the seat is ahead, and the game's length. An agent that never joined has a return of 0."""
-    returns = {ending.episode.agent: ending.episode.reward for ending in endings}
-    return returns.pop(seat, 0.0) - max(returns.values(), default=0.0), endings[-1].moves or 0
+def _seats(sampler: Sampler, seats: Any, n_games: int) -> Sequence[Hashable]:
+    if len(sampler._cast.agents) < 2:
+        raise ConfigError("A match needs a PettingZoo game of two agents or more. For one, use evaluate.")
+    seats = sampler._cast.agents if seats is None else seats
+    if not (isinstance(seats, list | tuple) and seats and all(seats.count(seat) == 1 for seat in seats)):
+        raise checks.refuse("seats", seats, "a list of different agents")
+    require_agents(sampler._cast, seats, "seats")
+    if n_games < len(seats):
+        raise ConfigError(f"n_games={n_games} leaves some of the {len(seats)} seats without a game. Play more.")
+    return seats
 
 
-def _tally(results: list[tuple[float, int]]) -> Tally:
-    wins, losses = sum(lead > 0 for lead, _ in results), sum(lead < 0 for lead, _ in results)
-    return Tally(wins, len(results) - wins - losses, losses, sum(length for _, length in results) / len(results))
+class _Result(NamedTuple):
+    own: float
+    best_other: float
+    length: int
+
+
+def _result(endings: list[Ending], agents: Sequence[Hashable], seat: Hashable) -> _Result:
+    """An agent that never joined has a return of 0."""
+    returns = dict.fromkeys(agents, 0.0) | {ending.episode.agent: ending.episode.reward for ending in endings}
+    return _Result(returns.pop(seat), max(returns.values()), endings[-1].moves or 0)
+
+
+def _tally(results: list[_Result]) -> Tally:
+    wins, losses = sum(r.own > r.best_other for r in results), sum(r.own < r.best_other for r in results)
+    return Tally(wins, len(results) - wins - losses, losses, sum(r.length for r in results) / len(results))
 
 
 class Matcher(KeepBest):
@@ -147,11 +161,18 @@ class Matcher(KeepBest):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        factories(env, None)  # a misspelt id is refused now, and not at the first score
         self.env, self.opponent, self.seats = env, opened(opponent), seats
         self.n_games: int = checks.whole()("n_games", n_games)
         self.seed: int = checks.whole(0)("seed", seed)
         self.deterministic = checks.flag("deterministic", deterministic)
+
+    def on_training_start(self) -> bool:
+        as_actor(self.opponent)  # bad arguments are refused now, and not at the first score
+        with Sampler(
+            self.env, backend="inline", fallback_action=fallback_of([self.model, self.opponent], None)
+        ) as game:
+            _seats(game, self.seats, self.n_games)
+        return super().on_training_start()
 
     def score(self) -> float:
         result = match(

@@ -25,7 +25,11 @@ if TYPE_CHECKING:
 
 def opened(player: Any) -> Any:
     """A path stands for the agent that is saved there."""
-    return saving.load(player) if isinstance(player, str | os.PathLike) and player != "random" else player
+    if not isinstance(player, str | os.PathLike) or player == "random":
+        return player
+    if not any(os.path.exists(f"{os.fspath(player)}{suffix}") for suffix in ("", ".zip")):
+        raise ConfigError(f"The player {os.fspath(player)!r} is neither 'random' nor the path of a saved agent.")
+    return saving.load(player)
 
 
 class Roster:
@@ -56,6 +60,11 @@ class Roster:
                     "The learners have different fallback_action settings. Give one, as a dict by agent, to the model "
                     "whose learn is called."
                 )
+            if model is not lead and model._env is None:  # or else these are for its own environment
+                differing = [
+                    name for name in ("n_envs", *s.machinery) if getattr(s, name) != getattr(lead._settings, name)
+                ]
+                s.require_defaults(differing, "the model whose learn is called")
             if s.pool_size:
                 if len(agents) < 2:
                     raise ConfigError("pool_size is for self-play, but the model plays only one agent. Leave it out.")

@@ -102,7 +102,10 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
     if cls is not None and not (issubclass(cls, saved) or issubclass(saved, cls)):
         raise CheckpointError(f"{path} holds a {saved.__name__} agent. Use {saved.__name__}.load or rollick.load.")
 
-    overrides = checks.mapping("custom_objects", overrides.pop("custom_objects", None)) | overrides
+    custom = checks.mapping("custom_objects", overrides.pop("custom_objects", None))
+    if "lr_schedule" in custom:  # SB3's name for the learning rate as a function
+        custom.setdefault("learning_rate", custom.pop("lr_schedule"))
+    overrides = custom | overrides
     policy = overrides.pop("policy", stored["policy"])
     overrides["policy_kwargs"] = settings["policy_kwargs"] | checks.mapping(
         "policy_kwargs", overrides.get("policy_kwargs")

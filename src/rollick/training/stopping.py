@@ -18,19 +18,29 @@ class StopOnReward(Callback):
         self.threshold: float = checks.real(-math.inf)("threshold", threshold)
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self._returns: collections.deque[float] = collections.deque(maxlen=self.n_episodes)
+        self._reached = self._ended = False
+
+    def on_training_start(self) -> bool:
+        if self._ended:  # this is another run, and no checkpoint has been loaded since the last
+            self._returns.clear()
+            self._reached = self._ended = False
+        return not self._reached
 
     def on_episode_end(self, episode: Episode) -> bool:
         self._returns.append(episode.reward)
-        return len(self._returns) < self.n_episodes or math.fsum(self._returns) / self.n_episodes < self.threshold
+        enough = len(self._returns) == self.n_episodes
+        self._reached |= enough and math.fsum(self._returns) / self.n_episodes >= self.threshold
+        return not self._reached
 
     def on_training_end(self) -> None:
-        self._returns.clear()
+        self._ended = True
 
     def state_dict(self) -> Mapping[str, Any]:
-        return {"returns": list(self._returns)}
+        return {"returns": list(self._returns), "reached": self._reached}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._returns = collections.deque(state["returns"], self.n_episodes)
+        self._reached, self._ended = bool(state["reached"]), False
 
 
 class StopOnTime(Callback):

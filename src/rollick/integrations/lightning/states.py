@@ -56,6 +56,12 @@ class Origin:
     def held(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def plan(self, model: Agent, first: int, steps: int) -> int:
+        return first + steps
+
+    def conclude(self, run: Run) -> None:
+        return
+
     def resume(self, run: Run) -> None:
         if self.newest is not None:
             checkpoints.restore(run, self.newest)

@@ -1,0 +1,90 @@
+"""Mistakes in environments, actors and hooks that would otherwise pass unnoticed."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from toys import Counter, zeros
+
+import rollick
+from rollick import PPO, ConfigError, EnvError, Sampler, Steps, View
+
+
+def test_an_end_outside_a_statistics_wrapper_is_an_episode_too():
+    result = rollick.evaluate(zeros, lambda: wrappers.TimeLimit(wrappers.RecordEpisodeStatistics(Counter(9)), 4), 3)
+    assert result.returns.tolist() == [4, 4, 4]
+
+
+def test_each_draw_of_a_batch_is_new():
+    def actor(batch):
+        return {"action": zeros(batch), "draws": np.concatenate([batch.uniform(1), batch.uniform(1)], axis=1)}
+
+    with Sampler(Counter, seed=0) as sampler:
+        draws = sampler.collect(actor, Steps(1000))[0]["draws"]
+    assert abs(np.corrcoef(draws.T)[0, 1]) < 0.1
+
+
+def test_random_actions_are_uniform_and_within_one_sided_bounds():
+    class Odd(Counter):
+        action_space = spaces.Tuple([spaces.Box(0, 2, (1,), np.int64), spaces.Box(5, np.inf, (1,))])
+
+    with Sampler(Odd, seed=0) as sampler:
+        whole, real = sampler.collect("random", Steps(3000))[0]["action"]
+    np.testing.assert_allclose(np.bincount(whole[:, 0]), 1000, atol=90)
+    assert (real > 5).all()
+
+
+class Forgetful(Counter):
+    def action_masks(self):
+        pass
+
+
+class Wordy(Counter):
+    def step(self, action):
+        return *super().step(action)[:2], "False", False, {}
+
+
+class Dated(Counter):
+    def step(self, action):
+        return *super().step(action)[:3], {}
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [(Forgetful, r"action_masks\(\) is None"), (Wordy, "terminated is not an array"), (Dated, "step.. must return")],
+)
+def test_a_slip_in_an_environment(env, message):
+    with pytest.raises(EnvError, match=message), Sampler(env) as sampler:
+        sampler.collect(zeros, Steps(1))
+
+
+def test_two_wrappers_of_one_environment():
+    base = Counter()
+    with pytest.raises(ConfigError, match="one environment instance twice"):
+        Sampler([gymnasium.Wrapper(base), gymnasium.Wrapper(base)])
+
+
+def test_an_illegal_action_of_a_function_is_warned_of():
+    with Sampler("Taxi-v4", seed=0) as sampler, pytest.warns(UserWarning, match="rules out"):
+        sampler.collect(lambda batch: batch["mask"].argmin(1), Steps(2))
+
+
+def test_a_hook_that_collects_nothing():
+    with PPO("MlpPolicy", Counter, bound=lambda rollout: None) as model, pytest.raises(ConfigError, match="any step"):
+        model.learn(10)
+
+
+def test_rows_of_another_policy_or_of_greedy_actions():
+    with PPO("MlpPolicy", Counter) as model, PPO("MlpPolicy", Counter) as other, Sampler(Counter) as sampler:
+        for actor in (other.policy, model.as_actor(deterministic=True)):
+            with pytest.raises(ConfigError, match="only from its own actions"):
+                model.update(sampler.collect(actor, Steps(4)))
+
+
+def test_shaping_rewards_that_the_policy_has_read():
+    with PPO("MlpPolicy", Counter, views={"paid": View("reward", -1)}) as model, Sampler(Counter) as sampler:
+        model.update(sampler.collect(model.policy, Steps(4)))
+        rollout = sampler.collect(model.policy, Steps(4))
+        rollout[0]["reward"][:] = -5
+        with pytest.raises(ConfigError, match=r"rewards were edited.*'paid'"):
+            model.update(rollout)
