@@ -10,6 +10,7 @@ from random_spaces import SPACES
 from worlds import Strict, option_ranges
 
 from rollick import A2C, PPO, Sampler, Steps, View
+from rollick.training.callbacks import completed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a Box without axes gets a NumPy scalar
 
@@ -72,9 +73,8 @@ def test_gradients(problem, algorithm):
     for trajectory in rollout:  # as after some epochs, so that both kinds of clipping come into play
         trajectory["log_prob"] += rng.normal(0, 0.2, steps)
         trajectory["value"] += rng.normal(0, 0.1, steps)
-    assert fused.update(rollout).metrics == pytest.approx(
-        plain.update(rollout).metrics, rel=1e-3, abs=1e-4, nan_ok=True
-    )
+    expected = completed(plain._learn_from(rollout, edited=True))  # `update` would see that the rows aren't its own
+    assert fused.update(rollout).metrics == pytest.approx(expected.metrics, rel=1e-3, abs=1e-4, nan_ok=True)
     ours, theirs = (model._state()["optimisers"]["policy"] for model in (fused, plain))
     assert ours.keys() == theirs.keys()
     for name in ours:
