@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/rollick train CartPole-v1 --seed 0
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

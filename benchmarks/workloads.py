@@ -47,9 +47,9 @@ _SAC = 256 * (
 _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
 TRAINING = {
-    "cartpole": Workload("PPO CartPole, defaults", "PPO", "CartPole-v1", 2048, 8192, ppo(4, 2, 10), peers=("sbx",)),
+    "cartpole": Workload("PPO CartPole, defaults", "PPO", "CartPole-v1", 2048, 20_480, ppo(4, 2, 10), peers=("sbx",)),
     "pendulum": Workload(
-        "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 8192, ppo(3, 1, 10), peers=("rltools",)
+        "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 20_480, ppo(3, 1, 10), peers=("rltools",)
     ),
     "cartpole64": Workload(
         "PPO CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 65_536, ppo(4, 2, 4), 64,
@@ -65,7 +65,7 @@ TRAINING = {
     ),
     "pong": Workload("CNN PPO Pong", "PPO", "ALE/Pong-v5", 1024, 2048, _CNN, 8, "CnnPolicy", _SHORT),
     "dqn": Workload(
-        "DQN CartPole", "DQN", "CartPole-v1", 400, 10_000, _DQN,
+        "DQN CartPole", "DQN", "CartPole-v1", 400, 20_000, _DQN,
         # These two are SB3's defaults, and not SBX's.
         settings={"target_update_interval": 10_000, "policy_kwargs": {"net_arch": [64, 64]}}, peers=("sbx",),
     ),

@@ -107,7 +107,7 @@ class DQN(OffPolicy):
         s, done = self._settings, 1 - self._progress
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        self.policy.epsilon = rate
+        object.__setattr__(self.policy, "epsilon", rate)  # a module's own takes as long as a step
         rate = self.logger.name_to_value["rollout/exploration_rate"] = 1.0 if self._warming_up else rate
         self.policy.conduct.knobs[acting.EPSILON] = rate
 

@@ -26,10 +26,11 @@ class _Latest(dict[str, Any]):
         raise KeyError(f"No metric {key!r} has been recorded yet. For SB3's 0.0 in its place, use get({key!r}, 0.0).")
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.update({key: value})
+        dict.__setitem__(self, key, value)
+        self.fresh[key] = value
 
     def update(self, values: Mapping[str, Any]) -> None:  # type: ignore[override]
-        super().update(values)
+        dict.update(self, values)
         self.fresh.update(values)
 
     def __reduce__(self) -> Any:
