@@ -118,7 +118,10 @@ def test_an_environment_with_the_old_interface():
 
     with pytest.raises(EnvError, match=r"reset\(\) must return \(observation, info\)"):
         Sampler(Old)
-    with Sampler(Faulty(list.pop)) as sampler, pytest.raises(EnvError, match=r"(?s)at step 2.*expected 5"):
+    with (
+        Sampler(Faulty(list.pop)) as sampler,
+        pytest.raises(EnvError, match=r"(?s)at step 2: step\(\) must return \(observation, reward, terminated,"),
+    ):
         sampler.collect(zeros, Steps(5))
 
 

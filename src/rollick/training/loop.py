@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rollick.training.agent import Agent
 
 _EVENTS = ("training_start", "rollout_start", "step", "episode_end", "rollout_end", "update", "training_end")
+_MOST_IDLE_ROUNDS = 10
 
 
 class Run:
@@ -48,7 +49,7 @@ class Run:
         self._log_interval = log_interval
         self._heard = {event: listeners(callbacks, f"on_{event}") for event in _EVENTS}
         self._collecting = self._learning = 0.0
-        self._counted, self._cut_short = 0, False
+        self._counted, self._idle, self._cut_short = 0, 0, False
         self._asynchronous = getattr(self.model._settings, "max_staleness", 0) > 0
         if self._asynchronous and self._heard["step"]:
             raise ConfigError("A callback has on_step, but with max_staleness the workers don't step together.")
@@ -110,8 +111,9 @@ class Run:
             self._note(ending)
         if self._cut_short:
             return
-        if not rollout.steps:
-            raise ConfigError("The hook that is the bound stopped before any step, so training would never end.")
+        self._idle = 0 if rollout.steps else self._idle + 1  # a batched environment's call may only reset its members
+        if self._idle > _MOST_IDLE_ROUNDS:
+            raise ConfigError("The hook that is the bound keeps stopping before any step, so training would never end.")
         if heard["rollout_end"]:
             self._emit(heard["rollout_end"], rollout)
 
