@@ -17,7 +17,7 @@ from rollick import PPO, Sampler, Steps
 from rollick.sampling.ray import private_nodes
 
 # Ray reads these when it is imported. Without cluster support, it listens on loopback only.
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
 
 CHEETAH = {"n_envs": 16, "n_workers": 2, "n_steps": 256, "batch_size": 512, "n_epochs": 4}
 

@@ -67,7 +67,9 @@ def test_targets_come_from_the_present_network():
         data = model._with_targets(table, table.rows(), lagging=True)
     # The last TD error is 9 + 9 - 10 = 8. V-trace weighs each step by 1/2: 4, then 0.45 * 4, then 0.45 * 1.8.
     np.testing.assert_allclose(data.returns, [10.81, 11.8, 14], rtol=1e-5)
-    np.testing.assert_allclose(data.advantage, [0.9 * 1.8, 0.9 * 4, 8], rtol=1e-5)
+    # An advantage bootstraps from the next target and has that weight too. Ratios are then against the present policy.
+    np.testing.assert_allclose(data.advantage, [0.9 * 1.8 / 2, 0.9 * 4 / 2, 8 / 2], rtol=1e-5)
+    np.testing.assert_allclose(rollout[0]["log_prob"], np.log(0.25), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,11 @@ def test_asynchronous_central_inference_keeps_each_streams_memory():
     class Witness(Callback):
         def on_update(self, update):
             self.server = self.model._run.feed.server
-            assert update.metrics["train/approx_kl"] < 1e-10  # the stored states give the stored log-probabilities
+
+        def on_rollout_end(self, rollout):
+            table = rollout._tables[0]  # unrolled from the stored states, the policy gives what was stored
+            _, log_prob = self.model._reassess(table, table.rows())
+            np.testing.assert_allclose(log_prob, table["log_prob"][table.rows()], atol=1e-6)
 
     envs = [functools.partial(Drift, seconds) for seconds in (0.001, 0.001, 0.1)]
     settings = LSTM | {"learning_rate": 0.0, "inference": "central", "max_staleness": 2, "inference_deadline": 0.005}

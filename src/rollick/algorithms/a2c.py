@@ -33,7 +33,6 @@ class A2C(PolicyGradient):
     _algorithm = "A2C"
     _settings_class = A2CSettings
     _default_log_interval = 100
-    _weighs_by_ratio = False
 
     def _check_settings(self, has_memory: bool) -> None:
         super()._check_settings(has_memory)

@@ -97,7 +97,6 @@ def standardised(advantage: Tensor) -> Tensor:
 class OnPolicy(Agent):
     _policy_class = ActorCritic
     _team = ALONE
-    _weighs_by_ratio = True  # the objective corrects for rows of an older policy itself
     _actor_is_held = False  # the present update must leave the policy's actions as they are
 
     @abstractmethod
@@ -145,9 +144,11 @@ class OnPolicy(Agent):
         new = rows if share.seen is None else rows[rows % table.capacity >= share.seen[rows // table.capacity]]
         with self._team.pooling(self._rewards):
             self._rewards.absorb(table, new, self._settings.gamma)
+        behaviour = table["log_prob"][rows]
         data = self._with_targets(table, rows, lagging=share.seen is not None)
         metrics = yield from self._train(data)
         if share.seen is not None:
+            table["log_prob"][rows] = behaviour  # a callback may hold the rollout
             metrics["policy_lag"] = self.policy.version - table["policy_version"][rows].mean()
             metrics["trace_length"] = len(rows) / np.count_nonzero(breaks(rows, table["t"]))
         if not self._actor_is_held:
@@ -174,7 +175,10 @@ class OnPolicy(Agent):
         if lagging:
             log_ratio = log_prob - table["log_prob"][rows]
             advantage, returns = traces(reward, value, next_value, terminated, ends, log_ratio, s.gamma, s.gae_lambda)
-            advantage = advantage if self._weighs_by_ratio else advantage * np.exp(np.minimum(log_ratio, 0))
+            # The objective's ratio is against the present policy, or the lag would use up the trust region and every
+            # update would move less. The weight corrects for the older policy that acted.
+            advantage *= np.exp(np.minimum(log_ratio, 0))
+            table["log_prob"][rows] = log_prob
         else:
             advantage = advantages(reward, value, next_value, terminated, ends, s.gamma, s.gae_lambda)
             returns = advantage + value
