@@ -173,4 +173,4 @@ def test_asynchronous_central_inference_keeps_each_streams_memory():
 
 def test_ppo_learns_cartpole_with_a_lag():
     with PPO("MlpPolicy", "CartPole-v1", n_envs=4, n_workers=2, n_steps=256, max_staleness=2, seed=0) as model:
-        assert rollick.evaluate(model.learn(40_000), "CartPole-v1", 10, seed=0).mean > 150
+        assert model.learn(200_000, rollick.StopOnReward(300, n_episodes=20)).num_timesteps < 200_000
