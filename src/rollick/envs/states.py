@@ -11,7 +11,6 @@ import numpy as np
 
 from rollick.errors import ConfigError
 from rollick.files.codec import Codec
-from rollick.spaces.tree import Array
 
 _WRAPPER_STATE = {
     "TimeLimit": ("_elapsed_steps",),
@@ -109,8 +108,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def _flat(state: Any) -> tuple[Any, list[bytes]]:
-    arrays: list[Array] = []
     try:
-        return Codec().encode(state, arrays), [array.tobytes() for array in arrays]
+        return Codec().fingerprint(state)
     except TypeError as error:
         raise ConfigError(f"What the environment's get_state() returns can't be stored: {error}.") from None

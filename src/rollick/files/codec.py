@@ -87,6 +87,11 @@ class Codec:
 
         return walk(value)
 
+    def fingerprint(self, value: Any, lenient: bool = False) -> tuple[Any, list[bytes]]:
+        """Equal for two values just when they would be stored alike."""
+        arrays: list[Array] = []
+        return self.encode(value, arrays, lenient), [array.tobytes() for array in arrays]
+
     def decode(self, value: Any, arrays: list[Array]) -> Any:
         def walk(item: Any) -> Any:
             if isinstance(item, list):

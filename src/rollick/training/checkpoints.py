@@ -187,8 +187,7 @@ def _torch_setting(run: Run) -> str | None:
 
 
 def _comparable(value: Any) -> Any:
-    arrays: list[Array] = []
-    return CODEC.encode(value, arrays, lenient=True), [array.tobytes() for array in arrays]
+    return CODEC.fingerprint(value, lenient=True)
 
 
 def _require_same(
