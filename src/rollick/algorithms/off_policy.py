@@ -20,6 +20,7 @@ from rollick.networks.distributions import stored_actions
 from rollick.networks.inputs import Tensors
 from rollick.sampling.bounds import Bound, Episodes, Steps
 from rollick.sb3.names import vec_normalize_in
+from rollick.seeding import Purpose, derive
 from rollick.settings import setting
 from rollick.training.agent import Agent, Share
 from rollick.training.callbacks import Stepwise, Update
@@ -89,6 +90,7 @@ class OffPolicy(Agent):
     """
 
     _default_log_interval = 4
+    _replays = True
     _team = ALONE
 
     @abstractmethod
@@ -133,6 +135,10 @@ class OffPolicy(Agent):
         self._drawn = blank_draw(s.batch_size)
         self._credit = 0.0  # the fraction of an update that is owed
         self._own_bound = Steps(s.train_freq) if isinstance(s.train_freq, int) else Episodes(s.train_freq[0])
+
+    def _reseed(self, seed: int) -> None:
+        super()._reseed(seed)
+        self.replay_buffer._key = derive(seed, Purpose.REPLAY)
 
     def _bound(self) -> Bound:
         return self._own_bound

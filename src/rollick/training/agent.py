@@ -82,6 +82,7 @@ class Agent(SB3Names, ABC):
     _settings_class: ClassVar[type[AgentSettings]]
     _policy_class: ClassVar[type[Policy]]
     _default_log_interval: ClassVar[int] = 1
+    _replays: ClassVar[bool] = False  # it has a replay buffer, and so can learn from rollouts of any bound
 
     policy: Any
 
@@ -286,11 +287,6 @@ class Agent(SB3Names, ABC):
         """What `log_interval` counts."""
         return rounds
 
-    @property
-    def _sets_pace(self) -> bool:
-        """Whether the model can learn only from rollouts of its own bound."""
-        return not hasattr(self, "replay_buffer")
-
     # What an algorithm can use.
 
     def _now(self, name: str) -> float:
@@ -362,8 +358,6 @@ class Agent(SB3Names, ABC):
         """Become the model that was made with this seed, but for the weights and the environments."""
         self._settings.seed = seed
         self._make_predictor()
-        if hasattr(self, "replay_buffer"):
-            self.replay_buffer._key = derive(seed, Purpose.REPLAY)
 
     def _set_env(self, env: Any, plays_all: bool, seed: int | None = None) -> None:
         if self._run is not None:

@@ -85,7 +85,7 @@ class Roster:
                 words.append(_name(player))
             self.actors.append(as_actor(player))
         self.names = dict(zip(cast.agents, (words[i] for i in seating.usual(len(cast.agents))), strict=True))
-        self._pacers = [model for model, _ in self.learners if model._sets_pace] or [lead]
+        self._pacers = [model for model, _ in self.learners if not model._replays] or [lead]
         if len(self.learners) > 1 and any(getattr(model, "max_staleness", 0) for model, _ in self.learners):
             raise ConfigError("max_staleness is for one learner, and players has several. Leave it out.")
         self.bound()
