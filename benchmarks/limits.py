@@ -12,7 +12,7 @@ from rollick.kernels.memory import aligned
 from rollick.kernels.product import multiply
 from rollick.machine import usable_cores
 
-_SECONDS = 0.7
+_SECONDS = 2.0
 
 
 def _step_for_a_while(env_id, n_envs, start, rates):
@@ -21,8 +21,7 @@ def _step_for_a_while(env_id, n_envs, start, rates):
     envs = [gymnasium.make(**options) for _ in range(n_envs)]
     space = envs[0].action_space
     space.seed(0)
-    convert = int if isinstance(space, gymnasium.spaces.Discrete) else np.asarray  # whichever steps faster
-    plan = [[(env, convert(space.sample())) for env in envs] for _ in range(64)]
+    plan = [[(env, space.sample()) for env in envs] for _ in range(64)]
     for seed, (env, action) in enumerate(plan[0]):
         env.reset(seed=seed)
         env.step(action)

@@ -1,5 +1,6 @@
 """The fused engine's outputs, gradients and optimiser steps, held to the torch engine's over random shapes."""
 
+import gymnasium
 import numpy as np
 import optree
 import pytest
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a Box wit
 
 WIDTHS = st.lists(st.sampled_from([1, 3, 8, 15, 16, 17, 33, 64, 70]), max_size=3)
 VIEWS = {"stack": View("obs", "-2:0"), "action_before": View("action", -1), "rewards": View("reward", [-3, -1])}
+CRITICS = [{}, {"enable_critic_lstm": False}, {"enable_critic_lstm": False, "shared_lstm": True}]
 
 
 @st.composite
@@ -31,12 +33,17 @@ def problems(draw):
         "ent_coef": 0.1,
         "seed": draw(st.integers(0, 99)),
     }
-    return (lambda: Strict(obs, action, masks)), options, draw(st.sampled_from([1, 5, 33, 70]))
+    options["policy"] = draw(st.sampled_from(["MlpPolicy", "MlpPolicy", "MlpLstmPolicy", "MlpGruPolicy"]))
+    if options["policy"] != "MlpPolicy":
+        shape = {"lstm_hidden_size": draw(st.sampled_from([1, 2, 5, 16, 37])), "n_lstm_layers": draw(st.integers(1, 3))}
+        options["policy_kwargs"] |= shape | draw(st.sampled_from(CRITICS))
+        options["max_seq_len"] = draw(st.sampled_from([1, 3, 32]))
+    return (lambda: Strict(obs, action, masks)), options, draw(st.sampled_from([1, 5, 33, 100]))
 
 
 def twins(algorithm, env, options, **more):
     """A model on each engine, with the same weights. They are moved off their start, where outputs are near zero."""
-    fused, plain = (algorithm("MlpPolicy", env, engine=engine, **options, **more) for engine in ("fused", "torch"))
+    fused, plain = (algorithm(env=env, engine=engine, **options, **more) for engine in ("fused", "torch"))
     generator = torch.Generator().manual_seed(0)
     for parameter in fused.policy.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
@@ -60,7 +67,7 @@ def test_acting(problem):
             np.testing.assert_allclose(*pair, atol=1e-4, rtol=1e-4, err_msg=name)
 
 
-@settings(max_examples=50)
+@settings(max_examples=70)
 @given(problems(), st.sampled_from([PPO, A2C]))
 def test_gradients(problem, algorithm):
     """Adam's first moment after one unclipped step is a tenth of the gradient."""
@@ -105,3 +112,20 @@ def test_optimiser_steps(problem, batch_size, optimiser):
     ours, theirs = fused.policy.weights(), plain.policy.weights()
     for name in ours:
         assert_close(ours[name] - before[name], theirs[name] - before[name], name, 1e-2)
+
+
+@pytest.mark.parametrize("policy", ["MlpLstmPolicy", "MlpGruPolicy"])
+def test_gradients_through_chunks_that_are_longer_than_a_block(policy):
+    def env():
+        return gymnasium.make("Pendulum-v1", max_episode_steps=450)
+
+    options = {"policy": policy, "policy_kwargs": {"lstm_hidden_size": 8}, "max_seq_len": 300, "seed": 0}
+    fused, plain = twins(A2C, env, options, use_rms_prop=False, max_grad_norm=np.inf)
+    with Sampler(env, 2, backend="inline", seed=0) as sampler:
+        rollout = sampler.collect(fused.policy, Steps(500))
+    completed(plain._learn_from(rollout, edited=True))
+    fused.update(rollout)
+    ours, theirs = (model._state()["optimisers"]["policy"] for model in (fused, plain))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert_close(ours[name]["exp_avg"], theirs[name]["exp_avg"], name, 1e-3)

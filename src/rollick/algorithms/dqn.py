@@ -15,7 +15,7 @@ from rollick import checks
 from rollick.algorithms.off_policy import OffPolicy, OffPolicySettings, Transitions
 from rollick.errors import ConfigError
 from rollick.kernels import acting, dense, optimisers, q_learning
-from rollick.kernels.jit import specialised
+from rollick.kernels.binding import bind
 from rollick.kernels.memory import aligned
 from rollick.networks.q_policy import QPolicy
 from rollick.settings import setting
@@ -86,7 +86,7 @@ class DQN(OffPolicy):
     def _set_up(self) -> None:
         super()._set_up()
         self._add_optimiser("q_net", self.policy.q_net.parameters())
-        self._arguments: Any = (None,)
+        self._bound_ring: Any = None
         self._warned_of_range = False
         self._steps_seen = 0  # unlike `num_timesteps`, it goes on from one `learn` to the next
         if (flat := self.policy.flat) is not None:
@@ -104,19 +104,19 @@ class DQN(OffPolicy):
         self.policy.conduct.knobs[acting.EPSILON] = self.policy.epsilon = checks.share("exploration_rate", rate)
 
     def _set_exploration(self) -> None:
-        s, done = self._settings, 1 - self._progress
+        s, done, policy = self._settings, 1 - self._progress, self.policy
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        object.__setattr__(self.policy, "epsilon", rate)  # a module's own takes as long as a step
-        rate = self.logger.name_to_value["rollout/exploration_rate"] = 1.0 if self._warming_up else rate
-        self.policy.conduct.knobs[acting.EPSILON] = rate
+        policy.__dict__["epsilon"] = rate  # a module's own way to set it takes as long as a step
+        rate = 1.0 if self._warming_up else rate
+        self.logger.name_to_value["rollout/exploration_rate"] = policy.conduct.knobs[acting.EPSILON] = rate
 
     def _after_steps(self, share: Share) -> None:
-        s, policy = self._settings, self.policy
-        interval = max(s.target_update_interval // share.n_envs, 1) * share.n_envs
+        s, n_envs = self._settings, share.n_envs
+        interval = (s.target_update_interval // n_envs or 1) * n_envs
         before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
         if due := self._steps_seen // interval - before // interval:
-            tau = 1 - (1 - s.tau) ** due
+            tau, policy = 1 - (1 - s.tau) ** due, self.policy
             if policy.flat is None:
                 policy.q_net_target.follow(policy.q_net, tau)
             else:
@@ -138,15 +138,15 @@ class DQN(OffPolicy):
 
     def _train_fused(self, n_updates: int) -> dict[str, float]:
         buffer, optimiser, rate = self.replay_buffer, self._optimisers["q_net"], self._now("learning_rate")
-        if self._arguments[0] is not buffer._ring:
-            layout, policy = buffer._table.layout, self.policy
-            self._arguments = (
+        if self._bound_ring is not buffer._ring:
+            layout, policy, self._bound_ring = buffer._table.layout, self.policy, buffer._ring
+            learner = q_learning.Learner(
                 buffer._ring, self._drawn, buffer._terms, policy.encoding(layout), policy.head(layout), self._networks,
-                self._settings.double_q, optimiser.moments, optimiser.rule, buffer._key,
+                self._settings.double_q, optimiser.moments, optimiser.rule,
             )  # fmt: skip
-            self._kernel: Any = specialised(q_learning.update, *self._arguments, 0, 0)
+            self._kernel = bind(q_learning.update, learner, 0, 0, 0)
         optimiser.set(rate, self._settings.max_grad_norm)
-        done, losses = self._kernel(*self._arguments, self.num_updates, n_updates)
+        done, losses = self._kernel(buffer._key, self.num_updates, n_updates)
         optimiser.count = self.num_updates = self.num_updates + done
         if done < n_updates:
             raise diverged(self.num_updates)

@@ -151,26 +151,28 @@ class OffPolicy(Agent):
         return self.num_updates == 0 and self.num_timesteps < self._settings.learning_starts
 
     def _update(self, table: Table, share: Share) -> Stepwise[Update]:
-        s, buffer, team = self._settings, self.replay_buffer, self._team
-        buffer._add(table, share.streams, share.player, self.policy.conduct.columns)
+        s, buffer, team, policy = self._settings, self.replay_buffer, self._team, self.policy
+        conduct = policy.conduct
+        buffer._add(table, share.streams, share.player, conduct.columns)
         if s.normalize:
             rows = table.rows(share.player)
-            with team.pooling(self._rewards), team.pooling(self.policy.inputs):
+            with team.pooling(self._rewards), team.pooling(policy.inputs):
                 self._rewards.absorb(table, rows, s.gamma)
-                self.policy.inputs.absorb(table, rows)
+                policy.inputs.absorb(table, rows)
         share = team.pool(share)
         self._after_steps(share)
         has_rows = len(buffer) if team is ALONE else team.gather(len(buffer)).all()
         n_updates = self._updates_due(share) if self.num_timesteps > s.learning_starts and has_rows else 0
         if not n_updates:
             return Update(0, {})
-        terms, beta0 = buffer._terms, s.prioritized_replay_beta0
-        terms[replay.GAMMA], terms[replay.BETA] = s.gamma, 1 - (1 - beta0) * self._progress
-        terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
-        metrics = (
-            (yield from self._train_torch(n_updates)) if self.policy.flat is None else self._train_fused(n_updates)
-        )
-        self.policy.conduct.count_update()
+        terms = buffer._terms
+        terms[replay.GAMMA] = s.gamma
+        if s.prioritized_replay:
+            terms[replay.BETA] = 1 - (1 - s.prioritized_replay_beta0) * self._progress
+        if s.normalize:
+            terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
+        metrics = (yield from self._train_torch(n_updates)) if policy.flat is None else self._train_fused(n_updates)
+        conduct.count_update()
         metrics["train/n_updates"] = self.num_updates
         return Update(n_updates, metrics)
 

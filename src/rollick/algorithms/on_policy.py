@@ -1,6 +1,7 @@
 """What PPO, A2C and TRPO share: advantages from a rollout, and minibatches of it."""
 
 import dataclasses
+import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -12,12 +13,15 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.errors import ConfigError
+from rollick.experience.layout import Layout
 from rollick.experience.pieces import traces
 from rollick.experience.returns import advantages
 from rollick.experience.rollout import Rollout, breaks, chunk_lengths
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
 from rollick.kernels import acting, dense
+from rollick.kernels.memory import aligned
+from rollick.kernels.policy_gradient import Towers
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.distributions import stored_actions
 from rollick.networks.inputs import Tensors
@@ -32,6 +36,7 @@ from rollick.training.settings import AgentSettings
 from rollick.training.team import ALONE
 
 _ROWS_AT_ONCE = 1024
+_steps = functools.lru_cache(16)(Steps)  # the sampler knows a bound that it has just met by its identity
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -108,7 +113,7 @@ class OnPolicy(Agent):
             self._settings.require_defaults(["max_seq_len"], "a policy with memory, such as 'MlpLstmPolicy'")
 
     def _bound(self) -> Bound:
-        return Steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
+        return _steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
 
     def _check_rollout(self, rollout: Rollout, player: int) -> None:
         (actor, group, _), needed, is_game = rollout._players[player], self.policy.conduct, rollout._cast.is_game
@@ -199,10 +204,8 @@ class OnPolicy(Agent):
     def _next_values(self, table: Table, rows: Array) -> Array:
         policy, out = self.policy, np.empty((len(rows), 1), np.float32)
         if policy.flat is not None:
-            critic, encoding = policy.flat.towers[1], policy.encoding(table.layout)
-            acting.evaluate(
-                table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, self._work[0], out
-            )
+            critic, encoding = self._towers_for(table.layout).critic, policy.encoding(table.layout)
+            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, out)
             return out[:, 0]
         read = policy.eval().reader(table)
         with torch.no_grad():
@@ -213,8 +216,16 @@ class OnPolicy(Agent):
 
     def _set_up(self) -> None:
         self._add_optimiser("policy", self.policy.parameters())
-        if self.policy.flat is not None:
-            self._work = dense.workspace(*self.policy.flat.towers, copies=2)
+        self._towers: tuple[Layout, int, Towers] | None = None
+
+    def _towers_for(self, layout: Layout) -> Towers:
+        """The fused engine's networks, with room for a block of rows. With memory, a block holds whole chunks."""
+        rows = max(2 * dense.BLOCK, self._settings.max_seq_len) if self.policy.is_recurrent else dense.BLOCK
+        if self._towers is None or self._towers[:2] != (layout, rows):
+            weights, actor, critic, *places = self.policy.network(self.policy.flat)
+            towers = actor.tower(layout, rows), critic.tower(layout, rows)
+            self._towers = layout, rows, Towers(weights, *towers, places[0], places[1], aligned(weights.shape[1]))
+        return self._towers[2]
 
     def _shuffler(self) -> np.random.Generator:
         return generator(self._settings.seed, Purpose.MINIBATCHES, self.policy.version)
@@ -230,17 +241,22 @@ class OnPolicy(Agent):
         passes = (self._minibatches(data, size, shuffler) for _ in range(count))
         return itertools.islice(itertools.chain.from_iterable(passes), count)
 
+    def _order(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> tuple[Array, Array | None]:
+        """An epoch's order of the rows. A recurrent policy gets whole chunks in random order, cut where a minibatch is
+        full, and the second array marks the row that opens each."""
+        n = len(data.rows)
+        if not self.policy.is_recurrent:
+            return np.arange(n) if shuffler is None else shuffler.permutation(n), None
+        lengths = chunk_lengths(data.rows, data.table["t"], self._settings.max_seq_len)
+        chunks = np.arange(len(lengths)) if shuffler is None else shuffler.permutation(len(lengths))
+        starts, lengths = (np.cumsum(lengths) - lengths)[chunks], lengths[chunks]
+        within = np.arange(n) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        return np.repeat(starts, lengths) + within, (within == 0) | (np.arange(n) % size == 0)
+
     def _minibatches(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Minibatch]:
-        """One epoch. A recurrent policy gets whole chunks in random order, cut where a minibatch is full."""
+        """One epoch."""
         table, n, policy = data.table, len(data.rows), self.policy
-        lengths = chunk_lengths(data.rows, table["t"], self._settings.max_seq_len) if policy.is_recurrent else None
-        if lengths is None:
-            order, opens = np.arange(n) if shuffler is None else shuffler.permutation(n), None
-        else:
-            chunks = np.arange(len(lengths)) if shuffler is None else shuffler.permutation(len(lengths))
-            starts, lengths = (np.cumsum(lengths) - lengths)[chunks], lengths[chunks]
-            within = np.arange(n) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-            order, opens = np.repeat(starts, lengths) + within, (within == 0) | (np.arange(n) % size == 0)
+        order, opens = self._order(data, size, shuffler)
         read = policy.reader(table, training=True)
         choices, draws = stored_actions(policy.spec.action, table, data.rows)
         draws = table["draw"][data.rows] if "draw" in policy.conduct.columns else draws

@@ -14,7 +14,6 @@ from rollick.algorithms.reference import Reference
 from rollick.errors import ConfigError
 from rollick.kernels import policy_gradient as fused
 from rollick.kernels.lanes import Lanes
-from rollick.kernels.memory import aligned
 from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.spaces.tree import Array
@@ -70,16 +69,7 @@ class PolicyGradient(OnPolicy):
 
     def _set_up(self) -> None:
         super()._set_up()
-        if (flat := self.policy.flat) is not None:
-            self._lanes = Lanes()
-            self._towers = fused.Towers(
-                flat.weights,
-                flat.towers[0],
-                flat.towers[1],
-                flat.spans[1][0],
-                aligned(flat.weights.shape[1]),
-                self._work,
-            )
+        self._lanes = Lanes()
 
     def _descend(
         self, data: Experience, goal: fused.Objective, n_epochs: int, batch_size: int
@@ -128,12 +118,14 @@ class PolicyGradient(OnPolicy):
         self, data: Experience, goal: fused.Objective, size: int, shuffler: np.random.Generator | None, report: Array
     ) -> None:
         table, policy, optimiser = data.table, self.policy, self._optimisers["policy"]
-        order = slice(None) if shuffler is None else shuffler.permutation(len(data.rows))
-        shuffled = fused.Experience(table.records, table.finals, *(column[order] for column in data[1:]))
+        (order, opens), net = self._order(data, size, shuffler), self._towers_for(table.layout)
+        rows, advantage, returns, value = (column[order] for column in data[1:])
+        opens = np.zeros(0, bool) if opens is None else opens
+        shuffled = fused.Experience(table.records, table.finals, rows, advantage, returns, value, opens)
         rule = optimiser.set(self._now("learning_rate"), self._settings.max_grad_norm)
         self._lanes.run(
-            fused.epoch, 3 * len(data.rows) * len(self._towers.gradient), shuffled, size, policy.encoding(table.layout),
-            policy.head(table.layout), self._towers, goal, optimiser.moments, rule, optimiser.count, report,
+            fused.epoch, 3 * len(data.rows) * len(net.gradient), shuffled, size, policy.encoding(table.layout),
+            policy.head(table.layout), net, goal, optimiser.moments, rule, optimiser.count, report,
         )  # fmt: skip
         outcomes = report[:, fused.OUTCOME].tolist()
         optimiser.count += outcomes.count(fused.STEPPED)

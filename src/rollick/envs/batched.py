@@ -90,7 +90,7 @@ class BatchedDriver(Driver):
             self._observe(i, int(rows[i]), leaves, infos(i))
             self.recorders[0].begin(int(rows[i]))
 
-    def _play(self, act: Act, steps: int) -> None:
+    def play(self, act: Act, steps: int) -> None:
         table = self.recorders[0].table
         for _ in range(steps):
             members = np.flatnonzero(~self._resetting)

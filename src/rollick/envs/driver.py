@@ -100,14 +100,13 @@ class Driver(ABC):
                 while not (room := recorder.table.room()):
                     recorder.table.resize(2 * recorder.table.capacity + 14)
                 ahead = room if room < ahead else ahead
-            self._play(act, int(ahead))
+            self.play(act, int(ahead))
 
     def log(self, recorder: Recorder, row: int, env: int, info: Any, monitored: bool) -> None:
         """Finish the episode of a lone agent, whose last observation is in `row`."""
         recorder.keep_final(row)
-        episode = recorder.episode(row, self.first + env, None, info, monitored)
-        if episode is not None:
-            self.endings.append(Ending(self.tick, episode, 0, episode.length))
+        if outcome := recorder.outcome(row, info, monitored):
+            self.endings.append(Ending(self.tick, self.first + env, None, *outcome, 0, outcome[1]))
 
     def remember(self) -> list[Memory]:
         memories = []
@@ -201,7 +200,7 @@ class Driver(ABC):
         """Give up one environment's episode. The next starts from a seed, from a random state, or as it comes."""
 
     @abstractmethod
-    def _play(self, act: Act, steps: int) -> None:
+    def play(self, act: Act, steps: int) -> None:
         """Take up to `steps` steps, for which the tables have room. Keep `tick`, `steps` and cursors true."""
 
 

@@ -188,9 +188,9 @@ class GameDriver(Driver):
                 recorder.begin(row)
             table["_return"][row] = gathered
         if over:
-            episode = recorder.episode(row, self.first + game.index, name, info, monitored=False)
-            assert episode is not None
-            self.endings.append(Ending(self.tick, episode, game.seats[agent], None))
+            outcome = recorder.outcome(row, info, monitored=False)
+            assert outcome is not None
+            self.endings.append(Ending(self.tick, self.first + game.index, name, *outcome, game.seats[agent], None))
             table["_state"][row], table["terminated"][row] = EMPTY, True
             game.ended.add(agent)
         elif obs is not None:
@@ -207,7 +207,7 @@ class GameDriver(Driver):
                 game.agent = name
                 raise BadValueError("it left the game, neither terminated nor truncated")
 
-    def _play(self, act: Act, steps: int) -> None:
+    def play(self, act: Act, steps: int) -> None:
         for game in self.games:
             self._seat(game)
         for _ in range(steps):

@@ -1,16 +1,16 @@
 """Writing what an environment returns into a table, and refusing what doesn't fit."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column
-from rollick.experience.rollout import Episode
 from rollick.experience.table import Table
 from rollick.kernels import records
 from rollick.kernels.actions import clip_rows
+from rollick.kernels.binding import bind
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, Tree, numeric
 
@@ -18,6 +18,8 @@ SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
 MaskMethod = Callable[[], Any] | None
 InfoKeys = Mapping[str, Column | None]
 """The `info` keys to store. With a column, its initial value stands in where a step lacks the key."""
+Final = tuple[int, int, bytes]
+"""A stream, the index of an episode's last row in it, and the record that follows that row."""
 
 
 class Recorder:
@@ -28,8 +30,8 @@ class Recorder:
         self.table = table
         self.spec = spec = table.layout.spec
         self.info_keys = info_keys
-        self.finals: list[tuple[int, int, Array]] = []
-        """(stream, index of the last row, record that follows it) of the episodes since the last report."""
+        self.finals: list[Final] = []
+        """Those of the episodes since the last report."""
         self._leaves, self._mask_shape = spec.obs.leaves, (spec.action.n_options,) if spec.action.n_options else None
         self._mask_in_obs = has_mask(spec.observation_space)
         self._fallbacks = [self._mask_of(action) for action in fallback_actions]
@@ -50,11 +52,12 @@ class Recorder:
             return columns[0].__getitem__
         if not action.tree.is_flat or action.space.dtype != np.float32:
             return lambda rows: action.for_envs([column[rows] for column in columns])
-        shape, offset, bounds = columns[0].shape[1:], self.table.layout.offsets["action"][0], self._bounds
+        shape, source = columns[0].shape[1:], (storage, self.table.layout.offsets["action"][0], self._bounds)
+        clip = bind(clip_rows, source, self.table.cursors, np.empty((1, *shape), np.float32))
 
         def read(rows: Array) -> Array:
             out = np.empty((len(rows), *shape), np.float32)
-            clip_rows(storage, rows, offset, bounds, out)
+            clip(rows, out)
             return out
 
         return read
@@ -146,7 +149,7 @@ class Recorder:
     def keep_final(self, row: int) -> None:
         """Set aside the observation in `row` as its episode's last, before a reset overwrites it."""
         stream, index = divmod(row, self.table.capacity)
-        self.finals.append((stream, index - 1, self.table.records[stream, index].copy()))
+        self.finals.append((stream, index - 1, self.table.records[stream, index].tobytes()))
 
     def abandon(self, stream: int) -> int:
         """Prepare a stream for a forced reset, and return its waiting row."""
@@ -156,8 +159,8 @@ class Recorder:
             self.keep_final(row)
         return row
 
-    def episode(self, row: int, env: int, agent: Hashable, info: Mapping[str, Any], monitored: bool) -> Episode | None:
-        """The episode whose last observation is in `row`.
+    def outcome(self, row: int, info: Mapping[str, Any], monitored: bool) -> tuple[float, int, bool | None] | None:
+        """The return, the length and the success of the episode whose last observation is in `row`.
 
         A statistics wrapper knows better than the rows: it sees rewards before scaling, and whole games.
         """
@@ -165,8 +168,8 @@ class Recorder:
         if not (monitored and "episode" in info):
             if monitored and "lives" in info and self.table["terminated"][row - 1]:
                 return None  # only a life of an Atari game has ended
-            return Episode(env, agent, self.table["_return"].item(row), self.table["t"].item(row), success)
-        return Episode(env, agent, float(info["episode"]["r"]), int(info["episode"]["l"]), success)
+            return self.table["_return"].item(row), self.table["t"].item(row), success
+        return float(info["episode"]["r"]), int(info["episode"]["l"]), success
 
 
 def write_column(table: Table, name: str, rows: Any, value: Any, batch: tuple[int, ...]) -> None:

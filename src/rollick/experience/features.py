@@ -109,6 +109,8 @@ class Features:
 
     def encoding(self, layout: Layout) -> Encoding:
         """The recipe by which a kernel computes the features from records of this layout."""
+        if self in layout.plans:
+            return layout.plans[self]  # type: ignore[no-any-return]
         parts: list[tuple[int, ...]] = []
         for field in self.fields:
             reader, dtype = Reader(self.views[field.view], layout), field.leaf.dtype
@@ -121,7 +123,8 @@ class Features:
                     (*where, offset + i * dtype.itemsize, code, n, 1, a) for i, (a, n) in enumerate(field.categories)
                 ]
                 parts += hot or [(*where, offset, code, field.leaf.size, 0, 0)]
-        return Encoding(np.array(parts, np.int64), self.scaling)
+        encoding = layout.plans[self] = Encoding(np.array(parts, np.int64), self.scaling)
+        return encoding
 
 
 def merge_moments(moments: Array, values: Array) -> None:

@@ -1,6 +1,7 @@
 """Where each column lies within a record."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,6 +76,14 @@ class Layout:
         )
         self.checks, self._subjects = self._plan_checks("obs")
         self.action_checks, self._action_subjects = self._plan_checks("action")
+        self.plans: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
+        """What each policy's parts have worked out for these records."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "plans"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, plans=weakref.WeakKeyDictionary())
 
     def including(self, columns: Mapping[str, Column]) -> "Layout":
         """A layout that can store `columns` too: this very one, if it can."""

@@ -12,7 +12,7 @@ from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views, readable
 from rollick.kernels import replay
-from rollick.kernels.jit import specialised
+from rollick.kernels.binding import bind
 from rollick.kernels.noise import mix
 from rollick.kernels.records import CLOSED, HEADER_BYTES, WAITING
 from rollick.machine import require_memory
@@ -74,11 +74,12 @@ class ReplayBuffer:
         """Forget all rows. The next rollout gives the buffer its shape anew."""
         self._table: Any = None
         self._ring: Any = None
-        self._source: tuple[Layout, Array, int] | None = None
+        self._source: Layout | None = None  # of the rows that `_append` is bound for
+        self._append: Any = None
 
     def __len__(self) -> int:
         """The rows that can be drawn."""
-        return 0 if self._ring is None else int(self._ring.counts[replay.SIZE])
+        return 0 if self._ring is None else self._ring.counts.item(replay.SIZE)
 
     @property
     def nbytes(self) -> int:
@@ -173,20 +174,16 @@ class ReplayBuffer:
                 f"{len(streams)}. Keep the number of environments and of the model's seats in a game, or empty it "
                 "first with replay_buffer.reset()."
             )
-        if table.n_finals > self._ring.counts[replay.N_FREE]:
+        if table.n_finals and table.n_finals > self._ring.counts.item(replay.N_FREE):
             self._grow_finals(table.n_finals)
         if table.history < self._ring.history:
             self._require_past(table, streams)
-        if self._source is None or self._source[0] is not table.layout:
-            self._source = table.layout, *self._spans(table.layout)
-            self._append = specialised(
-                replay.append, self._ring, streams, *self._source[1:], 0, table.records, table.finals, table.cursors, 0
-            )
-        _, spans, obs_bytes = self._source
-        whose = -1 if player is None else player
-        self._append(
-            self._ring, streams, spans, obs_bytes, whose, table.records, table.finals, table.cursors, table.history
-        )
+        rows = streams, -1 if player is None else player, table.records, table.finals, table.cursors, table.history
+        if self._source is not table.layout:
+            self._copying, self._source, self._append = self._spans(table.layout), table.layout, None
+        if self._append is None:
+            self._append = bind(replay.append, (self._ring, *self._copying), *rows)
+        self._append(*rows)
 
     def _spans(self, source: Layout) -> tuple[Array, int]:
         own: Layout = self._table.layout
@@ -212,12 +209,12 @@ class ReplayBuffer:
 
     def _grow_finals(self, needed: int) -> None:
         ring, had = self._ring, self._ring.finals.shape[1]
-        added = max(needed, had // 4, 16)
+        added = max(needed, had // 2, 16)
         self._require_room(self._table.layout, had + added)
         self._table.finals = np.concatenate([ring.finals, np.zeros((1, added, ring.finals.shape[2]), np.uint8)], axis=1)
         free = np.concatenate([np.arange(had, had + added), ring.free])
         ring.counts[replay.N_FREE] += added
-        self._ring = ring._replace(finals=self._table.finals, free=free)
+        self._ring, self._append = ring._replace(finals=self._table.finals, free=free), None
 
     def _require_past(self, table: Table, streams: Array) -> None:
         first, awaited = streams * table.capacity + table.history, self._table.waiting_rows()

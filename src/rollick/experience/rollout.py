@@ -29,9 +29,17 @@ class Ending(NamedTuple):
     """An `Episode`, with what only the library needs."""
 
     tick: int  # the step of the bound that ended it
-    episode: Episode
+    env: int
+    agent: Hashable
+    reward: float
+    length: int
+    success: bool | None
     player: int
     moves: int | None  # the environment's steps, if its episode is over for all agents with this one
+
+    @property
+    def episode(self) -> Episode:
+        return Episode(*self[1:6])
 
 
 class Player(NamedTuple):

@@ -83,12 +83,12 @@ class Table:
         """The rows that every stream can still take."""
         return self.capacity - 1 - max(self.cursors.tolist())
 
-    def keep_final(self, row: int, final: Array) -> None:
+    def keep_final(self, row: int, final: bytes) -> None:
         """Make the record `final` the successor of `row`."""
         if self.n_finals == self.finals.shape[1]:
             spare = np.zeros((1, max(4, self.n_finals), self.layout.width), np.uint8)
             self.finals = np.concatenate([self.finals, spare], axis=1)
-        self.finals[0, self.n_finals, : len(final)] = final[: self.layout.width]
+        self.finals[0, self.n_finals, : len(final)] = np.frombuffer(final, np.uint8, min(len(final), self.layout.width))
         self["_final"][row] = self.n_finals
         self.n_finals += 1
 
@@ -133,7 +133,7 @@ class Table:
             back, row = piece.history if start == self.history else 0, (first + stream) * self.capacity + start
             goes_on = self["t"][row] == piece["t"][stream * piece.capacity + piece.history]
             if start > self.history and not goes_on and self["_final"][row - 1] < 0:  # a cut lies between the two
-                self.keep_final(row - 1, self.records[first + stream, start])
+                self.keep_final(row - 1, self.records[first + stream, start].tobytes())
             self.records[first + stream, start - back : start + count + 1] = records[
                 stream, piece.history - back : piece.history + count + 1
             ]
@@ -145,7 +145,7 @@ class Table:
             for row in rows[piece["_final"][rows] >= 0].tolist():
                 stream, index = divmod(row, piece.capacity)
                 here = (first + stream) * self.capacity + starts[stream] + index - piece.history
-                self.keep_final(here, finals[0, piece["_final"][row]])
+                self.keep_final(here, finals[0, piece["_final"][row]].tobytes())
 
     def copy(self) -> "Table":
         twin = Table(
@@ -156,15 +156,14 @@ class Table:
 
     def rewind(self) -> None:
         """Forget all rows but the history, to go on in the same storage."""
-        carry_over(self.records, self.cursors, self.records, self.history)
-        self.cursors.fill(self.history)
+        carry_over(self.records, self.cursors, self.records, self.history, self.cursors)
         self.n_finals = 0
 
     def tail(self, history: int | None = None) -> "Table":
         """A new table with no rows of its own that goes on from this one. It may keep a longer history."""
         history = self.history if history is None else history
         kept = Table.empty(self.layout, len(self.records), self.history + 1, self.history)
-        carry_over(self.records, self.cursors, kept.records, self.history)
+        carry_over(self.records, self.cursors, kept.records, self.history, kept.cursors)
         if history == self.history:
             return kept
         longer = Table.empty(self.layout, len(self.records), history + 1, history)

@@ -1,9 +1,11 @@
 """Acting for a batch of waiting rows, straight into their records."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollick.kernels.binding import unpack
 from rollick.kernels.dense import BLOCK, LAST, VALUES, forward, slab
 from rollick.kernels.heads import (
     ABSENT,
@@ -15,11 +17,12 @@ from rollick.kernels.heads import (
     store_real,
     stored_unit,
 )
-from rollick.kernels.jit import kernel
+from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.memory import address_of, load, matrix, move, store
 from rollick.kernels.noise import mix, normal, uniform
+from rollick.kernels.recall import Tower, enter, keep_states
 from rollick.kernels.records import KEY, POSITION, SOUND, VERSION, record
-from rollick.kernels.views import Encoding, encode, locate
+from rollick.kernels.views import Encoding, locate
 from rollick.spaces.tree import Array
 
 # What a network's outputs are: a distribution's logits and means; means and then log deviations; the options'
@@ -80,24 +83,46 @@ def decide(
     return SOUND
 
 
+class Performer(NamedTuple):
+    """What `act` is bound to."""
+
+    records: Array
+    greedy: bool
+    knobs: Array
+    head: Head
+    encoding: Encoding
+    weights: Array
+    actor: Tower
+    critic: Tower  # it has no layers unless values are stored
+    log_std_at: int
+
+
+@inlined
+def _pass(
+    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower
+) -> Any:
+    """A tower's outputs for a block of rows, each on its own."""
+    layers, memory, work = tower
+    enter(records, finals, rows, None, ahead, encoding, weights, memory, slab(layers, work, VALUES, 0, len(rows)))
+    forward(weights, layers, work, len(rows))
+    return slab(layers, work, VALUES, LAST, len(rows))
+
+
 @kernel
-def act(
-    records: Array, rows: Array, greedy: bool, knobs: Array, head: Head, encoding: Encoding,
-    weights: Array, actor: Array, critic: Array, log_std_at: int, work: Array,
-) -> int:  # fmt: skip
-    """The fused form of `Policy.act`, followed by `decide`. `critic` has no layers unless values are stored."""
+def act(packed: Any, rows: Array) -> int:
+    """The fused form of `Policy.act`, followed by `decide`."""
+    records, greedy, knobs, head, encoding, weights, actor, critic, log_std_at = unpack(packed)
     log_std, no_noise = matrix(weights, log_std_at, 1, len(head.reals)), matrix(weights, 0, 1, 0)
     for first in range(0, len(rows), BLOCK):
         block = rows[first : first + BLOCK]
-        n = len(block)
-        encode(records, records, block, 0, encoding, slab(actor, work, VALUES, 0, n))
-        if len(critic):
-            forward(weights, critic, work, n)
-            values = slab(critic, work, VALUES, LAST, n)
-            for i in range(n):
+        if len(critic.layers):
+            values = _pass(records, records, block, 0, encoding, weights, critic)
+            keep_states(records, block, critic.memory)
+            for i in range(len(block)):
                 store(record(records, block[i]) + head.value, np.float32, values[i, 0])
-        forward(weights, actor, work, n)
-        unsound = decide(records, block, greedy, knobs, head, slab(actor, work, VALUES, LAST, n), log_std, no_noise)
+        outputs = _pass(records, records, block, 0, encoding, weights, actor)
+        keep_states(records, block, actor.memory)
+        unsound = decide(records, block, greedy, knobs, head, outputs, log_std, no_noise)
         if unsound != SOUND:
             return first + unsound
     return SOUND
@@ -105,13 +130,9 @@ def act(
 
 @kernel
 def evaluate(
-    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding,
-    weights: Array, layers: Array, work: Array, out: Array,
-) -> None:  # fmt: skip
+    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower, out: Array
+) -> None:
     """Fill `out` `[B, width]` with a tower's outputs for `rows`, or for the states that follow them."""
     for first in range(0, len(rows), BLOCK):
-        block = rows[first : first + BLOCK]
-        encode(records, finals, block, ahead, encoding, slab(layers, work, VALUES, 0, len(block)))
-        forward(weights, layers, work, len(block))
-        outputs = slab(layers, work, VALUES, LAST, len(block))
+        outputs = _pass(records, finals, rows[first : first + BLOCK], ahead, encoding, weights, tower)
         move(address_of(out[first]), address_of(outputs), 4 * outputs.size)

@@ -1,7 +1,10 @@
 """Stored actions, as environments take them. `ActionSpec.clip` is the NumPy definition."""
 
+from typing import Any
+
 import numpy as np
 
+from rollick.kernels.binding import unpack
 from rollick.kernels.jit import kernel
 from rollick.kernels.memory import address_of, load, store
 from rollick.kernels.records import record
@@ -9,8 +12,10 @@ from rollick.spaces.tree import Array
 
 
 @kernel
-def clip_rows(records: Array, rows: Array, offset: int, bounds: Array, out: Array) -> None:
-    """Fill `out` `[B, ...]` with the float32 actions at `offset` in `rows`, within `bounds` `[2, reals]`."""
+def clip_rows(packed: Any, rows: Array, out: Array) -> None:
+    """Fill `out` `[B, ...]` with the float32 actions of `rows`. It is bound to the records, the actions' offset in
+    them, and their bounds `[2, reals]`."""
+    records, offset, bounds = unpack(packed)
     n_reals = bounds.shape[1]
     for i in range(len(rows)):
         at, target = record(records, rows[i]) + offset, address_of(out) + 4 * i * n_reals

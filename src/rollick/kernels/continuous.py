@@ -14,9 +14,9 @@ from rollick.kernels.dense import (
     ACCUMULATE,
     BLOCK,
     GRADIENTS,
-    INPUT_ONLY,
     LAST,
     OVERWRITE,
+    SKIP,
     VALUES,
     backward,
     forward,
@@ -168,7 +168,7 @@ def _critic_gradient(data: Batch, net: Networks, how: Recipe, task: int, c: int)
             error = net.values[2 + c, first + i] = values[i, 0] - net.values[1, first + i]
             slopes[i, 0] = 2 * factor * data.drawn.weight[first + i] * error
             loss += factor * data.drawn.weight[first + i] * error * error
-        backward(net.weights, layers, work, n, ACCUMULATE if first else OVERWRITE, net.gradient[task])
+        backward(net.weights, layers, work, n, ACCUMULATE if first else OVERWRITE, net.gradient[task], False)
     return loss
 
 
@@ -195,7 +195,7 @@ def _actor_gradient(
             slab(net.actor, net.work[base], GRADIENTS, LAST, n),
         )
         for c in range(judges):
-            backward(net.weights, net.critics[c], net.work[base + 1 + c], n, INPUT_ONLY, net.gradient[task])
+            backward(net.weights, net.critics[c], net.work[base + 1 + c], n, SKIP, net.gradient[task], True)
             by_input = slab(net.critics[c], net.work[base + 1 + c], GRADIENTS, 0, n)
             for i in range(n):
                 for j in range(n_reals):
@@ -208,9 +208,8 @@ def _actor_gradient(
                 if how.stochastic:
                     slope = slope * net.actions[1, first + i, j] * net.actions[2, first + i, j] - ent_coef / size
                     slopes[i, n_reals + j] = slope if LOG_STD_MIN <= outputs[i, n_reals + j] <= LOG_STD_MAX else 0
-        backward(
-            net.weights, net.actor, net.work[base], n, OVERWRITE if first == start else ACCUMULATE, net.gradient[task]
-        )
+        mode = OVERWRITE if first == start else ACCUMULATE
+        backward(net.weights, net.actor, net.work[base], n, mode, net.gradient[task], False)
 
 
 @kernel

@@ -11,7 +11,16 @@ import numpy as np
 
 from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.memory import aligned, matrix, vector
-from rollick.kernels.product import SLIM, affine, multiply, multiply_add, multiply_transposed, slim_affine, transpose
+from rollick.kernels.product import (
+    SLIM,
+    affine,
+    multiply,
+    multiply_add,
+    multiply_transposed,
+    slim_affine,
+    sum_rows,
+    transpose,
+)
 from rollick.spaces.tree import Array
 
 LINEAR, TANH, RELU = range(3)
@@ -23,11 +32,11 @@ BLOCK = 128
 _ZERO, _ONE, _SATURATED = np.float32(0), np.float32(1), np.float32(9)
 
 
-def workspace(*towers: Array, copies: int) -> Array:
-    """`[copies, ...]` of `work`, each large enough for a block of rows in any of the `towers`."""
+def workspace(*towers: Array, copies: int, rows: int = BLOCK) -> Array:
+    """`[copies, ...]` of `work`, each large enough for that many rows in any of the `towers`."""
     widest = max(int(layers[:, :2].max()) for layers in towers)
     # The odd cache line keeps the slabs from competing for the same cache sets.
-    return aligned(copies, 2, max(map(len, towers)) + 1, BLOCK * widest + 80)
+    return aligned(copies, 2, max(map(len, towers)) + 1, (max(rows, 2 * SLIM) * widest + 95) // 16 * 16)
 
 
 @kernel
@@ -82,16 +91,33 @@ def forward(weights: Array, layers: Array, work: Array, n: int) -> None:
                 y[i] = _ZERO if y[i] < _ZERO else y[i]
 
 
-# What `backward` does with the parameters' gradients. With none wanted, it gives the input's gradient.
-OVERWRITE, ACCUMULATE, INPUT_ONLY = range(3)
+# What `backward` does with the parameters' gradients.
+OVERWRITE, ACCUMULATE, SKIP = range(3)
 
 
 @kernel
-def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, gradient: Array) -> None:
-    """After `forward`, carry the last GRADIENTS slab back. `gradient` is laid out like the parameters."""
+def learn(x: Array, delta: Array, layer: Array, mode: int, gradient: Array, spare: Array) -> None:
+    """A layer's part of the `gradient`, from its inputs `x` and its outputs' gradient. `spare` holds 2 SLIM rows."""
+    n_in, n_out = layer[0], layer[1]
+    by_weight = matrix(gradient, layer[2], n_out, n_in)
+    if n_in <= 2 * SLIM:  # it is the transpose that fills the registers
+        turned = matrix(spare, 0, n_in, n_out)
+        multiply_transposed(x, delta, False, turned)
+        for j in range(n_in):
+            for i in range(n_out):
+                by_weight[i, j] = turned[j, i] + (by_weight[i, j] if mode == ACCUMULATE else _ZERO)
+    else:
+        multiply_transposed(delta, x, mode == ACCUMULATE, by_weight)
+    sum_rows(delta, mode == ACCUMULATE, vector(gradient, layer[3], n_out))
+
+
+@kernel
+def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, gradient: Array, to_input: bool) -> None:
+    """After `forward`, carry the last GRADIENTS slab back, if need be `to_input`. `gradient` is laid out like the
+    parameters."""
     for index in range(len(layers) - 1, -1, -1):
         n_in, n_out, first = layers[index, 0], layers[index, 1], layers[index, 2]
-        delta = slab(layers, work, GRADIENTS, index + 1, n)
+        delta, by_input = slab(layers, work, GRADIENTS, index + 1, n), slab(layers, work, GRADIENTS, index, n)
         d, y = vector(delta, 0, n * n_out), vector(slab(layers, work, VALUES, index + 1, n), 0, n * n_out)
         if layers[index, 4] == TANH:
             for i in range(len(d)):
@@ -99,19 +125,7 @@ def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, grad
         elif layers[index, 4] == RELU:
             for i in range(len(d)):
                 d[i] = d[i] if y[i] > _ZERO else _ZERO
-        if mode != INPUT_ONLY:
-            x, by_weight = slab(layers, work, VALUES, index, n), matrix(gradient, first, n_out, n_in)
-            if n_in <= 2 * SLIM:  # its transpose fills the registers, in a slab that isn't yet in use
-                turned = matrix(slab(layers, work, GRADIENTS, index, n), 0, n_in, n_out)
-                multiply_transposed(x, delta, False, turned)
-                for j in range(n_in):
-                    for i in range(n_out):
-                        by_weight[i, j] = turned[j, i] + (by_weight[i, j] if mode == ACCUMULATE else _ZERO)
-            else:
-                multiply_transposed(delta, x, mode == ACCUMULATE, by_weight)
-            multiply_transposed(_ONES[:n], delta, mode == ACCUMULATE, matrix(gradient, layers[index, 3], 1, n_out))
-        if index > 0 or mode == INPUT_ONLY:
-            multiply(delta, matrix(weights, first, n_out, n_in), slab(layers, work, GRADIENTS, index, n))
-
-
-_ONES = np.ones((BLOCK, 1), np.float32)
+        if mode != SKIP:
+            learn(slab(layers, work, VALUES, index, n), delta, layers[index], mode, gradient, by_input)
+        if index > 0 or to_input:
+            multiply(delta, matrix(weights, first, n_out, n_in), by_input)

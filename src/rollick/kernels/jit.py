@@ -75,7 +75,8 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
 def _compile(function: F, **options: Any) -> F:
     # Without reference counting, two threads can share arrays and never write to the same cache line.
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True, **options)
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True} | options
+    dispatcher = numba.njit(function, **options)
     if folder := cache_folder():
         before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
@@ -101,6 +102,11 @@ def inlined(function: F) -> F:
 def per_row(function: F) -> F:
     """A kernel that is called for every row. It is merged into its caller's loop, since passing arrays is dear."""
     return _compile(function, forceinline=True)
+
+
+def with_gil(function: F) -> F:
+    """A kernel that reads Python objects."""
+    return _compile(function, nogil=False)
 
 
 def reduction(function: F) -> F:

@@ -121,8 +121,3 @@ class Lanes:
             # After the last phase the other lane finds no task left on this board, so nobody need wait for it.
             if not second.cancel() and not complete:
                 second.result()
-
-    def close(self) -> None:
-        if self._helper is not None:
-            self._helper.shutdown()
-            self._helper = None

@@ -47,6 +47,19 @@ def move(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Have a cache line fetched while other work goes on. Any address will do."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        options = [cgutils.int32_t(option) for option in (0, 3, 1)]  # to be read, into every cache, as data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), *options])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
 def address_of(typing: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, ir.IntType(64))

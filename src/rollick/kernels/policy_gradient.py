@@ -4,18 +4,19 @@ The actor and the critic share nothing but the gradient's norm, so each is the t
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollick.kernels import optimisers
-from rollick.kernels.dense import ACCUMULATE, BLOCK, GRADIENTS, LAST, OVERWRITE, VALUES, backward, forward, mirror, slab
+from rollick.kernels.dense import ACCUMULATE, GRADIENTS, LAST, OVERWRITE, VALUES, backward, forward, slab
 from rollick.kernels.heads import HALF_LOG_TAU, Head, legal
-from rollick.kernels.jit import kernel, per_row
+from rollick.kernels.jit import inlined, kernel, per_row
 from rollick.kernels.lanes import claim, finish, halt, proceed
 from rollick.kernels.memory import load, load_number, vector
+from rollick.kernels.recall import Tower, block_end, enter, leave, mirror_tower
 from rollick.kernels.records import record
-from rollick.kernels.views import Encoding, encode
+from rollick.kernels.views import Encoding
 from rollick.spaces.tree import Array
 
 # The columns of `report`, which has a row per minibatch. Each task's squared norm is at NORM + task.
@@ -41,15 +42,16 @@ class Experience(NamedTuple):
     advantage: Array
     returns: Array
     old_value: Array
+    opens: Array  # with memory, the first row of each run
 
 
 class Towers(NamedTuple):
     weights: Array
-    actor: Array
-    critic: Array
-    log_std_at: int  # after the actor's layers, and before the critic's
+    actor: Tower
+    critic: Tower
+    log_std_at: int  # after the actor's parameters
+    critic_at: int  # where the critic's begin
     gradient: Array
-    work: Array  # [2, ...]: one for each task
 
 
 @per_row
@@ -105,11 +107,29 @@ def _slopes(
         log_std_slope[j] += by_log_prob * (z * z - 1) + by_entropy
 
 
+@inlined
+def _forward(data: Experience, first: int, stop: int, encoding: Encoding, weights: Array, tower: Tower) -> Any:
+    """The outputs for the next block of rows, and room for their gradient."""
+    layers, memory, work = tower
+    end = block_end(memory, data.opens, first, stop)
+    rows, opens, n = data.rows[first:end], data.opens[first:end], end - first
+    enter(data.records, data.finals, rows, opens, 0, encoding, weights, memory, slab(layers, work, VALUES, 0, n))
+    forward(weights, layers, work, n)
+    return slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
+
+
+@inlined
+def _backward(net: Towers, tower: Tower, n: int, mode: int) -> None:
+    layers, memory, work = tower
+    backward(net.weights, layers, work, n, mode, net.gradient, memory is not None)
+    leave(net.weights, memory, slab(layers, work, GRADIENTS, 0, n), mode, net.gradient)
+
+
 @kernel
 def _actor_gradient(
     data: Experience, start: int, stop: int, encoding: Encoding, head: Head, net: Towers, goal: Objective, report: Array
 ) -> None:
-    size, layers, work, n_reals = stop - start, net.actor, net.work[0], len(head.reals)
+    size, n_reals = stop - start, len(head.reals)
     centre, spread = 0.0, 1.0
     if goal.normalize_advantage and size > 1:
         squares = 0.0
@@ -124,15 +144,11 @@ def _actor_gradient(
     for j in range(n_reals):
         log_std_slope[j], precision[j] = 0, math.exp(-log_std[j])
     gain = entropies = kl = clips = 0.0
-    scale, share = 1 / spread, 1 / size
-    for first in range(start, stop, BLOCK):
-        rows = data.rows[first : min(first + BLOCK, stop)]
-        n = len(rows)
-        encode(data.records, data.finals, rows, 0, encoding, slab(layers, work, VALUES, 0, n))
-        forward(net.weights, layers, work, n)
-        outputs, slopes = slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
-        for i in range(n):
-            at = record(data.records, rows[i])
+    scale, share, first = 1 / spread, 1 / size, start
+    while first < stop:
+        outputs, slopes = _forward(data, first, stop, encoding, net.weights, net.actor)
+        for i in range(len(outputs)):
+            at = record(data.records, data.rows[first + i])
             log_prob, entropy = _log_prob(at, head, outputs[i], log_std, precision, slopes[i])
             pull = advantage = (data.advantage[first + i] - centre) * scale
             if goal.clipped:
@@ -147,7 +163,8 @@ def _actor_gradient(
                 gain += advantage * log_prob
             entropies += entropy
             _slopes(at, head, outputs[i], precision, -pull * share, -goal.ent_coef * share, slopes[i], log_std_slope)
-        backward(net.weights, layers, work, n, OVERWRITE if first == start else ACCUMULATE, net.gradient)
+        _backward(net, net.actor, len(outputs), OVERWRITE if first == start else ACCUMULATE)
+        first += len(outputs)
     report[POLICY_LOSS], report[ENTROPY_LOSS] = -gain / size, -entropies / size
     report[APPROX_KL], report[CLIP_FRACTION] = kl / size, clips / size
 
@@ -156,21 +173,17 @@ def _actor_gradient(
 def _critic_gradient(
     data: Experience, start: int, stop: int, encoding: Encoding, net: Towers, goal: Objective, report: Array
 ) -> None:
-    size, layers, work = stop - start, net.critic, net.work[1]
-    squares = 0.0
-    for first in range(start, stop, BLOCK):
-        rows = data.rows[first : min(first + BLOCK, stop)]
-        n = len(rows)
-        encode(data.records, data.finals, rows, 0, encoding, slab(layers, work, VALUES, 0, n))
-        forward(net.weights, layers, work, n)
-        values, slopes = slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
-        for i in range(n):
+    size, first, squares = stop - start, start, 0.0
+    while first < stop:
+        values, slopes = _forward(data, first, stop, encoding, net.weights, net.critic)
+        for i in range(len(values)):
             change = float(values[i, 0]) - data.old_value[first + i]
             held = min(max(change, -goal.clip_range_vf), goal.clip_range_vf)
             error = data.old_value[first + i] + held - data.returns[first + i]
             squares += error * error
             slopes[i, 0] = 2 * goal.vf_coef * error / size if held == change else 0.0
-        backward(net.weights, layers, work, n, OVERWRITE if first == start else ACCUMULATE, net.gradient)
+        _backward(net, net.critic, len(values), OVERWRITE if first == start else ACCUMULATE)
+        first += len(values)
     report[VALUE_LOSS] = squares / size
 
 
@@ -180,7 +193,7 @@ def epoch(
     goal: Objective, moments: Array, rule: Array, steps_before: int, report: Array,
 ) -> None:  # fmt: skip
     """One optimiser step for each minibatch of `data`, until one has too large a KL or isn't finite."""
-    spans = (0, net.critic[0, 2], len(net.gradient))
+    spans = (0, net.critic_at, len(net.gradient))
     for batch in range(len(report)):
         start, stop, result = batch * batch_size, min((batch + 1) * batch_size, len(data.rows)), report[batch]
         for task in (lane, 1 - lane):
@@ -203,7 +216,10 @@ def epoch(
                 if result[OUTCOME] == STEPPED:
                     count = steps_before + batch + 1
                     optimisers.step(net.weights, net.gradient, moments, spans[task], spans[task + 1], rule, count, norm)
-                    mirror(net.weights, net.critic if task else net.actor)
+                    if task == 0:
+                        mirror_tower(net.weights, net.actor.layers, net.actor.memory)
+                    else:
+                        mirror_tower(net.weights, net.critic.layers, net.critic.memory)
                 else:
                     halt(board)
                 finish(board)

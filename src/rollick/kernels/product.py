@@ -7,6 +7,7 @@ bits in a batch of any size and on any thread, which BLAS does not promise.
 import functools
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
@@ -22,6 +23,7 @@ WIDE = LANES * VECTORS
 SLIM = LANES // 4
 """A result with no more columns than this would leave most of each register idle."""
 
+_ONE = np.ones(1, np.float32)
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _FLOATS, _SUFFIX = ir.VectorType(_FLOAT, LANES), f"v{LANES}f32"
 
@@ -99,7 +101,7 @@ def _tile(rows: int, vectors: int) -> Any:
     return intrinsic(tile)
 
 
-_wide_block, _wide_row = _tile(4, VECTORS), _tile(1, VECTORS)
+_wide_block, _wide_row, _long_row = _tile(4, VECTORS), _tile(1, VECTORS), _tile(1, 8)
 _narrow_block, _narrow_row = _tile(8, 1), _tile(1, 1)
 
 
@@ -107,6 +109,8 @@ _narrow_block, _narrow_row = _tile(8, 1), _tile(1, 1)
 def _product(
     a: int, a_row: int, a_step: int, b: int, start: int, start_row: int, out: int, m: int, n: int, k: int
 ) -> None:
+    # Rows that fill no block take long tiles, which have enough sums for no addition to wait on the one before.
+    blocked, long = m - m % 4, n - n % (8 * LANES)
     j = 0
     while j < n:
         wide = n - j >= WIDE
@@ -116,9 +120,12 @@ def _product(
                 a + 4 * i * a_row, a_row, a_step, b + 4 * j, start + 4 * (i * start_row + j), start_row,
                 out + 4 * (i * n + j), n, k, n - j,
             )  # fmt: skip
-            if wide and m - i >= 4:
+            if wide and i < blocked:
                 _wide_block(*args)
                 i += 3
+            elif j < long:
+                if j % (8 * LANES) == 0:
+                    _long_row(*args)
             elif wide:
                 _wide_row(*args)
             elif m - i >= 8:
@@ -149,6 +156,13 @@ def multiply_transposed(a: Array, b: Array, accumulate: bool, out: Array) -> Non
     """`out = a.T @ b`, or `+=`, for contiguous `[K, M]`, `[K, N]` and `[M, N]`."""
     (k, m), n = a.shape, b.shape[1]
     _product(address_of(a), 1, m, address_of(b), address_of(out), n if accumulate else -1, address_of(out), m, n, k)
+
+
+@kernel
+def sum_rows(a: Array, accumulate: bool, out: Array) -> None:
+    """`out = a.sum(0)`, or `+=`, for contiguous `[K, N]` and `[N]`."""
+    k, n = a.shape
+    _product(address_of(_ONE), 0, 0, address_of(a), address_of(out), n if accumulate else -1, address_of(out), 1, n, k)
 
 
 @intrinsic

@@ -1,11 +1,12 @@
 """The fused updates of DQN. `DQN._loss` is the torch definition."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollick.kernels import optimisers
+from rollick.kernels.binding import unpack
 from rollick.kernels.dense import ACCUMULATE, BLOCK, GRADIENTS, LAST, OVERWRITE, VALUES, backward, forward, mirror, slab
 from rollick.kernels.heads import ABSENT, Head, best_option, legal
 from rollick.kernels.jit import kernel
@@ -24,6 +25,20 @@ class Networks(NamedTuple):
     gradient: Array  # of the online network
     work: Array  # [2, ...]: for the online network, and for the target
     errors: Array  # [B]
+
+
+class Learner(NamedTuple):
+    """What `update` is bound to."""
+
+    ring: Ring
+    drawn: Drawn
+    terms: Array
+    encoding: Encoding
+    head: Head
+    net: Networks
+    double: bool
+    moments: Array
+    rule: Array
 
 
 @kernel
@@ -60,11 +75,9 @@ def _targets(
 
 
 @kernel
-def update(
-    ring: Ring, drawn: Drawn, terms: Array, encoding: Encoding, head: Head, net: Networks, double: bool,
-    moments: Array, rule: Array, key: int, steps_before: int, n_updates: int,
-) -> tuple[int, float]:  # fmt: skip
+def update(packed: Any, key: int, steps_before: int, n_updates: int) -> tuple[int, float]:
     """Take gradient steps, up to one that isn't finite. Returns how many were taken, and the sum of their losses."""
+    ring, drawn, terms, encoding, head, net, double, moments, rule = unpack(packed)
     size, count, layers, work, losses = len(drawn.rows), head.choices[0, 1], net.online, net.work[0], 0.0
     for done in range(n_updates):
         draw(ring, mix(mix(key, steps_before + done), 0), terms, drawn)
@@ -86,7 +99,7 @@ def update(
                 for option in range(slopes.shape[1]):
                     part = 1.0 if option == count else (option == chosen) - share * legal(at, head.mask, option)
                     slopes[i, option] = weight * held * part
-            backward(net.weights, layers, work, n, ACCUMULATE if first else OVERWRITE, net.gradient)
+            backward(net.weights, layers, work, n, ACCUMULATE if first else OVERWRITE, net.gradient, False)
         norm = math.sqrt(optimisers.squared_norm(net.gradient, 0, len(net.gradient)))
         if not abs(norm + loss) < np.inf:
             return done, losses

@@ -6,7 +6,7 @@ through all streams: `stream * capacity + index`. Every record starts with the h
 
 import numpy as np
 
-from rollick.kernels.jit import kernel
+from rollick.kernels.jit import kernel, per_row
 from rollick.kernels.memory import F16, F32, F64, address_of, load, load_number, move, store
 from rollick.spaces.tree import Array
 
@@ -47,10 +47,10 @@ def neighbour(records: Array, row: int, shift: int) -> int:
     """The row `shift` places on in the same stream's storage, which may be a ring."""
     capacity: int = records.shape[1]
     index = row % capacity
-    return row - index + (index + shift) % capacity
+    return row + shift if 0 <= index + shift < capacity else row - index + (index + shift) % capacity
 
 
-@kernel
+@per_row
 def failed_check(at: int, checks: Array, live: bool) -> int:
     """The first check that the record at `at` fails, or SOUND. Only a `live` state needs a legal action."""
     for index in range(len(checks)):
@@ -98,7 +98,7 @@ def _wait(at: int, t: int, episode: int, gathered: float) -> None:
     store(at + STATE, np.uint8, WAITING)
 
 
-@kernel
+@per_row
 def close_row(records: Array, row: int, checks: Array) -> bool:
     """Close a row whose reward and flags are written, as is the observation of the row after it.
 
@@ -136,8 +136,9 @@ def begin_episode(records: Array, row: int, checks: Array) -> bool:
 
 
 @kernel
-def carry_over(source: Array, cursors: Array, target: Array, history: int) -> None:
+def carry_over(source: Array, cursors: Array, target: Array, history: int, cursors_there: Array) -> None:
     """Copy each stream's waiting row, and the `history` before it, to the head of `target`."""
     for stream in range(len(cursors)):
         tail = record(source, stream * source.shape[1] + cursors[stream] - history)
         move(record(target, stream * target.shape[1]), tail, (history + 1) * source.shape[2])
+        cursors_there[stream] = history

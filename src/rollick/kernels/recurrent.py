@@ -11,7 +11,7 @@ import numpy as np
 from rollick.kernels.dense import tanh
 from rollick.kernels.jit import kernel
 from rollick.kernels.memory import address_of, move, vector
-from rollick.kernels.product import affine, multiply, multiply_transposed, transpose
+from rollick.kernels.product import affine, multiply
 from rollick.spaces.tree import Array
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
@@ -111,15 +111,13 @@ def _gru_slopes(gates: Array, before: Array, by_h: Array, direct: Array, by_driv
 
 @kernel
 def forward(
-    runs: Runs, drive: Array, weight: Array, bias: Array, state: Array, mirror: Array, echo: Array, tape: Tape,
-    out: Array,
-) -> None:  # fmt: skip
-    """Fill `out` `[N, H]` and the `tape`, from `drive` `[N, G]`, `weight` `[G, H]` and `bias` `[G]`.
+    runs: Runs, drive: Array, mirror: Array, bias: Array, state: Array, echo: Array, tape: Tape, out: Array
+) -> None:
+    """Fill `out` `[N, H]` and the `tape`, from `drive` `[N, G]`, the weight's transpose `[H, G]` and `bias` `[G]`.
 
-    `state` is `[2, runs, H]` for an LSTM and `[1, runs, H]` for a GRU, and is used up. `mirror` `[H, G]` and
-    `echo` `[runs, G]` are room to work in.
+    `state` is `[2, runs, H]` for an LSTM and `[1, runs, H]` for a GRU, and moves to the end of each run. `echo`
+    `[runs, G]` is room to work in.
     """
-    transpose(weight, mirror)
     for t in range(len(runs.counts)):
         affine(state[0, : runs.counts[t]], mirror, bias, echo)
         for run in range(runs.counts[t]):
@@ -135,12 +133,11 @@ def forward(
 
 @kernel
 def backward(
-    runs: Runs, by_out: Array, weight: Array, tape: Tape, carried: Array, step: Array,
-    by_drive: Array, by_echo: Array, by_weight: Array,
-) -> None:  # fmt: skip
-    """From the gradient by `out`, those by the drive and the echo, both `[N, G]`, and by the weight.
+    runs: Runs, by_out: Array, weight: Array, tape: Tape, carried: Array, step: Array, by_drive: Array, by_echo: Array
+) -> None:
+    """From the gradient by `out`, those by the drive and the echo, both `[N, G]`. `weight` is `[G, H]`.
 
-    For an LSTM the first two are equal, and must be one array. `carried` `[2, runs, H]` starts at zero, and
+    For an LSTM the two are equal, and must be one array. `carried` `[2, runs, H]` starts at zero, and
     `step` `[runs, G]` is room to work in.
     """
     size = weight.shape[1]
@@ -156,5 +153,5 @@ def backward(
                     by_h[j] += other[j]
                 _gru_slopes(tape.gates[row], tape.hidden[row], by_h, other, by_drive[row], by_echo[row])
             _copy(by_echo[row], step[run])
-        multiply(step[: runs.counts[t]], weight, carried[0])
-    multiply_transposed(by_echo, tape.hidden, False, by_weight)
+        if t:  # the first state is stored data, and gets no gradient
+            multiply(step[: runs.counts[t]], weight, carried[0])

@@ -4,12 +4,13 @@ Each stream's ring holds the same records as a rollout. The slot at its cursor h
 the newest row. Only CLOSED rows are drawn; the oldest `history` are KEPT, as the past that views of others read.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollick.kernels.jit import kernel
-from rollick.kernels.memory import load, move, store
+from rollick.kernels.binding import unpack
+from rollick.kernels.jit import kernel, per_row
+from rollick.kernels.memory import load, move, prefetch, store
 from rollick.kernels.noise import mix, uniform
 from rollick.kernels.records import (
     CLOSED,
@@ -38,6 +39,7 @@ SMALLEST_ERROR = 1e-6
 """Added to every error, so that no row's priority is zero."""
 PRIORITY_RANGE = 1e100
 """Priorities stay between this and its inverse whatever the power is, so that sums and weights are finite."""
+_PREFETCHED = 768  # bytes of a drawn row and its successor
 
 
 class Ring(NamedTuple):
@@ -120,14 +122,14 @@ def _is_awaited(slot: int, at: int, obs_bytes: int) -> bool:
 
 @kernel
 def append(
-    ring: Ring, streams: Array, spans: Array, obs_bytes: int, player: int,
-    records: Array, finals: Array, cursors: Array, history: int,
-) -> None:  # fmt: skip
+    packed: Any, streams: Array, player: int, records: Array, finals: Array, cursors: Array, history: int
+) -> None:
     """Add the closed rows of a table's `streams`: all, or if `player` isn't -1, that one's.
 
-    `spans` `[n, 3]` says what to copy: the offset here, the offset there, and the bytes. There must be a free slot
-    for each of `finals`.
+    It is bound to the ring, to `spans` `[n, 3]`, and to the bytes of an observation. A span says what to copy: the
+    offset here, the offset there, and the bytes. There must be a free slot for each of `finals`.
     """
+    ring, spans, obs_bytes = unpack(packed)
     width = records.shape[2]
     for stream in range(len(streams)):
         row = stream * ring.records.shape[1] + ring.cursors[stream]
@@ -154,7 +156,7 @@ def append(
                 store(slot + FINAL, np.int32, ring.free[ring.counts[N_FREE]])
 
 
-@kernel
+@per_row
 def _window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
     """The last row of the n-step window from `row`, its discounted reward, and the discount of what follows."""
     total, discount, left = 0.0, 1.0, terms[N_STEPS]
@@ -172,28 +174,36 @@ def _window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
         row = following
 
 
+@per_row
+def _candidate(ring: Ring, key: int, attempt: int) -> int:
+    streams, capacity, _ = ring.records.shape
+    stream, index = divmod(int(uniform(key, attempt) * streams * ring.counts[FILLED]), ring.counts[FILLED])
+    return min(stream, streams - 1) * capacity + index  # type: ignore[no-any-return]
+
+
 @kernel
 def draw(ring: Ring, key: int, terms: Array, out: Drawn) -> None:
     """Draw with replacement from a ring that isn't empty: uniformly, or one row from each stratum of priority."""
     records, tree, size = ring.records, ring.tree, len(out.rows)
     heaviest = 0.0
     for i in range(size):
-        own, weight = mix(key, i), 1.0
         if len(tree):
-            node, mass = 1, (i + uniform(own, 0)) / size * tree[1]
+            node, mass = 1, (i + uniform(mix(key, i), 0)) / size * tree[1]
             while node < len(tree) // 2:
                 node *= 2
                 if mass >= tree[node] and tree[node + 1] > 0:  # rounding must not lead to an empty branch
                     mass, node = mass - tree[node], node + 1
-            row, weight = node - len(tree) // 2, tree[node] ** -terms[BETA]
+            out.rows[i], out.weight[i] = node - len(tree) // 2, tree[node] ** -terms[BETA]
         else:
-            row, tries = -1, 0
-            while row < 0 or load(record(records, row) + STATE, np.uint8) != CLOSED:
-                stream, index = divmod(
-                    int(uniform(own, tries) * len(records) * ring.counts[FILLED]), ring.counts[FILLED]
-                )
-                row, tries = min(stream, len(records) - 1) * records.shape[1] + index, tries + 1
-        out.rows[i], out.weight[i], heaviest = row, weight, max(heaviest, weight)
-        out.last[i], out.reward[i], out.discount[i] = _window(records, row, terms)
+            out.rows[i], out.weight[i] = _candidate(ring, mix(key, i), 0), 1.0
+        heaviest = max(heaviest, out.weight[i])
+        # Rows are read only once all have been asked for, so that the waits for memory overlap.
+        for line in range(0, min(2 * records.shape[2] + 63, _PREFETCHED), 64):
+            prefetch(record(records, out.rows[i]) + line)
     for i in range(size):
+        attempt = 0
+        while not len(tree) and load(record(records, out.rows[i]) + STATE, np.uint8) != CLOSED:
+            attempt += 1
+            out.rows[i] = _candidate(ring, mix(key, i), attempt)
+        out.last[i], out.reward[i], out.discount[i] = _window(records, out.rows[i], terms)
         out.weight[i] /= heaviest

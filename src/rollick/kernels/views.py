@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollick.kernels.jit import kernel
-from rollick.kernels.memory import F32, F64, address_of, load, load_number, move
+from rollick.kernels.jit import kernel, per_row
+from rollick.kernels.memory import F32, F64, address_of, load, load_number, move, store
 from rollick.kernels.records import CLOSED, EMPTY, FINAL, POSITION, STATE, T, neighbour, record
 from rollick.spaces.tree import Array
 
@@ -31,7 +31,7 @@ def locate(records: Array, row: int, shift: int) -> int:
     return other if consecutive else -1
 
 
-@kernel
+@per_row
 def _find(records: Array, finals: Array, row: int, shift: int, timing: int) -> int:
     if timing == OBSERVED and shift > 0:
         shift, timing = shift - 1, FOLLOWING
@@ -93,32 +93,30 @@ class Encoding(NamedTuple):
 
 @kernel
 def encode(records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, out: Array) -> None:
-    """Write the normalised features of `rows` `[B]` to the leading columns of `out` `[B, >= features]`."""
+    """Write the normalised features of `rows` `[B]` to the leading columns of a contiguous `out` `[B, >= features]`."""
     parts, scaling = encoding
-    for i in range(len(rows)):
-        first = 0
-        for p in range(len(parts)):
-            offset, code, width = parts[p, 3], parts[p, 4], parts[p, 5]
-            at = record(records, rows[i])
-            if ahead or parts[p, 0]:
-                at, _ = source(records, finals, rows[i], parts[p, 0], ahead, parts[p, 1], parts[p, 2])
-            features = out[i, first:]
+    first, pitch = 0, 4 * out.shape[1]
+    for p in range(len(parts)):
+        shift, offset, code, width = parts[p, 0], parts[p, 3], parts[p, 4], parts[p, 5]
+        for i in range(len(rows)):
+            at, target = record(records, rows[i]), address_of(out) + i * pitch + 4 * first
+            if ahead or shift:
+                at, _ = source(records, finals, rows[i], shift, ahead, parts[p, 1], parts[p, 2])
             if not at:
-                for j in range(width):
-                    features[j] = scaling[0, first + j]
+                move(target, address_of(scaling) + 4 * first, 4 * width)
             elif parts[p, 6]:
                 category = load_number(at + offset, code, 0) - parts[p, 7]
                 for j in range(width):
-                    features[j] = j == category
+                    store(target + 4 * j, np.float32, j == category)
             elif code == F32:
-                for j in range(width):
-                    features[j] = load(at + offset + 4 * j, np.float32)
+                move(target, at + offset, 4 * width)
             elif code == F64:
                 for j in range(width):
-                    features[j] = load(at + offset + 8 * j, np.float64)
+                    store(target + 4 * j, np.float32, load(at + offset + 8 * j, np.float64))
             else:
                 for j in range(width):
-                    features[j] = load_number(at + offset, code, j)
-            first += width
+                    store(target + 4 * j, np.float32, load_number(at + offset, code, j))
+        first += width
+    for i in range(len(rows)):
         for j in range(scaling.shape[1]):
             out[i, j] = min(max((out[i, j] - scaling[1, j]) * scaling[2, j], -scaling[3, j]), scaling[3, j])

@@ -16,11 +16,11 @@ from rollick.experience.views import View
 from rollick.kernels import acting
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
-from rollick.networks.flat import FlatWeights
+from rollick.networks.flat import FlatWeights, Part
 from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings, architecture, factory
 from rollick.networks.recurrent import Chunks, Recurrent, state_width
-from rollick.sampling.fused import Network
+from rollick.sampling.fused import Network, Stack
 from rollick.settings import setting
 
 Pair = tuple[Tensor, Tensor]
@@ -154,17 +154,29 @@ class ActorCritic(Policy):
         return self._recurrent is not None
 
     def obstacle(self) -> str | None:
-        if self.is_recurrent:
-            return "the policy has memory"
+        if self.is_recurrent and (self.memory.rnn.dropout or not self.memory.rnn.bias):
+            return "the memory has dropout, or no biases"
         if self.sde is not None or self.conduct.squashed:
             return "the policy uses gSDE or squash_output"
         return super().obstacle()
 
-    def flat_parts(self) -> Sequence[nn.Sequential | nn.Parameter]:
-        return [self.actor, self.log_std, self.critic]
+    def flat_parts(self) -> Sequence[Part]:
+        own, critic = (getattr(self, name, None) for name in ("memory", "critic_memory"))
+        if isinstance(critic, Recurrent):
+            return [self.memory.rnn, self.actor, self.log_std, critic.rnn, self.critic]
+        layers = self.critic if critic is None else nn.Sequential(critic, *self.critic)
+        return [*([] if own is None else [own.rnn]), self.actor, self.log_std, layers]
 
     def network(self, flat: FlatWeights) -> Network:
-        return Network(flat.weights, flat.towers[0], flat.towers[1], flat.spans[1][0])
+        towers, log_std = flat.towers, flat.spans[1 + self.is_recurrent]
+        if not self.is_recurrent:
+            return Network(flat.weights, Stack(towers[0]), Stack(towers[1]), *log_std)
+        actor, critic = Stack(towers[1], towers[0], self._state), Stack(towers[-1])
+        if self.settings.shared_lstm:
+            critic = actor._replace(layers=critic.layers, trained=False)
+        elif self.settings.enable_critic_lstm:
+            critic = Stack(towers[3], towers[2], self._state, self.columns[self._state].nbytes // 2)
+        return Network(flat.weights, actor, critic, *log_std)
 
 
 def _check(plan: Blueprint) -> None:

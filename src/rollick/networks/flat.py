@@ -13,6 +13,7 @@ from rollick.kernels.memory import aligned
 from rollick.spaces.tree import Array
 
 ACTIVATIONS: dict[Any, int] = {nn.Tanh: dense.TANH, nn.ReLU: dense.RELU}
+Part = nn.Sequential | nn.RNNBase | nn.Parameter
 
 
 class FlatWeights:
@@ -20,11 +21,11 @@ class FlatWeights:
     Attributes:
         weights: `[2, size]`, as `kernels.dense` describes.
         places: Each parameter, with its first place in a row of `weights`.
-        towers: The `layers` of each stack of dense layers.
+        towers: The `layers` of each stack of dense or recurrent layers.
         spans: Each part's first place, and the first after it.
     """
 
-    def __init__(self, parts: Sequence[nn.Sequential | nn.Parameter]) -> None:
+    def __init__(self, parts: Sequence[Part]) -> None:
         self.places: list[tuple[nn.Parameter, int]] = []
         self.towers: list[Array] = []
         self.spans: list[tuple[int, int]] = []
@@ -46,12 +47,16 @@ class FlatWeights:
         self._size += parameter.numel() + -parameter.numel() % 16  # each starts on a cache line
         return first
 
-    def _place_layers(self, stack: nn.Sequential) -> Array:
+    def _place_layer(self, weight: Any, bias: Any) -> list[int]:
+        return [weight.shape[1], weight.shape[0], self._place(weight), self._place(bias), dense.LINEAR]
+
+    def _place_layers(self, stack: nn.Sequential | nn.RNNBase) -> Array:
+        if isinstance(stack, nn.RNNBase):  # each layer has two weights, and then their two biases
+            return np.array([self._place_layer(*own[i::2]) for own in stack.all_weights for i in (0, 1)], np.int64)
         layers = []
         for module in stack:
             if isinstance(module, nn.Linear):
-                places = self._place(module.weight), self._place(module.bias)
-                layers.append([module.in_features, module.out_features, *places, dense.LINEAR])
+                layers.append(self._place_layer(module.weight, module.bias))
             else:
                 layers[-1][-1] = ACTIVATIONS[type(module)]
         return np.array(layers, np.int64)

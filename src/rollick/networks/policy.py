@@ -18,13 +18,12 @@ from rollick.experience.table import Table
 from rollick.experience.views import Batch, Reader, View, named_views
 from rollick.kernels import acting
 from rollick.kernels.heads import Head
-from rollick.kernels.records import SOUND
 from rollick.kernels.views import Encoding
 from rollick.networks.encoders import Encoder, UserEncoder
-from rollick.networks.flat import ACTIVATIONS, FlatWeights
+from rollick.networks.flat import ACTIVATIONS, FlatWeights, Part
 from rollick.networks.inputs import Inputs, Tensors
 from rollick.sampling.actors import Acting
-from rollick.sampling.fused import Conduct, FusedActor, Network, PolicyActor, not_finite
+from rollick.sampling.fused import Conduct, FusedActor, Network, PolicyActor, Stack
 from rollick.settings import Settings, setting
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -129,10 +128,9 @@ class Policy(nn.Module):
         self.conduct.knobs[acting.KIND] = self.kind
         self.flat: FlatWeights | None = None
         self._actors: dict[bool, PolicyActor] = {}
-        self._plan: tuple[Layout, Encoding, Head] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_actors": {}, "_plan": None}
+        return self.__dict__ | {"_actors": {}}
 
     @property
     def device(self) -> torch.device:
@@ -205,23 +203,18 @@ class Policy(nn.Module):
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def flat_parts(self) -> Sequence[nn.Sequential | nn.Parameter]:
+    def flat_parts(self) -> Sequence[Part]:
         """All parameters, in the order that the algorithm's kernel expects."""
         raise NotImplementedError
 
     def encoding(self, layout: Layout) -> Encoding:
-        return self._plan_for(layout)[1]
+        return self.inputs.features.encoding(layout)
 
     def head(self, layout: Layout) -> Head:
-        return self._plan_for(layout)[2]
-
-    def _plan_for(self, layout: Layout) -> tuple[Layout, Encoding, Head]:
-        if self._plan is None or self._plan[0] is not layout:
-            self._plan = layout, self.inputs.features.encoding(layout), self.conduct.head(layout)
-        return self._plan
+        return self.conduct.head(layout)
 
     def network(self, flat: FlatWeights) -> Network:
-        return Network(flat.weights, flat.towers[0])
+        return Network(flat.weights, Stack(flat.towers[0]))
 
     def fuse(self) -> None:
         self.flat, self._actors = FlatWeights(self.flat_parts()), {}
@@ -262,7 +255,7 @@ class TorchActor(PolicyActor):
         policy, head, read = self.policy, self.conduct.head(table.layout), self.policy.reader(table)
         expected = set(self.columns) - {"log_prob", "draw", "noise"}  # those three are `decide`'s
 
-        def act(rows: Array) -> None:
+        def act(rows: Array) -> int:
             if policy.training:
                 policy.eval()
             with torch.inference_mode():
@@ -271,8 +264,6 @@ class TorchActor(PolicyActor):
                 spread = scores if log_std is None else _floats(log_std)
                 offsets = _NO_NOISE if noise is None else _floats(noise)
             unsound = acting.decide(table.records, rows, self.greedy, self.conduct.knobs, head, scores, spread, offsets)
-            if unsound != SOUND:
-                raise not_finite(int(rows[unsound]))
             try:
                 if columns.keys() != expected:
                     raise BadValueError(f"it returns {sorted(columns)}, but declares {sorted(expected)}")
@@ -280,5 +271,6 @@ class TorchActor(PolicyActor):
                     write_column(table, name, rows, value.detach().cpu().numpy(), rows.shape)
             except BadValueError as error:
                 raise ConfigError(f"The policy's columns don't fit: {error}.") from None
+            return unsound
 
         return act

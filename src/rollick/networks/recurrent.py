@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rollick.kernels import product
 from rollick.kernels import recurrent as fused
 from rollick.spaces.tree import Array
 
@@ -61,8 +62,8 @@ class _Unrolled(torch.autograd.Function):
         ctx.runs, ctx.tape = runs, fused.Tape(_room(n, 4 * size), _room(n, size), _room(n * (parts - 1), size))
         ctx.save_for_backward(weight)
         out, offset = _room(n, size), np.zeros(gates, np.float32) if bias is None else _array(bias)
-        room = _room(size, gates), _room(n_runs, gates)
-        fused.forward(runs, _array(drive), _array(weight), offset, first.copy(), *room, ctx.tape, out)
+        product.transpose(_array(weight), mirror := _room(size, gates))
+        fused.forward(runs, _array(drive), mirror, offset, first.copy(), _room(n_runs, gates), ctx.tape, out)
         return torch.from_numpy(out)
 
     @staticmethod
@@ -73,7 +74,8 @@ class _Unrolled(torch.autograd.Function):
         by_drive, by_weight = _room(n, gates), _room(gates, size)
         by_echo = by_drive if gates == 4 * size else _room(n, gates)
         room = np.zeros((2, n_runs, size), np.float32), _room(n_runs, gates)
-        fused.backward(ctx.runs, _array(by_out), weight, ctx.tape, *room, by_drive, by_echo, by_weight)
+        fused.backward(ctx.runs, _array(by_out), weight, ctx.tape, *room, by_drive, by_echo)
+        product.multiply_transposed(by_echo, ctx.tape.hidden, False, by_weight)
         by_bias = torch.from_numpy(by_echo).sum(0) if ctx.needs_input_grad[2] else None
         return torch.from_numpy(by_drive), torch.from_numpy(by_weight), by_bias, None, None
 

@@ -17,8 +17,10 @@ from rollick.kernels.records import SOUND, first_unsound
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
-Acting = Callable[[Array], None]
-"""Writes an action, and whatever goes with it, into each of the given waiting rows."""
+Acting = Callable[[Array], int | None]
+"""Writes an action, and whatever goes with it, into each of the given waiting rows. A policy returns SOUND, or else the
+index of a row for which its outputs aren't finite."""
+NOT_FINITE = "the action is NaN or infinite, because the policy's outputs are"
 
 
 class BadActionError(BadValueError):

@@ -119,7 +119,7 @@ def _play(
             for group, table in enumerate(worker.tables):
                 finals = [final for report in reports for final in report.finals[group]]
                 stored = table.records.reshape(-1, table.layout.width)[table["_state"] == CLOSED]
-                written = np.concatenate([stored, *(final[None] for _, _, final in finals)])
+                written = np.concatenate([stored, *(np.frombuffer(final, np.uint8)[None] for _, _, final in finals)])
                 whole = Table(table.layout, written[None], 0)
                 names = ("obs", "reward", "terminated", "truncated")
                 rows += [leaf.tobytes() for name in names for leaf in whole.leaves(name)]

@@ -11,15 +11,13 @@ from rollick.experience.layout import Column, Layout
 from rollick.experience.table import Table
 from rollick.experience.views import View
 from rollick.kernels import acting, dense
+from rollick.kernels.binding import bind
 from rollick.kernels.heads import ABSENT, Head
-from rollick.kernels.jit import specialised
 from rollick.kernels.memory import F32, TYPE_CODES, aligned
-from rollick.kernels.records import SOUND
-from rollick.sampling.actors import Acting, Actor, BadActionError
+from rollick.kernels.recall import Tower, blank_memory
+from rollick.sampling.actors import Acting, Actor
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
-
-NO_LAYERS = np.zeros((0, 5), np.int64)
 
 
 @dataclass(eq=False)
@@ -34,9 +32,11 @@ class Conduct:
     action_noise: Array | None = None  # as in `Head`
 
     def count_update(self) -> None:
-        self.knobs[acting.POLICY_VERSION] += 1
+        self.knobs[acting.POLICY_VERSION] = self.knobs.item(acting.POLICY_VERSION) + 1
 
     def head(self, layout: Layout) -> Head:
+        if self in layout.plans:
+            return layout.plans[self]  # type: ignore[no-any-return]
         action, choices, first = self.spec.action, [], 0
         reals: list[tuple[int, ...]] = []
         at = {name: layout.offsets[name][0] for name in self.columns}
@@ -48,7 +48,7 @@ class Conduct:
             for i in range(0 if leaf.categories() else leaf.size):
                 own = (offset + i * size, code)
                 reals.append((*own, *((at["draw"] + 4 * len(reals), F32) if "draw" in at else own)))
-        return Head(
+        head = layout.plans[self] = Head(
             np.array(choices, np.int64).reshape(-1, 5),
             np.array(reals, np.int64).reshape(-1, 4),
             np.array([action.low, action.high]),
@@ -59,6 +59,7 @@ class Conduct:
             at.get("noise", ABSENT),
             self.squashed,
         )
+        return head
 
 
 class PolicyActor(Actor):
@@ -67,17 +68,32 @@ class PolicyActor(Actor):
         self.spec, self.columns, self.views = conduct.spec, conduct.columns, conduct.views
 
 
-def not_finite(row: int) -> BadActionError:
-    return BadActionError(row, "the action is NaN or infinite, because the policy's outputs are")
+class Stack(NamedTuple):
+    """Where a tower's dense layers lie among the weights, and any recurrent ones before them."""
+
+    layers: Array
+    recurrent: Array | None = None
+    column: str = ""  # that holds their state
+    offset: int = 0  # of the state in that column, in bytes
+    trained: bool = True
+
+    def tower(self, layout: Layout, rows: int) -> Tower:
+        """With room for that many rows at a time."""
+        work = dense.workspace(self.layers, copies=1, rows=rows)[0]
+        if self.recurrent is None:
+            return Tower(self.layers, None, work)
+        state_at = layout.offsets[self.column][0] + self.offset
+        return Tower(self.layers, blank_memory(self.recurrent, state_at, self.trained, rows), work)
 
 
 class Network(NamedTuple):
     """What `kernels.acting.act` needs of a policy's weights."""
 
     weights: Array
-    actor: Array
-    critic: Array = NO_LAYERS
+    actor: Stack
+    critic: Stack | None = None
     log_std_at: int = 0
+    critic_at: int = 0
 
 
 class FusedActor(PolicyActor):
@@ -92,8 +108,8 @@ class FusedActor(PolicyActor):
     def __getstate__(self) -> dict[str, Any]:
         """Workers need no critics and no target networks, which lie behind the actor."""
         net = self.network
-        towers = [tower for tower in (net.actor, net.critic) if len(tower)]
-        end = max(int(tower[-1, 3] + tower[-1, 1]) for tower in towers)
+        last = (net.critic or net.actor).layers[-1]
+        end = int(last[3] + last[1])
         return vars(self) | {"network": net._replace(weights=np.ascontiguousarray(net.weights[:, : end + -end % 16]))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -103,18 +119,14 @@ class FusedActor(PolicyActor):
         self.network = self.network._replace(weights=weights)
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        records, layout, net = table.records, table.layout, self.network
-        work = dense.workspace(*(tower for tower in (net.actor, net.critic) if len(tower)), copies=1)[0]
-        head, encoding = self.conduct.head(layout), self.features.encoding(layout)
-        rest = (self.greedy, self.conduct.knobs, head, encoding, *net, work)
-        kernel = specialised(acting.act, records, table.cursors, *rest)
-
-        def act(rows: Array) -> None:
-            unsound = kernel(records, rows, *rest)
-            if unsound != SOUND:
-                raise not_finite(int(rows[unsound]))
-
-        return act
+        layout, net, most = table.layout, self.network, min(len(table.records), dense.BLOCK)
+        actor = net.actor.tower(layout, most)
+        critic = net.critic.tower(layout, most) if net.critic else actor._replace(layers=actor.layers[:0])
+        performer = acting.Performer(
+            table.records, self.greedy, self.conduct.knobs, self.conduct.head(layout), self.features.encoding(layout),
+            net.weights, actor, critic, net.log_std_at,
+        )  # fmt: skip
+        return bind(acting.act, performer, table.cursors)
 
     def prepare(self, table: Table) -> None:
         self.bind(table, {}, set())

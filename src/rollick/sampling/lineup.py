@@ -1,10 +1,10 @@
 """Who acts for which agent, and what that asks of the tables."""
 
 import os
-import time
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from rollick.experience.layout import Column, Layout
 from rollick.experience.rollout import Player
 from rollick.experience.table import Table
 from rollick.experience.views import View
-from rollick.kernels.records import OPEN, WAITING
-from rollick.sampling.actors import Acting, Actor, BadActionError
+from rollick.kernels.records import OPEN, SOUND, WAITING
+from rollick.sampling.actors import NOT_FINITE, Actor, BadActionError
 from rollick.spaces.cast import Cast
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -127,22 +127,24 @@ class Stage:
         self.tables: Sequence[Table] = ()
         self.written: list[set[str]] = [set() for _ in lineup.actors]
         self.seconds = 0.0
-        self._bound: dict[tuple[int, int], tuple[Array, Acting]] = {}
+        self._bound: list[list[Any]] = [[(None, None)] * len(lineup.actors) for _ in cast.groups]
 
     def act(self, group: int, player: int, rows: Array) -> None:
-        started, table = time.perf_counter(), self.tables[group]
-        bound = self._bound.get((group, player))
-        if bound is None or bound[0] is not table.records:
+        started, table = perf_counter(), self.tables[group]
+        records, acting = self._bound[group][player]
+        if records is not table.records:
             acting = self.lineup.actors[player].bind(table, self.lineup.views[player], self.written[player])
-            bound = self._bound[group, player] = table.records, acting
+            self._bound[group][player] = table.records, acting
         try:
-            bound[1](rows)
+            unsound = acting(rows)
+            if unsound != SOUND and unsound is not None:
+                raise BadActionError(int(rows[unsound]), NOT_FINITE)
         except BadActionError as error:
             members = self._cast.members[group]
             env, member = divmod(error.row // table.capacity, len(members))
             whose = f", for agent {self._cast.agents[members[member]]!r}" if self._cast.is_game else ""
             raise failure(self._first + env, f"at step {table['_position'][error.row]}{whose}", error) from None
-        self.seconds += time.perf_counter() - started
+        self.seconds += perf_counter() - started
 
     def serve(self, tables: Sequence[Table]) -> None:
         """Act for every row that waits, in one batch for each player."""

@@ -1,7 +1,6 @@
 """The sampler: environments in, rollouts out."""
 
 import copy
-import functools
 import itertools
 import math
 import weakref
@@ -13,6 +12,7 @@ from rollick import checks
 from rollick.envs.driver import Options, fallback_by_agent
 from rollick.envs.journal import Memory
 from rollick.envs.seating import ONE_PLAYER, Seating
+from rollick.envs.single import SingleDriver
 from rollick.envs.source import Given, factories
 from rollick.errors import ConfigError, RollickError
 from rollick.experience.layout import RESERVED, Column, Layout
@@ -28,9 +28,10 @@ from rollick.sampling.inline import InlineBackend
 from rollick.sampling.lineup import Lineup, Stage, place, require_agents, reseat, seat
 from rollick.sampling.process import ProcessBackend
 from rollick.sampling.ray import RayBackend, check_options
+from rollick.sampling.shortcut import Shortcut
 from rollick.sampling.storage import Storage
 from rollick.sampling.thread import ThreadBackend
-from rollick.sampling.worker import Assignment, Job
+from rollick.sampling.worker import Assignment, Job, Report
 from rollick.seeding import fresh_seed
 from rollick.spaces.cast import Cast
 
@@ -133,6 +134,7 @@ class Sampler:
         self._all_views, self._visible = self._views, set[str]()
         self._hook: Hook | None = None
         self._holds_rows = False
+        self._shortcut: tuple[Sequence[Actor], Bound, Shortcut] | None = None
         self._storage: Storage | None = None
         self._scouts: Scouts | None = None
         self._live: list[Backend] = []
@@ -196,7 +198,7 @@ class Sampler:
 
     def close(self) -> None:
         """Stop the workers, and close the environments that the sampler made. Rollouts stay readable."""
-        self._storage = self._scouts = None
+        self._storage = self._scouts = self._shortcut = None
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -238,7 +240,7 @@ class Sampler:
         """
         storage = self._ready(actors, seating, bound)
         rollout = self._rollout(storage.tables)
-        if self._instances and not self._stepped_last():
+        if not self._stepped_last():
             self._dispatch(storage, rollout, Job(reset=True))
         self._holds_rows = True
         is_hook = callable(bound)
@@ -252,15 +254,34 @@ class Sampler:
         finally:
             if keep or is_hook:
                 rollout._extras = set(self._visible)
-                storage.release()
+                rollout._tables = storage.release(seen=is_hook or each_step is not None)
                 self._holds_rows = False
+        return rollout
+
+    def _collect_again(self, actors: Sequence[Actor], bound: Bound, seating: Seating) -> Rollout:
+        """`_collect` for a loop that keeps no rollout, and whose players are the same lists every time."""
+        shortcut = self._shortcut
+        if shortcut is not None and shortcut[0] is actors and shortcut[1] is bound and self._stepped_last():
+            try:
+                return shortcut[2].collect()
+            except BaseException as error:
+                self._abort(error)
+                raise
+        rollout, storage = self._collect(actors, bound, False, seating=seating), self._storage
+        assert storage is not None
+        # Only a function or an info key can bring a new column, for which the table would have to move.
+        is_fixed = not (self._info_keys or self._central or any(isinstance(a, FunctionActor) for a in actors))
+        if is_fixed and isinstance(bound, Steps) and storage.is_handed and self.backend == "inline":
+            worker, *others = storage.backend.workers  # type: ignore[attr-defined]
+            if isinstance(worker.driver, SingleDriver) and not others:
+                self._shortcut = actors, bound, Shortcut(storage, worker, rollout, bound.n)
         return rollout
 
     def _extend(
         self, storage: Storage, rollout: Rollout, bound: Any, each_step: Callable[[Rollout], bool] | None
     ) -> bool:
         if isinstance(bound, Steps):
-            job = _steps(bound.n)
+            job = Job(bound.n)
         elif isinstance(bound, Episodes):
             job = Job(quota=[bound.n] * self.n_envs)
         elif isinstance(bound, Reset | Job):
@@ -271,15 +292,15 @@ class Sampler:
             self._dispatch(storage, rollout, job)
             return True
         while job.steps > 0 and (job.quota is None or max(job.quota) > 0):
-            owed = self._dispatch(storage, rollout, job._replace(steps=1))
-            job = Job(job.steps - 1, job.quota and owed)
+            reports = self._dispatch(storage, rollout, job._replace(steps=1))
+            job = Job(job.steps - 1, job.quota and [owed for report in reports for owed in report.quota])
             if each_step is not None and not each_step(rollout):
                 return False
         return True
 
-    def _dispatch(self, storage: Storage, rollout: Rollout, job: Job) -> list[float]:
-        """One exchange with every worker. Returns the episode ends that each environment still owes."""
-        central = self._central if job.steps and not job.reset else None
+    def _dispatch(self, storage: Storage, rollout: Rollout, job: Job) -> list[Report]:
+        """One exchange with every worker."""
+        central, self._shortcut = self._central if job.steps and not job.reset else None, None
         try:
             if central is not None:
                 central.seconds = 0.0
@@ -293,14 +314,12 @@ class Sampler:
             raise
         for key in self._instances:
             _LAST_USER[key] = weakref.ref(self)
-        owed = []
         for report in reports:
-            owed += report.quota
             for written in (central or report).written:
                 if written:
                     self._check_columns(written)
                     self._visible |= written
-        return owed
+        return reports
 
     def _check_columns(self, written: set[str]) -> None:
         if clash := written & {*self._views, *self._info_keys}:
@@ -387,19 +406,20 @@ class Sampler:
             first.require(cast, f"Environment {index}")
 
     def _rewind(self, storage: Storage) -> None:
+        self._shortcut = None
         if self._holds_rows:
             storage.rewind()
             self._holds_rows = False
 
     def _stepped_last(self) -> bool:
-        return all(_LAST_USER[key]() is self for key in self._instances)
+        return not self._instances or all(_LAST_USER[key]() is self for key in self._instances)
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
 
     def _abort(self, error: BaseException) -> None:
-        self._storage = self._scouts = None
+        self._storage = self._scouts = self._shortcut = None
         if self._finalizer.detach():
             _close_all(self._live, error)
 
@@ -410,9 +430,6 @@ def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_option
             raise ConfigError(f"{name}={value} needs backend='process' or 'ray', and can't work with {backend!r}.")
     if ray_options and backend != "ray":
         raise ConfigError("ray_options has an effect only with backend='ray'. Leave it out.")
-
-
-_steps = functools.lru_cache(64)(Job)  # making one takes as long as a tenth of a cheap step
 
 
 def _close_all(backends: list[Backend], after: BaseException | None = None) -> None:

@@ -1,11 +1,13 @@
 """A sampler's tables: made large enough before a bound, and put together again after it."""
 
 import itertools
+import operator
 import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from rollick.envs.recorder import Final
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column, Layout
 from rollick.experience.rollout import Rollout
@@ -15,6 +17,8 @@ from rollick.sampling.lineup import Lineup
 from rollick.sampling.worker import Job, Report
 
 _FIRST_CAPACITY = 32  # for a bound in episodes, whose length nobody knows
+_WORTH_COPYING = 1 << 20  # bytes
+_WHEN_AND_WHERE = operator.attrgetter("tick", "env")
 
 
 class Storage:
@@ -31,6 +35,11 @@ class Storage:
         self._capacity = 0
         self._room = 0  # a number of steps that the tables are known to have room for
 
+    @property
+    def is_handed(self) -> bool:
+        """Whether the workers' slabs are windows on the tables."""
+        return bool(self._handed)
+
     def exchange(self, lineup: Lineup, job: Job, rollout: Rollout) -> list[Report]:
         """Have every worker do the job. `rollout` is the one that holds these tables."""
         steps = 0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY))
@@ -38,15 +47,20 @@ class Storage:
             self.reserve(steps)
         self._room = 0
         reports = self.backend.run(lineup, job)
-        self.absorb(reports)
+        for own, group, records in self._handed:
+            if own[group].records is not records:
+                self._take_in_outgrown()
+                break
         endings = []
-        for report in reports:
+        for worker, report in enumerate(reports):
             rollout.steps += report.steps
-            endings += report.endings
             self.timing[0] += report.acting_seconds
             self.timing[1] += report.seconds
+            if any(report.finals):
+                self._keep_finals(worker, report.finals)
+            endings += report.endings
         if endings:
-            rollout._endings += sorted(endings, key=lambda ending: (ending.tick, ending.episode.env))
+            rollout._endings += sorted(endings, key=_WHEN_AND_WHERE)
         return reports
 
     def replace(self, tables: list[Table]) -> None:
@@ -83,21 +97,18 @@ class Storage:
         self.backend.attach(self.tables)
         self._handed = [(own, g, slab.records) for own in self.backend.slabs for g, slab in enumerate(own)]
 
-    def absorb(self, reports: Sequence[Report]) -> None:
-        """Take in what the workers wrote elsewhere: outgrown tables, and final observations."""
-        slabs = self.backend.slabs
-        for own, group, records in self._handed:
-            if own[group].records is not records:
-                self._handed = []
-        for group, table in () if self._handed else enumerate(self.tables):
-            self._merge(table, [parts[group] for parts in slabs])
-        for worker, report in enumerate(reports):
-            for group, finals in enumerate(report.finals) if any(report.finals) else ():
-                table, firsts, cast = self.tables[group], self.backend.firsts, self.backend.casts[worker]
-                first = (firsts[worker] - firsts[0]) * len(cast.members[group])
-                for stream, index, final in finals:
-                    if index >= table.history:  # or else the row is an earlier rollout's
-                        table.keep_final((first + stream) * table.capacity + index, final)
+    def _take_in_outgrown(self) -> None:
+        self._handed = []
+        for group, table in enumerate(self.tables):
+            self._merge(table, [parts[group] for parts in self.backend.slabs])
+
+    def _keep_finals(self, worker: int, finals: list[list[Final]]) -> None:
+        envs_before = self.backend.firsts[worker] - self.backend.firsts[0]
+        for table, members, own in zip(self.tables, self.backend.casts[worker].members, finals, strict=True):
+            first = envs_before * len(members)
+            for stream, index, final in own:
+                if index >= table.history:  # or else the row is an earlier rollout's
+                    table.keep_final((first + stream) * table.capacity + index, final)
 
     def _merge(self, table: Table, slabs: list[Table]) -> None:
         layout: Layout = table.layout
@@ -122,13 +133,19 @@ class Storage:
             table.rewind()
             self._room = min(self._room, table.capacity - 1 - table.history)
 
-    def release(self) -> None:
-        """Leave the tables to whoever holds them, and go on in new ones."""
-        released = self.tables
+    def release(self, seen: bool) -> list[Table]:
+        """The rows, in tables that nothing more is written to. If they were `seen`, windows on them may be held."""
+        released, shared = self.tables, self.backend.shares_memory
+        # People hold many rollouts, and each mapping of shared memory keeps a file open. So that is copied anyway, and
+        # copying little is quicker than handing the workers new tables.
+        if not seen and (shared or sum(table.records.nbytes for table in released) < _WORTH_COPYING):
+            released = [table.copy() for table in released]
+            self.rewind()
+            return released
         self.replace([table.tail() for table in released])
-        if self.backend.shares_memory:  # each mapping keeps a file open, and people hold many rollouts
-            for table in released:
-                table.resize(table.capacity - table.room())
+        for table in released if shared else ():
+            table.resize(table.capacity - table.room())
+        return released
 
 
 def joined(parts: Sequence[Sequence[Table]]) -> list[Table]:

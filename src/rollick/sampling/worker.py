@@ -13,6 +13,7 @@ from rollick.envs.batched import BatchedDriver
 from rollick.envs.driver import IDLE, Driver, Options, failure
 from rollick.envs.games import ParallelDriver, TurnDriver
 from rollick.envs.journal import Memory
+from rollick.envs.recorder import Final
 from rollick.envs.single import SingleDriver
 from rollick.envs.source import Factory, Given, descends_from, is_batched, is_env
 from rollick.errors import ConfigError
@@ -25,7 +26,6 @@ from rollick.sampling.actors import ServedActor
 from rollick.sampling.lineup import Lineup, Stage
 from rollick.seeding import Purpose, derive
 from rollick.spaces.cast import Cast
-from rollick.spaces.tree import Array
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Job(NamedTuple):
 class Report(NamedTuple):
     steps: int
     endings: list[Ending]
-    finals: list[list[tuple[int, int, Array]]]  # for each group
+    finals: list[list[Final]]  # for each group
     quota: list[float]  # what is still owed
     written: list[set[str]]  # for each player, the columns that it turned out to write
     acting_seconds: float
@@ -125,17 +125,17 @@ class Worker:
         return table
 
     def attach(self, tables: list[Table]) -> None:
-        self.tables = self._stage.tables = tables
+        self.tables = self.stage.tables = tables
         self.driver.attach(tables)
 
     def cast_players(self, lineup: Lineup) -> None:
-        self._stage = Stage(lineup, self.cast, self.assignment.first)
-        self._stage.tables, self.driver.seating = self.tables, lineup.seating
+        self.stage = Stage(lineup, self.cast, self.assignment.first)
+        self.stage.tables, self.driver.seating = self.tables, lineup.seating
 
     def run(self, job: Job) -> Report:
-        driver, stage, first, started = self.driver, self._stage, self.assignment.first, time.perf_counter()
+        driver, stage, first, started = self.driver, self.stage, self.assignment.first, time.perf_counter()
         driver.steps, driver.endings, stage.seconds, problems = 0, [], 0.0, []
-        finals: list[list[tuple[int, int, Array]]] = []
+        finals: list[list[Final]] = []
         for recorder in driver.recorders:
             recorder.finals = []
             finals.append(recorder.finals)
@@ -188,7 +188,7 @@ def _compile_ahead() -> None:
     block, rows, checks = np.zeros((1, 1, 1), np.uint8), np.zeros(1, np.int64), np.zeros((1, 1), np.int64)
     for function, row in ((records.begin_episode, 0), (records.close_row, 0), (records.close_rows, rows)):
         specialised(function, block, row, checks)
-    specialised(records.carry_over, block, rows, block, 0)
+    specialised(records.carry_over, block, rows, block, 0, rows)
     noise.uniform(noise.mix(0, 0), 0)
 
 

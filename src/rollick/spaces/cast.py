@@ -16,6 +16,7 @@ class Cast:
         self.n_envs = n_envs
         self.specs = dict(specs)
         self.agents = list(specs)
+        self.is_game = self.agents != [None]
         self.groups: list[Spec] = []
         self.members: list[list[int]] = []
         self.places: list[tuple[int, int]] = []  # each agent's group, and its place in that
@@ -27,10 +28,6 @@ class Cast:
             group = alike[0] if alike else len(self.groups) - 1
             self.places.append((group, len(self.members[group])))
             self.members[group].append(agent)
-
-    @property
-    def is_game(self) -> bool:
-        return self.agents != [None]
 
     def stream(self, env: int, agent: int) -> tuple[int, int]:
         """The group of an agent, and its stream in that group's table."""

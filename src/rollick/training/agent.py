@@ -419,11 +419,12 @@ class Agent(SB3Names, ABC):
     def _learn_from(
         self, rollout: Rollout, edited: bool, bound: Bound | None = None, player: int = 0
     ) -> Stepwise[Update]:
-        _, group, streams = rollout._players[player]
+        (_, group, streams), episodes = rollout._players[player], 0
         table, cast = rollout._tables[group], rollout._cast
         if edited:
             _check_edits(table, table.rows(), self.policy.conduct.views)
-        episodes = sum(ending.moves is not None for ending in rollout._endings) if rollout._endings else 0
+        for ending in rollout._endings:
+            episodes += ending.moves is not None
         seen = None if rollout._seen is None else rollout._seen[group]
         share = Share(streams, player if cast.is_game else None, rollout.steps, episodes, cast.n_envs, bound, seen)
         update = yield from self._update(table, share)

@@ -67,4 +67,4 @@ def choose_engine(asked: str, obstacle: str | None) -> tuple[str, str]:
         raise ConfigError(f"engine='fused' can't be used, since {obstacle}. Use engine='auto' or 'torch'.")
     if asked != "auto":
         return asked, "it was asked for"
-    return ("torch", obstacle) if obstacle else ("fused", "the networks are dense and on the CPU")
+    return ("torch", obstacle) if obstacle else ("fused", "the networks are built-in ones without convolutions, on the CPU")

@@ -137,11 +137,13 @@ class Run:
 
     def _collect(self, bound: Bound, shown: bool) -> Rollout:
         self._counted = 0
-        if self.feed is None:
-            watcher = self._each_step if self._heard["step"] else None
-            rollout = self.sampler._collect(self.roster.actors, bound, shown, watcher, self.roster.seating)
-        else:
+        if self.feed is not None:
             rollout = self.feed.draw(self.model.policy.version, self.model._settings.n_steps)
+        elif shown:
+            watcher = self._each_step if self._heard["step"] else None
+            rollout = self.sampler._collect(self.roster.actors, bound, True, watcher, self.roster.seating)
+        else:
+            rollout = self.sampler._collect_again(self.roster.actors, bound, self.roster.seating)
         self._advance(rollout.steps - self._counted)
         return rollout
 

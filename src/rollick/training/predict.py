@@ -16,7 +16,7 @@ from rollick.experience.views import history_for
 from rollick.kernels import acting, records
 from rollick.kernels.noise import mix
 from rollick.networks.policy import Policy
-from rollick.sampling.actors import Acting
+from rollick.sampling.actors import NOT_FINITE, Acting
 from rollick.seeding import Purpose, derive
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, numeric
@@ -51,8 +51,8 @@ class Predictor:
                     column[rows] = leaf
                 self._write_masks(table, rows, masks, batch)
                 self._continue(table, rows, state, episode_start, reward)
-                if len(rows):
-                    self._actor(deterministic)(rows)
+                if len(rows) and self._actor(deterministic)(rows) != records.SOUND:
+                    raise BadValueError(NOT_FINITE)
             except BadValueError as error:
                 raise ConfigError(f"predict can't act: {error}.") from None
             actions = self._spec.action.clip([column[rows] for column in table.leaves("action")])
