@@ -84,7 +84,7 @@ class Adapter(Callback):
         assert run is not None
         if run.sampler._cast.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
-        for member in _family(self.theirs) if hasattr(model, "replay_buffer") else ():
+        for member in _family(self.theirs) if model._replays else ():
             if descends_from(member, "CheckpointCallback") and member.save_replay_buffer:
                 raise ConfigError(
                     "CheckpointCallback(save_replay_buffer=True) can't be honoured, since a buffer has no file of its "
@@ -94,7 +94,7 @@ class Adapter(Callback):
         self._batched = any(descends_from(env, "VecEnv") for env in envs)
         self._taps = [Tap.on(env, run) for env in envs if self._batched or descends_from(env, "Env")]
         self._locals = Locals(self=model, env=model.get_env(), total_timesteps=run.total, callback=self.theirs)
-        if hasattr(model, "replay_buffer"):
+        if model._replays:
             self._locals["replay_buffer"] = model.replay_buffer
         self.theirs.init_callback(model)
         self.theirs.on_training_start(self._locals, {})

@@ -253,7 +253,7 @@ def _training_state(model: Any) -> dict[str, Any]:
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
     state["epsilon"] = [float(model.policy.conduct.knobs[EPSILON]), float(model.policy.epsilon)]
     state["frozen"] = [name for name, parameter in model.policy.named_parameters() if not parameter.requires_grad]
-    if hasattr(model, "replay_buffer"):
+    if model._replays:
         state |= {"replay": model.replay_buffer._state(), "credit": model._credit}
     return state
 
@@ -266,7 +266,7 @@ def _restore_training(model: Any, state: Mapping[str, Any]) -> None:
         parameter.requires_grad_(name not in state["frozen"])
     if model._pool is not None:
         model._pool.restore(state["pool"])
-    if hasattr(model, "replay_buffer"):
+    if model._replays:
         buffer, replay, model._credit = model.replay_buffer, state["replay"], float(state["credit"])
         if replay is None:
             buffer.reset()

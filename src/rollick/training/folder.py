@@ -133,7 +133,7 @@ class Folder:
         A signal waits for the end of a quick round. Before a slow one the run is captured, so it need not wait. Such a
         spare stays good until replay is added to, so without replay there is always a recent one.
         """
-        has_replay = any(hasattr(model, "replay_buffer") for model, _ in run.roster.learners)
+        has_replay = any(model._replays for model, _ in run.roster.learners)
         spare: Snapshot | None = None
         spare_steps, spare_time, saving = -1, 0.0, False
 

@@ -17,7 +17,6 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor
 
 from rollick import checks
-from rollick.algorithms.off_policy import OffPolicy
 from rollick.errors import CheckpointError, ConfigError
 from rollick.integrations.lightning import states
 from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Trial, refuse_loader
@@ -54,7 +53,7 @@ class AgentModule(LightningModule):
         self.model: Any = model
         self.total_timesteps = checks.optional(checks.whole())("total_timesteps", total_timesteps)
         self.steps_per_epoch = checks.optional(checks.whole())("steps_per_epoch", steps_per_epoch)
-        if self.steps_per_epoch is None and isinstance(model, OffPolicy):
+        if self.steps_per_epoch is None and model._replays:
             self.steps_per_epoch = _STEPS_PER_EPOCH
         self.automatic_optimization = False
         if "policy" in vars(model):
@@ -364,7 +363,7 @@ class AgentModule(LightningModule):
             if owners[ranks.rank]["whole"]:
                 return owners[ranks.rank]
             checkpoints._restore_training(self.model, states.unpack(owners[ranks.rank]))
-        elif isinstance(self.model, OffPolicy):
+        elif self.model._replays:
             raise CheckpointError(
                 f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
                 "on as many, or begin anew from AgentModule.load_from_checkpoint."
