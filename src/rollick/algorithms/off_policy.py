@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollick import checks
+from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.experience.replay import ReplayBuffer, blank_draw
 from rollick.experience.table import Table
@@ -19,7 +20,6 @@ from rollick.kernels.noise import mix
 from rollick.networks.distributions import stored_actions
 from rollick.networks.inputs import Tensors
 from rollick.sampling.bounds import Bound, Episodes, Steps
-from rollick.sb3.names import vec_normalize_in
 from rollick.seeding import Purpose, derive
 from rollick.settings import setting
 from rollick.training.agent import Agent, Share

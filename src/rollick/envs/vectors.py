@@ -81,19 +81,31 @@ class GymnasiumVector:
         return self._own_masks() if self._own_masks else self._base.call("action_masks")  # type: ignore[no-any-return]
 
 
+def is_vec_monitored(env: Any) -> bool:
+    """`is_monitored`, for an SB3 `VecEnv`."""
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
+
+    return is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
+
+
+def vec_normalize_in(env: Any) -> Any:
+    """SB3's `VecNormalize` among the wrappers of `env`, or None."""
+    while descends_from(env, "VecEnvWrapper") and not descends_from(env, "VecNormalize"):
+        env = env.venv
+    return env if descends_from(env, "VecNormalize") else None
+
+
 class Sb3Vector:
     mode = AutoresetMode.SAME_STEP
 
     def __init__(self, env: Any) -> None:
-        from stable_baselines3.common.monitor import Monitor
-        from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
-
         self.env, self.size = env, batch_size(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.has_mask_method = bool(env.has_attr("action_masks"))
-        self.monitored = is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
+        self.monitored = is_vec_monitored(env)
         # Returns are of raw rewards, so under a VecNormalize this stands in for a missing Monitor.
-        self._normaliser = None if self.monitored else unwrap_vec_normalize(env)
+        self._normaliser = None if self.monitored else vec_normalize_in(env)
         self._tally = np.zeros((self.size, 2))  # each running episode's return and length
         self.monitored |= self._normaliser is not None
 

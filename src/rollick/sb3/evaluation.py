@@ -9,9 +9,9 @@ import numpy as np
 
 from rollick import checks
 from rollick.envs.source import Given, factories, is_batched
+from rollick.envs.vectors import is_vec_monitored, vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.sb3.env_list import EnvList, is_vec_env
-from rollick.sb3.names import vec_normalize_in
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.agent import Agent
@@ -85,7 +85,7 @@ def _play(
 ) -> tuple[list[float], list[int]]:
     n = env.num_envs
     owed, running = (n_episodes + np.arange(n)) // n, np.zeros((n, 2))
-    monitored, returns, lengths = _is_monitored(env), [], []
+    monitored, returns, lengths = isinstance(env, EnvList) or is_vec_monitored(env), [], []
     observations, state, dones, rewards = env.reset(), None, np.ones(n, bool), np.zeros(n)
     infos: Any = [{}] * n
     normaliser = vec_normalize_in(env)
@@ -112,15 +112,6 @@ def _play(
         if render:
             env.render()
     return returns, lengths
-
-
-def _is_monitored(env: Any) -> bool:
-    if isinstance(env, EnvList):
-        return True
-    from stable_baselines3.common.monitor import Monitor
-    from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped
-
-    return is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))
 
 
 def _masks(env: Any, infos: Any, starts: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rollick.envs.source import descends_from, factories, is_batched, is_game
+from rollick.envs.source import factories, is_batched, is_game
+from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.sb3.env_list import EnvList
 
@@ -45,13 +46,6 @@ class SB3Names:
         if self._run is not None:
             self._run.record()
         self.logger.dump(self.num_timesteps)
-
-
-def vec_normalize_in(env: Any) -> Any:
-    """SB3's `VecNormalize` among the wrappers of `env`, or None."""
-    while descends_from(env, "VecEnvWrapper") and not descends_from(env, "VecNormalize"):
-        env = env.venv
-    return env if descends_from(env, "VecNormalize") else None
 
 
 def refuse_vec_normalize(model: Any, what: str) -> None:
