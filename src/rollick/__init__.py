@@ -39,7 +39,7 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "View": "experience.views",
     "check": "sampling.check",
     "evaluate": "training.evaluation",
-    "evaluate_policy": "sb3.evaluation",
+    "evaluate_policy": "training.sb3_evaluation",
     "gae": "experience.returns",
     "load": "training.saving",
     "make_vec_env": "sb3.making",
@@ -77,7 +77,6 @@ if TYPE_CHECKING:
     from rollick.sampling.bounds import Steps as Steps
     from rollick.sampling.check import check as check
     from rollick.sampling.sampler import Sampler as Sampler
-    from rollick.sb3.evaluation import evaluate_policy as evaluate_policy
     from rollick.sb3.making import make_vec_env as make_vec_env
     from rollick.training.callbacks import Callback as Callback
     from rollick.training.callbacks import Update as Update
@@ -88,6 +87,7 @@ if TYPE_CHECKING:
     from rollick.training.matches import Matcher as Matcher
     from rollick.training.matches import match as match
     from rollick.training.saving import load as load
+    from rollick.training.sb3_evaluation import evaluate_policy as evaluate_policy
     from rollick.training.schedules import LinearSchedule as LinearSchedule
     from rollick.training.stopping import StopOnReward as StopOnReward
     from rollick.training.stopping import StopOnTime as StopOnTime

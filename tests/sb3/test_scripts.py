@@ -22,7 +22,7 @@ from worlds import HYBRID, NESTED, Sleepy, Strict
 
 import rollick
 from rollick import A2C, DQN, PPO, ConfigError, Episodes, RollickError, evaluate_policy, make_vec_env
-from rollick.training.callbacks import as_callbacks
+from rollick.training.launch import as_callbacks
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
 DOUBLED = {"wrapper_class": TransformReward, "wrapper_kwargs": {"func": lambda reward: 2 * reward}}

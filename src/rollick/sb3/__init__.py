@@ -1,1 +1,1 @@
-"""What scripts that were written for Stable-Baselines3 expect. Nothing here needs that package."""
+"""The `VecEnv` that scripts written for Stable-Baselines3 expect, and a model's names for it. It needs no SB3."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Episode, Rollout
 
@@ -102,19 +101,6 @@ class Callback:
 
     def _prepare(self, sampler: Any) -> None:
         """Before the sampler has chosen its backend."""
-
-
-def as_callbacks(given: Any) -> list[Callback]:
-    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for i, callback in enumerate(callbacks):
-        if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(callback).__mro__):
-            from rollick.sb3.callback import Adapter  # which imports this module
-
-            callbacks[i] = Adapter(callback)
-        elif not isinstance(callback, Callback):
-            wanted = "an instance of a subclass of rollick.Callback or of SB3's BaseCallback, or a list of those"
-            raise checks.refuse("callback", callback, wanted)
-    return callbacks
 
 
 def listeners(callbacks: list[Callback], event: str) -> list[Callable[..., Any]]:

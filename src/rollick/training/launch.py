@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from rollick import checks
 from rollick.errors import ConfigError, RollickError
 from rollick.training import saving
-from rollick.training.callbacks import as_callbacks
+from rollick.training.callbacks import Callback
 from rollick.training.checkpoints import adopt_seeds
 from rollick.training.folder import Folder
 from rollick.training.loop import Run
 from rollick.training.roster import Roster
+from rollick.training.sb3_callback import Adapter
 
 if TYPE_CHECKING:
     from rollick.training.agent import Agent
@@ -92,6 +93,17 @@ def running(
         run.finish()
         if folder is not None:
             folder.conclude(run)
+
+
+def as_callbacks(given: Any) -> list[Callback]:
+    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for i, callback in enumerate(callbacks):
+        if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(callback).__mro__):
+            callbacks[i] = Adapter(callback)
+        elif not isinstance(callback, Callback):
+            wanted = "an instance of a subclass of rollick.Callback or of SB3's BaseCallback, or a list of those"
+            raise checks.refuse("callback", callback, wanted)
+    return callbacks
 
 
 def _require_idle(model: "Agent") -> None:
