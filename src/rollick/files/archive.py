@@ -89,6 +89,12 @@ def _members(arrays: list[Array]) -> Iterator[dict[str, Array]]:
         yield pieces
 
 
+def located(path: Path) -> Path:
+    """A file's name may be given without its ".zip"."""
+    zipped = Path(f"{path}.zip")
+    return zipped if not path.is_file() and zipped.is_file() else path
+
+
 def read(path: Path, *kinds: str) -> tuple[str, Any, list[Array]]:
     """The kind, content and arrays of a file that is of one of the `kinds`."""
     try:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollick.errors import ConfigError, missing_extra, suggest
+from rollick.integrations.runs import SETTINGS
 from rollick.spaces.tree import Array
 from rollick.training.outputs import STEP, Csv, JsonLines
 from rollick.training.settings import AgentSettings
@@ -88,7 +89,7 @@ def _points(rows: list[dict[str, Any]], metric: str, log: Path) -> Array:
 
 def _settings(folder: Path) -> dict[str, Any]:
     """A bare log has only its folder."""
-    path = folder / "settings.json"
+    path = folder / SETTINGS
     if not path.is_file():
         return {"folder": str(folder)}
     try:

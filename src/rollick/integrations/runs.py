@@ -21,6 +21,7 @@ from rollick.integrations.config.envs import EnvPlan
 from rollick.integrations.config.plan import Plan, resolve
 from rollick.seeding import fresh_seed
 from rollick.training.callbacks import Callback
+from rollick.training.folder import checkpoints_in
 from rollick.training.logger import Logger, check_formats
 from rollick.training.outputs import JsonLines, WeightsAndBiases
 
@@ -76,7 +77,7 @@ def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say)
                     checkpoint_every=upkeep.checkpoint_every,
                 )
             except (KeyboardInterrupt, SystemExit, EnvError):
-                if _newest_checkpoint(folder):
+                if checkpoints_in(folder / CHECKPOINTS):
                     say(f"To go on from the last checkpoint: rollick train --resume {_quoted(folder)}")
                 raise
         model.save(folder / AGENT)
@@ -112,7 +113,7 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequ
     """The plan of a run. `options` may change its length and where it takes place."""
     if not is_run(folder):
         raise ConfigError(f"{folder} is not the folder of a run, since it lacks {SETTINGS} or {VERSIONS}.")
-    if (folder / AGENT).exists() and not _newest_checkpoint(folder):
+    if (folder / AGENT).exists() and not checkpoints_in(folder / CHECKPOINTS):
         raise ConfigError(f"{folder} has an agent but no checkpoint to go on from. Start a new run.")
     named = [option for option in options if option[0] == "env"]  # so that its module needs no --import
     before = resolve(named, folder / SETTINGS, imports=imports).as_json()
@@ -125,7 +126,7 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequ
                 f"The run in {folder} has {name}={before.get(name)!r}, and can't go on with {value!r}. Leave that out, "
                 f"or start a new run with --config {_quoted(folder / SETTINGS)}."
             )
-    if plan.total_timesteps < before["total_timesteps"] and _newest_checkpoint(folder):
+    if plan.total_timesteps < before["total_timesteps"] and checkpoints_in(folder / CHECKPOINTS):
         raise ConfigError(
             f"The run in {folder} is one of {before['total_timesteps']:,} steps, and a resume can't shorten it to "
             f"{plan.total_timesteps:,}. Leave --steps out, or raise it."
@@ -134,21 +135,17 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequ
     return plan
 
 
-def _newest_checkpoint(folder: Path) -> Path | None:
-    return max((folder / CHECKPOINTS).glob("checkpoint-*.zip"), default=None)
-
-
 def _whole_checkpoint(folder: Path) -> Path | None:
     """The newest that isn't damaged, or else the oldest, whose fault `load` then reports."""
-    paths = sorted((folder / CHECKPOINTS).glob("checkpoint-*.zip"))
-    for path in reversed(paths[1:]):
+    paths = checkpoints_in(folder / CHECKPOINTS)
+    for path in paths[:-1]:
         try:
             archive.read(path, "checkpoint")
         except archive.DamagedFileError as error:
             warnings.warn(f"{error} An older checkpoint is tried.", stacklevel=2)
         else:
             return path
-    return paths[0] if paths else None
+    return paths[-1] if paths else None
 
 
 def find_agent(given: Path) -> tuple[Path, Path | None]:
@@ -159,7 +156,7 @@ def find_agent(given: Path) -> tuple[Path, Path | None]:
             raise ConfigError(f"{given} holds no {AGENT} and no checkpoint. Give a run's folder, or an agent's file.")
         if path.name != AGENT:
             warnings.warn(f"The run hasn't finished, so its checkpoint {path.name} is used.", stacklevel=2)
-    elif not (path := given).is_file() and not (path := given.with_name(f"{given.name}.zip")).is_file():
+    elif not (path := archive.located(given)).is_file():
         raise ConfigError(f"There is no {given}. Give a run's folder, or an agent's file.")
     folder = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
     return path, folder if is_run(folder) else None

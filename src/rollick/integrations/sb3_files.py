@@ -19,7 +19,7 @@ from gymnasium import spaces
 
 from rollick import checks
 from rollick.errors import CheckpointError, ConfigError
-from rollick.files.archive import understanding
+from rollick.files.archive import MANIFEST, located, understanding
 from rollick.files.codec import Missing
 from rollick.integrations import sb3_weights
 from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
@@ -42,9 +42,7 @@ _NUMBER = r"([-+.\deE]+)"
 
 
 def read_agent(cls: type[Agent], given: Any, env: Any, overrides: dict[str, Any]) -> Any:
-    path = Path(checks.path("path", given))
-    if not path.is_file() and path.with_name(path.name + ".zip").is_file():
-        path = path.with_name(path.name + ".zip")
+    path = located(Path(checks.path("path", given)))
     if env is None:
         raise ConfigError("from_sb3 needs env=..., since the file holds its spaces only as pickles, which aren't read.")
     data, members = _read(path)
@@ -101,7 +99,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         with open(path, "rb") as file, understanding(path), zipfile.ZipFile(file) as archive:
             names = archive.namelist()
             if not {"data", "policy.pth"} <= set(names):
-                ours = " It is Rollick's own: use load." if "manifest.json" in names else ""
+                ours = " It is Rollick's own: use load." if MANIFEST in names else ""
                 raise CheckpointError(f"{path} is no agent of Stable-Baselines3: it lacks data or policy.pth.{ours}")
             if (unpacked := sum(m.file_size for m in archive.infolist())) > 20 * path.stat().st_size + (1 << 26):
                 raise ValueError(f"its members declare {unpacked:,} bytes")

@@ -27,6 +27,13 @@ _SLOW_ROUND_SECONDS = 0.5
 _PATIENCE_SECONDS = 10.0
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The newest first."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    found = [(int(name[1]), path) for path in paths if (name := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found, reverse=True)]
+
+
 class Folder:
     """
     Attributes:
@@ -61,13 +68,9 @@ class Folder:
         finally:
             lock.release()
 
-    def _files(self) -> list[Path]:
-        found = [(int(name[1]), path) for path in self.path.iterdir() if (name := _NAME.fullmatch(path.name))]
-        return [path for _, path in sorted(found, reverse=True)]
-
     def _read_newest(self) -> None:
         self._damaged: dict[Path, Exception] = {}
-        for path in self._files():
+        for path in checkpoints_in(self.path):
             try:
                 _, content, arrays = archive.read(path, "checkpoint")
                 with archive.understanding(path):
@@ -194,7 +197,7 @@ class Folder:
             return
         started = time.monotonic()
         archive.write(self.path / f"checkpoint-{steps:012}.zip", "checkpoint", *snapshot)
-        for path in self._files()[_KEPT:]:
+        for path in checkpoints_in(self.path)[_KEPT:]:
             path.unlink()
         now = time.monotonic()
         self._saved_at, self._due = steps, now + max(_SECONDS, (now - started) / _MOST_SHARE)

@@ -33,7 +33,8 @@ _ACTIVATIONS = (
 _OPTIMISERS = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
 TORCH_CLASSES = {f"nn.{name}": getattr(torch.nn, name) for name in _ACTIVATIONS}
 TORCH_CLASSES |= {f"optim.{name}": getattr(torch.optim, name) for name in _OPTIMISERS}
-CODEC = Codec((View, Steps, Episodes, LinearSchedule, NormalActionNoise, OrnsteinUhlenbeckActionNoise), TORCH_CLASSES)
+RECORDS = (View, Steps, Episodes, LinearSchedule, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
+CODEC = Codec(RECORDS, TORCH_CLASSES)
 
 
 def identity(model: "Agent") -> dict[str, Any]:
@@ -78,9 +79,7 @@ def load(path: str | os.PathLike[str], env: Any = None, **settings: Any) -> "Age
 
 
 def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str, Any]) -> "Agent":
-    path = Path(checks.path("path", given))
-    if not path.is_file() and path.with_name(path.name + ".zip").is_file():
-        path = path.with_name(path.name + ".zip")
+    path = archive.located(Path(checks.path("path", given)))
     kind, content, arrays = archive.read(path, "agent", "checkpoint")
     with archive.understanding(path):
         content = content if kind == "agent" else content["learners"][0]

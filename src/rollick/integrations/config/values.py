@@ -10,15 +10,11 @@ from typing import Any
 import numpy as np
 
 from rollick.errors import ConfigError, suggest
-from rollick.experience.views import View
 from rollick.integrations.config.files import MAX_DEPTH, Bare
-from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from rollick.sampling.bounds import Episodes, Steps
-from rollick.training.saving import TORCH_CLASSES
+from rollick.training.saving import RECORDS, TORCH_CLASSES
 from rollick.training.schedules import LinearSchedule
 
-_RECORDS = (LinearSchedule, View, Steps, Episodes, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
-_MAKERS: dict[str, Any] = {"dict": dict} | {kind.__name__: kind for kind in _RECORDS}
+_MAKERS: dict[str, Any] = {"dict": dict} | {kind.__name__: kind for kind in RECORDS}
 _WORDS: dict[str, Any] = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS |= dict.fromkeys(("", "~", "null", "none"))
 _WORDS |= {
@@ -147,7 +143,7 @@ def spelt(value: Any) -> Any:
         return repr(value)
     if isinstance(value, LinearSchedule) and value == LinearSchedule(value.start):
         return f"lin_{value.start!r}"
-    if isinstance(value, _RECORDS):
+    if isinstance(value, RECORDS):
         own = [(field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init]
         listed = ", ".join(f"{field.name}={inner!r}" for field, inner in own if inner != field.default)
         return f"{type(value).__name__}({listed})"
