@@ -40,6 +40,34 @@ class Snapshot(NamedTuple):
         return CODEC.decode(self.content[name], self.arrays)
 
 
+class Origin:
+    """Where a run starts: at a snapshot, or else anew. A `Folder` finds its own, and also keeps the run.
+
+    Attributes:
+        newest: The snapshot, until it has been restored.
+    """
+
+    def __init__(self, newest: Snapshot | None = None) -> None:
+        self.newest = newest
+        self.sampler_seed: int | None = None if newest is None else newest.content["seeds"]["sampler"]
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """The context of the whole run."""
+        return contextlib.nullcontext()
+
+    def plan(self, model: "Agent", first: int, steps: int) -> int:
+        """The step at which the run is to end."""
+        return first + steps
+
+    def resume(self, run: Run) -> None:
+        snapshot, self.newest = self.newest, None
+        if snapshot is not None:
+            restore(run, snapshot)
+
+    def conclude(self, run: Run) -> None:
+        """The run has ended without an error."""
+
+
 def _curve(schedule: Any) -> str:
     """A schedule is known by its values."""
     values = np.array([schedule(left / 100) for left in range(100, 0, -1)], np.float64)
@@ -82,7 +110,7 @@ def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
         "torch": _torch_setting(run),
         "streams": CODEC.encode(streams, arrays),
         "environments": CODEC.encode([memories[env]._asdict() for env in sorted(memories)], arrays),
-        "training": CODEC.encode([_training_state(model) for model, _ in run.roster.learners], arrays),
+        "training": CODEC.encode([training_state(model) for model, _ in run.roster.learners], arrays),
         "loop": CODEC.encode(
             {name: getattr(run, name) for name in _COUNTS} | {"returns": {k: list(v) for k, v in run.returns.items()}},
             arrays,
@@ -100,6 +128,9 @@ def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
 def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> None:
     """Put a run that has not started where the snapshot's was. `source` names the snapshot in errors."""
     with _fitting(source):
+        for (model, _), seed in zip(run.roster.learners, snapshot.content["seeds"]["learners"], strict=False):
+            if model._seed_was_drawn:
+                model._reseed(seed)
         began, learners = snapshot.part("terms"), CODEC.decode(snapshot.content["learners"], snapshot.arrays)
         _require_same(run, began, snapshot.part("latest_terms"), learners, source)
         tables = _tables(run, snapshot.part("streams"))
@@ -112,7 +143,7 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
                 if changeable and not any(saving.missing_in(value, name)):
                     setattr(model._settings, name, value)
             model._restore(saved["state"])
-            _restore_training(model, training)
+            restore_training(model, training)
         loop = snapshot.part("loop")
         for name in _COUNTS:
             setattr(run, name, int(loop[name]))
@@ -141,13 +172,6 @@ def undo(run: Run, snapshot: Snapshot) -> None:
     """Take the learners back from the middle of an update to what they had learnt at the snapshot."""
     for (model, _), saved in zip(run.roster.learners, snapshot.part("learners"), strict=True):
         model._restore(saved["state"])
-
-
-def adopt_seeds(snapshot: Snapshot, learners: list["Agent"]) -> None:
-    """A model that drew its own seed takes the run's."""
-    for model, seed in zip(learners, snapshot.content["seeds"]["learners"], strict=False):
-        if model._seed_was_drawn:
-            model._reseed(seed)
 
 
 _METHODS = ("state_dict", "load_state_dict")
@@ -248,7 +272,7 @@ def _require_sound(table: Table, observed: Array, acted: Array) -> None:
             raise ValueError("a stored row is outside its space")
 
 
-def _training_state(model: Any) -> dict[str, Any]:
+def training_state(model: Any) -> dict[str, Any]:
     """What a run needs of a learner, and a saved agent doesn't."""
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
     state["epsilon"] = [float(model.policy.conduct.knobs[EPSILON]), float(model.policy.epsilon)]
@@ -258,7 +282,7 @@ def _training_state(model: Any) -> dict[str, Any]:
     return state
 
 
-def _restore_training(model: Any, state: Mapping[str, Any]) -> None:
+def restore_training(model: Any, state: Mapping[str, Any]) -> None:
     model._recent.clear()
     model._recent.extend(Episode(*fields) for fields in state["recent"])
     model.policy.conduct.knobs[EPSILON], model.policy.epsilon = state["epsilon"]

@@ -12,7 +12,7 @@ import filelock
 
 from rollick.errors import CheckpointError
 from rollick.files import archive
-from rollick.training.checkpoints import Snapshot, capture, restore, terms_of, undo
+from rollick.training.checkpoints import Origin, Snapshot, capture, restore, terms_of, undo
 from rollick.training.loop import Run
 from rollick.training.signals import Interrupted, Signals
 
@@ -34,15 +34,12 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [path for _, path in sorted(found, reverse=True)]
 
 
-class Folder:
-    """
-    Attributes:
-        newest: The newest whole checkpoint, until it has been restored.
-    """
+class Folder(Origin):
+    """A run goes on from the newest checkpoint that is whole."""
 
     def __init__(self, path: Path, every: int | None) -> None:
+        super().__init__()
         self.path, self._every = path, every
-        self.newest: Snapshot | None = None
         self._terms: dict[str, Any] = {}
         self._calls: list[tuple[int, int]] = []
         self._passes_to: int | None = None  # where the next call began, if this one was done before

@@ -9,7 +9,7 @@ from rollick import checks
 from rollick.errors import ConfigError, RollickError
 from rollick.training import saving
 from rollick.training.callbacks import Callback
-from rollick.training.checkpoints import adopt_seeds
+from rollick.training.checkpoints import Origin
 from rollick.training.folder import Folder
 from rollick.training.loop import Run
 from rollick.training.roster import Roster
@@ -36,9 +36,10 @@ def running(
     reset_num_timesteps: bool = True,
     progress_bar: bool = False,
     players: Any = None,
-    folder: Folder | None = None,
+    origin: Origin | None = None,
 ) -> Iterator[Run]:
-    """A run that has started, for the caller to take the rounds of."""
+    """A run that has started, for the caller to take the rounds of. Give an `origin` if it is to be captured."""
+    checkpoints, origin = origin is not None, origin or Origin()
     steps, callbacks = checks.whole()("total_timesteps", total_timesteps), as_callbacks(callback)
     interval = model._default_log_interval if log_interval == -1 else log_interval
     interval = checks.optional(checks.whole())("log_interval", interval)
@@ -50,12 +51,10 @@ def running(
 
             callbacks.append(stack.enter_context(contextlib.closing(Progress())))
         first = 0 if fresh else model.num_timesteps
-        total = first + steps
-        if folder is not None:
-            stack.enter_context(folder.held())
-            total = folder.plan(model, first, steps)
-        resumes = folder is not None and folder.newest is not None
-        sampler = model._open_sampler(folder.sampler_seed if folder and resumes else None)
+        stack.enter_context(origin.held())
+        total = origin.plan(model, first, steps)
+        resumes = origin.newest is not None
+        sampler = model._open_sampler(origin.sampler_seed if resumes else None)
         for own in callbacks:
             own._prepare(sampler)
         roster = Roster(model, sampler._cast, players, sampler.seed)
@@ -69,10 +68,7 @@ def running(
             learner._recent.clear()
         sampler._expected_steps = steps
         run = Run(roster, sampler, total - first, callbacks, interval)
-        if folder is not None:
-            if folder.newest is not None:
-                adopt_seeds(folder.newest, learners)
-            folder.resume(run)
+        origin.resume(run)
         for learner in learners:
             settings, name = learner._settings, learner._algorithm
             stack.enter_context(learner.logger.during_run(settings, name, tb_log_name, fresh and not resumes))
@@ -88,11 +84,10 @@ def running(
             learner._run = run
             stack.callback(setattr, learner, "_run", None)
         stack.push(lambda kind, error, traceback: run.close(error))
-        run.start(checkpoints=folder is not None)
+        run.start(checkpoints)
         yield run
         run.finish()
-        if folder is not None:
-            folder.conclude(run)
+        origin.conclude(run)
 
 
 def as_callbacks(given: Any) -> list[Callback]:

@@ -136,7 +136,7 @@ class AgentModule(LightningModule):
         stack, self._stopping = self._stack, False
         if ranks.size > 1:
             self._join_ranks(stack)
-        origin = states.Origin(None if self._resumed is None else self._resume(self._resumed))
+        origin = checkpoints.Origin(None if self._resumed is None else self._resume(self._resumed))
         for holder in (model, *model._optimisers.values()):
             name = "_team" if holder is model else "team"
             setattr(holder, name, ranks)
@@ -144,7 +144,7 @@ class AgentModule(LightningModule):
         left = self._budget() - (0 if fresh else model.num_timesteps)
         self._watcher = _Watcher()
         self._run = stack.enter_context(
-            model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh, folder=origin)
+            model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh, origin=origin)
         )
         self._work: Stepwise[None] | None = None
         self._epoch_from: Any = None  # `num_timesteps` at the start of an epoch that is under way
@@ -356,13 +356,13 @@ class AgentModule(LightningModule):
             self.model._reseed(agent["identity"]["settings"]["seed"])
         self._resumed = stored
 
-    def _resume(self, stored: Mapping[str, Any]) -> Any:
+    def _resume(self, stored: Mapping[str, Any]) -> checkpoints.Snapshot | None:
         """This rank's whole run, if the checkpoint has it. Otherwise the environments start afresh."""
         owners, ranks, self._resumed = stored.get("ranks", []), self._ranks, None
         if len(owners) == ranks.size:
             if owners[ranks.rank]["whole"]:
-                return owners[ranks.rank]
-            checkpoints._restore_training(self.model, states.unpack(owners[ranks.rank]))
+                return states.snapshot(owners[ranks.rank])
+            checkpoints.restore_training(self.model, states.unpack(owners[ranks.rank]))
         elif self.model._replays:
             raise CheckpointError(
                 f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
@@ -384,7 +384,7 @@ class AgentModule(LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         model, state = self.model, super().__getstate__()
         built = (
-            (model.policy.spec, model._state(), checkpoints._training_state(model)) if "policy" in vars(model) else None
+            (model.policy.spec, model._state(), checkpoints.training_state(model)) if "policy" in vars(model) else None
         )
         frozen = [not parameter.requires_grad for parameter in self.parameters()]
         recipe = (
@@ -414,7 +414,7 @@ class AgentModule(LightningModule):
         if built is not None:
             model._build(built[0])
             model._restore(built[1])
-            checkpoints._restore_training(model, built[2])
+            checkpoints.restore_training(model, built[2])
             self.policy = model.policy
             for parameter, is_frozen in zip(self.parameters(), frozen, strict=True):
                 parameter.requires_grad_(not is_frozen)

@@ -1,6 +1,5 @@
 """A model's state in the forms that Lightning moves around: tensors and text, which `weights_only` loading takes."""
 
-import contextlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -43,28 +42,12 @@ def pack_rank(model: Agent, run: Run | None) -> dict[str, Any]:
     is_latest = run is not None and run.sampler is sampler and sampler._lineup.actors == run.roster.actors
     if run is not None and is_latest and run.phase == "between" and not run.sampler._closed:
         return _packed(*checkpoints.capture(run)) | {"whole": True}
-    return pack(checkpoints._training_state(model)) | {"whole": False}
+    return pack(checkpoints.training_state(model)) | {"whole": False}
 
 
-class Origin:
-    """Stands in for the checkpoint folder of `learn`, as far as starting a run goes."""
-
-    def __init__(self, packed: Mapping[str, Any] | None) -> None:
-        self.newest = None if packed is None else checkpoints.Snapshot(*_opened(packed))
-        self.sampler_seed = None if self.newest is None else self.newest.content["seeds"]["sampler"]
-
-    def held(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def plan(self, model: Agent, first: int, steps: int) -> int:
-        return first + steps
-
-    def conclude(self, run: Run) -> None:
-        return
-
-    def resume(self, run: Run) -> None:
-        if self.newest is not None:
-            checkpoints.restore(run, self.newest)
+def snapshot(packed: Mapping[str, Any]) -> checkpoints.Snapshot:
+    """The run of a rank that was packed whole."""
+    return checkpoints.Snapshot(*_opened(packed))
 
 
 def _packed(content: Any, arrays: list[Array]) -> dict[str, Any]:
