@@ -4,10 +4,18 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 
 from rollick import checks
 from rollick.errors import ConfigError
+from rollick.integrations.lightning.ranks import Ranks
+from rollick.sb3.names import refuse_vec_normalize
+from rollick.seeding import Purpose, derive
+from rollick.spaces.tree import Array
+from rollick.training.agent import Agent
+from rollick.training.evaluation import evaluate
 
 
 class Minibatches:
@@ -29,6 +37,21 @@ class Trial:
 
     def __iter__(self) -> Iterator["Trial"]:
         yield self
+
+    def play(self, model: Agent, ranks: Ranks, stage: str) -> Array:
+        """`[2, episodes]`: the returns and the lengths, of which each rank plays its share."""
+        env = model._env if self.env is None else self.env
+        if env is None:
+            raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
+        if env is not model._env:
+            refuse_vec_normalize(model, f"The {stage} environment")
+        episodes = np.zeros((2, 0))
+        if owed := (self.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
+            seed = derive(self.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else self.seed
+            with torch.autocast(model.policy.device.type, enabled=False):
+                result = evaluate(model, env, owed, seed, deterministic=self.deterministic)
+            episodes = np.stack([result.returns, result.lengths])
+        return np.concatenate(ranks.gather_objects(episodes), axis=1)
 
 
 class EnvDataModule(LightningDataModule):

@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-import cloudpickle
-import numpy as np
 import torch
 from lightning.pytorch import Callback as TrainerCallback
 from lightning.pytorch import LightningModule, Trainer
@@ -22,15 +20,11 @@ from rollick.integrations.lightning import states
 from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Trial, refuse_loader
 from rollick.integrations.lightning.ranks import Ranks
 from rollick.sampling.bounds import Steps
-from rollick.sb3.names import refuse_vec_normalize
-from rollick.seeding import Purpose, derive
 from rollick.training import checkpoints
 from rollick.training.agent import Agent
-from rollick.training.callbacks import Callback, Stepwise, Update
-from rollick.training.evaluation import evaluate
+from rollick.training.callbacks import Stepwise
 from rollick.training.team import ALONE
 
-_KEY = "rollick"
 _STEPS_PER_EPOCH = 1000
 
 
@@ -142,10 +136,7 @@ class AgentModule(LightningModule):
             setattr(holder, name, ranks)
             stack.callback(setattr, holder, name, ALONE)
         left = self._budget() - (0 if fresh else model.num_timesteps)
-        self._watcher = _Watcher()
-        self._run = stack.enter_context(
-            model._running(max(left, 1), self._watcher, reset_num_timesteps=fresh, origin=origin)
-        )
+        self._run = stack.enter_context(model._running(max(left, 1), reset_num_timesteps=fresh, origin=origin))
         self._work: Stepwise[None] | None = None
         self._epoch_from: Any = None  # `num_timesteps` at the start of an epoch that is under way
         self._random = _random_states(self.device)
@@ -269,7 +260,7 @@ class AgentModule(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         self._run.record()
-        own = self._watcher.metrics | self.model.logger.name_to_value
+        own = self.model.logger.name_to_value
         everyone = self._ranks.gather_objects({k: v for k, v in own.items() if isinstance(v, numbers.Real)})
         for name in sorted(set().union(*everyone)):
             values = [metrics[name] for metrics in everyone if name in metrics]
@@ -317,18 +308,7 @@ class AgentModule(LightningModule):
     def _play(self, trial: Trial, stage: str) -> None:
         if not isinstance(trial, Trial):
             raise refuse_loader(trial)
-        ranks, env = self._ranks, self.model._env if trial.env is None else trial.env
-        if env is None:
-            raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
-        if env is not self.model._env:
-            refuse_vec_normalize(self.model, f"The {stage} environment")
-        episodes = np.zeros((2, 0))
-        if owed := (trial.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
-            seed = derive(trial.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else trial.seed
-            with torch.autocast(self.device.type, enabled=False):
-                result = evaluate(self.model, env, owed, seed, deterministic=trial.deterministic)
-            episodes = np.stack([result.returns, result.lengths])
-        returns, lengths = np.concatenate(ranks.gather_objects(episodes), axis=1)
+        returns, lengths = trial.play(self.model, self._ranks, stage)
         self._log(f"{stage}/ep_rew_mean", returns.mean())
         self._log(f"{stage}/ep_rew_std", returns.std())
         self._log(f"{stage}/ep_len_mean", lengths.mean())
@@ -336,24 +316,13 @@ class AgentModule(LightningModule):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_KEY] = {"agent": states.pack_agent(self.model)}
+        checkpoint[states.KEY] = {"agent": states.pack_agent(self.model)}
         if "optimizer_states" in checkpoint:  # or else the caller wants only the weights
-            checkpoint[_KEY]["ranks"] = self._ranks.gather_objects(states.pack_rank(self.model, self._run))
+            checkpoint[states.KEY]["ranks"] = self._ranks.gather_objects(states.pack_rank(self.model, self._run))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = _own_part(checkpoint)
-        agent = states.unpack(stored["agent"])
-        if agent["identity"]["algorithm"] != self.model._algorithm:
-            raise CheckpointError(
-                f"The checkpoint holds a {agent['identity']['algorithm']} agent, and the module a "
-                f"{self.model._algorithm}. Make the same model as in the run that saved it."
-            )
-        try:
-            self.model._restore(agent["state"])
-        except (RuntimeError, ValueError, LookupError) as error:
-            raise CheckpointError(f"The checkpoint doesn't fit the module's model: {error}") from error
-        if self.model._seed_was_drawn:
-            self.model._reseed(agent["identity"]["settings"]["seed"])
+        stored = states.own_part(checkpoint)
+        states.restore_agent(self.model, stored["agent"])
         self._resumed = stored
 
     def _resume(self, stored: Mapping[str, Any]) -> checkpoints.Snapshot | None:
@@ -376,73 +345,39 @@ class AgentModule(LightningModule):
         """Without `model=...`, the model is made from the checkpoint, as `rollick.load` makes it from a file."""
         if "model" not in kwargs:
             checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
-            kwargs["model"] = states.open_agent(_own_part(checkpoint)["agent"])
+            kwargs["model"] = states.open_agent(states.own_part(checkpoint)["agent"])
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     # Strategies that spawn or fork. The module travels to them pickled, and comes back as its state_dict.
 
     def __getstate__(self) -> dict[str, Any]:
-        model, state = self.model, super().__getstate__()
-        built = (
-            (model.policy.spec, model._state(), checkpoints.training_state(model)) if "policy" in vars(model) else None
-        )
-        frozen = [not parameter.requires_grad for parameter in self.parameters()]
-        recipe = (
-            type(model),
-            model._policy_given,
-            model._settings.as_dict(),
-            model._env,
-            built,
-            frozen,
-            model._seed_was_drawn,
-        )
-        transient = ("_ranks", "_work", "_watcher")
-        kept = {name: value for name, value in state.items() if name not in transient}
+        kept = {name: value for name, value in super().__getstate__().items() if name not in ("_ranks", "_work")}
         modules = {name: module for name, module in self._modules.items() if name != "policy"}
-        return kept | {
-            "model": cloudpickle.dumps(recipe),
-            "_modules": modules,
-            "_stack": contextlib.ExitStack(),
-            "_run": None,
-        }
+        idle = {"_stack": contextlib.ExitStack(), "_run": None}
+        return kept | idle | {"model": states.pickled(self.model), "_modules": modules}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        kind, policy, settings, env, built, frozen, drawn = cloudpickle.loads(state["model"])
-        self.model = model = kind(policy, None, **settings)
-        model._env, model._seed_was_drawn = env, drawn
-        if built is not None:
-            model._build(built[0])
-            model._restore(built[1])
-            checkpoints.restore_training(model, built[2])
-            self.policy = model.policy
-            for parameter, is_frozen in zip(self.parameters(), frozen, strict=True):
-                parameter.requires_grad_(not is_frozen)
+        self.model = states.unpickled(state["model"])
+        if "policy" in vars(self.model):
+            self.policy = self.model.policy
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
         if self._goes_home:
-            state[_KEY] = states.pack_agent(self.model)
+            state[states.KEY] = states.pack_agent(self.model)
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if _KEY in state_dict:
-            agent, model = states.unpack(state_dict[_KEY]), self.model
+        if states.KEY in state_dict:
+            agent, model = states.unpack(state_dict[states.KEY]), self.model
             if "policy" not in vars(model):
                 model.set_env(self.trainer.datamodule.train)  # type: ignore[attr-defined]
                 self.policy = model.policy
             model._restore(agent["state"])
-        result = super().load_state_dict({k: v for k, v in state_dict.items() if k != _KEY}, *args, **kwargs)
+        result = super().load_state_dict({k: v for k, v in state_dict.items() if k != states.KEY}, *args, **kwargs)
         self.model.policy.sync()
         return result
-
-
-class _Watcher(Callback):
-    def __init__(self) -> None:
-        self.metrics: dict[str, float] = {}
-
-    def on_update(self, update: Update) -> None:
-        self.metrics |= update.metrics
 
 
 class _Cleanup(TrainerCallback):
@@ -451,14 +386,6 @@ class _Cleanup(TrainerCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(pl_module, AgentModule):
             pl_module._leave(exception)
-
-
-def _own_part(checkpoint: Mapping[str, Any]) -> Any:
-    if _KEY not in checkpoint:
-        raise CheckpointError(
-            "The checkpoint was not saved from an AgentModule. For an agent's file, use rollick.load."
-        )
-    return checkpoint[_KEY]
 
 
 def _random_states(device: torch.device) -> list[Tensor]:

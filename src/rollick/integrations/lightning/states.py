@@ -1,4 +1,4 @@
-"""A model's state in the forms that Lightning moves around: tensors and text, which `weights_only` loading takes."""
+"""A model's state in the forms that Lightning moves around: tensors and text in files, pickles to processes."""
 
 import json
 import tempfile
@@ -6,16 +6,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
+from rollick.errors import CheckpointError
 from rollick.files import archive
 from rollick.spaces.tree import Array
 from rollick.training import checkpoints, saving
 from rollick.training.agent import Agent
 from rollick.training.loop import Run
 
+KEY = "rollick"
+
+
+def own_part(checkpoint: Mapping[str, Any]) -> Any:
+    if KEY not in checkpoint:
+        raise CheckpointError(
+            "The checkpoint was not saved from an AgentModule. For an agent's file, use rollick.load."
+        )
+    return checkpoint[KEY]
+
 
 def pack(value: Any) -> dict[str, Any]:
+    """As tensors and text, which `weights_only` loading takes."""
     arrays: list[Array] = []
     return _packed(saving.CODEC.encode(value, arrays, lenient=True), arrays)
 
@@ -27,6 +40,21 @@ def unpack(packed: Mapping[str, Any]) -> Any:
 def pack_agent(model: Agent) -> dict[str, Any]:
     """What all ranks have in common."""
     return pack({"identity": saving.identity(model), "state": model._state()})
+
+
+def restore_agent(model: Agent, packed: Mapping[str, Any]) -> None:
+    agent = unpack(packed)
+    if agent["identity"]["algorithm"] != model._algorithm:
+        raise CheckpointError(
+            f"The checkpoint holds a {agent['identity']['algorithm']} agent, and the module a "
+            f"{model._algorithm}. Make the same model as in the run that saved it."
+        )
+    try:
+        model._restore(agent["state"])
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise CheckpointError(f"The checkpoint doesn't fit the module's model: {error}") from error
+    if model._seed_was_drawn:
+        model._reseed(agent["identity"]["settings"]["seed"])
 
 
 def open_agent(packed: Mapping[str, Any]) -> Agent:
@@ -48,6 +76,30 @@ def pack_rank(model: Agent, run: Run | None) -> dict[str, Any]:
 def snapshot(packed: Mapping[str, Any]) -> checkpoints.Snapshot:
     """The run of a rank that was packed whole."""
     return checkpoints.Snapshot(*_opened(packed))
+
+
+def pickled(model: Agent) -> bytes:
+    """For a process that Lightning starts, and never for a file. It has the user's code too, but no workers."""
+    built = None
+    if "policy" in vars(model):
+        trained = [parameter.requires_grad for parameter in model.policy.parameters()]
+        built = model.policy.spec, model._state(), checkpoints.training_state(model), trained
+    made = type(model), model._policy_given, model._settings.as_dict(), model._env, model._seed_was_drawn
+    return bytes(cloudpickle.dumps((*made, built)))
+
+
+def unpickled(data: bytes) -> Agent:
+    kind, policy, settings, env, drawn, built = cloudpickle.loads(data)
+    model: Agent = kind(policy, None, **settings)
+    model._env, model._seed_was_drawn = env, drawn
+    if built is not None:
+        spec, state, training, trained = built
+        model._build(spec)
+        model._restore(state)
+        checkpoints.restore_training(model, training)
+        for parameter, is_trained in zip(model.policy.parameters(), trained, strict=True):
+            parameter.requires_grad_(is_trained)
+    return model
 
 
 def _packed(content: Any, arrays: list[Array]) -> dict[str, Any]:
