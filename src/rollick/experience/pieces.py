@@ -69,7 +69,7 @@ def piece_advantages(pieces: Iterable[Piece], gamma: float = 0.99, gae_lambda: f
         ConfigError: Pieces overlap, a number is NaN, or a bootstrap value is missing. It names the stream and step.
     """
     gamma, gae_lambda = checks.share("gamma", gamma), checks.share("gae_lambda", gae_lambda)
-    rows = Lineup(pieces)
+    rows = PieceRows(pieces)
     if len(rows.missing):
         others = f", nor have {len(rows.missing) - 1:,} other rows" if len(rows.missing) > 1 else ""
         raise ConfigError(
@@ -103,7 +103,7 @@ def traces(
     return advantage, value_target
 
 
-class Lineup:
+class PieceRows:
     """The checked rows of some pieces, laid end to end by stream and step.
 
     Attributes:

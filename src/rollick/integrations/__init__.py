@@ -1,1 +1,1 @@
-"""Bridges to other libraries. Each imports its library only when it is used."""
+"""Bridges to other libraries, and the work behind the commands. Only the names in a module's `__all__` are public."""

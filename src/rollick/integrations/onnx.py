@@ -21,7 +21,8 @@ from rollick.integrations.graph import Graph
 from rollick.sb3.names import refuse_vec_normalize
 from rollick.training.agent import Agent
 
-OPSET = 18
+__all__ = ["export"]
+_OPSET = 18
 
 
 def export(model: Agent, path: str | os.PathLike[str]) -> None:
@@ -46,7 +47,7 @@ def export(model: Agent, path: str | os.PathLike[str]) -> None:
             shapes = (tuple({0: batch} for _ in examples),)
             program = torch.export.export(graph, examples, dynamic_shapes=shapes, strict=False)
             converted: Any = torch.onnx.export(
-                program, input_names=list(graph.inputs), output_names=graph.outputs, opset_version=OPSET, dynamo=True,
+                program, input_names=list(graph.inputs), output_names=graph.outputs, opset_version=_OPSET, dynamo=True,
                 verbose=False,
             )  # fmt: skip
     except Exception as error:

@@ -9,13 +9,15 @@ import numpy as np
 
 from rollick import checks
 from rollick.errors import ConfigError, missing_extra
-from rollick.experience.pieces import Lineup, Piece, piece_advantages
+from rollick.experience.pieces import Piece, PieceRows, piece_advantages
 from rollick.spaces.tree import Array
 
 try:
     import ray
 except ImportError as error:
     raise missing_extra("AdvantageActor", "ray") from error
+
+__all__ = ["AdvantageActor"]
 
 
 class Advantages:
@@ -31,18 +33,18 @@ class Advantages:
 
     def add(self, pieces: Piece | Iterable[Piece]) -> None:
         """Take one piece or several. Those without rows are left out, as they have no targets."""
-        new = [piece for piece in Lineup([pieces] if isinstance(pieces, Piece) else pieces).pieces if _rows(piece)]
+        new = [piece for piece in PieceRows([pieces] if isinstance(pieces, Piece) else pieces).pieces if _rows(piece)]
         neighbours: set[Piece] = set()
         for piece in new:
             held, index = self._find(piece.stream, piece.start)
             neighbours.update(held[max(index, 0) : index + 2])
-        Lineup([*neighbours, *new])  # refuses an overlap
+        PieceRows([*neighbours, *new])  # refuses an overlap
         for piece in new:
             bisect.insort(self._streams.setdefault(piece.stream, []), piece, key=lambda own: own.start)
 
     def missing(self) -> dict[tuple[Hashable, int], list[int]]:
         """For each `(stream, start)` whose piece still needs bootstrap values, the steps that need one."""
-        rows = Lineup(self._pieces())
+        rows = PieceRows(self._pieces())
         steps: dict[tuple[Hashable, int], list[int]] = {}
         for piece, step in map(rows.locate, rows.missing.tolist()):
             steps.setdefault((piece.stream, piece.start), []).append(step)

@@ -71,7 +71,7 @@ def running(
         origin.resume(run)
         for learner in learners:
             settings, name = learner._settings, learner._algorithm
-            stack.enter_context(learner.logger.during_run(settings, name, tb_log_name, fresh and not resumes))
+            stack.enter_context(learner.logger._during_run(settings, name, tb_log_name, fresh and not resumes))
             if resumes:
                 learner.logger._rewind(learner.num_timesteps)
             if settings.verbose:

@@ -125,7 +125,7 @@ class Logger:
                 output.rewind(step)
 
     @contextlib.contextmanager
-    def during_run(self, settings: Any, algorithm: str, name: str | None, fresh: bool) -> Iterator[None]:
+    def _during_run(self, settings: Any, algorithm: str, name: str | None, fresh: bool) -> Iterator[None]:
         """Add the outputs that an agent's settings ask for, for one call of `learn`."""
         name = checks.optional(checks.path)("tb_log_name", name)
         added: list[Output] = []
