@@ -194,3 +194,11 @@ def test_global_state_is_left_alone():
     done = subprocess.run([sys.executable, "-c", GLOBAL_STATE], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == []
+
+
+@pytest.mark.parametrize("part", ["actor", ""])
+def test_trpo_names_a_frozen_actor(part):
+    model = TRPO("MlpPolicy", Counter, n_steps=8)
+    model.policy.get_submodule(part).requires_grad_(False)
+    with pytest.raises(ConfigError, match="all of it is frozen"):
+        model.learn(8)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.algorithms.on_policy import Experience, Minibatch, OnPolicy, OnPolicySettings, standardised
+from rollick.errors import ConfigError
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
 from rollick.training.optimisers import Recipe, diverged
@@ -79,6 +80,8 @@ class TRPO(OnPolicy):
             return (advantage * ratio).mean(), new.kl(old).mean()
 
         objective, kl = objective_and_kl()
+        if not objective.requires_grad:
+            raise ConfigError("TRPO steps the actor, but all of it is frozen. Unfreeze some of policy.actor.")
         trained = [p for p in policy.parameters() if p.requires_grad and p.numel()]
         slopes = torch.autograd.grad(objective, trained, retain_graph=True, allow_unused=True)
         actor = [p for p, slope in zip(trained, slopes, strict=True) if slope is not None]

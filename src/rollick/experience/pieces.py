@@ -13,6 +13,8 @@ from rollick.errors import BadValueError, ConfigError
 from rollick.kernels import returns
 from rollick.spaces.tree import Array, numeric
 
+_MOST_STEPS = 2**62  # so that a start and a length add up within an int64
+
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -207,8 +209,10 @@ def _key(piece: Any, numbers: dict[Hashable, int]) -> tuple[int, int, int]:
     except TypeError:
         raise checks.refuse("stream", piece.stream, "a hashable name, such as a number, a string or a tuple") from None
     start, reward = piece.start, piece.reward
-    if type(start) is not int or start < 0:
-        start = checks.whole(0)(f"In a piece of stream {piece.stream!r}, start", start)
+    if type(start) is not int or not 0 <= start < _MOST_STEPS:
+        name = f"In a piece of stream {piece.stream!r}, start"
+        if (start := checks.whole(0)(name, start)) >= _MOST_STEPS:
+            raise checks.refuse(name, start, "below 2**62")
     return stream, start, (reward if type(reward) is np.ndarray else _numbers(piece, "reward")).size
 
 
