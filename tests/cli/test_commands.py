@@ -125,6 +125,7 @@ def test_a_dry_run_prints_only_json_and_makes_nothing(run):
         ("train CartPole-v1 --dry-run --log nope", "'nope'"),
         ("train CartPole-v1 --dry-run --no-checkpoints --checkpoint-every 3", "goes with neither"),
         ("train CartPole-v1 --dry-run --checkpoint-every 0", "--checkpoint-every=0 is not valid"),
+        ("train CartPole-v1 --eval-episodes -1", "--eval-episodes"),
         ("trian", 'Did you mean "train"'),
         ("train --resume .", "not the folder of a run"),
         ("train --resume a --out b", "leave out --config"),
@@ -284,6 +285,28 @@ def test_a_resume_may_lengthen_a_run_but_not_change_it(run):
     assert "can't shorten it to 40" in run("train --resume a --steps 40", status=2)
     run(f"train Counter-v0 {QUICK} --out b --no-checkpoints")
     assert "no checkpoint to go on from" in run("train --resume b", status=2)
+
+
+def test_a_resume_keeps_the_options_that_are_no_settings(run):
+    def upkeep():
+        steps = [int(path.stem.partition("-")[2]) for path in sorted(Path("a/checkpoints").glob("*.zip"))]
+        return steps, len(json.loads(Path("a/evaluation.json").read_text())["returns"])
+
+    run(f"train Counter-v0 {QUICK.replace('episodes 0', 'episodes 2')} --checkpoint-every 16 --log stdout --out a")
+    assert "train/loss" in run("train --resume a --steps 80")
+    assert upkeep() == ([64, 80], 2)
+    run("train --resume a --steps 96 --checkpoint-every 48 --eval-episodes 3")
+    run("train --resume a --steps 176")
+    assert upkeep() == ([144, 176], 3)
+    Path("a/upkeep.json").write_text('{"formats": [], "eval_episodes": -1, "checkpoint_every": null}')
+    assert "upkeep.json can't be used: eval_episodes=-1" in run("train --resume a", status=2)
+
+
+def test_a_folder_without_those_options_resumes_with_the_defaults_and_its_logs(run):
+    run(f"train Counter-v0 {QUICK} --log json --out a")
+    Path("a/upkeep.json").unlink()
+    assert "over 20 episodes" in run("train --resume a --steps 48")
+    assert json.loads(Path("a/progress.jsonl").read_text().splitlines()[-1])["step"] == 48
 
 
 def test_a_board_game_is_trained_matched_and_recorded(run):

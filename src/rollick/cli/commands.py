@@ -36,7 +36,7 @@ def train(
     checkpoint_every: str | None = None,
     no_checkpoints: bool = False,
     log: list[str] | None = None,
-    eval_episodes: Annotated[int, Parameter(validator=Number(gte=0))] = 20,
+    eval_episodes: Annotated[int, Parameter(validator=Number(gte=0))] | None = None,
     dry_run: bool = False,
     imports: Imports = None,
     settings: Annotated[list[str] | None, Parameter(name="--set", show=False, allow_leading_hyphen=True)] = None,
@@ -55,12 +55,11 @@ def train(
         entry: Which entry of a Zoo file to use. By default that of the environment.
         preset: Start from another environment's tuned settings. --no-preset starts from the defaults.
         out: The run's folder, which must be new or empty. By default a new one in runs/.
-        resume: Go on with the run in this folder, from its last checkpoint. It keeps its settings, but not
-            --checkpoint-every, --eval-episodes, --import or --log wandb.
+        resume: Go on with the run in this folder, from its last checkpoint. It keeps all its options but --import.
         checkpoint_every: Steps between checkpoints. By default there is one a minute, one on Ctrl-C and one at the end.
         no_checkpoints: Write none. The run can't be resumed then.
         log: Log to stdout, json, tensorboard or wandb too, beside CSV. May be repeated.
-        eval_episodes: How many episodes the final evaluation plays.
+        eval_episodes: How many episodes the final evaluation plays. By default 20.
         dry_run: Print the resolved settings as JSON, and train nothing.
         imports: Import this module first, and let the settings file name its wrappers. May be repeated.
     """
@@ -71,18 +70,20 @@ def train(
     options = [(name, value) for name, value in named.items() if value is not None] + _pairs(settings)
     formats = [name for listed in log or () for name in listed.split(",")]
     every = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
-    upkeep = runs.Upkeep(formats, eval_episodes, not no_checkpoints, every)
-    upkeep.check(resumes=resume is not None)
+    if no_checkpoints and (resume or every):
+        raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
     if resume is None:
         plan = resolve(options, config, entry, imports or (), dry_run)
     elif config or entry or out:
         raise ConfigError("A resumed run has its settings and its folder, so leave out --config, --entry and --out.")
     else:
         plan = runs.resumed_plan(resume, options, imports or ())
+    upkeep = (runs.Upkeep() if resume is None else runs.Upkeep.of(resume)).changed(formats, eval_episodes, every)
     if dry_run:
         print(json.dumps(plan.as_json(), indent=2))
     else:
-        say(f"Saved the agent as {runs.train(plan, resume or out, resume is not None, upkeep, say)}")
+        path = runs.train(plan, resume or out, resume is not None, not no_checkpoints, upkeep, say)
+        say(f"Saved the agent as {path}")
 
 
 def evaluate(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rollick
+from rollick import checks
 from rollick.errors import ConfigError, EnvError
 from rollick.files import archive
 from rollick.integrations import trials
@@ -26,7 +27,7 @@ from rollick.training.logger import Logger, check_formats
 from rollick.training.outputs import JsonLines, WeightsAndBiases
 
 SETTINGS, VERSIONS, AGENT, EVALUATION = "settings.json", "versions.json", "agent.zip", "evaluation.json"
-CHECKPOINTS = "checkpoints"
+UPKEEP, CHECKPOINTS = "upkeep.json", "checkpoints"
 _PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
 _LOG_FILES = {"json": JsonLines.file_name, "tensorboard": "events.out.tfevents.*"}
 
@@ -34,36 +35,45 @@ Say = Callable[[str], None]
 
 
 class Upkeep(NamedTuple):
-    """What is done beside training. None of it changes the agent."""
+    """What is done beside training. None of it changes the agent, so it is stored apart from the settings."""
 
-    formats: Sequence[str]
-    eval_episodes: int
-    checkpoints: bool
-    checkpoint_every: int | None
+    formats: Sequence[str] = ()
+    eval_episodes: int = 20
+    checkpoint_every: int | None = None
 
-    def check(self, resumes: bool) -> None:
-        if not self.checkpoints and (resumes or self.checkpoint_every):
-            raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
-        check_formats(self.formats)
+    @classmethod
+    def of(cls, folder: Path) -> "Upkeep":
+        """That of a run. One that has no record of it goes on with the logs that it has."""
+        path = folder / UPKEEP
+        if not path.exists():
+            return cls([name for name, pattern in _LOG_FILES.items() if any(folder.glob(pattern))])
+        try:
+            return cls().changed(**json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"{path} can't be used: {error}") from None
+
+    def changed(self, formats: Sequence[str], eval_episodes: int | None, checkpoint_every: int | None) -> "Upkeep":
+        """With more formats, and with the numbers that aren't None."""
+        return Upkeep(
+            check_formats([*self.formats, *formats]),
+            self.eval_episodes if eval_episodes is None else checks.whole(0)("eval_episodes", eval_episodes),
+            checks.optional(checks.whole())("checkpoint_every", checkpoint_every) or self.checkpoint_every,
+        )
 
 
-def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say) -> Path:
+def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep: Upkeep, say: Say) -> Path:
     """Train, save the agent, evaluate it, and return its path. Bad input leaves no folder behind."""
-    formats = ["csv", *upkeep.formats]
-    if out is not None and resumes:
-        formats += [name for name, pattern in _LOG_FILES.items() if any(out.glob(pattern))]
-    elif out is not None:
+    if out is not None and not resumes:
         _require_unused(out)
-    check_formats(formats)
     if plan.settings["seed"] is None:
         plan.settings["seed"] = fresh_seed()
     with plan.algorithm(plan.policy, plan.env.given, **plan.settings) as model:
-        folder = out if out is not None and resumes else _new_folder(plan, out)
+        folder = out if out is not None and resumes else _new_folder(plan, upkeep, out)
         say(f"Training {plan.algorithm.__name__} on {plan.env.id} for {plan.total_timesteps:,} steps, in {folder}.")
         switch = " --no-preset turns it off." if plan.preset and not resumes else ""
         say(f"Seed {model.seed}. Settings from {plan.origin}.{switch}")
         say(f"It runs on the {model.engine} engine: {model.engine_reason}.")
-        with contextlib.closing(Logger(folder, formats)) as logger:
+        with contextlib.closing(Logger(folder, ["csv", *upkeep.formats])) as logger:
             for output in logger.outputs:
                 if isinstance(output, WeightsAndBiases):
                     output.config = plan.as_json()
@@ -71,9 +81,9 @@ def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say)
             try:
                 model.learn(
                     plan.total_timesteps,
-                    _Resumption(plan, folder, say) if resumes else None,
+                    _Resumption(plan, upkeep, folder, say) if resumes else None,
                     progress_bar=True,
-                    checkpoint_dir=folder / CHECKPOINTS if upkeep.checkpoints else None,
+                    checkpoint_dir=folder / CHECKPOINTS if checkpoints else None,
                     checkpoint_every=upkeep.checkpoint_every,
                 )
             except (KeyboardInterrupt, SystemExit, EnvError):
@@ -95,10 +105,11 @@ def train(plan: Plan, out: Path | None, resumes: bool, upkeep: Upkeep, say: Say)
 class _Resumption(Callback):
     """Brings the folder in line with the checkpoint, once no other run can be writing to it."""
 
-    def __init__(self, plan: Plan, folder: Path, say: Say) -> None:
-        self._plan, self._folder, self._say = plan, folder, say
+    def __init__(self, plan: Plan, upkeep: Upkeep, folder: Path, say: Say) -> None:
+        self._plan, self._upkeep, self._folder, self._say = plan, upkeep, folder, say
 
     def on_training_start(self) -> None:
+        _write(self._folder / UPKEEP, self._upkeep._asdict())
         done = self.model.num_timesteps
         if done >= self._plan.total_timesteps:
             self._say(f"The run has taken {done:,} steps already. A higher --steps takes it further.")
@@ -189,7 +200,7 @@ def _quoted(folder: Path) -> str:
     return shlex.quote(str(folder))
 
 
-def _new_folder(plan: Plan, out: Path | None) -> Path:
+def _new_folder(plan: Plan, upkeep: Upkeep, out: Path | None) -> Path:
     stem = re.sub(r"[^\w.-]+", "-", plan.env.id) + f"_{plan.algorithm.__name__}"
     for folder in (Path("runs", f"{stem}_{n}") for n in itertools.count(1)) if out is None else [out]:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -197,6 +208,7 @@ def _new_folder(plan: Plan, out: Path | None) -> Path:
             folder.mkdir(exist_ok=out is not None)
             (folder / SETTINGS).touch(exist_ok=False)
             _write(folder / SETTINGS, plan.as_json())
+            _write(folder / UPKEEP, upkeep._asdict())
             _write(folder / VERSIONS, _versions())
             return folder
     raise ConfigError(f"Another run has just taken {out}. Give another --out.")
