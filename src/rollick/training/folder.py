@@ -12,7 +12,7 @@ import filelock
 
 from rollick.errors import CheckpointError
 from rollick.files import archive
-from rollick.training.checkpoints import Snapshot, capture, restore, terms_of, undo
+from rollick.training.checkpoints import Origin, Snapshot, capture, restore, terms_of, undo
 from rollick.training.loop import Run
 from rollick.training.signals import Interrupted, Signals
 
@@ -27,15 +27,19 @@ _SLOW_ROUND_SECONDS = 0.5
 _PATIENCE_SECONDS = 10.0
 
 
-class Folder:
-    """
-    Attributes:
-        newest: The newest whole checkpoint, until it has been restored.
-    """
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The newest first."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    found = [(int(name[1]), path) for path in paths if (name := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found, reverse=True)]
+
+
+class Folder(Origin):
+    """A run goes on from the newest checkpoint that is whole."""
 
     def __init__(self, path: Path, every: int | None) -> None:
+        super().__init__()
         self.path, self._every = path, every
-        self.newest: Snapshot | None = None
         self._terms: dict[str, Any] = {}
         self._calls: list[tuple[int, int]] = []
         self._passes_to: int | None = None  # where the next call began, if this one was done before
@@ -61,13 +65,9 @@ class Folder:
         finally:
             lock.release()
 
-    def _files(self) -> list[Path]:
-        found = [(int(name[1]), path) for path in self.path.iterdir() if (name := _NAME.fullmatch(path.name))]
-        return [path for _, path in sorted(found, reverse=True)]
-
     def _read_newest(self) -> None:
         self._damaged: dict[Path, Exception] = {}
-        for path in self._files():
+        for path in checkpoints_in(self.path):
             try:
                 _, content, arrays = archive.read(path, "checkpoint")
                 with archive.understanding(path):
@@ -133,7 +133,7 @@ class Folder:
         A signal waits for the end of a quick round. Before a slow one the run is captured, so it need not wait. Such a
         spare stays good until replay is added to, so without replay there is always a recent one.
         """
-        has_replay = any(hasattr(model, "replay_buffer") for model, _ in run.roster.learners)
+        has_replay = any(model._replays for model, _ in run.roster.learners)
         spare: Snapshot | None = None
         spare_steps, spare_time, saving = -1, 0.0, False
 
@@ -194,7 +194,7 @@ class Folder:
             return
         started = time.monotonic()
         archive.write(self.path / f"checkpoint-{steps:012}.zip", "checkpoint", *snapshot)
-        for path in self._files()[_KEPT:]:
+        for path in checkpoints_in(self.path)[_KEPT:]:
             path.unlink()
         now = time.monotonic()
         self._saved_at, self._due = steps, now + max(_SECONDS, (now - started) / _MOST_SHARE)

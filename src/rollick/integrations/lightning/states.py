@@ -1,22 +1,34 @@
-"""A model's state in the forms that Lightning moves around: tensors and text, which `weights_only` loading takes."""
+"""A model's state in the forms that Lightning moves around: tensors and text in files, pickles to processes."""
 
-import contextlib
 import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
+from rollick.errors import CheckpointError
 from rollick.files import archive
 from rollick.spaces.tree import Array
 from rollick.training import checkpoints, saving
 from rollick.training.agent import Agent
 from rollick.training.loop import Run
 
+KEY = "rollick"
+
+
+def own_part(checkpoint: Mapping[str, Any]) -> Any:
+    if KEY not in checkpoint:
+        raise CheckpointError(
+            "The checkpoint was not saved from an AgentModule. For an agent's file, use rollick.load."
+        )
+    return checkpoint[KEY]
+
 
 def pack(value: Any) -> dict[str, Any]:
+    """As tensors and text, which `weights_only` loading takes."""
     arrays: list[Array] = []
     return _packed(saving.CODEC.encode(value, arrays, lenient=True), arrays)
 
@@ -28,6 +40,21 @@ def unpack(packed: Mapping[str, Any]) -> Any:
 def pack_agent(model: Agent) -> dict[str, Any]:
     """What all ranks have in common."""
     return pack({"identity": saving.identity(model), "state": model._state()})
+
+
+def restore_agent(model: Agent, packed: Mapping[str, Any]) -> None:
+    agent = unpack(packed)
+    if agent["identity"]["algorithm"] != model._algorithm:
+        raise CheckpointError(
+            f"The checkpoint holds a {agent['identity']['algorithm']} agent, and the module a "
+            f"{model._algorithm}. Make the same model as in the run that saved it."
+        )
+    try:
+        model._restore(agent["state"])
+    except (RuntimeError, ValueError, LookupError) as error:
+        raise CheckpointError(f"The checkpoint doesn't fit the module's model: {error}") from error
+    if model._seed_was_drawn:
+        model._reseed(agent["identity"]["settings"]["seed"])
 
 
 def open_agent(packed: Mapping[str, Any]) -> Agent:
@@ -43,28 +70,36 @@ def pack_rank(model: Agent, run: Run | None) -> dict[str, Any]:
     is_latest = run is not None and run.sampler is sampler and sampler._lineup.actors == run.roster.actors
     if run is not None and is_latest and run.phase == "between" and not run.sampler._closed:
         return _packed(*checkpoints.capture(run)) | {"whole": True}
-    return pack(checkpoints._training_state(model)) | {"whole": False}
+    return pack(checkpoints.training_state(model)) | {"whole": False}
 
 
-class Origin:
-    """Stands in for the checkpoint folder of `learn`, as far as starting a run goes."""
+def snapshot(packed: Mapping[str, Any]) -> checkpoints.Snapshot:
+    """The run of a rank that was packed whole."""
+    return checkpoints.Snapshot(*_opened(packed))
 
-    def __init__(self, packed: Mapping[str, Any] | None) -> None:
-        self.newest = None if packed is None else checkpoints.Snapshot(*_opened(packed))
-        self.sampler_seed = None if self.newest is None else self.newest.content["seeds"]["sampler"]
 
-    def held(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+def pickled(model: Agent) -> bytes:
+    """For a process that Lightning starts, and never for a file. It has the user's code too, but no workers."""
+    built = None
+    if "policy" in vars(model):
+        trained = [parameter.requires_grad for parameter in model.policy.parameters()]
+        built = model.policy.spec, model._state(), checkpoints.training_state(model), trained
+    made = type(model), model._policy_given, model._settings.as_dict(), model._env, model._seed_was_drawn
+    return bytes(cloudpickle.dumps((*made, built)))
 
-    def plan(self, model: Agent, first: int, steps: int) -> int:
-        return first + steps
 
-    def conclude(self, run: Run) -> None:
-        return
-
-    def resume(self, run: Run) -> None:
-        if self.newest is not None:
-            checkpoints.restore(run, self.newest)
+def unpickled(data: bytes) -> Agent:
+    kind, policy, settings, env, drawn, built = cloudpickle.loads(data)
+    model: Agent = kind(policy, None, **settings)
+    model._env, model._seed_was_drawn = env, drawn
+    if built is not None:
+        spec, state, training, trained = built
+        model._build(spec)
+        model._restore(state)
+        checkpoints.restore_training(model, training)
+        for parameter, is_trained in zip(model.policy.parameters(), trained, strict=True):
+            parameter.requires_grad_(is_trained)
+    return model
 
 
 def _packed(content: Any, arrays: list[Array]) -> dict[str, Any]:
