@@ -143,6 +143,8 @@ def test_settings_that_cannot_work_are_refused():
         A2C("MlpPolicy", vf_coef=0, value_warmup_steps=10)
     with pytest.raises(ConfigError, match="reference_kl_coef"):
         PPO("MlpPolicy", reference_kl_coef=-1)
+    with pytest.raises(ConfigError, match="leave max_reuse out"):
+        PPO("MlpLstmPolicy", reference_kl_coef=0.1, max_staleness=2, max_reuse=2)
     model = A2C("MlpPolicy", "CartPole-v1", value_warmup_steps=10)
     model.policy.critic.requires_grad_(False)
     with pytest.raises(ConfigError, match="Unfreeze"):

@@ -143,6 +143,8 @@ def test_types_and_empty_pieces():
         ([changed(F1, value=np.array(["6", "8"]))], "step 2 of stream 'a': value"),
         ([changed(F1, truncated=None)], "step 2 of stream 'a': truncated"),
         ([changed(F1, start=-1)], "stream 'a', start=-1"),
+        ([changed(F1, start=2**70)], r"stream 'a', start=\d+ is not valid: it must be below"),
+        ([changed(F1, start=np.uint64(2**63))], r"stream 'a', start=\d+ is not valid: it must be below"),
         ([changed(F1, start=1.5)], "stream 'a', start=1.5"),
         ([changed(F1, stream=[1])], "hashable"),
         ([{"reward": [1]}], "list of rollick.Piece"),

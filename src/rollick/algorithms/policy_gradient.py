@@ -63,6 +63,14 @@ class PolicyGradient(OnPolicy):
         kl = self._reference.divergence(minibatch.batch, distribution)
         return loss + self._now("reference_kl_coef") * kl, statistics | {"reference_kl": kl}
 
+    def _check_settings(self, has_memory: bool) -> None:
+        super()._check_settings(has_memory)
+        if has_memory and self._settings.reference_kl_coef and self._settings.max_reuse > 1:
+            raise ConfigError(
+                "The reference of reference_kl_coef keeps only its latest recurrent state, so it can't go back to a "
+                "piece that max_reuse draws again. With a policy that has memory, leave max_reuse out."
+            )
+
     def _obstacle(self) -> str | None:
         s = self._settings
         return "the policy is being fine-tuned" if s.reference_kl_coef or s.value_warmup_steps else None

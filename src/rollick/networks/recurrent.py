@@ -111,6 +111,8 @@ class Recurrent(nn.Module):
         """The output at every row of every chunk. Only the `state` before each chunk's first row is read."""
         first = state[chunks.firsts].unflatten(1, self._shape).permute(1, 2, 0, 3).contiguous()
         if not _suits_kernels(x):
+            if x.is_cpu and torch.is_autocast_enabled("cpu"):  # or torch picks oneDNN, even on a CPU without bfloat16
+                x = x.to(torch.get_autocast_dtype("cpu"))
             padded, _ = self.rnn(chunks.pad(x), tuple(first) if len(first) == 2 else first[0])
             return chunks.unpad(padded)
         all_weights: Any = self.rnn.all_weights
