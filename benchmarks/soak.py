@@ -58,7 +58,7 @@ def train(name, folder, steps, losses, digest):
         model.learn(total, Beacon(steps), **saving)
         losses.value = len(model._sampler._storage.backend.losses)
         digest.value = (
-            hashlib.sha256(b"".join(w.tobytes() for w in model.policy.weights().values())).hexdigest().encode()
+            hashlib.sha256(b"".join(w.tobytes() for w in model.policy._weights().values())).hexdigest().encode()
         )
 
 

@@ -59,7 +59,7 @@ def refusals(classes):
 def page():
     algorithms = {name: getattr(rollick, name) for name in rollick._ALGORITHMS}
     own = {name: kind._settings_class for name, kind in algorithms.items()}
-    policies = {name: kind._policy_class.settings_class for name, kind in algorithms.items()}
+    policies = {name: kind._policy_class._settings_class for name, kind in algorithms.items()}
     return "".join([INTRODUCTION, *tables(own, "Settings of"), *tables(policies, "`policy_kwargs` of"), refusals(own)])
 
 

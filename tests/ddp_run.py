@@ -58,7 +58,7 @@ def trainer(**options):
 def outcome(model, run, **more):
     counters = {"steps": model.num_timesteps, "updates": model.num_updates, "reward_factor": model._rewards.factor}
     metrics = {name: float(value) for name, value in run.callback_metrics.items()}
-    return {"weights": model.policy.weights(), "metrics": metrics} | counters | more
+    return {"weights": model.policy._weights(), "metrics": metrics} | counters | more
 
 
 def cases(rank):

@@ -113,10 +113,10 @@ def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(n_steps, n_en
 def test_the_warm_up_changes_only_the_critic(kind, policy, shape, trained):
     options = SMALL | {"policy_kwargs": shape, "n_steps": 16, "normalize": True, "ent_coef": 0.1}
     model = kind(policy, "Pendulum-v1", value_warmup_steps=20, **options)
-    before = model.policy.weights()
+    before = model.policy._weights()
 
     def changed():
-        return {name.split(".")[0] for name, now in model.policy.weights().items() if (now != before[name]).any()}
+        return {name.split(".")[0] for name, now in model.policy._weights().items() if (now != before[name]).any()}
 
     model.learn(16).save("agent.zip")
     model = kind.load("agent.zip", "Pendulum-v1", policy_kwargs=shape).learn(16)
@@ -127,7 +127,7 @@ def test_the_warm_up_changes_only_the_critic(kind, policy, shape, trained):
 
 def test_the_reference_is_saved_and_can_be_dropped():
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=32, reference_kl_coef=LinearSchedule(1), **SMALL)
-    first = model.policy.weights()
+    first = model.policy._weights()
     model.learn(64).save("agent.zip")
     loaded = PPO.load("agent.zip", "CartPole-v1")
     np.testing.assert_equal(loaded._state()["fine_tuning"]["reference"]["weights"], first)

@@ -99,10 +99,10 @@ def test_either_half_of_normalisation(normalize, obs, reward):
 def test_schedules_get_the_share_that_remains(engine):
     asked = []
     model = PPO("MlpPolicy", Counter, n_steps=8, engine=engine, learning_rate=lambda left: asked.append(left) or 0.0)
-    before = model.policy.weights()
+    before = model.policy._weights()
     model.learn(32)
     assert list(dict.fromkeys(asked)) == [0.75, 0.5, 0.25, 0]
-    np.testing.assert_equal(model.policy.weights(), before)
+    np.testing.assert_equal(model.policy._weights(), before)
     with pytest.raises(ConfigError, match=r"clip_range\(0\)=-1"):
         PPO("MlpPolicy", Counter, n_steps=8, engine=engine, clip_range=lambda left: -1).learn(8)
 
@@ -143,10 +143,10 @@ def test_a_fresh_model_refuses_the_rows_of_an_actor_that_followed_it():
 @ENGINES
 def test_a_loss_that_is_not_finite_stops_before_its_step(engine):
     model = PPO("MlpPolicy", lambda: Script(([0, 1], [1e38], "both")), n_steps=8, engine=engine)
-    before = model.policy.weights()
+    before = model.policy._weights()
     with pytest.raises(RollickError, match="NaN or infinite at update 1"):
         model.learn(8)
-    np.testing.assert_equal(model.policy.weights(), before)
+    np.testing.assert_equal(model.policy._weights(), before)
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
@@ -211,9 +211,9 @@ def test_every_option_with_every_other_on_every_backend(algorithm, policy, obser
 
     settings = settings | {"n_envs": 3, "n_steps": 12, "views": VIEWS, "normalize": True, "seed": 0, "n_workers": 2}
     with algorithm(policy, make, backend=backend, **settings) as model:
-        before = model.policy.weights()
+        before = model.policy._weights()
         model.learn(100, FirstRatio())
-    after = model.policy.weights()
+    after = model.policy._weights()
     assert all(
         np.isfinite(after[name]).all() and (after[name] != before[name]).any() for name in after if after[name].size
     )

@@ -164,10 +164,10 @@ def test_divergence_stops_before_the_weights_are_spoilt(kind, engine):
     for name, parameter in model.policy.named_parameters():
         if "target" in name:
             parameter.data.fill_(3e38)
-    before = model.policy.weights()
+    before = model.policy._weights()
     with pytest.raises(RollickError, match="NaN or infinite at update 1,"):
         model.learn(20)
-    np.testing.assert_equal(model.policy.weights(), before)
+    np.testing.assert_equal(model.policy._weights(), before)
 
 
 @pytest.mark.parametrize(

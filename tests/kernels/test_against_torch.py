@@ -104,12 +104,12 @@ def test_optimiser_steps(problem, batch_size, optimiser):
     # The slope of a ReLU jumps, so the engines' last bits could send two long runs apart.
     options["policy_kwargs"] |= optimiser | {"activation_fn": torch.nn.Tanh}
     fused, plain = twins(PPO, env, options, n_epochs=2, batch_size=batch_size, clip_range=10.0)
-    before = fused.policy.weights()
+    before = fused.policy._weights()
     with Sampler(env, 3, backend="inline", seed=0) as sampler:
         for _ in range(2):
             rollout = sampler.collect(fused.policy, Steps(min(steps, 3 * batch_size)))
             assert fused.update(rollout).gradient_steps == plain.update(rollout).gradient_steps
-    ours, theirs = fused.policy.weights(), plain.policy.weights()
+    ours, theirs = fused.policy._weights(), plain.policy._weights()
     for name in ours:
         assert_close(ours[name] - before[name], theirs[name] - before[name], name, 1e-2)
 

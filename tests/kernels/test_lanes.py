@@ -26,4 +26,4 @@ def test_two_threads_give_the_bits_of_one(monkeypatch, algorithm, settings, step
     one, two = models
     assert one.num_updates == two.num_updates > 0
     assert "target_kl" not in settings or one.num_updates < 4 * 10 * 16
-    np.testing.assert_equal(one.policy.weights(), two.policy.weights())
+    np.testing.assert_equal(one.policy._weights(), two.policy._weights())

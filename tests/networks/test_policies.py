@@ -24,7 +24,7 @@ def collect(model, env, steps, n_envs=None):
 
 def features_of(model, rollout):
     table = rollout._tables[0]
-    return model.policy.encoder(model.policy.inputs(model.policy.reader(table)(table.rows())))
+    return model.policy.encoder(model.policy.inputs(model.policy._reader(table)(table.rows())))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -171,7 +171,7 @@ class Noisy(BaseFeaturesExtractor):
 def test_an_extractor_of_the_users_is_seeded_saved_and_asked_for_at_loading():
     options = {"features_extractor_class": Noisy, "share_features_extractor": False}
     first, second = (PPO("MlpPolicy", "Pendulum-v1", n_steps=16, policy_kwargs=options, seed=0).learn(32) for _ in "ab")
-    np.testing.assert_equal(first.policy.weights(), second.policy.weights())
+    np.testing.assert_equal(first.policy._weights(), second.policy._weights())
     first.save("agent")
     with pytest.raises(CheckpointError, match=r"features_extractor_class.*Noisy"):
         PPO.load("agent")

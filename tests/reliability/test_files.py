@@ -126,7 +126,7 @@ def test_any_state_comes_back_through_json(value):
 def test_the_agent_of_format_1_acts_as_it_did():
     """The actions follow from the stored arrays alone: normalise, then two dense layers."""
     model = rollick.load(FIXTURES / "format-1/agent.zip")
-    obs, w = np.linspace(-1, 1, 15, dtype=np.float32).reshape(5, 3), model.policy.weights()
+    obs, w = np.linspace(-1, 1, 15, dtype=np.float32).reshape(5, 3), model.policy._weights()
     _, mean, variance = w["inputs.moments"]
     inputs = np.clip((obs - mean) / np.sqrt(variance + 1e-8), -10, 10)
     hidden = np.tanh(inputs @ w["actor.0.weight"].T + w["actor.0.bias"])

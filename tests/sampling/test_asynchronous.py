@@ -62,7 +62,7 @@ def test_targets_come_from_the_present_network():
         for tower, bias in ((model.policy.actor, [0, np.log(3)]), (model.policy.critic, [10])):
             tower[-1].weight.data.zero_()
             tower[-1].bias.data.numpy()[:] = bias
-        model.policy.sync()
+        model.policy._sync()
         table = rollout._tables[0]
         data = model._with_targets(table, table.rows(), lagging=True)
     # The last TD error is 9 + 9 - 10 = 8. V-trace weighs each step by 1/2: 4, then 0.45 * 4, then 0.45 * 1.8.

@@ -202,3 +202,21 @@ def test_trpo_names_a_frozen_actor(part):
     model.policy.get_submodule(part).requires_grad_(False)
     with pytest.raises(ConfigError, match="all of it is frozen"):
         model.learn(8)
+
+
+def test_settings_without_an_effect_are_warned_of():
+    with pytest.warns(UserWarning, match="log_std_init has no effect"):
+        PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"log_std_init": -2}).close()
+    with pytest.warns(UserWarning, match="normalize='obs' has no effect"):
+        PPO("MlpPolicy", "FrozenLake-v1", normalize="obs").close()
+
+
+@pytest.mark.parametrize("options", [{"dropout": 2}, {"dropout": "a"}, {"bias": "no"}])
+def test_bad_options_of_a_memory_are_named(options):
+    with pytest.raises(ConfigError, match=f"lstm_kwargs.'{next(iter(options))}'"):
+        PPO("MlpLstmPolicy", "CartPole-v1", policy_kwargs={"lstm_kwargs": options})
+
+
+def test_copying_a_model_names_the_way_to_do_it():
+    with PPO("MlpPolicy", "CartPole-v1") as model, pytest.raises(rollick.RollickError, match="save and load"):
+        copy.deepcopy(model)

@@ -56,11 +56,11 @@ class Continuous(OffPolicy):
 
     def _set_up(self) -> None:
         super()._set_up()
-        policy, flat = self.policy, self.policy.flat
-        self._add_optimiser("critic", policy.critic_parameters())
-        self._add_optimiser("actor", policy.actor_parameters())
+        policy, flat = self.policy, self.policy._flat
+        self._add_optimiser("critic", policy._critic_parameters())
+        self._add_optimiser("actor", policy._actor_parameters())
         if flat is not None:
-            n, size = policy.settings.n_critics, self._settings.batch_size
+            n, size = policy._settings.n_critics, self._settings.batch_size
             self._networks = fused.Networks(
                 weights=flat.weights,
                 actor=flat.towers[0],
@@ -72,17 +72,17 @@ class Continuous(OffPolicy):
                 log_ent_coef_at=flat.spans[-1][0],
                 gradient=aligned(*flat.weights.shape),
                 work=dense.workspace(*flat.towers, copies=2 * (1 + n)),
-                actions=np.zeros((3, size, policy.spec.action.n_reals)),
+                actions=np.zeros((3, size, policy._spec.action.n_reals)),
                 values=np.zeros((2 + n, size)),
             )
             self._lanes = Lanes()
             self._kernel: Any = None
 
     def _set_exploration(self) -> None:
-        self.policy.conduct.knobs[acting.EPSILON] = self._warming_up
+        self.policy._conduct.knobs[acting.EPSILON] = self._warming_up
 
     def _update(self, table: Table, share: Share) -> Stepwise[Update]:
-        columns = self.policy.conduct.columns
+        columns = self.policy._conduct.columns
         if "noise" in columns and "noise" not in table.layout.extras:  # another actor's rows, which had no such noise
             table = copy.copy(table)
             table.include({"noise": columns["noise"]})
@@ -90,7 +90,7 @@ class Continuous(OffPolicy):
 
     def _unit_actions(self, drawn: Transitions) -> Tensor:
         """The stored actions, as the environment got them, mapped from their bounds to [-1, 1]."""
-        action = self.policy.spec.action
+        action = self.policy._spec.action
         low, high = (torch.from_numpy(bound).to(drawn.reals) for bound in (action.low, action.high))
         return torch.where(high > low, 2 * (drawn.reals.clamp(low, high) - low) / (high - low) - 1, 0)
 
@@ -104,7 +104,7 @@ class Continuous(OffPolicy):
         buffer, policy, rate, net = self.replay_buffer, self.policy, self._now("learning_rate"), self._networks
         layout, how, optimisers = buffer._table.layout, self._fused_recipe(), list(self._optimisers.values())
         rules, counts = np.array([o.set(rate) for o in optimisers]), np.array([o.count for o in optimisers])
-        data = fused.Batch(buffer._ring, self._drawn, policy.encoding(layout), policy.head(layout))
+        data = fused.Batch(buffer._ring, self._drawn, policy._encoding(layout), policy._head(layout))
         report = np.zeros((2, fused.REPORT_WIDTH))
         arguments = (
             data, buffer._terms, net, how, self._moments, rules, counts, buffer._key, self.num_updates, n_updates,

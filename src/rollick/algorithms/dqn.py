@@ -89,7 +89,7 @@ class DQN(OffPolicy):
         self._bound_ring: Any = None
         self._warned_of_range = False
         self._steps_seen = 0  # unlike `num_timesteps`, it goes on from one `learn` to the next
-        if (flat := self.policy.flat) is not None:
+        if (flat := self.policy._flat) is not None:
             work, errors = dense.workspace(*flat.towers, copies=2), np.zeros(self._settings.batch_size)
             self._networks = q_learning.Networks(
                 flat.weights, flat.towers[0], flat.towers[1], aligned(flat.spans[0][1]), work, errors
@@ -97,19 +97,19 @@ class DQN(OffPolicy):
 
     @property
     def exploration_rate(self) -> float:
-        return float(self.policy.conduct.knobs[acting.EPSILON])
+        return float(self.policy._conduct.knobs[acting.EPSILON])
 
     @exploration_rate.setter
     def exploration_rate(self, rate: float) -> None:
-        self.policy.conduct.knobs[acting.EPSILON] = self.policy.epsilon = checks.share("exploration_rate", rate)
+        self.policy._conduct.knobs[acting.EPSILON] = self.policy._epsilon = checks.share("exploration_rate", rate)
 
     def _set_exploration(self) -> None:
         s, done, policy = self._settings, 1 - self._progress, self.policy
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        policy.__dict__["epsilon"] = rate  # a module's own way to set it takes as long as a step
+        policy.__dict__["_epsilon"] = rate  # a module's own way to set it takes as long as a step
         rate = 1.0 if self._warming_up else rate
-        self.logger.name_to_value["rollout/exploration_rate"] = policy.conduct.knobs[acting.EPSILON] = rate
+        self.logger.name_to_value["rollout/exploration_rate"] = policy._conduct.knobs[acting.EPSILON] = rate
 
     def _after_steps(self, share: Share) -> None:
         s, n_envs = self._settings, share.n_envs
@@ -117,10 +117,10 @@ class DQN(OffPolicy):
         before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
         if due := self._steps_seen // interval - before // interval:
             tau, policy = 1 - (1 - s.tau) ** due, self.policy
-            if policy.flat is None:
+            if policy._flat is None:
                 policy.q_net_target.follow(policy.q_net, tau)
             else:
-                optimisers.polyak(policy.flat.weights, 0, policy.flat.spans[1][0], policy.flat.spans[0][1], tau)
+                optimisers.polyak(policy._flat.weights, 0, policy._flat.spans[1][0], policy._flat.spans[0][1], tau)
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"steps_seen": self._steps_seen}
@@ -141,8 +141,8 @@ class DQN(OffPolicy):
         if self._bound_ring is not buffer._ring:
             layout, policy, self._bound_ring = buffer._table.layout, self.policy, buffer._ring
             learner = q_learning.Learner(
-                buffer._ring, self._drawn, buffer._terms, policy.encoding(layout), policy.head(layout), self._networks,
-                self._settings.double_q, optimiser.moments, optimiser.rule,
+                buffer._ring, self._drawn, buffer._terms, policy._encoding(layout), policy._head(layout),
+                self._networks, self._settings.double_q, optimiser.moments, optimiser.rule,
             )  # fmt: skip
             self._kernel = bind(q_learning.update, learner, 0, 0, 0)
         optimiser.set(rate, self._settings.max_grad_norm)
@@ -167,7 +167,7 @@ class DQN(OffPolicy):
         with torch.no_grad():
             encoded, mask = policy.inputs(drawn.following), drawn.following.get("mask")
             outputs = policy.q_net_target.net(encoded, mask, noise)
-            ranks = policy.expectation(policy.q_net(encoded, mask, noise) if self._settings.double_q else outputs)
+            ranks = policy._expectation(policy.q_net(encoded, mask, noise) if self._settings.double_q else outputs)
             following = outputs[everyone, (ranks if mask is None else ranks.masked_fill(~mask, -math.inf)).argmax(1)]
         chosen = policy.q_net(policy.inputs(drawn.batch), drawn.batch.get("mask"), noise)[everyone, drawn.choices[:, 0]]
 
@@ -175,7 +175,7 @@ class DQN(OffPolicy):
             errors = chosen[:, 0] - (drawn.reward + drawn.discount * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
         else:
-            self._check_range(drawn.reward + drawn.discount * policy.expectation(following[:, None])[:, 0])
+            self._check_range(drawn.reward + drawn.discount * policy._expectation(following[:, None])[:, 0])
             target = project(following.softmax(1), drawn.reward, drawn.discount, policy.support)
             errors = losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
         return (drawn.weight * losses).mean(), errors

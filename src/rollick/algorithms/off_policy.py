@@ -126,12 +126,12 @@ class OffPolicy(Agent):
         return Recipe(torch.optim.Adam, {})
 
     def _set_up(self) -> None:
-        s, views = self._settings, self.policy.conduct.views
+        s, views = self._settings, self.policy._conduct.views
         self.replay_buffer = ReplayBuffer(
             s.buffer_size, n_steps=s.n_steps, gamma=s.gamma, views=views, prioritized=s.prioritized_replay,
             alpha=s.prioritized_replay_alpha, seed=s.seed,
         )  # fmt: skip
-        self.replay_buffer._require_room(self.policy.layout)
+        self.replay_buffer._require_room(self.policy._layout)
         self._drawn = blank_draw(s.batch_size)
         self._credit = 0.0  # the fraction of an update that is owed
         self._own_bound = Steps(s.train_freq) if isinstance(s.train_freq, int) else Episodes(s.train_freq[0])
@@ -152,7 +152,7 @@ class OffPolicy(Agent):
 
     def _update(self, table: Table, share: Share) -> Stepwise[Update]:
         s, buffer, team, policy = self._settings, self.replay_buffer, self._team, self.policy
-        conduct = policy.conduct
+        conduct = policy._conduct
         buffer._add(table, share.streams, share.player, conduct.columns)
         if s.normalize:
             rows = table.rows(share.player)
@@ -171,7 +171,7 @@ class OffPolicy(Agent):
             terms[replay.BETA] = 1 - (1 - s.prioritized_replay_beta0) * self._progress
         if s.normalize:
             terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
-        metrics = (yield from self._train_torch(n_updates)) if policy.flat is None else self._train_fused(n_updates)
+        metrics = (yield from self._train_torch(n_updates)) if policy._flat is None else self._train_fused(n_updates)
         conduct.count_update()
         metrics["train/n_updates"] = self.num_updates
         return Update(n_updates, metrics)
@@ -191,7 +191,7 @@ class OffPolicy(Agent):
 
     def _train_torch(self, n_updates: int) -> Stepwise[dict[str, float]]:
         buffer, drawn, policy = self.replay_buffer, self._drawn, self.policy
-        table, read = buffer._table, policy.reader(buffer._table, training=True)
+        table, read = buffer._table, policy._reader(buffer._table, training=True)
         sums: dict[str, list[float]] = {}
         with self._training_modules():
             for _ in range(n_updates):
@@ -200,11 +200,11 @@ class OffPolicy(Agent):
                 replay.draw(buffer._ring, mix(key, DRAW), buffer._terms, drawn)
                 following = read(drawn.last, ahead=1)
                 if "mask" in following:
-                    following["mask"] = torch.from_numpy(policy.spec.action.opened(following.source["mask"])).to(
+                    following["mask"] = torch.from_numpy(policy._spec.action.opened(following.source["mask"])).to(
                         policy.device
                     )
                 columns = (
-                    *stored_actions(policy.spec.action, table, drawn.rows),
+                    *stored_actions(policy._spec.action, table, drawn.rows),
                     *(x.astype(np.float32) for x in drawn[2:]),
                 )
                 tensors = (torch.from_numpy(column).to(policy.device) for column in columns)

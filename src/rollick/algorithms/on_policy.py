@@ -116,7 +116,7 @@ class OnPolicy(Agent):
         return _steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
 
     def _check_rollout(self, rollout: Rollout, player: int) -> None:
-        (actor, group, _), needed, is_game = rollout._players[player], self.policy.conduct, rollout._cast.is_game
+        (actor, group, _), needed, is_game = rollout._players[player], self.policy._conduct, rollout._cast.is_game
         table = rollout._tables[group]
         rows = table.rows(player if is_game else None)
         if is_game:  # a trajectory's first row may have been open at the last cut
@@ -159,11 +159,11 @@ class OnPolicy(Agent):
         if not self._actor_is_held:
             with self._team.pooling(self.policy.inputs):
                 self.policy.inputs.absorb(table, new)
-        self.policy.conduct.count_update()
+        self.policy._conduct.count_update()
         variance = data.returns.var()
         metrics |= {"explained_variance": 1 - (data.returns - data.value).var() / variance if variance else np.nan}
         metrics |= {"learning_rate": self._now("learning_rate"), "n_updates": self.num_updates}
-        if self.policy.spec.action.n_reals:
+        if self.policy._spec.action.n_reals:
             log_std = self.policy.log_std if self.policy.sde is None else self.policy.sde.log_std
             metrics["std"] = np.exp(log_std.detach().cpu().numpy()).mean()
         return Update(self.num_updates - before, {f"train/{name}": float(value) for name, value in metrics.items()})
@@ -203,15 +203,15 @@ class OnPolicy(Agent):
 
     def _next_values(self, table: Table, rows: Array) -> Array:
         policy, out = self.policy, np.empty((len(rows), 1), np.float32)
-        if policy.flat is not None:
-            critic, encoding = self._towers_for(table.layout).critic, policy.encoding(table.layout)
-            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy.flat.weights, critic, out)
+        if policy._flat is not None:
+            critic, encoding = self._towers_for(table.layout).critic, policy._encoding(table.layout)
+            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy._flat.weights, critic, out)
             return out[:, 0]
-        read = policy.eval().reader(table)
+        read = policy.eval()._reader(table)
         with torch.no_grad():
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 block = slice(first, first + _ROWS_AT_ONCE)
-                out[block, 0] = policy.values(read(rows[block], ahead=1)).float().cpu().numpy()
+                out[block, 0] = policy._values(read(rows[block], ahead=1)).float().cpu().numpy()
         return out[:, 0]
 
     def _set_up(self) -> None:
@@ -220,9 +220,9 @@ class OnPolicy(Agent):
 
     def _towers_for(self, layout: Layout) -> Towers:
         """The fused engine's networks, with room for a block of rows. With memory, a block holds whole chunks."""
-        rows = max(2 * dense.BLOCK, self._settings.max_seq_len) if self.policy.is_recurrent else dense.BLOCK
+        rows = max(2 * dense.BLOCK, self._settings.max_seq_len) if self.policy._is_recurrent else dense.BLOCK
         if self._towers is None or self._towers[:2] != (layout, rows):
-            weights, actor, critic, *places = self.policy.network(self.policy.flat)
+            weights, actor, critic, *places = self.policy._network(self.policy._flat)
             towers = actor.tower(layout, rows), critic.tower(layout, rows)
             self._towers = layout, rows, Towers(weights, *towers, places[0], places[1], aligned(weights.shape[1]))
         return self._towers[2]
@@ -245,7 +245,7 @@ class OnPolicy(Agent):
         """An epoch's order of the rows. A recurrent policy gets whole chunks in random order, cut where a minibatch is
         full, and the second array marks the row that opens each."""
         n = len(data.rows)
-        if not self.policy.is_recurrent:
+        if not self.policy._is_recurrent:
             return np.arange(n) if shuffler is None else shuffler.permutation(n), None
         lengths = chunk_lengths(data.rows, data.table["t"], self._settings.max_seq_len)
         chunks = np.arange(len(lengths)) if shuffler is None else shuffler.permutation(len(lengths))
@@ -257,9 +257,9 @@ class OnPolicy(Agent):
         """One epoch."""
         table, n, policy = data.table, len(data.rows), self.policy
         order, opens = self._order(data, size, shuffler)
-        read = policy.reader(table, training=True)
-        choices, draws = stored_actions(policy.spec.action, table, data.rows)
-        draws = table["draw"][data.rows] if "draw" in policy.conduct.columns else draws
+        read = policy._reader(table, training=True)
+        choices, draws = stored_actions(policy._spec.action, table, data.rows)
+        draws = table["draw"][data.rows] if "draw" in policy._conduct.columns else draws
         stored = (choices, draws, table["log_prob"][data.rows], data.value, data.advantage, data.returns)
         columns = [torch.from_numpy(column[order]).to(policy.device) for column in stored]
         for first in range(0, n, size):

@@ -84,11 +84,11 @@ class PolicyGradient(OnPolicy):
     ) -> Stepwise[dict[str, float]]:
         """Make the epochs, up to a minibatch whose KL is too large. Returns the means of the statistics."""
         shuffler = self._shuffler() if batch_size < len(data.rows) else None
-        width = fused.REPORT_WIDTH + (self.policy.flat is None)
+        width = fused.REPORT_WIDTH + (self.policy._flat is None)
         reports = np.zeros((n_epochs, self._count_minibatches(data, batch_size), width))
         self._prepare_fine_tuning(data)
         for report in reports:
-            if self.policy.flat is None:
+            if self.policy._flat is None:
                 yield from self._torch_epoch(data, goal, batch_size, shuffler, report)
             else:
                 self._fused_epoch(data, goal, batch_size, shuffler, report)
@@ -132,8 +132,8 @@ class PolicyGradient(OnPolicy):
         shuffled = fused.Experience(table.records, table.finals, rows, advantage, returns, value, opens)
         rule = optimiser.set(self._now("learning_rate"), self._settings.max_grad_norm)
         self._lanes.run(
-            fused.epoch, 3 * len(data.rows) * len(net.gradient), shuffled, size, policy.encoding(table.layout),
-            policy.head(table.layout), net, goal, optimiser.moments, rule, optimiser.count, report,
+            fused.epoch, 3 * len(data.rows) * len(net.gradient), shuffled, size, policy._encoding(table.layout),
+            policy._head(table.layout), net, goal, optimiser.moments, rule, optimiser.count, report,
         )  # fmt: skip
         outcomes = report[:, fused.OUTCOME].tolist()
         optimiser.count += outcomes.count(fused.STEPPED)

@@ -41,15 +41,15 @@ class Reference:
         """The mean of KL(reference || distribution) over a batch of the studied rows."""
         places, policy = torch.from_numpy(self._places[batch.source._rows]).to(batch.device), self.policy
         outputs, log_std = self._outputs[places], self._log_std[places]
-        own = Distribution(policy.spec.action, outputs, log_std, batch.get("mask"), policy.conduct.squashed)
+        own = Distribution(policy._spec.action, outputs, log_std, batch.get("mask"), policy._conduct.squashed)
         return own.kl(distribution).mean()
 
     def _walk(self, table: Table, rows: Array) -> Iterator[tuple[Array, Outputs]]:
-        policy, read = self.policy, self.policy.reader(table)
-        if not policy.is_recurrent:
+        policy, read = self.policy, self.policy._reader(table)
+        if not policy._is_recurrent:
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 block = rows[first : first + _ROWS_AT_ONCE]
-                yield block, policy.act(read(block), greedy=True)
+                yield block, policy._act(read(block), greedy=True)
             return
         # The stored states are those of the policy in training. They stand in only where the reference has none:
         # at an episode's start, where they are the initial state, and after a gap.
@@ -64,15 +64,15 @@ class Reference:
                 if table["t"][block[i]] and key in self._memories and self._memories[key][0] == position:
                     states[i] = self._memories[key][1]
             batch[f"last_{name}"] = torch.from_numpy(states).to(batch.device)
-            result = policy.act(batch, greedy=True)
+            result = policy._act(batch, greedy=True)
             for (key, position), state in zip(places, result.columns[name].float().cpu().numpy(), strict=True):
                 self._memories[key] = position + 1, state
             yield block, result
 
     def state(self) -> dict[str, Any]:
         memories = [[key, position, state.copy()] for key, (position, state) in self._memories.items()]
-        return {"weights": self.policy.weights(), "memories": memories}
+        return {"weights": self.policy._weights(), "memories": memories}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.policy.set_weights(state["weights"])
+        self.policy._set_weights(state["weights"])
         self._memories = {key: (position, memory) for key, position, memory in state["memories"]}

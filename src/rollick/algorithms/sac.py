@@ -68,11 +68,11 @@ class SAC(Continuous):
             self._add_optimiser("ent_coef", [self.policy.log_ent_coef], Recipe(torch.optim.Adam, {}))
 
     def _set_exploration(self) -> None:
-        self.policy.conduct.knobs[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup
+        self.policy._conduct.knobs[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup
 
     def _fused_recipe(self) -> fused.Recipe:
         s, learns = self._settings, isinstance(self._settings.ent_coef, str)
-        aim = -float(self.policy.spec.action.n_reals) if s.target_entropy == "auto" else s.target_entropy
+        aim = -float(self.policy._spec.action.n_reals) if s.target_entropy == "auto" else s.target_entropy
         return fused.Recipe(
             True, s.tau, 1, s.target_update_interval, 0.0, 0.0, learns, aim, 0.0 if learns else s.ent_coef
         )
@@ -84,13 +84,13 @@ class SAC(Continuous):
         state, following = policy.inputs(drawn.batch), policy.inputs(drawn.following)
 
         with torch.no_grad():
-            action, log_prob = policy.sample(following, self._normal(key, fused.NEXT_ACTION, drawn.reals))
+            action, log_prob = policy._sample(following, self._normal(key, fused.NEXT_ACTION, drawn.reals))
             value = policy.critic_target.net(following, action).min(0).values - ent_coef * log_prob
         errors = policy.critic(state, self._unit_actions(drawn)) - (drawn.reward + drawn.discount * value)
         critic_loss = 0.5 * (drawn.weight * errors.square()).mean(1).sum()
         self._optimisers["critic"].step(critic_loss, rate, count)
 
-        action, log_prob = policy.sample(state, self._normal(key, fused.FRESH_ACTION, drawn.reals))
+        action, log_prob = policy._sample(state, self._normal(key, fused.FRESH_ACTION, drawn.reals))
         actor_loss = (ent_coef * log_prob - policy.critic(state, action).min(0).values).mean()
         self._optimisers["actor"].step(actor_loss, rate, count)
 

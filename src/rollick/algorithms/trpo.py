@@ -49,7 +49,7 @@ class TRPO(OnPolicy):
         sample = next(self._minibatches(data, -(-len(data.rows) // s.sub_sampling_factor), shuffler))
         yield
         # Conjugate gradients and a KL of 0.01 need more digits than mixed precision has.
-        with _twice_differentiable(self.policy.is_recurrent), torch.autocast(self.policy.device.type, enabled=False):
+        with _twice_differentiable(self.policy._is_recurrent), torch.autocast(self.policy.device.type, enabled=False):
             metrics, actor = self._step_actor(sample)
         self.num_updates += 1
 
@@ -61,7 +61,7 @@ class TRPO(OnPolicy):
             with self._training_modules():
                 for minibatch in self._epoch(data, s.batch_size, shuffler, count):
                     yield
-                    loss = (self.policy.values(minibatch.batch) - minibatch.returns).square().mean()
+                    loss = (self.policy._values(minibatch.batch) - minibatch.returns).square().mean()
                     optimiser.step(loss, rate, self.num_updates, only=critic)
                     self.num_updates += 1
                     losses.append(loss.item())

@@ -125,7 +125,7 @@ class ReplayBuffer:
         for name, view in self._views.items():
             reader = Reader(view, table.layout)
             batch[name], batch[f"{name}_valid"] = reader.read(table, drawn.rows)
-            if view.known_before_acting:
+            if view._known_before_acting:
                 batch[f"next_{name}"], batch[f"next_{name}_valid"] = reader.read(table, drawn.last, ahead=1)
         reward, discount, weight = (column.astype(np.float32) for column in drawn[2:])
         return batch | {"reward": reward, "discount": discount, "weight": weight, "index": drawn.rows}
@@ -202,7 +202,7 @@ class ReplayBuffer:
     def _require_distinct_names(self, columns: set[str]) -> None:
         names = [*columns, "discount", "weight", "index"]
         for name, view in self._views.items():
-            names += [name, f"{name}_valid"] + [f"next_{name}", f"next_{name}_valid"] * view.known_before_acting
+            names += [name, f"{name}_valid"] + [f"next_{name}", f"next_{name}_valid"] * view._known_before_acting
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"A sample would have two entries named {name!r}. Rename the view or the column.")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import optree
 
+from rollick import checks
 from rollick.errors import BadValueError, ConfigError, suggest
 from rollick.experience.layout import DERIVED
 from rollick.experience.table import Table
@@ -77,7 +78,7 @@ class Trajectory:
         """The names of the columns and views."""
         layout, rollout = self._table.layout, self._rollout
         stored = [name for name in readable(layout) if name not in layout.extras or name in rollout._extras]
-        views = [name for name, view in rollout._views.items() if view.use != "acting" and view.root in stored]
+        views = [name for name, view in rollout._views.items() if view.use != "acting" and view._root in stored]
         return list(dict.fromkeys(stored + views))
 
     def __contains__(self, name: object) -> bool:
@@ -110,6 +111,7 @@ class Trajectory:
 
     def chunk_lengths(self, max_length: int) -> list[int]:
         """The lengths of the runs of at most `max_length` rows that start anew with every episode."""
+        max_length = checks.whole()("max_length", max_length)
         return chunk_lengths(self._rows(), self._table["t"], max_length).tolist()  # type: ignore[no-any-return]
 
     @property
@@ -146,8 +148,6 @@ def breaks(rows: Array, t: Array) -> Array:
 
 def chunk_lengths(rows: Array, t: Array, max_length: int) -> Array:
     """Split `rows` into runs of consecutive steps, and those into chunks of at most `max_length`."""
-    if max_length < 1:
-        raise ConfigError(f"A chunk can't be at most {max_length} rows long. Give 1 or more.")
     runs = np.diff(np.flatnonzero(breaks(rows, t)), prepend=-1)
     counts = -(-runs // max_length)
     lengths = np.full(counts.sum(), max_length)

@@ -56,7 +56,7 @@ def net_arch(weights: Weights) -> Any:
 
 def fitted(path: Path, weights: Weights, policy: Any, data: Mapping[str, Any]) -> dict[str, Array]:
     """The policy's own weights, with the file's in their place. Every tensor on either side must find its match."""
-    own = policy.weights()
+    own = policy._weights()
     found = _translate({name: tensor.detach().numpy() for name, tensor in weights.items()}, policy, data)
     needed = {name for name, value in own.items() if value.size and name not in ("inputs.moments", "log_ent_coef")}
     faults = [f"the file lacks {name}" for name in sorted(needed - set(found))]
@@ -166,10 +166,10 @@ def _reorder_pixels(ours: dict[str, Array], policy: Any, data: Mapping[str, Any]
     (field, *others), stored = policy.inputs.features.fields, data["observation_space"].get("_shape")
     shape = field.leaf.shape
     moved = len(shape) == 3 and stored == [shape[2], *shape[:2]] and field.leaf.dtype == np.uint8 and np.argmin(shape)
-    if others or field.is_image or not moved or policy.settings.features_extractor_class is not None:
+    if others or field.is_image or not moved or policy._settings.features_extractor_class is not None:
         return
     order = np.arange(field.width).reshape(stored).transpose(1, 2, 0).ravel()
-    recurrent = getattr(policy, "is_recurrent", False)
+    recurrent = getattr(policy, "_is_recurrent", False)
     first = (
         r"(.*\.rnn\.weight_ih_l0|critic_memory\.weight)"
         if recurrent

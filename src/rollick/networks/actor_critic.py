@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -49,8 +50,8 @@ class ActorCriticSettings(PolicySettings):
 class ActorCritic(Policy):
     """The base of a custom policy for PPO, A2C and TRPO: override `build_memory` and `remember`."""
 
-    settings_class = ActorCriticSettings
-    kind = acting.DISTRIBUTION
+    _settings_class = ActorCriticSettings
+    _kind = acting.DISTRIBUTION
 
     def __init__(self, plan: Blueprint) -> None:
         settings, action, use_sde = plan.settings, plan.spec.action, plan.algorithm.use_sde
@@ -67,12 +68,12 @@ class ActorCritic(Policy):
             self.columns = {self._state: np.zeros(width, np.float32)}
             self.views = {f"last_{self._state}": View(self._state, -1)}
         super().__init__(plan, columns)
-        self.conduct.squashed = settings.squash_output
+        self._conduct.squashed = settings.squash_output
 
-        self.encoder = self.make_encoder()
-        self.critic_encoder = None if settings.share_features_extractor else self.make_encoder()
+        self.encoder = self._make_encoder()
+        self.critic_encoder = None if settings.share_features_extractor else self._make_encoder()
         width = self.build_memory(self.encoder.features_dim)
-        pi, vf = ([width, *settings.widths(t, [] if self.sees_one_image else [64, 64])] for t in ("pi", "vf"))
+        pi, vf = ([width, *settings.widths(t, [] if self._sees_one_image else [64, 64])] for t in ("pi", "vf"))
         self.actor = dense_stack([*pi, action.n_options + action.n_reals], settings.activation_fn)
         self.critic = dense_stack([*vf, 1], settings.activation_fn)
         self.log_std = nn.Parameter(torch.full((0 if use_sde else action.n_reals,), settings.log_std_init))
@@ -94,7 +95,7 @@ class ActorCritic(Policy):
         """Make the modules that `remember` uses, and return the width of the features that it gives."""
         if self._recurrent is None:
             return n_features
-        s = self.settings
+        s = self._settings
         shape = (self._recurrent, n_features, s.lstm_hidden_size, s.n_lstm_layers, s.lstm_kwargs)
         self.memory = Recurrent(*shape)
         if not s.shared_lstm:
@@ -128,7 +129,7 @@ class ActorCritic(Policy):
             (features, features if self.critic_encoder is None else self.critic_encoder(encoded)), batch
         )
 
-    def values(self, batch: Tensors) -> Tensor:
+    def _values(self, batch: Tensors) -> Tensor:
         return self.critic(self._trunk(batch)[0][1])[:, 0]  # type: ignore[no-any-return]
 
     def _heads(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
@@ -142,39 +143,39 @@ class ActorCritic(Policy):
     def forward(self, batch: Tensors) -> tuple[Distribution, Tensor]:
         """The distribution of each row's action, and each row's value."""
         outputs, log_std, values, _, _ = self._heads(batch)
-        return Distribution(self.spec.action, outputs, log_std, batch.get("mask"), self.conduct.squashed), values
+        return Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed), values
 
-    def act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         outputs, log_std, values, latent, columns = self._heads(batch)
         noise = None if self.sde is None or greedy else self.sde.sample(latent, batch, self.version)
         return Outputs(outputs, log_std, noise, columns | {"value": values.float()})
 
     @property
-    def is_recurrent(self) -> bool:
+    def _is_recurrent(self) -> bool:
         return self._recurrent is not None
 
-    def obstacle(self) -> str | None:
-        if self.is_recurrent and (self.memory.rnn.dropout or not self.memory.rnn.bias):
+    def _obstacle(self) -> str | None:
+        if self._is_recurrent and (self.memory.rnn.dropout or not self.memory.rnn.bias):
             return "the memory has dropout, or no biases"
-        if self.sde is not None or self.conduct.squashed:
+        if self.sde is not None or self._conduct.squashed:
             return "the policy uses gSDE or squash_output"
-        return super().obstacle()
+        return super()._obstacle()
 
-    def flat_parts(self) -> Sequence[Part]:
+    def _flat_parts(self) -> Sequence[Part]:
         own, critic = (getattr(self, name, None) for name in ("memory", "critic_memory"))
         if isinstance(critic, Recurrent):
             return [self.memory.rnn, self.actor, self.log_std, critic.rnn, self.critic]
         layers = self.critic if critic is None else nn.Sequential(critic, *self.critic)
         return [*([] if own is None else [own.rnn]), self.actor, self.log_std, layers]
 
-    def network(self, flat: FlatWeights) -> Network:
-        towers, log_std = flat.towers, flat.spans[1 + self.is_recurrent]
-        if not self.is_recurrent:
+    def _network(self, flat: FlatWeights) -> Network:
+        towers, log_std = flat.towers, flat.spans[1 + self._is_recurrent]
+        if not self._is_recurrent:
             return Network(flat.weights, Stack(towers[0]), Stack(towers[1]), *log_std)
         actor, critic = Stack(towers[1], towers[0], self._state), Stack(towers[-1])
-        if self.settings.shared_lstm:
+        if self._settings.shared_lstm:
             critic = actor._replace(layers=critic.layers, trained=False)
-        elif self.settings.enable_critic_lstm:
+        elif self._settings.enable_critic_lstm:
             critic = Stack(towers[3], towers[2], self._state, self.columns[self._state].nbytes // 2)
         return Network(flat.weights, actor, critic, *log_std)
 
@@ -193,5 +194,9 @@ def _check(plan: Blueprint) -> None:
         settings.require_defaults(names, "a policy with memory, such as 'MlpLstmPolicy'")
     if unknown := set(settings.lstm_kwargs) - {"bias", "dropout"}:
         raise ConfigError(f"lstm_kwargs has {sorted(unknown)}, but only 'bias' and 'dropout' can be honoured.")
+    checks.share("lstm_kwargs['dropout']", settings.lstm_kwargs.get("dropout", 0))
+    checks.flag("lstm_kwargs['bias']", settings.lstm_kwargs.get("bias", True))
+    if settings.log_std_init and not action.n_reals:
+        warnings.warn(f"log_std_init has no effect, since {action.space} has no Box actions.", stacklevel=2)
     if settings.shared_lstm and (settings.enable_critic_lstm or not settings.share_features_extractor):
         raise ConfigError("shared_lstm=True needs enable_critic_lstm=False and share_features_extractor=True.")

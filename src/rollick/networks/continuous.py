@@ -72,56 +72,56 @@ class ContinuousPolicy(Policy):
         wanders = isinstance(noise, OrnsteinUhlenbeckActionNoise)
         self.views = {"last_noise": View("noise", -1)} if wanders else {}
         super().__init__(plan, {"noise": Column.flat("f4", (n_reals,))} if wanders else {})
-        self.conduct.squashed = True
-        self.conduct.action_noise = None if noise is None else noise_table(noise, n_reals)
-        encoder = self.make_encoder()
-        pi, qf = (s.widths(tower, [256, 256] if self.sees_one_image else default_widths) for tower in ("pi", "qf"))
+        self._conduct.squashed = True
+        self._conduct.action_noise = None if noise is None else noise_table(noise, n_reals)
+        encoder = self._make_encoder()
+        pi, qf = (s.widths(tower, [256, 256] if self._sees_one_image else default_widths) for tower in ("pi", "qf"))
         self.actor = ActorNetwork(
             encoder, dense_stack([encoder.features_dim, *pi, outputs_per_real * n_reals], s.activation_fn)
         )
         towers = [dense_stack([encoder.features_dim + n_reals, *qf, 1], s.activation_fn) for _ in range(s.n_critics)]
         shared = s.share_features_extractor
-        self.critic = Critics(encoder if shared else self.make_encoder(), towers, trains_encoder=not shared)
+        self.critic = Critics(encoder if shared else self._make_encoder(), towers, trains_encoder=not shared)
         self.critic_target = Target(self.critic, self.inputs)
 
-    def actor_parameters(self) -> list[nn.Parameter]:
+    def _actor_parameters(self) -> list[nn.Parameter]:
         return list(self.actor.parameters())
 
-    def critic_parameters(self) -> list[nn.Parameter]:
+    def _critic_parameters(self) -> list[nn.Parameter]:
         return list((self.critic if self.critic.trains_encoder else self.critic.towers).parameters())
 
-    def flat_parts(self) -> Sequence[Any]:
+    def _flat_parts(self) -> Sequence[Any]:
         targets: Any = self.critic_target.net
         return [self.actor.layers, *self.critic.towers, *targets.towers]
 
 
 class DeterministicPolicy(ContinuousPolicy):
-    settings_class = ContinuousSettings
-    kind = acting.UNSQUASHED
+    _settings_class = ContinuousSettings
+    _kind = acting.UNSQUASHED
 
     def __init__(self, plan: Blueprint) -> None:
         super().__init__(plan, 1, [400, 300])
         self.actor_target = Target(self.actor, self.inputs)
 
-    def act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         return Outputs(self.actor(self.inputs(batch))[0])
 
-    def flat_parts(self) -> Sequence[Any]:
-        return [*super().flat_parts(), self.actor_target.net.layers]
+    def _flat_parts(self) -> Sequence[Any]:
+        return [*super()._flat_parts(), self.actor_target.net.layers]
 
 
 class OneCriticPolicy(DeterministicPolicy):
-    settings_class = OneCriticSettings
+    _settings_class = OneCriticSettings
 
 
 class SquashedPolicy(ContinuousPolicy):
     """A Gaussian through tanh."""
 
-    settings_class = SquashedSettings
+    _settings_class = SquashedSettings
 
     def __init__(self, plan: Blueprint) -> None:
         s, use_sde, n_reals = plan.settings, plan.algorithm.use_sde, plan.spec.action.n_reals
-        self.kind = acting.DISTRIBUTION if use_sde else acting.MEAN_AND_SPREAD
+        self._kind = acting.DISTRIBUTION if use_sde else acting.MEAN_AND_SPREAD
         super().__init__(plan, 1 if use_sde else 2, [256, 256])
         self.sde = None
         if use_sde:
@@ -133,13 +133,13 @@ class SquashedPolicy(ContinuousPolicy):
             s.require_defaults(("log_std_init", "use_expln", "clip_mean"), "use_sde=True")
         self.log_ent_coef = nn.Parameter(torch.zeros(1))
 
-    def actor_parameters(self) -> list[nn.Parameter]:
+    def _actor_parameters(self) -> list[nn.Parameter]:
         return [*self.actor.parameters(), *([] if self.sde is None else self.sde.parameters())]
 
     def _clipped(self, mean: Tensor) -> Tensor:
-        return mean.clamp(-self.settings.clip_mean, self.settings.clip_mean) if self.settings.clip_mean else mean
+        return mean.clamp(-self._settings.clip_mean, self._settings.clip_mean) if self._settings.clip_mean else mean
 
-    def sample(self, encoded: list[Tensor], normal: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, encoded: list[Tensor], normal: Tensor) -> tuple[Tensor, Tensor]:
         """A reparameterised action from standard `normal` noise `[B, reals]`, and its log-probability."""
         outputs, latent = self.actor(encoded)
         if self.sde is None:
@@ -155,14 +155,14 @@ class SquashedPolicy(ContinuousPolicy):
         room = 4 * torch.sigmoid(2 * draw) * torch.sigmoid(-2 * draw)
         return draw.tanh(), log_prob - torch.log(room + 1e-6).sum(1)
 
-    def act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         outputs, latent = self.actor(self.inputs(batch))
         if self.sde is None:
             return Outputs(outputs)
         return Outputs(self._clipped(outputs), self.sde(latent), self.sde.sample(latent, batch, self.version))
 
-    def obstacle(self) -> str | None:
-        return super().obstacle() if self.sde is None else "the policy uses gSDE"
+    def _obstacle(self) -> str | None:
+        return super()._obstacle() if self.sde is None else "the policy uses gSDE"
 
-    def flat_parts(self) -> Sequence[Any]:
-        return [*super().flat_parts(), self.log_ent_coef]
+    def _flat_parts(self) -> Sequence[Any]:
+        return [*super()._flat_parts(), self.log_ent_coef]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -97,16 +98,16 @@ class Policy(nn.Module):
     reads. Unlike the agent's views, these aren't added to the encoder's input.
     """
 
-    settings_class: ClassVar[type[PolicySettings]]
-    kind: int
+    _settings_class: ClassVar[type[PolicySettings]]
+    _kind: int
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
-    epsilon = 0.0
+    _epsilon = 0.0
     """The chance of a uniform action in `predict`. A warm-up doesn't raise it."""
 
     def __init__(self, plan: Blueprint, own_columns: Mapping[str, Column]) -> None:
         super().__init__()
-        self.spec, self.settings = plan.spec, plan.settings
+        self._spec, self._settings = plan.spec, plan.settings
         self.observation_space, self.action_space = plan.spec.observation_space, plan.spec.action_space
         columns = {name: Column.declared(name, initial) for name, initial in self.columns.items()}
         views = named_views("views", self.views)
@@ -115,18 +116,22 @@ class Policy(nn.Module):
             if names.count(name) > 1 or (name in columns and name in RESERVED):
                 raise ConfigError(f"The name {name!r} is used twice among the columns and views. Rename one.")
         columns, views = columns | dict(own_columns), views | dict(plan.views)
-        self.layout = Layout(plan.spec, columns)
+        self._layout = Layout(plan.spec, columns)
         for name, view in views.items():
-            Reader(view, self.layout)
+            Reader(view, self._layout)
             _check_feeds_policy(name, view)
         fed = {name: view for name, view in plan.views.items() if view.use != "training"}
-        features = Features(self.layout, fed, plan.images, self.settings.normalize_images)
+        features = Features(self._layout, fed, plan.images, self._settings.normalize_images)
         if plan.images == "grids" and not features.has_images:
             raise ConfigError(f"A Cnn policy needs an image, and {self.observation_space} has none. Use 'MlpPolicy'.")
         self.inputs = Inputs(features, plan.algorithm.normalizes("obs"))
-        self.conduct = Conduct(plan.spec, columns, views, np.zeros(acting.N_KNOBS))
-        self.conduct.knobs[acting.KIND] = self.kind
-        self.flat: FlatWeights | None = None
+        if plan.algorithm.normalize == "obs" and not self.inputs.normalized:
+            warnings.warn(
+                "normalize='obs' has no effect: discrete parts and images are never normalised.", stacklevel=2
+            )
+        self._conduct = Conduct(plan.spec, columns, views, np.zeros(acting.N_KNOBS))
+        self._conduct.knobs[acting.KIND] = self._kind
+        self._flat: FlatWeights | None = None
         self._actors: dict[bool, PolicyActor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,96 +144,98 @@ class Policy(nn.Module):
     @property
     def version(self) -> int:
         """The number of updates that made these weights. Every row carries it as `policy_version`."""
-        return int(self.conduct.knobs[acting.POLICY_VERSION])
+        return int(self._conduct.knobs[acting.POLICY_VERSION])
 
     @version.setter
     def version(self, version: int) -> None:
-        self.conduct.knobs[acting.POLICY_VERSION] = version
+        self._conduct.knobs[acting.POLICY_VERSION] = version
 
     @property
-    def is_custom(self) -> bool:
+    def _is_custom(self) -> bool:
         return not type(self).__module__.startswith("rollick.")
 
     @property
-    def sees_one_image(self) -> bool:
+    def _sees_one_image(self) -> bool:
         """Whether the built-in convolutions are the whole encoder. SB3 then adds no hidden layers by default."""
         fields = self.inputs.features.fields
-        return self.settings.features_extractor_class is None and len(fields) == 1 and fields[0].is_image
+        return self._settings.features_extractor_class is None and len(fields) == 1 and fields[0].is_image
 
-    def act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         raise NotImplementedError
 
-    def make_encoder(self) -> Encoder | UserEncoder:
-        kind, options = self.settings.features_extractor_class, self.settings.features_extractor_kwargs
+    def _make_encoder(self) -> Encoder | UserEncoder:
+        kind, options = self._settings.features_extractor_class, self._settings.features_extractor_kwargs
         return Encoder(self.inputs, options) if kind is None else UserEncoder(self.inputs, kind, options)
 
-    def reader(self, table: Table, training: bool = False) -> Callable[..., Tensors]:
+    def _reader(self, table: Table, training: bool = False) -> Callable[..., Tensors]:
         """A function from row numbers (and `ahead` and `lengths`) to the policy's batch for them."""
         views = {"mask": View("mask")} if table.layout.spec.masked else {}
         # A subclass may read the observation itself, even where the encoder takes it from a stack.
-        views |= {"obs": View("obs")} if self.is_custom else {}
-        views |= self.inputs.features.views | {k: v for k, v in self.conduct.views.items() if training or v.for_acting}
+        views |= {"obs": View("obs")} if self._is_custom else {}
+        views |= self.inputs.features.views | {
+            k: v for k, v in self._conduct.views.items() if training or v._for_acting
+        }
         readers, device = {name: Reader(view, table.layout) for name, view in views.items()}, self.device
         return lambda rows, ahead=0, lengths=None: Tensors(Batch(table, rows, readers, ahead), device, lengths)
 
-    def weights(self) -> dict[str, Array]:
+    def _weights(self) -> dict[str, Array]:
         """A copy of the `state_dict`, in NumPy."""
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
 
-    def set_weights(self, weights: Mapping[str, Array]) -> None:
+    def _set_weights(self, weights: Mapping[str, Array]) -> None:
         self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-        self.sync()
+        self._sync()
 
     def as_actor(self, deterministic: bool = False) -> PolicyActor:
-        self.sync()
+        self._sync()
         if deterministic not in self._actors:
             self._actors[deterministic] = (
                 TorchActor(self, deterministic)
-                if self.flat is None
-                else FusedActor(self.conduct, deterministic, self.inputs.features, self.network(self.flat))
+                if self._flat is None
+                else FusedActor(self._conduct, deterministic, self.inputs.features, self._network(self._flat))
             )
         return self._actors[deterministic]
 
     # The fused engine.
 
-    def obstacle(self) -> str | None:
+    def _obstacle(self) -> str | None:
         """Why the fused engine can't run this policy."""
         fields = self.inputs.features.fields
         reasons = {
-            "the policy is a class of the user's": self.is_custom,
-            "the features extractor is the user's": self.settings.features_extractor_class is not None,
+            "the policy is a class of the user's": self._is_custom,
+            "the features extractor is the user's": self._settings.features_extractor_class is not None,
             "the policy has convolutions": self.inputs.features.has_images,
-            "the activation is neither Tanh nor ReLU": self.settings.activation_fn not in ACTIVATIONS,
+            "the activation is neither Tanh nor ReLU": self._settings.activation_fn not in ACTIVATIONS,
             "an input is float16": any(field.leaf.dtype == np.float16 for field in fields),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def flat_parts(self) -> Sequence[Part]:
+    def _flat_parts(self) -> Sequence[Part]:
         """All parameters, in the order that the algorithm's kernel expects."""
         raise NotImplementedError
 
-    def encoding(self, layout: Layout) -> Encoding:
+    def _encoding(self, layout: Layout) -> Encoding:
         return self.inputs.features.encoding(layout)
 
-    def head(self, layout: Layout) -> Head:
-        return self.conduct.head(layout)
+    def _head(self, layout: Layout) -> Head:
+        return self._conduct.head(layout)
 
-    def network(self, flat: FlatWeights) -> Network:
+    def _network(self, flat: FlatWeights) -> Network:
         return Network(flat.weights, Stack(flat.towers[0]))
 
-    def fuse(self) -> None:
-        self.flat, self._actors = FlatWeights(self.flat_parts()), {}
+    def _fuse(self) -> None:
+        self._flat, self._actors = FlatWeights(self._flat_parts()), {}
 
-    def sync(self) -> None:
+    def _sync(self) -> None:
         """Let the kernels see what was done to the module since they last ran."""
-        if self.flat is not None:
-            self.flat.sync()
+        if self._flat is not None:
+            self._flat.sync()
             self.inputs.publish()
 
 
 def _check_feeds_policy(name: str, view: View) -> None:
-    if view.use != "training" and not view.known_before_acting:
-        raise ConfigError(f"The view {name!r} feeds the policy, but {view.why_not_acting}")
+    if view.use != "training" and not view._known_before_acting:
+        raise ConfigError(f"The view {name!r} feeds the policy, but {view._why_not_acting}")
     if view.use == "acting" or view.every != 1:
         raise ConfigError(
             f"The view {name!r} has use='acting' or every={view.every}, but a policy must see the same at every row, "
@@ -247,19 +254,19 @@ class TorchActor(PolicyActor):
     batch_invariant = False
 
     def __init__(self, policy: Policy, greedy: bool) -> None:
-        super().__init__(policy.conduct, greedy)
+        super().__init__(policy._conduct, greedy)
         self.policy = policy
         self.on_cpu = policy.device.type == "cpu"
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        policy, head, read = self.policy, self.conduct.head(table.layout), self.policy.reader(table)
+        policy, head, read = self.policy, self.conduct.head(table.layout), self.policy._reader(table)
         expected = set(self.columns) - {"log_prob", "draw", "noise"}  # those three are `decide`'s
 
         def act(rows: Array) -> int:
             if policy.training:
                 policy.eval()
             with torch.inference_mode():
-                outputs, log_std, noise, columns = policy.act(read(rows), self.greedy)
+                outputs, log_std, noise, columns = policy._act(read(rows), self.greedy)
                 scores = _floats(outputs)
                 spread = scores if log_std is None else _floats(log_std)
                 offsets = _NO_NOISE if noise is None else _floats(noise)

@@ -55,32 +55,32 @@ class QNetwork(nn.Module):
 
 
 class QPolicy(Policy):
-    settings_class = PolicySettings
-    kind = acting.VALUES_OF_OPTIONS
+    _settings_class = PolicySettings
+    _kind = acting.VALUES_OF_OPTIONS
     support: Tensor
 
     def __init__(self, plan: Blueprint) -> None:
         super().__init__(plan, {})
-        s, n_options, encoder = plan.algorithm, plan.spec.action.n_options, self.make_encoder()
-        sizes = [encoder.features_dim, *self.settings.widths("", [] if self.sees_one_image else [64, 64])]
+        s, n_options, encoder = plan.algorithm, plan.spec.action.n_options, self._make_encoder()
+        sizes = [encoder.features_dim, *self._settings.widths("", [] if self._sees_one_image else [64, 64])]
         linear: Any = functools.partial(NoisyLinear, std=s.noisy_std) if s.noisy else nn.Linear
-        layers = dense_stack([*sizes, (n_options + s.dueling) * s.n_atoms], self.settings.activation_fn, linear)
+        layers = dense_stack([*sizes, (n_options + s.dueling) * s.n_atoms], self._settings.activation_fn, linear)
         self.q_net = QNetwork(encoder, layers, n_options, s.n_atoms)
         self.q_net_target = Target(self.q_net, self.inputs)
         if s.n_atoms > 1:
             low, high = s.value_range(self.inputs.features.has_images)
             self.register_buffer("support", torch.linspace(low, high, s.n_atoms))
 
-    def expectation(self, outputs: Tensor) -> Tensor:
+    def _expectation(self, outputs: Tensor) -> Tensor:
         """The options' values, `[B, options]`, from a `QNetwork`'s outputs."""
         return outputs[..., 0] if outputs.shape[2] == 1 else outputs.softmax(2) @ self.support
 
-    def act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         def noise(layer: int, n: int) -> Tensor:
             return torch.from_numpy(batch.source._noise(n, True, salt=mix(0, layer)))
 
-        return Outputs(self.expectation(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)))
+        return Outputs(self._expectation(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)))
 
-    def flat_parts(self) -> Sequence[nn.Sequential | nn.Parameter]:
+    def _flat_parts(self) -> Sequence[nn.Sequential | nn.Parameter]:
         target: Any = self.q_net_target.net
         return [self.q_net.layers, target.layers]

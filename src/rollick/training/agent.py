@@ -93,7 +93,9 @@ class Agent(SB3Names, ABC):
             self._settings.seed = fresh_seed()
         self._policy_given = policy
         self._policy_plan = building.resolve_policy(policy, self._policy_class)
-        self._policy_settings = self._policy_plan[0].settings_class.parse(self._settings.policy_kwargs, "policy_kwargs")
+        self._policy_settings = self._policy_plan[0]._settings_class.parse(
+            self._settings.policy_kwargs, "policy_kwargs"
+        )
         self._check_settings(has_memory=self._policy_plan[2] is not None)
         self.num_timesteps = self.num_updates = 0
         self.logger = Logger()
@@ -163,7 +165,7 @@ class Agent(SB3Names, ABC):
         self._ready_to_update()
         player = self._player_in(rollout)
         table = rollout._tables[rollout._players[player].group]
-        wanted = replace(self.policy.spec, masked=table.layout.spec.masked)
+        wanted = replace(self.policy._spec, masked=table.layout.spec.masked)
         wanted.require(table.layout.spec, "The rollout", "Use one with the spaces that the model was made for.")
         self._check_rollout(rollout, player)
         self.num_timesteps += rollout.steps
@@ -236,6 +238,14 @@ class Agent(SB3Names, ABC):
             self._sampler._abort(error)
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        if "policy" in vars(self):
+            raise RollickError(
+                "A model can't be pickled or copied, since it holds workers and compiled code. Use save and load, or "
+                "copy model.policy."
+            )
+        return vars(self)
+
     def as_actor(self, deterministic: bool = False) -> PolicyActor:
         """The policy in the form that a sampler runs."""
         return self.policy.as_actor(deterministic)  # type: ignore[no-any-return]
@@ -302,8 +312,8 @@ class Agent(SB3Names, ABC):
         named = [(key, parameter) for key, parameter in self.policy.named_parameters() if id(parameter) in own]
         self._optimisers[name] = (
             TorchOptimiser(named, recipe)
-            if self.policy.flat is None
-            else FusedOptimiser(named, recipe, self.policy.flat, self._moments)
+            if self.policy._flat is None
+            else FusedOptimiser(named, recipe, self.policy._flat, self._moments)
         )
 
     def _training_modules(self) -> Any:
@@ -328,14 +338,14 @@ class Agent(SB3Names, ABC):
         with building.seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
             policy = kind(plan)  # type: ignore[call-arg]
         device = building.choose_device(settings.device, policy)
-        obstacle = self._obstacle() or policy.obstacle() or self._chosen_recipe().obstacle()
+        obstacle = self._obstacle() or policy._obstacle() or self._chosen_recipe().obstacle()
         obstacle = obstacle or (None if device.type == "cpu" else f"the device is {device}")
         engine, reason = building.choose_engine(settings.engine, obstacle)
         policy.to(device).eval()
         if engine == "fused":
-            policy.fuse()
-            assert policy.flat is not None
-            self._moments = aligned(*policy.flat.weights.shape)
+            policy._fuse()
+            assert policy._flat is not None
+            self._moments = aligned(*policy._flat.weights.shape)
         # `engine` and `device` are settings too. As attributes they tell what came of those.
         vars(self).update(policy=policy, engine=engine, engine_reason=reason, device=device)
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
@@ -349,7 +359,7 @@ class Agent(SB3Names, ABC):
         self._set_exploration()
 
     def _make_predictor(self) -> None:
-        fallback, parts = self._settings.fallback_action, self.policy.spec.action.tree.template
+        fallback, parts = self._settings.fallback_action, self.policy._spec.action.tree.template
         if isinstance(fallback, Mapping) and not (isinstance(parts, dict) and set(fallback) == set(parts)):
             fallback = None  # it is by agent, and predict isn't told which agent it acts for
         self._predictor = Predictor(self.policy, self._settings.seed, fallback)
@@ -393,11 +403,11 @@ class Agent(SB3Names, ABC):
         """Make the networks for these agents, or else check that they fit."""
         if "policy" not in vars(self):
             self._build(one_spec(cast, agents))
-        require_fit(self.policy.spec, cast, agents)
+        require_fit(self.policy._spec, cast, agents)
 
     def _player_in(self, rollout: Rollout) -> int:
         """Whose rows the model learns from. Where one actor played every agent, that may be any actor."""
-        own = [getattr(player.actor, "conduct", None) is self.policy.conduct for player in rollout._players]
+        own = [getattr(player.actor, "conduct", None) is self.policy._conduct for player in rollout._players]
         if len(own) > 1 and not any(own):
             raise ConfigError("The rollout has several players, and this model's policy is none of them.")
         if len(own) == 1 and len(rollout._tables) > 1:
@@ -412,9 +422,9 @@ class Agent(SB3Names, ABC):
                 "Parameters of the policy were added or replaced, and the optimiser would miss them. Copy values into "
                 "the existing ones, or build the module in a policy class."
             )
-        if self.policy.flat is not None and any(p.requires_grad != trained for p, trained in self._parameters):
+        if self.policy._flat is not None and any(p.requires_grad != trained for p, trained in self._parameters):
             raise ConfigError("Parameters were frozen, but the fused engine trains them all. Use engine='torch'.")
-        self.policy.sync()
+        self.policy._sync()
 
     def _learn_from(
         self, rollout: Rollout, edited: bool, bound: Bound | None = None, player: int = 0
@@ -422,7 +432,7 @@ class Agent(SB3Names, ABC):
         (_, group, streams), episodes = rollout._players[player], 0
         table, cast = rollout._tables[group], rollout._cast
         if edited:
-            _check_edits(table, table.rows(), self.policy.conduct.views)
+            _check_edits(table, table.rows(), self.policy._conduct.views)
         for ending in rollout._endings:
             episodes += ending.moves is not None
         seen = None if rollout._seen is None else rollout._seen[group]
@@ -435,7 +445,7 @@ class Agent(SB3Names, ABC):
         """A copy of all that the model has learnt."""
         counters = {name: getattr(self, name) for name in _COUNTERS}
         return {
-            "weights": self.policy.weights(),
+            "weights": self.policy._weights(),
             "optimisers": {name: optimiser.state() for name, optimiser in self._optimisers.items()},
             "rewards": self._rewards.state(),
             "counters": {name.lstrip("_"): value for name, value in counters.items()}
@@ -443,7 +453,7 @@ class Agent(SB3Names, ABC):
         }
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self.policy.set_weights(state["weights"])
+        self.policy._set_weights(state["weights"])
         for name, optimiser in self._optimisers.items():
             optimiser.restore(state["optimisers"][name])
         self._rewards.restore(state["rewards"])
@@ -466,7 +476,7 @@ def _check_edits(table: Table, rows: Array, views: Mapping[str, View]) -> None:
                 f"The rollout was edited, and in row {row % table.capacity - table.history} of trajectory "
                 f"{row // table.capacity}, {table.layout.fault(table.records, row, column)}."
             )
-    for name in [name for name, view in views.items() if view.root == "reward" and view.for_acting][:1]:
+    for name in [name for name, view in views.items() if view._root == "reward" and view._for_acting][:1]:
         inner = rows[table["t"][rows + 1] == table["t"][rows] + 1]
         if (table["_return"][inner] + table["reward"][inner] != table["_return"][inner + 1]).any():
             raise ConfigError(

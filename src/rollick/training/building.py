@@ -56,7 +56,7 @@ def choose_device(asked: str, policy: Policy) -> torch.device:
             raise ConfigError(
                 f"device={asked!r} can't be used here: {str(error).splitlines()[0]:.200}. Use 'cpu'."
             ) from None
-        if policy.obstacle() is None:
+        if policy._obstacle() is None:
             warnings.warn(f"Dense networks usually train faster with device='cpu' than on {asked!r}.", stacklevel=5)
     return device
 
@@ -67,4 +67,8 @@ def choose_engine(asked: str, obstacle: str | None) -> tuple[str, str]:
         raise ConfigError(f"engine='fused' can't be used, since {obstacle}. Use engine='auto' or 'torch'.")
     if asked != "auto":
         return asked, "it was asked for"
-    return ("torch", obstacle) if obstacle else ("fused", "the networks are built-in ones without convolutions, on the CPU")
+    return (
+        ("torch", obstacle)
+        if obstacle
+        else ("fused", "the networks are built-in ones without convolutions, on the CPU")
+    )

@@ -275,7 +275,7 @@ def _require_sound(table: Table, observed: Array, acted: Array) -> None:
 def training_state(model: Any) -> dict[str, Any]:
     """What a run needs of a learner, and a saved agent doesn't."""
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
-    state["epsilon"] = [float(model.policy.conduct.knobs[EPSILON]), float(model.policy.epsilon)]
+    state["epsilon"] = [float(model.policy._conduct.knobs[EPSILON]), float(model.policy._epsilon)]
     state["frozen"] = [name for name, parameter in model.policy.named_parameters() if not parameter.requires_grad]
     if model._replays:
         state |= {"replay": model.replay_buffer._state(), "credit": model._credit}
@@ -285,7 +285,7 @@ def training_state(model: Any) -> dict[str, Any]:
 def restore_training(model: Any, state: Mapping[str, Any]) -> None:
     model._recent.clear()
     model._recent.extend(Episode(*fields) for fields in state["recent"])
-    model.policy.conduct.knobs[EPSILON], model.policy.epsilon = state["epsilon"]
+    model.policy._conduct.knobs[EPSILON], model.policy._epsilon = state["epsilon"]
     for name, parameter in model.policy.named_parameters() if model.engine == "torch" else ():
         parameter.requires_grad_(name not in state["frozen"])
     if model._pool is not None:
@@ -295,7 +295,7 @@ def restore_training(model: Any, state: Mapping[str, Any]) -> None:
         if replay is None:
             buffer.reset()
             return
-        columns = {name: model.policy.conduct.columns[name] for name in replay["extras"]}
-        buffer._restore(replay, Layout(replace(model.policy.spec, masked=replay["masked"]), columns))
+        columns = {name: model.policy._conduct.columns[name] for name in replay["extras"]}
+        buffer._restore(replay, Layout(replace(model.policy._spec, masked=replay["masked"]), columns))
         closed = np.flatnonzero(buffer._table["_state"] == records.CLOSED)
         _require_sound(buffer._table, closed[:0], closed)

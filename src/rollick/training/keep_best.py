@@ -133,7 +133,7 @@ class Evaluator(KeepBest):
         """An environment that doesn't fit is refused now, and not at the first score."""
         if not is_env(self.env):  # an instance may be the one that the model trains on
             with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
-                require_fit(self.model.policy.spec, trial._cast, range(len(trial._cast.agents)))
+                require_fit(self.model.policy._spec, trial._cast, range(len(trial._cast.agents)))
         if self.env is not self.model._env:
             refuse_vec_normalize(self.model, "An Evaluator")
         return super().on_training_start()

@@ -174,9 +174,9 @@ class Run:
             answer = method(*payload)
             if (answer.item() if getattr(answer, "shape", None) == () else answer) is False:
                 self.stopping = True
-        if methods and not all(getattr(getattr(method, "__self__", None), "reads_only", False) for method in methods):
+        if methods and not all(getattr(getattr(method, "__self__", None), "_reads_only", False) for method in methods):
             for model, _ in self.roster.learners:
-                model.policy.sync()  # they may have changed weights
+                model.policy._sync()  # they may have changed weights
         return not self.stopping
 
     def _begin_timing(self) -> None:

@@ -40,9 +40,9 @@ class Pool:
 
 
 def _kept(policy: Policy) -> dict[str, Any]:
-    return {"weights": policy.weights(), "version": policy.version, "epsilon": float(policy.conduct.knobs[EPSILON])}
+    return {"weights": policy._weights(), "version": policy.version, "epsilon": float(policy._conduct.knobs[EPSILON])}
 
 
 def _assign(policy: Policy, kept: Mapping[str, Any]) -> None:
-    policy.set_weights(kept["weights"])
-    policy.version, policy.conduct.knobs[EPSILON] = kept["version"], kept["epsilon"]
+    policy._set_weights(kept["weights"])
+    policy.version, policy._conduct.knobs[EPSILON] = kept["version"], kept["epsilon"]

@@ -24,18 +24,18 @@ from rollick.spaces.tree import Array, numeric
 
 class Predictor:
     def __init__(self, policy: Policy, seed: int, fallback_action: Any = None) -> None:
-        self._policy, self._spec, self._fallback_action = policy, policy.spec, fallback_action
+        self._policy, self._spec, self._fallback_action = policy, policy._spec, fallback_action
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
-        self._layout = Layout(replace(policy.spec, masked=policy.spec.action.n_options > 0), policy.conduct.columns)
-        views = [view for view in policy.conduct.views.values() if view.for_acting]
-        counts = any(view.root in ("t", "episode") for view in views)  # these go on from the row before
+        self._layout = Layout(replace(policy._spec, masked=policy._spec.action.n_options > 0), policy._conduct.columns)
+        views = [view for view in policy._conduct.views.values() if view._for_acting]
+        counts = any(view._root in ("t", "episode") for view in views)  # these go on from the row before
         self._history = max(history_for(views), int(counts))
-        self._needs_state = counts or history_for(view for view in views if view.root != "noise") > 0
-        self._reads_reward = any(view.root == "reward" for view in views)
+        self._needs_state = counts or history_for(view for view in views if view._root != "noise") > 0
+        self._reads_reward = any(view._root == "reward" for view in views)
         self._key, self._rows_served = derive(seed, Purpose.PREDICT), 0
         self._table = Table.empty(self._layout, 0, 1, 0)
         self._acting: dict[bool, Acting] = {}
-        self._knobs = policy.conduct.knobs.copy()  # those of collection may be set for a warm-up
+        self._knobs = policy._conduct.knobs.copy()  # those of collection may be set for a warm-up
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -61,7 +61,7 @@ class Predictor:
 
     def _actor(self, deterministic: bool) -> Acting:
         actor = self._policy.as_actor(deterministic)  # this also takes in edits to the weights
-        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = self._policy.epsilon, self._policy.version
+        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = self._policy._epsilon, self._policy.version
         if deterministic not in self._acting:
             actor = copy.copy(actor)
             actor.conduct = replace(actor.conduct, knobs=self._knobs)

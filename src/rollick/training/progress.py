@@ -13,7 +13,7 @@ _LIVE_SECONDS, _PLAIN_SECONDS = 0.2, 5.0
 
 
 class Progress(Callback):
-    reads_only = True
+    _reads_only = True
 
     def __init__(self) -> None:
         self._console = Console()

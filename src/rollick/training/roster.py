@@ -3,12 +3,14 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollick import checks
 from rollick.envs.seating import ONE_PLAYER, Rivals
 from rollick.envs.states import same
 from rollick.errors import ConfigError
+from rollick.files.archive import located
 from rollick.files.codec import describe
 from rollick.networks.policy import Policy
 from rollick.sampling.actors import Actor, as_actor
@@ -27,7 +29,7 @@ def opened(player: Any) -> Any:
     """A path stands for the agent that is saved there."""
     if not isinstance(player, str | os.PathLike) or player == "random":
         return player
-    if not any(os.path.exists(f"{os.fspath(player)}{suffix}") for suffix in ("", ".zip")):
+    if not located(Path(player)).exists():
         raise ConfigError(f"The player {os.fspath(player)!r} is neither 'random' nor the path of a saved agent.")
     return saving.load(player)
 
@@ -104,6 +106,6 @@ class Roster:
 
 def _name(player: Any) -> str:
     if isinstance(player, Policy):
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in player.weights().values()))
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in player._weights().values()))
         return f"the frozen policy {digest.hexdigest()[:8]}"
     return player if isinstance(player, str) else f"the function {describe(player)}"

@@ -39,7 +39,7 @@ CODEC = Codec(RECORDS, TORCH_CLASSES)
 
 def identity(model: "Agent") -> dict[str, Any]:
     """What a model is, as opposed to what it has learnt."""
-    spec = model.policy.spec
+    spec = model.policy._spec
     return {
         "algorithm": model._algorithm,
         "policy": model._policy_given,
@@ -93,7 +93,7 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
         views = saved._settings_class.parse(settings, saved.__name__).policy_views()
         # There is room for what a user's module makes and then discards.
         budget = 4 * sum(array.size for array in state["weights"].values()) + 10_000_000
-        frames = 1 + sum(len(view.shifts) for view in views.values())
+        frames = 1 + sum(len(view._shifts) for view in views.values())
         sizes = [flatdim(stored[name]) for name in ("observation_space", "action_space")]
         if frames * sum(sizes) > 10 * budget or max(sizes) > budget:
             raise ValueError("its spaces and views are far larger than its weights")

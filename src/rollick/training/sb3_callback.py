@@ -120,7 +120,7 @@ class Adapter(Callback):
             "dones": terminated | truncated,
             "n_steps": self._steps,
         }
-        if "value" in self.model.policy.conduct.columns:
+        if "value" in self.model.policy._conduct.columns:
             step["values"] = torch.from_numpy(table["value"][rows])[:, None]
             step["log_probs"] = torch.from_numpy(table["log_prob"][rows])
         if self._batched:

@@ -256,7 +256,7 @@ def _parts(given: Given, algorithm: type[Agent]) -> list[tuple[str, Given]]:
 
 
 def _policy_fields(algorithm: type[Agent]) -> dict[str, Any]:
-    return algorithm._policy_class.settings_class.fields()
+    return algorithm._policy_class._settings_class.fields()
 
 
 def _foreign(value: Any) -> Any:
@@ -273,7 +273,7 @@ def _member(group: str, given: Given, algorithm: type[Agent]) -> Any:
     if group == "views":
         return algorithm._settings_class.fields()["views"].metadata["check"](group, {name: value})[name]
     if name not in _policy_fields(algorithm):
-        algorithm._policy_class.settings_class.parse({name: value}, group)
+        algorithm._policy_class._settings_class.parse({name: value}, group)
     if isinstance(value, str) and name.endswith(("_fn", "_class")):
         value = torch_class(value)
     return _policy_fields(algorithm)[name].metadata["check"](name, value)

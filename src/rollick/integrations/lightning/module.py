@@ -79,9 +79,9 @@ class AgentModule(LightningModule):
                 raise ConfigError("min_epochs and min_steps could train beyond total_timesteps. Leave them out.")
             model._ready_to_update()
             self._skip_validation_without_env()
-        if model.policy.flat is not None and (stage == "fit" or trainer.strategy.root_device.type != "cpu"):
+        if model.policy._flat is not None and (stage == "fit" or trainer.strategy.root_device.type != "cpu"):
             model._optimisers = {name: optimiser.on_torch() for name, optimiser in model._optimisers.items()}
-            model.policy.flat = None
+            model.policy._flat = None
             for parameter in model.policy.parameters():
                 parameter.data = parameter.data.clone()
             vars(model).update(engine="torch", engine_reason="Lightning trains the model")
@@ -255,7 +255,7 @@ class AgentModule(LightningModule):
         if self._work is not None:
             with self._own_random():
                 self._work.close()
-            self.model.policy.conduct.count_update()
+            self.model.policy._conduct.count_update()
             self._work = None
 
     def on_train_epoch_end(self) -> None:
@@ -286,7 +286,7 @@ class AgentModule(LightningModule):
         """Lightning moves the policy and replaces its weights, and actors remember where they were."""
         model = self.model
         model.policy._actors = {}
-        model.policy.sync()
+        model.policy._sync()
         vars(model).update(device=model.policy.device)
         model._make_predictor()
 
@@ -376,7 +376,7 @@ class AgentModule(LightningModule):
                 self.policy = model.policy
             model._restore(agent["state"])
         result = super().load_state_dict({k: v for k, v in state_dict.items() if k != states.KEY}, *args, **kwargs)
-        self.model.policy.sync()
+        self.model.policy._sync()
         return result
 
 

@@ -83,7 +83,7 @@ def pickled(model: Agent) -> bytes:
     built = None
     if "policy" in vars(model):
         trained = [parameter.requires_grad for parameter in model.policy.parameters()]
-        built = model.policy.spec, model._state(), checkpoints.training_state(model), trained
+        built = model.policy._spec, model._state(), checkpoints.training_state(model), trained
     made = type(model), model._policy_given, model._settings.as_dict(), model._env, model._seed_was_drawn
     return bytes(cloudpickle.dumps((*made, built)))
 
