@@ -1,4 +1,4 @@
-"""How many steps the off-policy agents need to reach a goal.
+"""How many steps the off-policy agents that `results.py` leaves out need to reach a goal.
 
     python benchmarks/off_policy.py [CASE ...]
 
@@ -42,22 +42,13 @@ class Case(NamedTuple):
     settings: dict
 
 
-# RL Baselines3 Zoo's tuned settings for DQN on CartPole.
-CARTPOLE = {
-    "learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000, "train_freq": 256,
-    "gradient_steps": 128, "target_update_interval": 10, "exploration_fraction": 0.16, "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256]},
-}  # fmt: skip
 BRISK = {"learning_rate": 1e-3, "batch_size": 64, "target_update_interval": 250}
 MEDIUM = {"net_arch": [128, 128]}
 NOISY = {"noise_type": "normal", "noise_std": 0.1, "policy_kwargs": MEDIUM}
 CASES = {
-    "dqn": Case("DQN", "CartPole-v1", 475, 50_000, 1024, CARTPOLE),
     "rainbow": Case(
         "Rainbow", "CartPole-v1", 475, 100_000, 2000, BRISK | {"normalize": "obs", "policy_kwargs": MEDIUM}
     ),
-    "sac": Case("SAC", "Pendulum-v1", -200, 20_000, 1000, {"learning_rate": 1e-3}),
-    "td3": Case("TD3", "Pendulum-v1", -200, 20_000, 1000, NOISY),
     "ddpg": Case("DDPG", "Pendulum-v1", -200, 20_000, 1000, NOISY),
     "taxi": Case("DQN", taxi, 7, 200_000, 50_000, BRISK | {"gamma": 0.9, "double_q": True, "dueling": True}),
 }

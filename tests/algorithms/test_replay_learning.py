@@ -1,4 +1,4 @@
-"""Short forms of `benchmarks/off_policy.py`. Each has several times the steps that it usually needs."""
+"""The off-policy agents reach easy goals. Each has several times the steps that it usually needs."""
 
 import gymnasium
 import pytest

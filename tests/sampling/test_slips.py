@@ -7,7 +7,7 @@ from gymnasium import spaces, wrappers
 from toys import Counter, zeros
 
 import rollick
-from rollick import PPO, ConfigError, EnvError, Sampler, Steps, View
+from rollick import PPO, ConfigError, EnvError, Episodes, Sampler, Steps, View
 
 
 def test_an_end_outside_a_statistics_wrapper_is_an_episode_too():
@@ -76,7 +76,7 @@ def test_a_hook_that_collects_nothing():
 
 def test_rows_of_another_policy_or_of_greedy_actions():
     with PPO("MlpPolicy", Counter) as model, PPO("MlpPolicy", Counter) as other, Sampler(Counter) as sampler:
-        for actor in (other.policy, model.as_actor(deterministic=True)):
+        for actor in (other.policy, model._as_actor(deterministic=True)):
             with pytest.raises(ConfigError, match="only from its own actions"):
                 model.update(sampler.collect(actor, Steps(4)))
 
@@ -88,3 +88,45 @@ def test_shaping_rewards_that_the_policy_has_read():
         rollout[0]["reward"][:] = -5
         with pytest.raises(ConfigError, match=r"rewards were edited.*'paid'"):
             model.update(rollout)
+
+
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+@pytest.mark.parametrize("wide", [0.5, 0])
+@pytest.mark.parametrize("origin", ["declared", "written"])
+def test_a_policys_columns_keep_their_type_where_their_names_had_a_wider_one(origin, wide, engine):
+    model = PPO("MlpGruPolicy", "CartPole-v1", seed=0, engine=engine, policy_kwargs={"lstm_hidden_size": 3})
+    columns = {"value": wide, "log_prob": wide, "state_6": np.zeros(6, type(wide))}
+
+    def function(batch):
+        return {"action": zeros(batch)} | {name: np.array([value]) for name, value in columns.items()}
+
+    def collected(first, **arguments):
+        with Sampler("CartPole-v1", seed=0, **arguments) as sampler:
+            sampler.collect(first, Steps(3))
+            sampler.reset()
+            return sampler.collect(model.policy, Steps(30))[0]
+
+    with model:
+        plain, met = collected(zeros), collected(function, columns=columns if origin == "declared" else None)
+    for name in ("action", *columns):
+        np.testing.assert_array_equal(met[name], plain[name], strict=True)
+
+
+@pytest.mark.parametrize("backend", ["inline", "thread", "process"])
+def test_a_hooks_rollout_keeps_the_finished_bounds_after_an_error(backend):
+    class Breaks(Counter):
+        def step(self, action):
+            self.left = getattr(self, "left", 200) - 1
+            if not self.left:
+                raise OSError("broken")
+            return super().step(action)
+
+    held = []
+
+    def hook(rollout):
+        held.append(rollout)
+        return Episodes(1) if rollout.steps else Steps(3)
+
+    with pytest.raises(EnvError, match="broken"), Sampler(lambda: Breaks(1000), 2, backend=backend) as sampler:
+        sampler.collect(zeros, hook)
+    assert [trajectory["t"].tolist() for trajectory in held[0]] == [[0, 1, 2]] * 2

@@ -22,6 +22,8 @@ class Column:
     tree: Tree
     initial: tuple[Array, ...] | None = field(default=None, compare=False)
     """What each leaf holds before the first row. None stands for zeros."""
+    is_policys: bool = field(default=False, compare=False)
+    """Kernels write a policy's float32 as bytes, so that type wins over any other with the same name."""
 
     @classmethod
     def flat(cls, dtype: Any, shape: tuple[int, ...] = ()) -> "Column":
@@ -45,9 +47,13 @@ class Column:
         leaves = []
         for leaf in mine:
             new = theirs[leaf.path].dtype
-            holds = leaf.dtype.kind == "f" or np.can_cast(new, leaf.dtype)
-            leaves.append(leaf if holds else replace(leaf, dtype=np.promote_types(leaf.dtype, new)))
-        return Column(Tree(leaves, self.tree.template), self.initial or other.initial)
+            if other.is_policys and new == np.float32:
+                leaves.append(replace(leaf, dtype=new))
+            elif leaf.dtype.kind == "f" or np.can_cast(new, leaf.dtype):
+                leaves.append(leaf)
+            else:
+                leaves.append(replace(leaf, dtype=np.promote_types(leaf.dtype, new)))
+        return Column(Tree(leaves, self.tree.template), self.initial or other.initial, other.is_policys)
 
 
 class Layout:

@@ -115,7 +115,8 @@ class Policy(nn.Module):
         for name in names:
             if names.count(name) > 1 or (name in columns and name in RESERVED):
                 raise ConfigError(f"The name {name!r} is used twice among the columns and views. Rename one.")
-        columns, views = columns | dict(own_columns), views | dict(plan.views)
+        columns = {name: dataclasses.replace(c, is_policys=True) for name, c in (columns | dict(own_columns)).items()}
+        views |= plan.views
         self._layout = Layout(plan.spec, columns)
         for name, view in views.items():
             Reader(view, self._layout)
@@ -186,7 +187,7 @@ class Policy(nn.Module):
         self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
         self._sync()
 
-    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+    def _as_actor(self, deterministic: bool = False) -> PolicyActor:
         self._sync()
         if deterministic not in self._actors:
             self._actors[deterministic] = (

@@ -160,8 +160,8 @@ def as_actor(actor: Any, deterministic: bool = False) -> Actor:
         return RandomActor()
     if isinstance(actor, Actor):
         return actor
-    if hasattr(actor, "as_actor") and not isinstance(actor, type):
-        return actor.as_actor(deterministic)  # type: ignore[no-any-return]
+    if hasattr(actor, "_as_actor") and not isinstance(actor, type):
+        return actor._as_actor(deterministic)  # type: ignore[no-any-return]
     if not callable(actor) or isinstance(actor, type):
         raise checks.refuse("actor", actor, "a model's policy, a function from a batch to its actions, or 'random'")
     return FunctionActor(actor)

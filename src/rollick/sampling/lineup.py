@@ -45,7 +45,7 @@ def seat(cast: Cast, mapping: Mapping[Hashable, Any]) -> tuple[list[Any], Seatin
         raise ConfigError(f"The mapping of players misses the agent {missing[0]!r}. It needs all of {cast.agents}.")
     for name, player in mapping.items():
         if isinstance(player, type) or not (
-            callable(player) or isinstance(player, str | os.PathLike | Actor) or hasattr(player, "as_actor")
+            callable(player) or isinstance(player, str | os.PathLike | Actor) or hasattr(player, "_as_actor")
         ):
             raise ConfigError(
                 f"The agent {name!r} is given {player!r:.80}, which is no model, policy, function or path."

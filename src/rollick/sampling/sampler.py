@@ -183,7 +183,7 @@ class Sampler:
         players, seating = [actor], ONE_PLAYER
         if isinstance(actor, Mapping):  # a model and its policy are one player
             players, seating = seat(
-                self._cast, {k: as_actor(v) if hasattr(v, "as_actor") else v for k, v in actor.items()}
+                self._cast, {k: as_actor(v) if hasattr(v, "_as_actor") else v for k, v in actor.items()}
             )
         return self._collect(list(map(as_actor, players)), check_bound("bound", bound), True, seating=seating)
 

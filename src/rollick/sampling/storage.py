@@ -45,8 +45,14 @@ class Storage:
         steps = 0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY))
         if not self._handed or steps > self._room:
             self.reserve(steps)
-        self._room = 0
-        reports = self.backend.run(lineup, job)
+        self._room, before = 0, [table.cursors.copy() for table in self.tables]
+        try:
+            reports = self.backend.run(lineup, job)
+        except BaseException:
+            # A hook may hold the rollout, which keeps the bounds that were finished. The rest may not even be here.
+            for table, cursors in zip(self.tables, before, strict=True):
+                table.cursors[:] = cursors
+            raise
         for own, group, records in self._handed:
             if own[group].records is not records:
                 self._take_in_outgrown()

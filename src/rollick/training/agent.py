@@ -246,9 +246,9 @@ class Agent(SB3Names, ABC):
             )
         return vars(self)
 
-    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+    def _as_actor(self, deterministic: bool = False) -> PolicyActor:
         """The policy in the form that a sampler runs."""
-        return self.policy.as_actor(deterministic)  # type: ignore[no-any-return]
+        return self.policy._as_actor(deterministic)  # type: ignore[no-any-return]
 
     if TYPE_CHECKING:  # each setting is an attribute
 

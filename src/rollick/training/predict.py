@@ -60,7 +60,7 @@ class Predictor:
             return action, table.records[:, 1:].copy() if self._history else None
 
     def _actor(self, deterministic: bool) -> Acting:
-        actor = self._policy.as_actor(deterministic)  # this also takes in edits to the weights
+        actor = self._policy._as_actor(deterministic)  # this also takes in edits to the weights
         self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = self._policy._epsilon, self._policy.version
         if deterministic not in self._acting:
             actor = copy.copy(actor)
