@@ -160,7 +160,7 @@ def test_max_steps_and_errors_in_the_middle_of_an_update_leave_a_usable_model():
 def test_trainer_options_that_cut_an_update_change_nothing(options):
     model, data = make("ppo-lstm", batch_size=24), EnvDataModule(val="CartPole-v1", n_episodes=1)
     trainer(max_epochs=-1, **options).fit(AgentModule(model, 128), data)
-    assert_same_weights(model, make("ppo-lstm", batch_size=24).learn(128))
+    assert_same_weights(model, make("ppo-lstm", batch_size=24, engine="torch").learn(128))
 
 
 def test_a_trainer_goes_on_where_it_stopped_and_a_dev_run_takes_one_step():

@@ -24,6 +24,7 @@ RUNS = {
     "episodes": ("PPO", "MlpPolicy", "CartPole-v1", {"bound": Episodes(1), "n_envs": 2, "n_epochs": 1}),
     "processes": ("PPO", "MlpPolicy", "LunarLander-v3", PPO_ON | {"backend": "process"}),
     "lstm": ("PPO", "MlpLstmPolicy", "CartPole-v1", PPO_ON | {"policy_kwargs": {"lstm_hidden_size": 8}}),
+    "torch gru": ("A2C", "MlpGruPolicy", "CartPole-v1", ON | {"engine": "torch"}),
     "gsde": ("PPO", "MlpPolicy", "Hopper-v5", PPO_ON | {"use_sde": True, "sde_sample_freq": 3}),
     "a2c": ("A2C", "MlpPolicy", "Taxi-v4", ON | {"normalize": False}),
     "trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | {"n_critic_updates": 1}),
@@ -362,7 +363,7 @@ def test_a_state_that_nothing_would_take_back_is_refused():
 
 
 def test_another_number_of_threads_is_warned_of(monkeypatch):
-    crash(make("lstm"), 130)
+    crash(make("torch gru"), 130)
     monkeypatch.setattr("torch.get_num_threads", lambda: 77)
-    with make("lstm") as model, pytest.warns(UserWarning, match="isn't exact.*77 threads"):
+    with make("torch gru") as model, pytest.warns(UserWarning, match="isn't exact.*77 threads"):
         model.learn(200, checkpoint_dir="run")
