@@ -74,6 +74,7 @@ class Continuous(OffPolicy):
                 work=dense.workspace(*flat.towers, copies=2 * (1 + n)),
                 actions=np.zeros((3, size, policy._spec.action.n_reals)),
                 values=np.zeros((2 + n, size)),
+                harshest=np.zeros(size, np.int64),
             )
             self._lanes = Lanes()
             self._kernel: Any = None

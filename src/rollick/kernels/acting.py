@@ -99,12 +99,14 @@ class Performer(NamedTuple):
 
 @inlined
 def _pass(
-    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower
-) -> Any:
+    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower,
+    acting: bool,
+) -> Any:  # fmt: skip
     """A tower's outputs for a block of rows, each on its own."""
     layers, memory, work = tower
-    enter(records, finals, rows, None, ahead, encoding, weights, memory, slab(layers, work, VALUES, 0, len(rows)))
-    forward(weights, layers, work, len(rows))
+    inputs = slab(layers, work, VALUES, 0, len(rows))
+    enter(records, finals, rows, None, ahead, encoding, weights, memory, inputs, acting)
+    forward(weights, layers, work, len(rows), acting)
     return slab(layers, work, VALUES, LAST, len(rows))
 
 
@@ -116,11 +118,11 @@ def act(packed: Any, rows: Array) -> int:
     for first in range(0, len(rows), BLOCK):
         block = rows[first : first + BLOCK]
         if len(critic.layers):
-            values = _pass(records, records, block, 0, encoding, weights, critic)
+            values = _pass(records, records, block, 0, encoding, weights, critic, True)
             keep_states(records, block, critic.memory)
             for i in range(len(block)):
                 store(record(records, block[i]) + head.value, np.float32, values[i, 0])
-        outputs = _pass(records, records, block, 0, encoding, weights, actor)
+        outputs = _pass(records, records, block, 0, encoding, weights, actor, True)
         keep_states(records, block, actor.memory)
         unsound = decide(records, block, greedy, knobs, head, outputs, log_std, no_noise)
         if unsound != SOUND:
@@ -134,5 +136,5 @@ def evaluate(
 ) -> None:
     """Fill `out` `[B, width]` with a tower's outputs for `rows`, or for the states that follow them."""
     for first in range(0, len(rows), BLOCK):
-        outputs = _pass(records, finals, rows[first : first + BLOCK], ahead, encoding, weights, tower)
+        outputs = _pass(records, finals, rows[first : first + BLOCK], ahead, encoding, weights, tower, False)
         move(address_of(out[first]), address_of(outputs), 4 * outputs.size)

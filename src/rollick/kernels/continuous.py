@@ -21,6 +21,7 @@ from rollick.kernels.dense import (
     backward,
     forward,
     mirror,
+    move_row,
     slab,
 )  # fmt: skip
 from rollick.kernels.heads import HALF_LOG_TAU, Head, stored_unit
@@ -66,6 +67,7 @@ class Networks(NamedTuple):
     work: Array  # [2 * (1 + critics), ...]: for each task, the actor's and then each critic's
     actions: Array  # [3, B, reals]: an action in [-1, 1], and in SAC the noise in it and its deviation
     values: Array  # [2 + critics, B]: log-probabilities, targets, and each critic's errors
+    harshest: Array  # [B]: the critic that gives the actor's action the least value
 
 
 class Batch(NamedTuple):
@@ -81,7 +83,7 @@ def _choose(data: Batch, net: Networks, how: Recipe, task: int, first: int, n: i
     layers, work = net.target_actor if ahead else net.actor, net.work[task * (1 + len(net.critics))]
     rows, n_reals = (data.drawn.last if ahead else data.drawn.rows)[first : first + n], net.actions.shape[2]
     encode(data.ring.records, data.ring.finals, rows, ahead, data.encoding, slab(layers, work, VALUES, 0, n))
-    forward(net.weights, layers, work, n)
+    forward(net.weights, layers, work, n, False)
     outputs = slab(layers, work, VALUES, LAST, n)
     for i in range(n):
         own, log_prob = mix(mix(key, NEXT_ACTION if ahead else FRESH_ACTION), first + i), 0.0
@@ -113,7 +115,7 @@ def _judge(
             at = record(data.ring.records, rows[i])
             action = stored_unit(at, data.head, j) if stored else net.actions[0, first + i, j]
             inputs[i, inputs.shape[1] - n_reals + j] = action
-    forward(net.weights, layers, work, n)
+    forward(net.weights, layers, work, n, False)
 
 
 @kernel
@@ -173,6 +175,24 @@ def _critic_gradient(data: Batch, net: Networks, how: Recipe, task: int, c: int)
 
 
 @kernel
+def _back_to_actions(net: Networks, c: int, work: Array, harshest: Array, slope: float, by_action: Array) -> None:
+    """Fill those rows of `by_action` whose value was critic `c`'s. The others don't pass back through it."""
+    layers, n_reals, n = net.critics[c], net.actions.shape[2], 0
+    for i in range(len(harshest)):
+        if harshest[i] == c:
+            move_row(layers, work, i, n)
+            slab(layers, work, GRADIENTS, LAST, n + 1)[n, 0] = slope
+            n += 1
+    backward(net.weights, layers, work, n, SKIP, net.gradient[0], True)
+    by_input, n = slab(layers, work, GRADIENTS, 0, n), 0
+    for i in range(len(harshest)):
+        if harshest[i] == c:
+            for j in range(n_reals):
+                by_action[i, j] = by_input[n, by_input.shape[1] - n_reals + j]
+            n += 1
+
+
+@kernel
 def _actor_gradient(
     data: Batch, net: Networks, how: Recipe, task: int, key: int, ent_coef: float, report: Array
 ) -> None:
@@ -185,21 +205,15 @@ def _actor_gradient(
         for c in range(judges):
             _judge(data, net, net.critics[c], net.work[base + 1 + c], first, n, 0, False)
         for i in range(n):
-            best, least = _least(net, task, judges, n, i)
+            net.harshest[first + i], least = _least(net, task, judges, n, i)
             report[ACTOR_LOSS] += (ent_coef * net.values[0, first + i] - least) / size
             report[LOG_PROB] += net.values[0, first + i] / size
-            for c in range(judges):
-                slab(net.critics[c], net.work[base + 1 + c], GRADIENTS, LAST, n)[i, 0] = -1 / size if c == best else 0
         outputs, slopes = (
             slab(net.actor, net.work[base], VALUES, LAST, n),
             slab(net.actor, net.work[base], GRADIENTS, LAST, n),
         )
         for c in range(judges):
-            backward(net.weights, net.critics[c], net.work[base + 1 + c], n, SKIP, net.gradient[task], True)
-            by_input = slab(net.critics[c], net.work[base + 1 + c], GRADIENTS, 0, n)
-            for i in range(n):
-                for j in range(n_reals):
-                    slopes[i, j] = by_input[i, by_input.shape[1] - n_reals + j] + (slopes[i, j] if c else 0)
+            _back_to_actions(net, c, net.work[base + 1 + c], net.harshest[first : first + n], -1 / size, slopes)
         for i in range(n):
             for j in range(n_reals):
                 action = net.actions[0, first + i, j]

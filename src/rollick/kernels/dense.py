@@ -10,17 +10,9 @@ from typing import Any
 import numpy as np
 
 from rollick.kernels.jit import inlined, kernel
-from rollick.kernels.memory import aligned, matrix, vector
-from rollick.kernels.product import (
-    SLIM,
-    affine,
-    multiply,
-    multiply_add,
-    multiply_transposed,
-    slim_affine,
-    sum_rows,
-    transpose,
-)
+from rollick.kernels.memory import address_of, aligned, matrix, move, vector
+from rollick.kernels.product import SLIM, affine, multiply, multiply_transposed, slim_affine, sum_rows, transpose
+from rollick.kernels.simd import choose, multiply_add
 from rollick.spaces.tree import Array
 
 LINEAR, TANH, RELU = range(3)
@@ -72,16 +64,16 @@ def mirror(weights: Array, layers: Array) -> None:
 
 
 @kernel
-def forward(weights: Array, layers: Array, work: Array, n: int) -> None:
+def forward(weights: Array, layers: Array, work: Array, n: int, acting: bool) -> None:
     """Pass the `n` rows in the first slab through the layers."""
     for index in range(len(layers)):
         n_in, n_out, first = layers[index, 0], layers[index, 1], layers[index, 2]
         x, out = slab(layers, work, VALUES, index, n), slab(layers, work, VALUES, index + 1, n)
         bias = vector(weights, layers[index, 3], n_out)
         if n_out <= SLIM:
-            slim_affine(x, matrix(weights, first, n_out, n_in), bias, out)
+            slim_affine(x, matrix(weights, first, n_out, n_in), bias, out, acting)
         else:
-            affine(x, matrix(weights, weights.shape[1] + first, n_in, n_out), bias, out)
+            affine(x, matrix(weights, weights.shape[1] + first, n_in, n_out), bias, out, acting)
         y = vector(out, 0, n * n_out)
         if layers[index, 4] == TANH:
             for i in range(len(y)):
@@ -89,6 +81,14 @@ def forward(weights: Array, layers: Array, work: Array, n: int) -> None:
         elif layers[index, 4] == RELU:
             for i in range(len(y)):
                 y[i] = _ZERO if y[i] < _ZERO else y[i]
+
+
+@kernel
+def move_row(layers: Array, work: Array, source: int, target: int) -> None:
+    """After `forward`, put what one row had in the hidden layers in the place of another."""
+    for index in range(1, len(layers) if source != target else 1):
+        values = slab(layers, work, VALUES, index, max(source, target) + 1)
+        move(address_of(values[target]), address_of(values[source]), 4 * values.shape[1])
 
 
 # What `backward` does with the parameters' gradients.
@@ -124,7 +124,7 @@ def backward(weights: Array, layers: Array, work: Array, n: int, mode: int, grad
                 d[i] *= _ONE - y[i] * y[i]
         elif layers[index, 4] == RELU:
             for i in range(len(d)):
-                d[i] = d[i] if y[i] > _ZERO else _ZERO
+                d[i] = choose(y[i] > _ZERO, d[i], _ZERO)
         if mode != SKIP:
             learn(slab(layers, work, VALUES, index, n), delta, layers[index], mode, gradient, by_input)
         if index > 0 or to_input:

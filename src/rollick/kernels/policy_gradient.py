@@ -113,8 +113,9 @@ def _forward(data: Experience, first: int, stop: int, encoding: Encoding, weight
     layers, memory, work = tower
     end = block_end(memory, data.opens, first, stop)
     rows, opens, n = data.rows[first:end], data.opens[first:end], end - first
-    enter(data.records, data.finals, rows, opens, 0, encoding, weights, memory, slab(layers, work, VALUES, 0, n))
-    forward(weights, layers, work, n)
+    inputs = slab(layers, work, VALUES, 0, n)
+    enter(data.records, data.finals, rows, opens, 0, encoding, weights, memory, inputs, False)
+    forward(weights, layers, work, n, False)
     return slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
 
 

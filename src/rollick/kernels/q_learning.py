@@ -65,7 +65,7 @@ def _targets(
     for side in range(judge, 2):
         layers = net.target if side else net.online
         encode(ring.records, ring.finals, last, 1, encoding, slab(layers, net.work[side], VALUES, 0, n))
-        forward(net.weights, layers, net.work[side], n)
+        forward(net.weights, layers, net.work[side], n, False)
     ranks, values = slab(net.online, net.work[judge], VALUES, LAST, n), slab(net.target, net.work[1], VALUES, LAST, n)
     for i in range(n):
         at, _ = source(ring.records, ring.finals, last[i], 0, 1, OBSERVED, CONSTANT)
@@ -87,7 +87,7 @@ def update(packed: Any, key: int, steps_before: int, n_updates: int) -> tuple[in
             n = len(rows)
             _targets(ring, drawn, first, n, encoding, head, net, double)
             encode(ring.records, ring.finals, rows, 0, encoding, slab(layers, work, VALUES, 0, n))
-            forward(net.weights, layers, work, n)
+            forward(net.weights, layers, work, n, False)
             outputs, slopes = slab(layers, work, VALUES, LAST, n), slab(layers, work, GRADIENTS, LAST, n)
             for i in range(n):
                 at, weight = record(ring.records, rows[i]), drawn.weight[first + i] / size

@@ -112,7 +112,7 @@ def _exchange(memory: Memory, run: int, at: int, keep: bool) -> None:
 @kernel
 def enter(
     records: Array, finals: Array, rows: Array, opens: Any, ahead: int, encoding: Encoding,
-    weights: Array, memory: Any, out: Array,
+    weights: Array, memory: Any, out: Array, acting: bool,
 ) -> None:  # fmt: skip
     """Fill `out` `[B, width]` for `rows`, or for the states that follow them.
 
@@ -131,11 +131,12 @@ def enter(
             )
         for layer in range(len(layers) // 2):
             own, back, gates = layers[2 * layer], layers[2 * layer + 1], layers[0, 1]
-            affine(x, matrix(weights, mirrored + own[2], own[0], gates), vector(weights, own[3], gates), memory.wide[0])
+            bias = vector(weights, own[3], gates)
+            affine(x, matrix(weights, mirrored + own[2], own[0], gates), bias, memory.wide[0], acting)
             x = out if 2 * layer + 2 == len(layers) else memory.values[layer, 2, :n]
             recurrent.forward(
                 runs, memory.wide[0], matrix(weights, mirrored + back[2], back[0], gates),
-                vector(weights, back[3], gates), memory.states[layer], memory.wide[1], _tape(memory, layer), x,
+                vector(weights, back[3], gates), memory.states[layer], memory.wide[1], _tape(memory, layer), x, acting,
             )  # fmt: skip
 
 

@@ -111,7 +111,15 @@ def _gru_slopes(gates: Array, before: Array, by_h: Array, direct: Array, by_driv
 
 @kernel
 def forward(
-    runs: Runs, drive: Array, mirror: Array, bias: Array, state: Array, echo: Array, tape: Tape, out: Array
+    runs: Runs,
+    drive: Array,
+    mirror: Array,
+    bias: Array,
+    state: Array,
+    echo: Array,
+    tape: Tape,
+    out: Array,
+    acting: bool,
 ) -> None:
     """Fill `out` `[N, H]` and the `tape`, from `drive` `[N, G]`, the weight's transpose `[H, G]` and `bias` `[G]`.
 
@@ -119,7 +127,7 @@ def forward(
     `[runs, G]` is room to work in.
     """
     for t in range(len(runs.counts)):
-        affine(state[0, : runs.counts[t]], mirror, bias, echo)
+        affine(state[0, : runs.counts[t]], mirror, bias, echo, acting)
         for run in range(runs.counts[t]):
             row, h = runs.starts[run] + t, state[0, run]
             _copy(h, tape.hidden[row])

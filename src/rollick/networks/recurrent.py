@@ -63,7 +63,7 @@ class _Unrolled(torch.autograd.Function):
         ctx.save_for_backward(weight)
         out, offset = _room(n, size), np.zeros(gates, np.float32) if bias is None else _array(bias)
         product.transpose(_array(weight), mirror := _room(size, gates))
-        fused.forward(runs, _array(drive), mirror, offset, first.copy(), _room(n_runs, gates), ctx.tape, out)
+        fused.forward(runs, _array(drive), mirror, offset, first.copy(), _room(n_runs, gates), ctx.tape, out, False)
         return torch.from_numpy(out)
 
     @staticmethod
