@@ -97,14 +97,14 @@ def _learn_like_sb3(w, model, updates):
     return result
 
 
-def _adam_steps(model):
-    optimiser = getattr(model.policy, "actor", model.policy).optimizer
+def _optimiser_steps(model):
+    optimiser = getattr(model.policy, "critic", model.policy).optimizer
     return int(next(iter(optimiser.state.values()))["step"])
 
 
 def sb3(w, threads, subprocesses):
     model = _sb3_model(w, threads, subprocesses)
-    return _learn_like_sb3(w, model, lambda: _adam_steps(model))
+    return _learn_like_sb3(w, model, lambda: _optimiser_steps(model))
 
 
 def sbx(w, subprocesses):
@@ -179,7 +179,7 @@ def rollick_script(w):
 
 
 def sb3_script(w, threads, subprocesses):
-    return {"updates": _adam_steps(_sb3_model(w, threads, subprocesses).learn(w.steps))}
+    return {"updates": _optimiser_steps(_sb3_model(w, threads, subprocesses).learn(w.steps))}
 
 
 def rollick_rollout(w):

@@ -30,20 +30,26 @@ def trained(*widths):
     return 3 * forward(*widths) - widths[0] * widths[1]
 
 
-def ppo(observations, outputs, epochs):
-    return epochs * (trained(observations, 64, 64, outputs) + trained(observations, 64, 64, 1))
+def ppo(observations, outputs, epochs, hidden=(64, 64)):
+    return epochs * (trained(observations, *hidden, outputs) + trained(observations, *hidden, 1))
+
+
+def dqn(rows, *widths):
+    return rows * (trained(*widths) + forward(*widths))
 
 
 # The LSTM's four gates read the observation and the last output.
 _LSTM = 4 * (2 * 256 * (2 * 4 + 3 * 64) + 3 * (forward(64, 64, 2) + forward(64, 64, 1)))
 # Each convolution has positions x filters x patch.
 _CNN = 4 * (2 * 20 * 20 * 32 * 256 + 3 * (9 * 9 * 64 * 512 + 7 * 7 * 64 * 576 + forward(3136, 512, 7)))
-_DQN = 32 / 4 * (trained(4, 64, 64, 2) + forward(4, 64, 64, 2))
-# The actor runs on the next states and is trained. Each critic has its target, is trained, and is passed
-# through in both directions for the actor.
+# The actor runs on the next states and is trained. Each critic has its target, is trained, and values the actor's
+# actions. Each row then passes back through one of them.
 _SAC = 256 * (
-    forward(3, 256, 256, 2) + trained(3, 256, 256, 2) + 2 * (3 * forward(4, 256, 256, 1) + trained(4, 256, 256, 1))
+    forward(3, 256, 256, 2) + trained(3, 256, 256, 2) + 5 * forward(4, 256, 256, 1) + 2 * trained(4, 256, 256, 1)
 )
+# The targets run and the critics are trained. Every second time, the actor is trained through one critic.
+_ACTOR, _CRITIC = (11, 400, 300, 3), (14, 400, 300, 1)
+_TD3 = 256 * (forward(*_ACTOR) + 3 * forward(*_CRITIC) + 2 * trained(*_CRITIC) + trained(*_ACTOR) / 2)
 _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
 TRAINING = {
@@ -65,11 +71,22 @@ TRAINING = {
     ),
     "pong": Workload("CNN PPO Pong", "PPO", "ALE/Pong-v5", 1024, 2048, _CNN, 8, "CnnPolicy", _SHORT),
     "dqn": Workload(
-        "DQN CartPole", "DQN", "CartPole-v1", 400, 20_000, _DQN,
+        "DQN CartPole", "DQN", "CartPole-v1", 400, 20_000, dqn(32 / 4, 4, 64, 64, 2),
         # These two are SB3's defaults, and not SBX's.
         settings={"target_update_interval": 10_000, "policy_kwargs": {"net_arch": [64, 64]}}, peers=("sbx",),
     ),
     "sac": Workload("SAC Pendulum", "SAC", "Pendulum-v1", 270, 250, _SAC, peers=("sbx", "rltools")),
+    # Other shapes and environments, which show whether the gains carry over.
+    "acrobot": Workload(
+        "PPO Acrobot, layers of 200, 100 and 50", "PPO", "Acrobot-v1", 1024, 8192, ppo(6, 3, 4, (200, 100, 50)), 8,
+        settings=_SHORT | {"policy_kwargs": {"net_arch": [200, 100, 50]}},
+    ),
+    "taxi": Workload("A2C Taxi, with masks in Rollick", "A2C", "Taxi-v4", 400, 5000, ppo(500, 6, 1)),
+    "lander": Workload(
+        "DQN LunarLander, layers of 256", "DQN", "LunarLander-v3", 400, 4000, dqn(128 / 4, 8, 256, 256, 4),
+        settings={"batch_size": 128, "policy_kwargs": {"net_arch": [256, 256]}},
+    ),
+    "hopper": Workload("TD3 Hopper", "TD3", "Hopper-v5", 270, 250, _TD3),
 }  # fmt: skip
 
 COLLECTION = [
