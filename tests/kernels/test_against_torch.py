@@ -114,12 +114,12 @@ def test_optimiser_steps(problem, batch_size, optimiser):
         assert_close(ours[name] - before[name], theirs[name] - before[name], name, 1e-2)
 
 
-@pytest.mark.parametrize("policy", ["MlpLstmPolicy", "MlpGruPolicy"])
-def test_gradients_through_chunks_that_are_longer_than_a_block(policy):
+@pytest.mark.parametrize(("policy", "longest"), [("MlpLstmPolicy", 300), ("MlpGruPolicy", 10**9)])
+def test_gradients_through_chunks_that_are_longer_than_a_block(policy, longest):
     def env():
         return gymnasium.make("Pendulum-v1", max_episode_steps=450)
 
-    options = {"policy": policy, "policy_kwargs": {"lstm_hidden_size": 8}, "max_seq_len": 300, "seed": 0}
+    options = {"policy": policy, "policy_kwargs": {"lstm_hidden_size": 8}, "max_seq_len": longest, "seed": 0}
     fused, plain = twins(A2C, env, options, use_rms_prop=False, max_grad_norm=np.inf)
     with Sampler(env, 2, backend="inline", seed=0) as sampler:
         rollout = sampler.collect(fused.policy, Steps(500))

@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
+from tables import Together
 from toys import Counter, zeros
 
 import rollick
@@ -130,3 +131,64 @@ def test_a_hooks_rollout_keeps_the_finished_bounds_after_an_error(backend):
     with pytest.raises(EnvError, match="broken"), Sampler(lambda: Breaks(1000), 2, backend=backend) as sampler:
         sampler.collect(zeros, hook)
     assert [trajectory["t"].tolist() for trajectory in held[0]] == [[0, 1, 2]] * 2
+
+
+def flagged(form):
+    class Flagged(Counter):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = super().step(action)
+            return obs, reward, form(terminated), form(truncated), info
+
+    return lambda: Flagged(3)
+
+
+def flagged_game(form):
+    game = Together({"A": (0, 3, "terminated"), "B": (0, 3, "terminated")})
+    step = game.step
+
+    def reformed(actions):
+        obs, rewards, *flags, infos = step(actions)
+        return obs, rewards, *({name: form(flag) for name, flag in own.items()} for own in flags), infos
+
+    game.step = reformed
+    return game
+
+
+@pytest.mark.parametrize("env", [flagged, flagged_game])
+@pytest.mark.parametrize("form", [lambda flag: [flag], lambda flag: np.array([[flag]]), int, float, np.bool_])
+def test_a_flag_counts_by_its_number_and_not_by_its_truth(form, env):
+    def ends(form):
+        with Sampler(env(form), seed=0) as sampler:
+            rows = sampler.collect("random", Steps(7))[0]
+        return (rows["terminated"] | rows["truncated"]).tolist()
+
+    assert ends(form) == ends(bool) == [False, False, True] * 2 + [False]
+
+
+@pytest.mark.parametrize("env", [flagged, flagged_game])
+@pytest.mark.parametrize("flag", [None, {}, "", [], 2])
+def test_what_is_no_flag_is_refused_even_if_it_is_false(flag, env):
+    with pytest.raises(EnvError, match=r"terminated (is|has)"), Sampler(env(lambda _: flag)) as sampler:
+        sampler.collect("random", Steps(1))
+
+
+@pytest.mark.parametrize("spoil", [lambda result: None, lambda result: (*result, 0), lambda r: (*r[:4], None)])
+def test_a_result_of_another_form_is_named(spoil):
+    class Spoilt(Counter):
+        def step(self, action):
+            return spoil(super().step(action))
+
+    with pytest.raises(EnvError, match=r"step.. must return .*, but returned"), Sampler(Spoilt) as sampler:
+        sampler.collect(zeros, Steps(1))
+
+
+def test_a_vec_env_and_a_success_read_flags_in_the_same_way():
+    class Failing(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"is_success": [False]}
+
+    with Sampler(lambda: Failing(3)) as sampler:
+        assert [episode.success for episode in sampler.collect(zeros, Steps(3)).episodes] == [False]
+    env = rollick.make_vec_env(flagged(lambda flag: [flag]))
+    env.reset()
+    assert [env.step([0])[2].tolist() for _ in range(4)] == [[False], [False], [True], [False]]

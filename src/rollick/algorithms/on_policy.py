@@ -218,9 +218,12 @@ class OnPolicy(Agent):
         self._add_optimiser("policy", self.policy.parameters())
         self._towers: tuple[Layout, int, Towers] | None = None
 
-    def _towers_for(self, layout: Layout) -> Towers:
-        """The fused engine's networks, with room for a block of rows. With memory, a block holds whole chunks."""
-        rows = max(2 * dense.BLOCK, self._settings.max_seq_len) if self.policy._is_recurrent else dense.BLOCK
+    def _towers_for(self, layout: Layout, opens: Array | None = None) -> Towers:
+        """The fused engine's networks, with room for a block of rows. It holds any whole chunk that `opens` marks."""
+        rows = dense.BLOCK if self._towers is None else self._towers[1]
+        if opens is not None:  # the room decides the order of summation, so it must follow from the rows alone
+            longest = int(np.diff(np.flatnonzero(opens), append=len(opens)).max())
+            rows = max(2 * dense.BLOCK, 1 << (longest - 1).bit_length())
         if self._towers is None or self._towers[:2] != (layout, rows):
             weights, actor, critic, *places = self.policy._network(self.policy._flat)
             towers = actor.tower(layout, rows), critic.tower(layout, rows)

@@ -126,7 +126,8 @@ class PolicyGradient(OnPolicy):
         self, data: Experience, goal: fused.Objective, size: int, shuffler: np.random.Generator | None, report: Array
     ) -> None:
         table, policy, optimiser = data.table, self.policy, self._optimisers["policy"]
-        (order, opens), net = self._order(data, size, shuffler), self._towers_for(table.layout)
+        order, opens = self._order(data, size, shuffler)
+        net = self._towers_for(table.layout, opens)
         rows, advantage, returns, value = (column[order] for column in data[1:])
         opens = np.zeros(0, bool) if opens is None else opens
         shuffled = fused.Experience(table.records, table.finals, rows, advantage, returns, value, opens)

@@ -14,7 +14,7 @@ import numpy as np
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
 from rollick.envs.journal import Memory
-from rollick.envs.recorder import scalar
+from rollick.envs.recorder import flags, scalar
 from rollick.envs.single import unpack_reset
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.rollout import Ending
@@ -145,7 +145,9 @@ class GameDriver(Driver):
         self, game: Game, name: Hashable, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> None:
         """Take in what an agent is told: the reward since it was last told, and its turn (an `obs`) or its end."""
-        game.agent, agent, over = name, self._places.get(name), bool(terminated or truncated)
+        game.agent, agent = name, self._places.get(name)
+        terminated, truncated = flags(terminated, truncated)
+        over = terminated or truncated
         if agent is None:
             raise BadValueError("it is not among possible_agents")
         reward = scalar(reward, "the reward")
@@ -291,10 +293,11 @@ class TurnDriver(GameDriver):
             env.step(None)
         if len(game.ended) < len(game.streams):  # some games remove their agents without those turns
             for name in self._still_open(game):
-                flags = env.terminations.get(name), env.truncations.get(name)
-                if any(flags):
+                game.agent = name
+                ends = flags(env.terminations.get(name, False), env.truncations.get(name, False))
+                if any(ends):
                     obs, info = env.observe(name), env.infos.get(name, {})
-                    self._see(game, name, obs, env._cumulative_rewards[name], *flags, info)
+                    self._see(game, name, obs, env._cumulative_rewards[name], *ends, info)
         return False
 
 
@@ -312,8 +315,9 @@ class ParallelDriver(GameDriver):
     def _tell(self, game: Game, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> bool:
         present = set(game.env.agents)
         for name in dict.fromkeys([*game.env.agents, *rewards, *terminations, *truncations]):
-            flags = terminations.get(name), truncations.get(name)
-            shown = obs.get(name) if name in present or any(flags) else None
-            self._see(game, name, shown, rewards.get(name, 0.0), *flags, infos.get(name, {}))
+            game.agent = name
+            ends = flags(terminations.get(name, False), truncations.get(name, False))
+            shown = obs.get(name) if name in present or any(ends) else None
+            self._see(game, name, shown, rewards.get(name, 0.0), *ends, infos.get(name, {}))
         self._require_flags(game, present)
         return any(self._places[name] not in game.ended for name in present)

@@ -14,7 +14,7 @@ from rollick.kernels.binding import bind
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, Tree, numeric
 
-SCALARS = frozenset({float, int, np.float64, np.float32, np.int64})
+SCALARS = frozenset({float, int, np.float64, np.float32, np.int64, np.bool_})
 MaskMethod = Callable[[], Any] | None
 InfoKeys = Mapping[str, Column | None]
 """The `info` keys to store. With a column, its initial value stands in where a step lacks the key."""
@@ -124,12 +124,9 @@ class Recorder:
                 )
             write_column(self.table, key, row, value, ())
 
-    def end(self, row: int, terminated: Any, truncated: Any) -> None:
+    def end(self, row: int, terminated: bool, truncated: bool) -> None:
         """Write the flags of an episode's last row."""
-        for name, flag in (("terminated", terminated), ("truncated", truncated)):
-            if type(flag) is not bool and scalar(flag, name) not in (0, 1):
-                raise BadValueError(f"{name} is {flag!r}, and not True or False")
-            self.table[name][row] = bool(flag)
+        self.table["terminated"][row], self.table["truncated"][row] = terminated, truncated
 
     def begin(self, row: int) -> None:
         """Make a row whose observation is written the first of an episode."""
@@ -164,7 +161,7 @@ class Recorder:
 
         A statistics wrapper knows better than the rows: it sees rewards before scaling, and whole games.
         """
-        success = bool(info["is_success"]) if "is_success" in info else None
+        success = bool(np.asarray(info["is_success"]).item()) if "is_success" in info else None
         if not (monitored and "episode" in info):
             if monitored and "lives" in info and self.table["terminated"][row - 1]:
                 return None  # only a life of an Atari game has ended
@@ -194,3 +191,13 @@ def scalar(value: Any, name: str) -> Any:
     if array.size != 1:
         raise BadValueError(f"{name} has shape {array.shape}, but one number was expected")
     return array.item()
+
+
+def flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    """The two as bools. Their own truth won't do: `[False]` has it, and `None` lacks it."""
+    if type(terminated) is bool and type(truncated) is bool:
+        return terminated, truncated
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        if scalar(flag, name) not in (0, 1):
+            raise BadValueError(f"{name} is {flag!r}, and not True or False")
+    return bool(scalar(terminated, "terminated")), bool(scalar(truncated, "truncated"))

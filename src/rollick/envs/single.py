@@ -9,7 +9,7 @@ import numpy as np
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
 from rollick.envs.journal import Memory
-from rollick.envs.recorder import MaskMethod, Recorder, scalar
+from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar
 from rollick.envs.source import descends_from
 from rollick.errors import BadValueError
 from rollick.kernels.binding import OBJECT, bind
@@ -23,6 +23,7 @@ Take = Callable[[int, Any], int]
 """A bound kernel of `kernels.intake`."""
 
 _UNJOURNALLED = 256  # steps whose actions may wait for the journals
+_FIVE = "step() must return (observation, reward, terminated, truncated, info)"
 
 
 def is_monitored(env: Any) -> bool:
@@ -157,7 +158,7 @@ class SingleDriver(Driver):
                     self.log(recorder, row, i, result[4], self._monitored[i])
                 except Exception as error:
                     if "expected 5, got 4" in str(error):
-                        error = BadValueError("step() must return (observation, reward, terminated, truncated, info)")
+                        error = BadValueError(_FIVE)
                     raise failure(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
                 self._start_episode(i, row, take=self._take_reset)
                 self.quota[i] -= 1
@@ -174,7 +175,10 @@ class SingleDriver(Driver):
         self._n_actions[:], self._room = 0, _UNJOURNALLED
 
     def _take_unusual(self, recorder: Recorder, i: int, result: Any) -> int:
+        if not isinstance(result, (tuple, list)) or len(result) != 5 or not isinstance(result[4], (dict, Mapping)):
+            raise BadValueError(f"{_FIVE}, but returned {result!r:.80}")
         obs, reward, terminated, truncated, info = result
+        terminated, truncated = flags(terminated, truncated)
         row, over = self._row_of[i], terminated or truncated
         recorder.table["reward"][row] = scalar(reward, "the reward")
         if over:

@@ -1,4 +1,4 @@
-"""The fused epoch of PPO and A2C. `PPO.loss` and `A2C.loss` are the torch definitions.
+"""The fused epoch of PPO and A2C. Their `_objective` is the torch definition.
 
 The actor and the critic share nothing but the gradient's norm, so each is the task of one lane.
 """

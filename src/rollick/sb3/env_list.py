@@ -13,9 +13,11 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollick import checks
+from rollick.envs.driver import failure
+from rollick.envs.recorder import flags
 from rollick.envs.single import is_monitored
 from rollick.envs.source import Given, descends_from, factories
-from rollick.errors import ConfigError, RollickError, missing_extra
+from rollick.errors import BadValueError, ConfigError, RollickError, missing_extra
 from rollick.sampling import sampler as samplers
 from rollick.sampling.auto import Choice
 from rollick.sampling.inline import InlineBackend
@@ -121,8 +123,12 @@ class EnvList(list[Any]):
         results = []
         for i, (env, action) in enumerate(zip(self._to_play(), actions, strict=True)):
             obs, reward, terminated, truncated, info = env.step(action)
+            try:
+                terminated, truncated = flags(terminated, truncated)
+            except BadValueError as error:
+                raise failure(i, "in step()", error) from None
             self._tally[i] += np.asarray(reward).item(), 1
-            info = copy.deepcopy(info) | {"TimeLimit.truncated": bool(truncated and not terminated)}
+            info = copy.deepcopy(info) | {"TimeLimit.truncated": truncated and not terminated}
             if terminated or truncated:
                 info["terminal_observation"] = copy.deepcopy(obs)
                 if not is_monitored(env):
