@@ -98,7 +98,7 @@ def _learn_like_sb3(w, model, updates):
 
 
 def _optimiser_steps(model):
-    optimiser = getattr(model.policy, "critic", model.policy).optimizer
+    optimiser = (getattr(model.policy, "critic", None) or model.policy).optimizer
     return int(next(iter(optimiser.state.values()))["step"])
 
 
