@@ -56,7 +56,7 @@ class _Notice(event.Listener):  # type: ignore[misc]
     def on_start(self, compiling: Any) -> None:
         if not self.shown and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
             self.shown = True
-            print("Rollick is compiling its kernels, for up to 30 s. Later runs reuse them.", file=sys.stderr)
+            print("Rollick is compiling its kernels, for about half a minute. Later runs reuse them.", file=sys.stderr)
 
     def on_end(self, compiling: Any) -> None:
         pass
