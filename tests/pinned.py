@@ -204,15 +204,17 @@ _NORMED = {"features_extractor_class": Normed}
 _MEMORY = {"lstm_hidden_size": 4}
 _DROPOUT = _MEMORY | {"n_lstm_layers": 2, "lstm_kwargs": {"dropout": 0.2}}
 _SHARED_MEMORY = _MEMORY | {"shared_lstm": True, "enable_critic_lstm": False}
-_CNN = {"features_extractor_kwargs": {"features_dim": 4}, "net_arch": []}
+_CNN = {"features_extractor_kwargs": {"features_dim": 8}, "net_arch": [], "ortho_init": False}
+_FILTERED = {"features_extractor_class": Filtered}
 _NOISE = {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(2), np.array([0.3, 0.5]))}
 
 CASES = {
     "ppo": Case("PPO", Point, {"normalize": True}, {"net_arch": {"pi": [8, 5], "vf": [7]}}),
     "ppo-lstm": Case("PPO", Point, {"max_seq_len": 4}, _MEMORY, "MlpLstmPolicy"),
     "ppo-dropout": Case("PPO", Point, network=_DROPOUT, policy="MlpLstmPolicy", repeats=False),
-    "ppo-cnn": Case("PPO", Pictured, {"learning_rate": 1e-3}, _CNN, "CnnPolicy", has_checkpoint=False),
-    "ppo-filters": Case("PPO", Pictured, network={"features_extractor_class": Filtered}, policy="CnnPolicy"),
+    # At higher learning rates the ReLUs of these two die, and their actions no longer depend on the image.
+    "ppo-cnn": Case("PPO", Pictured, {"learning_rate": 2e-4}, _CNN, "CnnPolicy", has_checkpoint=False),
+    "ppo-filters": Case("PPO", Pictured, {"learning_rate": 3e-3}, _FILTERED, "CnnPolicy"),
     "ppo-gsde": Case("PPO", Steered, _GSDE, {"log_std_init": -1}),
     "ppo-squashed": Case("PPO", Steered, network={"squash_output": True}),
     "ppo-nested": Case("PPO", Nested, {"normalize": True}, policy="MultiInputPolicy"),
