@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = {"sb3": "SB3", "sbx": "SBX", "rltools": "RLtools"}
+NAMES = {"sb3": "SB3", "sbx": "SBX", "rltools": "RLtools", "torch_engine": "Torch engine"}
 # RLtools compiles a module for each workload, so it needs a C++ compiler and Python's headers.
 _REQUIREMENTS = {"sbx": ["sbx-rl==0.28.0", "torch==2.13.0"], "rltools": ["rltools[mkl]==2.2.1"]}
 

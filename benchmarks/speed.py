@@ -5,6 +5,7 @@ import os
 import platform
 import statistics
 import sys
+import tempfile
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import limits
 import peers
 import trials
-from workloads import COLLECTION, PROCESS, SCALING, TRAINING
+from workloads import COLLECTION, PROCESS, SCALING, STARTUP, TRAINING
 
 from rollick.machine import usable_cores
 
@@ -43,10 +44,10 @@ class Benchmark:
         self.options = options
         self.fastest = {}  # for each workload and library, the choice of threads and vector environment
 
-    def trial(self, name, workload, library=None, **choice):
+    def trial(self, name, workload, library=None, variables=None, **choice):
         python = peers.interpreter(library, self.options.peer_folder)
-        result = trials.run(name, workload, python, **choice)
-        print(f"{workload.title}: {name} {choice or ''} {result}", file=sys.stderr)
+        result = trials.run(name, workload, python, variables, **choice)
+        print(f"{workload.title}: {name} {choice or variables or ''} {result}", file=sys.stderr)
         return result
 
     def rival(self, library, workload):
@@ -72,24 +73,44 @@ class Benchmark:
         return replace(workload, steps=workload.steps * self.options.length)
 
     def training(self, workloads):
-        rivals, speeds, gains, setups = ["sb3", *self.options.peers], [], [], []
+        baselines = sorted({workload.baseline for workload in workloads})
+        rivals = [*baselines, *self.options.peers]
+        speeds, gains, setups = [], [], []
         for workload in map(self.sized, workloads):
-            results = {name: [] for name in ["rollick", *rivals] if name in ("rollick", "sb3", *workload.peers)}
+            entrants = ("rollick", workload.baseline, *workload.peers)
+            results = {name: [] for name in ["rollick", *rivals] if name in entrants}
             for _ in range(self.options.repeats):
                 for name, own in results.items():
                     own.append(self.trial(name, workload) if name == "rollick" else self.rival(name, workload))
                 same_work(workload, results)
-            ours, choice = results["rollick"], self.fastest[workload.title, "sb3"]
+            ours, choice = results["rollick"], self.fastest[workload.title, workload.baseline]
             rates = [f"{median(results[name]):,.0f}" if name in results else "" for name in ["rollick", *rivals]]
             speeds.append([workload.title, *rates, f"{limits.limit(workload):,.0f}"])
             gains.append([workload.title, *(ratios(ours, results[name]) if name in results else "" for name in rivals)])
-            theirs = f"{choice['threads']}, {'SubprocVecEnv' if choice['subprocesses'] else 'DummyVecEnv'}"
+            if workload.baseline == "sb3":
+                theirs = f"{choice['threads']}, {'SubprocVecEnv' if choice['subprocesses'] else 'DummyVecEnv'}"
+            else:
+                theirs = f"{choice['threads']}, for the torch engine"
             setups.append([workload.title, f"{workload.steps:,}", f"{ours[0]['updates']:,}", ours[0]["setup"], theirs])
         names = [peers.NAMES[name] for name in rivals]
         table("Training, in steps a second", ["Workload", "Rollick", *names, "Limit"], speeds)
         print(f"\nThe limits use a matrix rate of {2 * limits.matrix_rate() / 1e9:.0f} GFLOP/s.")
         table("Rollick's speed over each other's", ["Workload", *names], gains)
         table("What was timed", ["Workload", "Steps", "Gradient steps", "Rollick", "SB3's threads and envs"], setups)
+
+    def against(self, workloads, other):
+        """This checkout and the one in the folder `other`, in turns. Both run this checkout's workloads."""
+        rows = []
+        for workload in map(self.sized, workloads):
+            ours, theirs = [], []
+            for _ in range(self.options.repeats):
+                for checkout, own in ((peers.ROOT, ours), (other, theirs)):
+                    own.append(self.trial("rollick", workload, variables={"PYTHONPATH": str(checkout / "src")}))
+                same_work(workload, {"this": ours, "other": theirs})
+            rates = (f"{median(results):,.0f}" for results in (ours, theirs))
+            rows.append([workload.title, *rates, ratios(ours, theirs), ours[0]["setup"], theirs[0]["setup"]])
+        header = ["Workload", "This checkout", "The other", "Ratio", "This ran on", "The other ran on"]
+        table(f"Training against {other}, in steps a second", header, rows)
 
     def collection(self):
         rows = []
@@ -114,6 +135,18 @@ class Benchmark:
         seconds = (f"{median(results, 'process_seconds'):.1f}" for results in (ours, theirs))
         row = [PROCESS.title, *seconds, ratios(theirs, ours, "process_seconds")]
         table("A whole process, in seconds", ["Script", "Rollick", "SB3", "Ratio"], [row])
+
+    def startup(self):
+        cold = {workload.title: [] for workload in STARTUP}
+        warm = {workload.title: [] for workload in STARTUP}
+        for _ in range(self.options.repeats):
+            with tempfile.TemporaryDirectory() as cache:
+                variables = {"NUMBA_CACHE_DIR": cache}
+                for results in (cold, warm):
+                    for workload in STARTUP:
+                        results[workload.title].append(self.trial("rollick_script", workload, variables=variables))
+        rows = [[title, *(f"{median(own[title], 'process_seconds'):.1f}" for own in (cold, warm))] for title in cold]
+        table("Start-up, in seconds", ["Process, in this order", "From an empty kernel cache", "Warm cache"], rows)
 
     def memory(self):
         pong = TRAINING["pong"]
@@ -140,7 +173,7 @@ def processor():
 
 
 def main():
-    others = ["collection", "process", "memory", "scaling"]
+    others = ["collection", "process", "startup", "memory", "scaling"]
     known = [*TRAINING, *others]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"what to measure, by default all of: {', '.join(known)}")
@@ -148,18 +181,31 @@ def main():
     parser.add_argument("--length", type=int, default=1, help="time this many times as many steps")
     parser.add_argument("--peers", nargs="*", choices=["sbx", "rltools"], default=["sbx", "rltools"], help="beside SB3")
     parser.add_argument("--peer-folder", type=Path, default=peers.ROOT / ".venv" / "peers", help="where they install")
+    parser.add_argument(
+        "--against", type=Path, metavar="FOLDER", help="compare training with this other checkout, and no other library"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(known)}")
     if min(options.repeats, options.length) < 1:
         parser.error("--repeats and --length must be 1 or more")
+    if options.against:
+        # Without this, the installed Rollick would silently stand in for the other.
+        if not (options.against / "src" / "rollick" / "__init__.py").is_file():
+            parser.error(f"--against needs a checkout of Rollick, and {options.against} has no src/rollick")
+        if unfit := [name for name in options.names if name in others]:
+            parser.error(f"--against times only training workloads, so leave out {', '.join(unfit)}")
     if limited := [name for name in os.environ if name.endswith("_NUM_THREADS")]:
         parser.error(f"unset {', '.join(limited)}: every library is to choose its own threads")
     packages = ", ".join(f"{name} {version(name)}" for name in ("rollick", "stable-baselines3", "torch", "gymnasium"))
     print(f"{usable_cores()} cores of {processor()}; Python {platform.python_version()}, {packages}.")
     print(f"Medians of {options.repeats} runs, with the range in brackets.")
     benchmark, names = Benchmark(options), options.names or known
-    if workloads := [TRAINING[name] for name in TRAINING if name in names]:
+    workloads = [TRAINING[name] for name in TRAINING if name in names]
+    if options.against:
+        benchmark.against(workloads, options.against.resolve())
+        return
+    if workloads:
         benchmark.training(workloads)
     for name in others:
         if name in names:

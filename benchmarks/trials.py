@@ -17,11 +17,15 @@ _RESULT = "result: "
 _LONG_RUN = 1_000_000
 
 
-def run(trial, workload, python=sys.executable, **options):
-    """Call the function named `trial` in a fresh interpreter. Its result gains that process's whole duration."""
+def run(trial, workload, python=sys.executable, variables=None, **options):
+    """Call the function named `trial` in a fresh interpreter, with `variables` added to its environment.
+
+    The result gains that process's whole duration.
+    """
     request = json.dumps([trial, asdict(workload), options])
+    environment = os.environ | (variables or {})
     started = time.perf_counter()
-    done = subprocess.run([python, __file__, request], capture_output=True, text=True)
+    done = subprocess.run([python, __file__, request], capture_output=True, text=True, env=environment)
     seconds = time.perf_counter() - started
     if done.returncode:
         raise SystemExit(f"{trial} failed on {workload.title!r} with {options}:\n{done.stdout}{done.stderr}")
@@ -39,10 +43,25 @@ def _timed(w, work, counters):
     return {"rate": steps / seconds, "updates": updates}
 
 
+def _resolved(value):
+    """Settings, with the classes and schedules that they name."""
+    match value:
+        case {"$class": name}:
+            import custom
+
+            return custom.CLASSES[name]
+        case {"$linear": start}:
+            return lambda remaining: start * remaining
+        case dict():
+            return {key: _resolved(inner) for key, inner in value.items()}
+    return value
+
+
 def _rollick_model(w, **settings):
     import rollick
 
-    return getattr(rollick, w.algorithm)(w.policy, w.env, n_envs=w.n_envs, seed=0, **w.settings | settings)
+    kind = _resolved({"$class": w.subclass}) if w.subclass else getattr(rollick, w.algorithm)
+    return kind(w.policy, w.env, n_envs=w.n_envs, seed=0, **_resolved(w.settings) | settings)
 
 
 def _begin_long_run(model, steps):
@@ -56,12 +75,19 @@ def _begin_long_run(model, steps):
     model.learn(_LONG_RUN, Stop())
 
 
-def rollick(w):
-    with _rollick_model(w) as model:
+def rollick(w, **settings):
+    with _rollick_model(w, **settings) as model:
         _begin_long_run(model, w.warm_up)
         return _timed(
             w, lambda: model.learn(w.steps, reset_num_timesteps=False), lambda: (model.num_timesteps, model.num_updates)
         ) | {"setup": f"{model.engine} engine, {model.backend}"}
+
+
+def torch_engine(w, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    return rollick(w, engine="torch")
 
 
 def _vector_env(w, subprocesses):
@@ -80,12 +106,20 @@ def _vector_env(w, subprocesses):
 def _sb3_model(w, threads=1, subprocesses=False):
     import stable_baselines3
     import torch
+    from stable_baselines3.common.vec_env import VecNormalize
 
-    env, kind = _vector_env(w, subprocesses), getattr(stable_baselines3, w.algorithm)
+    env = _vector_env(w, subprocesses)
+    settings = _resolved(w.settings)
+    if settings.pop("normalize", False):
+        env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
     if "Lstm" in w.policy:
         from sb3_contrib import RecurrentPPO as kind
+    elif w.algorithm == "TRPO":
+        from sb3_contrib import TRPO as kind
+    else:
+        kind = getattr(stable_baselines3, w.algorithm)
     torch.set_num_threads(threads)
-    return kind(w.policy, env, seed=0, device="cpu", **w.settings)
+    return kind(w.policy, env, seed=0, device="cpu", **settings)
 
 
 def _learn_like_sb3(w, model, updates):
@@ -104,6 +138,8 @@ def _optimiser_steps(model):
 
 def sb3(w, threads, subprocesses):
     model = _sb3_model(w, threads, subprocesses)
+    if w.algorithm == "TRPO":  # its optimiser steps only the critic, and `_n_updates` counts the actor's steps
+        return _learn_like_sb3(w, model, lambda: _optimiser_steps(model) + model._n_updates)
     return _learn_like_sb3(w, model, lambda: _optimiser_steps(model))
 
 

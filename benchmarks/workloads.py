@@ -1,12 +1,16 @@
 """What the speed benchmark runs. Settings that aren't named are SB3's defaults."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`warm_up` steps are taken first, and the next `steps` are timed."""
+    """`warm_up` steps are taken first, and the next `steps` are timed.
+
+    A workload travels as JSON. So in `settings`, `{"$class": name}` stands for one of `custom.CLASSES`, and
+    `{"$linear": start}` for a schedule that falls from there to zero.
+    """
 
     title: str
     algorithm: str
@@ -18,6 +22,8 @@ class Workload:
     policy: str = "MlpPolicy"
     settings: dict = field(default_factory=dict)
     peers: tuple[str, ...] = ()
+    baseline: str = "sb3"  # or "torch_engine", for an algorithm that SB3 lacks
+    subclass: str | None = None  # one of `custom.CLASSES`, which Rollick runs in place of `algorithm`
 
 
 def forward(*widths):
@@ -50,6 +56,17 @@ _SAC = 256 * (
 # The targets run and the critics are trained. Every second time, the actor is trained through one critic.
 _ACTOR, _CRITIC = (11, 400, 300, 3), (14, 400, 300, 1)
 _TD3 = 256 * (forward(*_ACTOR) + 3 * forward(*_CRITIC) + 2 * trained(*_CRITIC) + trained(*_ACTOR) / 2)
+# Actor and critic share an extractor, so their first layers pass a gradient back too.
+_EXTRACTOR = 10 * (trained(4, 64) + 3 * (forward(64, 64, 64, 2) + forward(64, 64, 64, 1)))
+_BOARD = 10 * (2 * 8 * 8 * 16 * 36 + 3 * (forward(1024, 128) + forward(128, 64, 64, 5) + forward(128, 64, 64, 1)))
+# The critic's 20 passes, the actor's gradient, and 16 products with the Fisher matrix that each cost about as much.
+_TRPO = 20 * trained(4, 64, 64, 1) + 17 * trained(4, 64, 64, 2)
+# The passes are those of `_SAC`.
+_SAC_GSDE = 512 * (
+    forward(2, 64, 64, 2) + trained(2, 64, 64, 2) + 5 * forward(3, 64, 64, 1) + 2 * trained(3, 64, 64, 1)
+)
+# There are 51 atoms for the value and for each action. Double Q runs the online network on the next states too.
+_RAINBOW = dqn(32 / 4, 4, 64, 64, 3 * 51) + 32 / 4 * forward(4, 64, 64, 3 * 51)
 _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
 TRAINING = {
@@ -87,6 +104,51 @@ TRAINING = {
         settings={"batch_size": 128, "policy_kwargs": {"net_arch": [256, 256]}},
     ),
     "hopper": Workload("TD3 Hopper", "TD3", "Hopper-v5", 270, 250, _TD3),
+    # What users commonly change. The Zoo is RL Baselines3 Zoo, whose settings are Rollick's presets.
+    "elu": Workload(
+        "PPO CartPole, ELU", "PPO", "CartPole-v1", 2048, 6144, ppo(4, 2, 10),
+        settings={"policy_kwargs": {"activation_fn": {"$class": "ELU"}}},
+    ),
+    "adamw": Workload(
+        "PPO CartPole, AdamW", "PPO", "CartPole-v1", 2048, 6144, ppo(4, 2, 10),
+        settings={"policy_kwargs": {"optimizer_class": {"$class": "AdamW"}}},
+    ),
+    "extractor": Workload(
+        "PPO CartPole, a features extractor", "PPO", "CartPole-v1", 2048, 4096, _EXTRACTOR,
+        settings={"policy_kwargs": {"features_extractor_class": {"$class": "NormedExtractor"}}},
+    ),
+    "loss": Workload(
+        "PPO CartPole, one more loss term in Rollick", "PPO", "CartPole-v1", 2048, 6144, ppo(4, 2, 10),
+        subclass="PenalisedPPO",
+    ),
+    "gsde": Workload(
+        "PPO Pendulum, the Zoo's, with gSDE", "PPO", "Pendulum-v1", 4096, 8192, ppo(3, 1, 10), 4,
+        settings={"n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4},
+    ),
+    "a2c": Workload(
+        "A2C Pendulum, the Zoo's, with gSDE", "A2C", "Pendulum-v1", 1280, 25_600, ppo(3, 1, 1), 8,
+        settings={
+            "normalize": True, "n_steps": 8, "gamma": 0.9, "gae_lambda": 0.9, "vf_coef": 0.4, "use_sde": True,
+            "learning_rate": {"$linear": 7e-4}, "policy_kwargs": {"log_std_init": -2, "ortho_init": False},
+        },
+    ),
+    "trpo": Workload(
+        "TRPO CartPole, the Zoo's", "TRPO", "CartPole-v1", 1024, 12_288, _TRPO, 2,
+        settings={"n_steps": 512, "batch_size": 512, "gae_lambda": 0.98, "cg_damping": 1e-3, "n_critic_updates": 20},
+    ),
+    "sacgsde": Workload(
+        "SAC MountainCarContinuous, the Zoo's, with gSDE", "SAC", "MountainCarContinuous-v0", 64, 640, _SAC_GSDE,
+        settings={
+            "batch_size": 512, "buffer_size": 50_000, "learning_starts": 0, "gamma": 0.9999, "tau": 0.01,
+            "train_freq": 32, "gradient_steps": 32, "ent_coef": 0.1, "use_sde": True,
+            "policy_kwargs": {"net_arch": [64, 64], "log_std_init": -3.67},
+        },
+    ),
+    "board": Workload(
+        "PPO on a board of 10x10x4, one convolution", "PPO", "board:Board-v0", 2048, 4096, _BOARD, 1, "CnnPolicy",
+        {"policy_kwargs": {"features_extractor_class": {"$class": "BoardExtractor"}}},
+    ),
+    "rainbow": Workload("Rainbow CartPole", "Rainbow", "CartPole-v1", 400, 3200, _RAINBOW, baseline="torch_engine"),
 }  # fmt: skip
 
 COLLECTION = [
@@ -95,6 +157,14 @@ COLLECTION = [
 ]
 
 PROCESS = Workload("Import, and PPO's defaults on CartPole for 100,000 steps", "PPO", "CartPole-v1", 0, 100_000)
+
+STARTUP = [
+    Workload("PPO CartPole", "PPO", "CartPole-v1", 0, 2048),
+    Workload("DQN CartPole", "DQN", "CartPole-v1", 0, 200),
+    Workload("SAC Pendulum", "SAC", "Pendulum-v1", 0, 110),
+    replace(TRAINING["lstm"], warm_up=0, steps=1024),
+]
+"""Each trains just past its first updates. They run in this order, and find the kernels that earlier ones compiled."""
 
 
 def _rollouts(n_envs, n_steps):
