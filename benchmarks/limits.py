@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from rollick.kernels.memory import aligned
-from rollick.kernels.product import multiply
+from rollick.kernels.product import FROM_ZERO, product
 from rollick.machine import usable_cores
 
 _SECONDS = 2.0
@@ -61,7 +61,8 @@ def matrix_rate():
     square, cores = np.ones((1536, 1536), np.float32), usable_cores()
     blas = len(square) ** 3 / _least_seconds(lambda: square @ square)
     rows, weights, out = aligned(128, 256), aligned(256, 256), aligned(128, 256)
-    own = rows.size * len(weights) / _least_seconds(lambda: multiply(rows, weights, out))
+    arguments = rows.ctypes.data, 256, 1, weights.ctypes.data, 256, 1, 0, FROM_ZERO, out.ctypes.data, 256, 128, 256, 256
+    own = rows.size * len(weights) / _least_seconds(lambda: product(*arguments))
     return max(blas, own * cores)
 
 

@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _ALGORITHMS = ("PPO", "A2C", "TRPO", "DQN", "Rainbow", "SAC", "TD3", "DDPG")
 _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "ActorCritic": "networks.actor_critic",
+    "Algorithm": "algorithms.algorithm",
     "Callback": "training.callbacks",
     "CheckpointError": "errors",
     "ConfigError": "errors",
@@ -24,16 +25,21 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "Logger": "training.logger",
     "Matcher": "training.matches",
     "NormalActionNoise": "networks.action_noise",
+    "OffPolicyAlgorithm": "algorithms.off_policy",
+    "OnPolicyAlgorithm": "algorithms.on_policy",
     "OrnsteinUhlenbeckActionNoise": "networks.action_noise",
     "Piece": "experience.pieces",
+    "ReplayBatch": "algorithms.batches",
     "ReplayBuffer": "experience.replay",
     "Reset": "sampling.bounds",
     "RollickError": "errors",
     "Rollout": "experience.rollout",
+    "RolloutBatch": "algorithms.batches",
     "Sampler": "sampling.sampler",
     "Steps": "sampling.bounds",
     "StopOnReward": "training.stopping",
     "StopOnTime": "training.stopping",
+    "Target": "networks.targets",
     "Trajectory": "experience.rollout",
     "Update": "training.callbacks",
     "View": "experience.views",
@@ -45,13 +51,20 @@ _HOMES = {name: f"algorithms.{name.lower()}" for name in _ALGORITHMS} | {
     "make_vec_env": "sb3.making",
     "match": "training.matches",
     "piece_advantages": "experience.pieces",
+    "setting": "algorithms.own_settings",
 }
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
     from rollick.algorithms.a2c import A2C as A2C
+    from rollick.algorithms.algorithm import Algorithm as Algorithm
+    from rollick.algorithms.batches import ReplayBatch as ReplayBatch
+    from rollick.algorithms.batches import RolloutBatch as RolloutBatch
     from rollick.algorithms.ddpg import DDPG as DDPG
     from rollick.algorithms.dqn import DQN as DQN
+    from rollick.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from rollick.algorithms.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
+    from rollick.algorithms.own_settings import setting as setting
     from rollick.algorithms.ppo import PPO as PPO
     from rollick.algorithms.rainbow import Rainbow as Rainbow
     from rollick.algorithms.sac import SAC as SAC
@@ -72,6 +85,7 @@ if TYPE_CHECKING:
     from rollick.networks.action_noise import NormalActionNoise as NormalActionNoise
     from rollick.networks.action_noise import OrnsteinUhlenbeckActionNoise as OrnsteinUhlenbeckActionNoise
     from rollick.networks.actor_critic import ActorCritic as ActorCritic
+    from rollick.networks.targets import Target as Target
     from rollick.sampling.bounds import Episodes as Episodes
     from rollick.sampling.bounds import Reset as Reset
     from rollick.sampling.bounds import Steps as Steps

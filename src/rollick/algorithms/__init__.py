@@ -1,1 +1,1 @@
-"""Each algorithm's settings and torch loss, with the call of its fused update beside them."""
+"""Each algorithm's settings and losses, and the bases that an algorithm of the user's builds on."""

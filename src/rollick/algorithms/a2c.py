@@ -1,20 +1,16 @@
 """Advantage actor-critic (Mnih et al., 2016), in its synchronous form."""
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollick import checks
-from rollick.algorithms.on_policy import Experience, Minibatch, standardised
+from rollick.algorithms.batches import RolloutBatch
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
-from rollick.kernels.policy_gradient import Objective
-from rollick.networks.distributions import Distribution
+from rollick.engines.optimisers import Recipe
 from rollick.settings import setting
-from rollick.training.callbacks import Stepwise
-from rollick.training.optimisers import Recipe
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -45,22 +41,14 @@ class A2C(PolicyGradient):
             return Recipe(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
         return Recipe(torch.optim.Adam, {"eps": 1e-5})
 
-    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
-        s = self._settings
-        goal = Objective(False, math.inf, math.inf, s.ent_coef, s.vf_coef, s.normalize_advantage, math.inf)
-        metrics = yield from self._descend(data, goal, n_epochs=1, batch_size=len(data.rows))
-        return {name: value for name, value in metrics.items() if name not in ("approx_kl", "clip_fraction")}
+    def _passes(self, n_rows: int) -> tuple[int, int]:
+        return 1, n_rows
 
-    def _objective(
-        self, minibatch: Minibatch, distribution: Distribution, value: Tensor, goal: Objective
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`kernels.policy_gradient.epoch` is the fused form."""
-        log_prob, entropy = distribution.log_prob(minibatch.choices, minibatch.draws), distribution.entropy()
-        advantage = standardised(minibatch.advantage) if goal.normalize_advantage else minibatch.advantage
-
-        policy_loss = -(advantage * log_prob).mean()
-        value_loss = (value - minibatch.returns).square().mean()
-        entropy_loss = log_prob.mean() if entropy is None else -entropy.mean()
-
-        loss = policy_loss + goal.ent_coef * entropy_loss + goal.vf_coef * value_loss
-        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy_loss": entropy_loss}
+    def loss(self, batch: RolloutBatch) -> Tensor:
+        """The mean of `-advantage * log_prob`, with the value loss and the entropy bonus."""
+        distribution, value = self.policy(batch)
+        log_prob = distribution.log_prob(batch.actions)
+        policy_loss = -(self.normalized(batch.advantages) * log_prob).mean()
+        self.record("policy_loss", policy_loss)
+        value_loss = (value - batch.returns).square().mean()
+        return self._with_other_terms(policy_loss, value_loss, distribution, log_prob)

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
+from torch import Tensor
+
+from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import ContinuousSettings
 from rollick.algorithms.td3 import TD3
-from rollick.kernels import continuous as fused
 from rollick.networks.continuous import OneCriticPolicy
 
 
@@ -21,5 +23,8 @@ class DDPG(TD3):
     _settings_class = DDPGSettings
     _policy_class = OneCriticPolicy
 
-    def _fused_recipe(self) -> fused.Recipe:
-        return fused.Recipe(False, self._settings.tau, 1, 1, 0.0, 0.0, False, 0.0, 0.0)
+    def _smoothed(self, action: Tensor, batch: ReplayBatch) -> Tensor:
+        return action
+
+    def _moves_actor(self) -> bool:
+        return True

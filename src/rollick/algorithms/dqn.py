@@ -3,25 +3,23 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.off_policy import OffPolicy, OffPolicySettings, Transitions
+from rollick.algorithms.batches import ReplayBatch
+from rollick.algorithms.off_policy import OffPolicyAlgorithm, OffPolicySettings
 from rollick.errors import ConfigError
-from rollick.kernels import acting, dense, optimisers, q_learning
-from rollick.kernels.binding import bind
-from rollick.kernels.memory import aligned
+from rollick.kernels import acting
 from rollick.networks.q_policy import QPolicy
 from rollick.settings import setting
 from rollick.spaces.spec import Spec
 from rollick.training.agent import Share, unfit_actions
-from rollick.training.optimisers import diverged
 
 _edge = checks.optional(checks.real(-math.inf))
 
@@ -64,7 +62,7 @@ class DQNSettings(OffPolicySettings):
         return low, high
 
 
-class DQN(OffPolicy):
+class DQN(OffPolicyAlgorithm):
     """Deep Q-learning, with SB3's settings and defaults.
 
     Attributes:
@@ -79,21 +77,13 @@ class DQN(OffPolicy):
         if not isinstance(spec.action_space, spaces.Discrete):
             raise unfit_actions(self._algorithm, "a Discrete action space", spec)
 
-    def _obstacle(self) -> str | None:
-        s = self._settings
-        return "the network is noisy" if s.noisy else "the values are distributions" if s.n_atoms > 1 else None
+    def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        return {"q_net": super().parameter_groups()["policy"]}
 
     def _set_up(self) -> None:
         super()._set_up()
-        self._add_optimiser("q_net", self.policy.q_net.parameters())
-        self._bound_ring: Any = None
         self._warned_of_range = False
         self._steps_seen = 0  # unlike `num_timesteps`, it goes on from one `learn` to the next
-        if (flat := self.policy._flat) is not None:
-            work, errors = dense.workspace(*flat.towers, copies=2), np.zeros(self._settings.batch_size)
-            self._networks = q_learning.Networks(
-                flat.weights, flat.towers[0], flat.towers[1], aligned(flat.spans[0][1]), work, errors
-            )
 
     @property
     def exploration_rate(self) -> float:
@@ -101,13 +91,15 @@ class DQN(OffPolicy):
 
     @exploration_rate.setter
     def exploration_rate(self, rate: float) -> None:
-        self.policy._conduct.knobs[acting.EPSILON] = self.policy._epsilon = checks.share("exploration_rate", rate)
+        self.policy._conduct.knobs[acting.EPSILON] = self.policy._runner.epsilon = checks.share(
+            "exploration_rate", rate
+        )
 
     def _set_exploration(self) -> None:
         s, done, policy = self._settings, 1 - self._progress, self.policy
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        policy.__dict__["_epsilon"] = rate  # a module's own way to set it takes as long as a step
+        policy._runner.epsilon = rate
         rate = 1.0 if self._warming_up else rate
         self.logger.name_to_value["rollout/exploration_rate"] = policy._conduct.knobs[acting.EPSILON] = rate
 
@@ -116,11 +108,7 @@ class DQN(OffPolicy):
         interval = (s.target_update_interval // n_envs or 1) * n_envs
         before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
         if due := self._steps_seen // interval - before // interval:
-            tau, policy = 1 - (1 - s.tau) ** due, self.policy
-            if policy._flat is None:
-                policy.q_net_target.follow(policy.q_net, tau)
-            else:
-                optimisers.polyak(policy._flat.weights, 0, policy._flat.spans[1][0], policy._flat.spans[0][1], tau)
+            self.policy.q_net_target.follow(self.policy.q_net, 1 - (1 - s.tau) ** due)
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"steps_seen": self._steps_seen}
@@ -136,60 +124,54 @@ class DQN(OffPolicy):
             ):
                 raise ValueError(f"its distributions were learnt for v_min={ends[0]:g} and v_max={ends[1]:g}")
 
-    def _train_fused(self, n_updates: int) -> dict[str, float]:
-        buffer, optimiser, rate = self.replay_buffer, self._optimisers["q_net"], self._now("learning_rate")
-        if self._bound_ring is not buffer._ring:
-            layout, policy, self._bound_ring = buffer._table.layout, self.policy, buffer._ring
-            learner = q_learning.Learner(
-                buffer._ring, self._drawn, buffer._terms, policy._encoding(layout), policy._head(layout),
-                self._networks, self._settings.double_q, optimiser.moments, optimiser.rule,
-            )  # fmt: skip
-            self._kernel = bind(q_learning.update, learner, 0, 0, 0)
-        optimiser.set(rate, self._settings.max_grad_norm)
-        done, losses = self._kernel(buffer._key, self.num_updates, n_updates)
-        optimiser.count = self.num_updates = self.num_updates + done
-        if done < n_updates:
-            raise diverged(self.num_updates)
-        return {"train/loss": losses / done, "train/learning_rate": rate}
+    def loss(self, batch: ReplayBatch) -> Tensor:
+        """The Huber loss between each row's value and `reward + discount * Q_target(next, best legal option)`.
 
-    def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
-        loss, errors = self._loss(drawn)
-        self._optimisers["q_net"].step(loss, self._now("learning_rate"), self.num_updates, self._settings.max_grad_norm)
-        return errors, {"loss": loss.item()}
-
-    def _loss(self, drawn: Transitions) -> tuple[Tensor, Tensor]:
-        """The loss, and each row's error. `kernels.q_learning.update` is the fused form."""
-        policy, everyone = self.policy, torch.arange(len(drawn.reward), device=drawn.reward.device)
-
-        def noise(layer: int, n: int) -> Tensor:
-            return torch.randn(len(everyone), n, device=everyone.device)
-
+        With `double_q` the online network says which option is best. With `n_atoms` above 1, the loss is the KL from
+        the projected distribution of that target (Bellemare et al., 2017).
+        """
+        policy = self.policy
         with torch.no_grad():
-            encoded, mask = policy.inputs(drawn.following), drawn.following.get("mask")
-            outputs = policy.q_net_target.net(encoded, mask, noise)
-            ranks = policy._expectation(policy.q_net(encoded, mask, noise) if self._settings.double_q else outputs)
-            following = outputs[everyone, (ranks if mask is None else ranks.masked_fill(~mask, -math.inf)).argmax(1)]
-        chosen = policy.q_net(policy.inputs(drawn.batch), drawn.batch.get("mask"), noise)[everyone, drawn.choices[:, 0]]
+            outputs, mask = policy._outputs(batch.next, target=True), batch.next.get("mask")
+            ranks = policy.q_values(batch.next) if self.double_q else policy._expectation(outputs)
+            best = (ranks if mask is None else ranks.masked_fill(~mask, -math.inf)).argmax(1, keepdim=True)
+            following = _of_option(outputs, best)
+        chosen = _of_option(policy._outputs(batch, target=False), batch.actions)
 
-        if self._settings.n_atoms == 1:
-            errors = chosen[:, 0] - (drawn.reward + drawn.discount * following[:, 0])
+        if self.n_atoms == 1:
+            errors = chosen[:, 0] - (batch.rewards + batch.discounts * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
         else:
-            self._check_range(drawn.reward + drawn.discount * policy._expectation(following[:, None])[:, 0])
-            target = project(following.softmax(1), drawn.reward, drawn.discount, policy.support)
+            self._record_range(batch.rewards + batch.discounts * policy._expectation(following[:, None])[:, 0])
+            target = project(following.softmax(1), batch.rewards, batch.discounts, policy.support)
             errors = losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
-        return (drawn.weight * losses).mean(), errors
+        batch.set_errors(errors)
+        return (batch.weights * losses).mean()  # type: ignore[no-any-return]
 
-    def _check_range(self, targets: Tensor) -> None:
-        low, high = self.policy.support[[0, -1]].tolist()
-        outside = ((targets < low - 1e-3) | (targets > high + 1e-3)).float().mean()
-        if outside > 0.25 and not self._warned_of_range:
-            self._warned_of_range = True
-            warnings.warn(
-                f"Targets from {targets.min():.4g} to {targets.max():.4g} are being clipped to the distribution's "
-                f"range, {low:g} to {high:g}. Widen v_min and v_max.",
-                stacklevel=2,
-            )
+    def _record_range(self, targets: Tensor) -> None:
+        support = self.policy.support
+        self.record("_outside", ((targets < support[0] - 1e-3) | (targets > support[-1] + 1e-3)).float().mean())
+        self.record("_lowest", targets.min())
+        self.record("_highest", targets.max())
+
+    def _recorded_means(self) -> dict[str, float]:
+        means = super()._recorded_means()
+        if "_outside" in means:
+            outside, lowest, highest = (means.pop(name) for name in ("_outside", "_lowest", "_highest"))
+            if outside > 0.25 and not self._warned_of_range:
+                self._warned_of_range = True
+                low, high = self.policy.support[[0, -1]].tolist()
+                warnings.warn(
+                    f"Targets from {lowest:.4g} to {highest:.4g} are being clipped to the distribution's range, "
+                    f"{low:g} to {high:g}. Widen v_min and v_max.",
+                    stacklevel=2,
+                )
+        return means
+
+
+def _of_option(outputs: Tensor, options: Any) -> Tensor:
+    """`[B, atoms]`, from `outputs` `[B, options, atoms]` and one option for each row, `[B, 1]`."""
+    return outputs.gather(1, options[:, :, None].expand(-1, 1, outputs.shape[2]))[:, 0]
 
 
 def project(probabilities: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Tensor:

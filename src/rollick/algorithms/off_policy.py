@@ -1,30 +1,31 @@
-"""What DQN, SAC, TD3 and DDPG share: the replay buffer, the ratio of updates to steps, and drawn minibatches."""
+"""The off-policy source: the replay buffer, the ratio of updates to steps, and drawn minibatches."""
 
 import dataclasses
-from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rollick import checks
+from rollick.algorithms.algorithm import Algorithm, in_training
+from rollick.algorithms.batches import ReplayBatch
+from rollick.engines.fused.rehearsal import made_up_rows
+from rollick.engines.interface import Phase
+from rollick.engines.optimisers import Recipe
+from rollick.engines.sources import Replayed, Source
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
-from rollick.experience.replay import ReplayBuffer, blank_draw
+from rollick.experience.replay import ReplayBuffer
 from rollick.experience.table import Table
 from rollick.kernels import replay
-from rollick.kernels.continuous import DRAW
-from rollick.kernels.noise import mix
-from rollick.networks.distributions import stored_actions
-from rollick.networks.inputs import Tensors
+from rollick.networks.actor_critic import ActorCritic
+from rollick.networks.policy import Policy
 from rollick.sampling.bounds import Bound, Episodes, Steps
 from rollick.seeding import Purpose, derive
 from rollick.settings import setting
-from rollick.training.agent import Agent, Share
+from rollick.training.agent import Share
 from rollick.training.callbacks import Stepwise, Update
-from rollick.training.optimisers import Recipe
 from rollick.training.settings import AgentSettings
 from rollick.training.team import ALONE
 
@@ -71,35 +72,31 @@ class OffPolicySettings(AgentSettings):
             self.require_defaults(["prioritized_replay_alpha", "prioritized_replay_beta0"], "prioritized_replay=True")
 
 
-class Transitions(NamedTuple):
-    """A drawn minibatch. The target is `reward + discount * value(following)`."""
-
-    batch: Tensors
-    following: Tensors
-    choices: Tensor
-    reals: Tensor
-    reward: Tensor
-    discount: Tensor
-    weight: Tensor
+def _train_step(model: "OffPolicyAlgorithm", batch: ReplayBatch) -> None:
+    model.train_step(batch)
+    if model.prioritized_replay:
+        if batch._errors is None:
+            raise ConfigError("prioritized_replay needs each row's error. Have the loss call batch.set_errors(errors).")
+        model._in_step("set_errors").prioritise(batch._errors)
 
 
-class OffPolicy(Agent):
-    """
+_TRAINING = Phase(_train_step, in_training)
+
+
+class OffPolicyAlgorithm(Algorithm):
+    """The base of an algorithm that learns from a replay buffer. Define `loss(self, batch)`, or `train_step`.
+
+    The policy is an `ActorCritic`, whose distribution chooses the actions, and a batch is a `ReplayBatch`. The settings
+    are those that DQN, SAC and TD3 share.
+
     Attributes:
         replay_buffer: The `ReplayBuffer`. It is part of a checkpoint, and not of a saved agent.
     """
 
+    _settings_class: ClassVar[type[OffPolicySettings]] = OffPolicySettings
+    _policy_class: ClassVar[type[Policy]] = ActorCritic
     _default_log_interval = 4
     _replays = True
-    _team = ALONE
-
-    @abstractmethod
-    def _train_fused(self, n_updates: int) -> dict[str, float]:
-        """Take that many gradient steps, and return their metrics."""
-
-    @abstractmethod
-    def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
-        """Take one gradient step. Returns each row's error, for its priority, and the metrics."""
 
     def _after_steps(self, share: Share) -> None:
         """What goes by environment steps, before the gradient steps."""
@@ -126,13 +123,14 @@ class OffPolicy(Agent):
         return Recipe(torch.optim.Adam, {})
 
     def _set_up(self) -> None:
+        super()._set_up()
         s, views = self._settings, self.policy._conduct.views
         self.replay_buffer = ReplayBuffer(
             s.buffer_size, n_steps=s.n_steps, gamma=s.gamma, views=views, prioritized=s.prioritized_replay,
             alpha=s.prioritized_replay_alpha, seed=s.seed,
         )  # fmt: skip
         self.replay_buffer._require_room(self.policy._layout)
-        self._drawn = blank_draw(s.batch_size)
+        self._drawn = replay.blank_draw(s.batch_size)
         self._credit = 0.0  # the fraction of an update that is owed
         self._own_bound = Steps(s.train_freq) if isinstance(s.train_freq, int) else Episodes(s.train_freq[0])
 
@@ -171,10 +169,15 @@ class OffPolicy(Agent):
             terms[replay.BETA] = 1 - (1 - s.prioritized_replay_beta0) * self._progress
         if s.normalize:
             terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
-        metrics = (yield from self._train_torch(n_updates)) if policy._flat is None else self._train_fused(n_updates)
+        before, key = self.num_updates, buffer._key ^ team.rank
+        yield from self._take_steps(
+            _TRAINING, Replayed(buffer._table, buffer._ring, terms, self._drawn, n_updates, key, ReplayBatch)
+        )
         conduct.count_update()
+        metrics = {f"train/{name}": mean for name, mean in self._recorded_means().items()}
+        metrics["train/learning_rate"] = self._now("learning_rate")
         metrics["train/n_updates"] = self.num_updates
-        return Update(n_updates, metrics)
+        return Update(self.num_updates - before, metrics)
 
     def _updates_due(self, share: Share) -> int:
         s, bound = self._settings, self._own_bound
@@ -189,30 +192,11 @@ class OffPolicy(Agent):
         self._credit -= due
         return due
 
-    def _train_torch(self, n_updates: int) -> Stepwise[dict[str, float]]:
-        buffer, drawn, policy = self.replay_buffer, self._drawn, self.policy
-        table, read = buffer._table, policy._reader(buffer._table, training=True)
-        sums: dict[str, list[float]] = {}
-        with self._training_modules():
-            for _ in range(n_updates):
-                yield
-                key = mix(buffer._key ^ self._team.rank, self.num_updates)
-                replay.draw(buffer._ring, mix(key, DRAW), buffer._terms, drawn)
-                following = read(drawn.last, ahead=1)
-                if "mask" in following:
-                    following["mask"] = torch.from_numpy(policy._spec.action.opened(following.source["mask"])).to(
-                        policy.device
-                    )
-                columns = (
-                    *stored_actions(policy._spec.action, table, drawn.rows),
-                    *(x.astype(np.float32) for x in drawn[2:]),
-                )
-                tensors = (torch.from_numpy(column).to(policy.device) for column in columns)
-                errors, metrics = self._torch_step(Transitions(read(drawn.rows), following, *tensors), key)
-                self.num_updates += 1
-                errors_here = errors.detach().cpu().double().numpy()
-                replay.prioritise(buffer._ring, drawn.rows, errors_here, buffer._terms[replay.ALPHA])
-                for name, value in metrics.items():
-                    sums.setdefault(name, []).append(value)
-        means = {f"train/{name}": sum(values) / len(values) for name, values in sums.items()}
-        return means | {"train/learning_rate": self._now("learning_rate")}
+    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
+        table, _ = made_up_rows(self.policy._layout, 2, self.policy._spec.masked)
+        counts = np.zeros(3, np.int64)
+        counts[[replay.SIZE, replay.FILLED]] = 2, 1
+        ring = replay.blank_ring()._replace(records=table.records, finals=table.finals, counts=counts)
+        terms = self.replay_buffer._terms.copy()
+        terms[replay.N_STEPS] = 1
+        yield _TRAINING, Replayed(table, ring, terms, self._drawn, 1, 0, ReplayBatch)

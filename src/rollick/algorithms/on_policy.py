@@ -1,9 +1,7 @@
-"""What PPO, A2C and TRPO share: advantages from a rollout, and minibatches of it."""
+"""The on-policy source: advantages from a rollout, and epochs of minibatches of it."""
 
 import dataclasses
 import functools
-import itertools
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,31 +10,32 @@ import torch
 from torch import Tensor
 
 from rollick import checks
+from rollick.algorithms.algorithm import Algorithm, in_training
+from rollick.algorithms.batches import RolloutBatch
+from rollick.engines.fused.rehearsal import made_up_rows
+from rollick.engines.interface import Phase
+from rollick.engines.optimisers import Recipe
+from rollick.engines.sources import Listed, Source
 from rollick.errors import ConfigError
-from rollick.experience.layout import Layout
 from rollick.experience.pieces import traces
 from rollick.experience.returns import advantages
 from rollick.experience.rollout import Rollout, breaks, chunk_lengths
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
-from rollick.kernels import acting, dense
-from rollick.kernels.memory import aligned
-from rollick.kernels.policy_gradient import Towers
 from rollick.networks.actor_critic import ActorCritic
-from rollick.networks.distributions import stored_actions
-from rollick.networks.inputs import Tensors
+from rollick.networks.batches import ROWS, Rows, Tensors
 from rollick.sampling.bounds import Bound, Steps, check_bound
 from rollick.sampling.sampler import check_placement
-from rollick.seeding import Purpose, generator
+from rollick.seeding import Purpose, derive, generator
 from rollick.settings import setting
 from rollick.spaces.tree import Array
-from rollick.training.agent import Agent, Share
+from rollick.training.agent import Share
 from rollick.training.callbacks import Stepwise, Update
 from rollick.training.settings import AgentSettings
-from rollick.training.team import ALONE
 
 _ROWS_AT_ONCE = 1024
 _steps = functools.lru_cache(16)(Steps)  # the sampler knows a bound that it has just met by its identity
+_step_key = functools.lru_cache(16)(lambda seed, rank: derive(seed, Purpose.MODULES) ^ rank)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -75,6 +74,15 @@ class OnPolicySettings(AgentSettings):
         return super().for_sampler() | ({"backend": "process"} if self.max_staleness and self.backend == "auto" else {})
 
 
+@dataclasses.dataclass(kw_only=True)
+class EpochSettings(OnPolicySettings):
+    """Those that a user's own algorithm starts with."""
+
+    batch_size: int = setting(64, checks.whole(), "The rows in a minibatch.", live=True)
+    n_epochs: int = setting(10, checks.whole(), "The passes over each rollout.", live=True)
+    max_grad_norm: float = setting(0.5, checks.limit, "The gradient is clipped to this norm.", live=True)
+
+
 class Experience(NamedTuple):
     """The rows that an update trains on, stream by stream, with their targets."""
 
@@ -83,30 +91,76 @@ class Experience(NamedTuple):
     advantage: Array
     returns: Array
     value: Array
-
-
-class Minibatch(NamedTuple):
-    batch: Tensors
-    choices: Tensor
-    draws: Tensor
-    log_prob: Tensor  # as the actor computed it, like `value`
-    value: Tensor
-    advantage: Tensor
-    returns: Tensor
+    further: Mapping[str, Array] = {}
+    """Other float32 arrays with an entry for each row, which a loss may read as columns."""
 
 
 def standardised(advantage: Tensor) -> Tensor:
     return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if len(advantage) > 1 else advantage
 
 
-class OnPolicy(Agent):
+def _train_step(model: Algorithm, batch: RolloutBatch) -> None:
+    model.train_step(batch)
+
+
+def _values(policy: ActorCritic, batch: Tensors) -> list[Tensor]:
+    return [policy._values(batch)]
+
+
+TRAINING = Phase(_train_step, in_training)
+
+
+class OnPolicyAlgorithm(Algorithm):
+    """The base of an algorithm that learns from each rollout and then drops it. Define `loss(self, batch)`.
+
+    The policy is an `ActorCritic`, and a batch is a `RolloutBatch`. Each rollout is passed through `n_epochs` times, in
+    minibatches of `batch_size` rows, with Adam and `max_grad_norm`. The other settings are those that PPO, A2C and TRPO
+    share.
+    """
+
+    _settings_class: ClassVar[type[OnPolicySettings]] = EpochSettings
     _policy_class = ActorCritic
-    _team = ALONE
     _actor_is_held = False  # the present update must leave the policy's actions as they are
 
-    @abstractmethod
+    def normalized(self, advantages: Tensor) -> Tensor:
+        """The advantages with mean 0 and deviation 1 if `normalize_advantage` is on, and else as they are."""
+        return standardised(advantages) if self.normalize_advantage else advantages
+
+    def _recipe(self) -> Recipe:
+        return Recipe(torch.optim.Adam, {"eps": 1e-5})
+
+    def _passes(self, n_rows: int) -> tuple[int, int]:
+        """The epochs of an update on that many rows, and the rows in a minibatch."""
+        return self._settings.n_epochs, self._settings.batch_size
+
     def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
         """Take the gradient steps, and return their metrics."""
+        yield from self._descend(TRAINING, data, *self._passes(len(data.rows)))
+        return self._recorded_means()
+
+    def _descend(
+        self, phase: Phase, data: Experience, n_epochs: int, size: int, shuffler: np.random.Generator | None = None
+    ) -> Stepwise[None]:
+        """Make the epochs, up to a step that stops."""
+        if shuffler is None and size < len(data.rows):
+            shuffler = self._shuffler()
+        for source in self._epochs(data, n_epochs, size, shuffler):
+            if (yield from self._take_steps(phase, source)) < source.n_steps:
+                return
+
+    def _made_up_experience(self, size: int) -> Experience:
+        """As many rows as a minibatch of that size has at most, to trace a step on."""
+        table, rows = made_up_rows(self.policy._layout, size, self.policy._spec.masked)
+        return Experience(table, rows, *np.random.default_rng(0).standard_normal((3, size), np.float32))
+
+    def _usual_rows(self) -> int:
+        """Those of a rollout, as far as the settings tell."""
+        n_envs = self.n_envs or 1
+        return int(self._settings.n_steps * n_envs) if self._settings.bound is None else 64
+
+    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
+        size = min(self._usual_rows(), self._passes(self._usual_rows())[1])
+        yield TRAINING, next(self._sources(self._made_up_experience(size), size, None))
 
     def _check_settings(self, has_memory: bool) -> None:
         if not has_memory:
@@ -176,7 +230,8 @@ class OnPolicy(Agent):
         terminated, ends = table["terminated"][rows], breaks(rows, table["t"]) | table["truncated"][rows]
         # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
         next_value, unseen = np.roll(value, -1), ends & ~terminated
-        next_value[unseen] = self._next_values(table, rows[unseen])
+        if len(last := rows[unseen]):
+            next_value[unseen] = self.policy._runner.each_row(_values, table, last, ahead=1)[0]
         if lagging:
             log_ratio = log_prob - table["log_prob"][rows]
             advantage, returns = traces(reward, value, next_value, terminated, ends, log_ratio, s.gamma, s.gae_lambda)
@@ -195,54 +250,52 @@ class OnPolicy(Agent):
         blank, results = np.zeros(len(rows), np.float32), []
         self.policy.eval()
         with torch.no_grad():
-            for part in self._minibatches(Experience(table, rows, blank, blank, blank), _ROWS_AT_ONCE, None):
-                distribution, value = self.policy(part.batch)
-                results.append(torch.stack([value.float(), distribution.log_prob(part.choices, part.draws)]))
+            for batch in self._minibatches(Experience(table, rows, blank, blank, blank), _ROWS_AT_ONCE, None):
+                distribution, value = self.policy(batch)
+                results.append(torch.stack([value.float(), distribution.log_prob(batch.actions)]))
         value, log_prob = torch.cat(results, dim=1).cpu().numpy()
         return value, log_prob
-
-    def _next_values(self, table: Table, rows: Array) -> Array:
-        policy, out = self.policy, np.empty((len(rows), 1), np.float32)
-        if policy._flat is not None:
-            critic, encoding = self._towers_for(table.layout).critic, policy._encoding(table.layout)
-            acting.evaluate(table.records, table.finals, rows, 1, encoding, policy._flat.weights, critic, out)
-            return out[:, 0]
-        read = policy.eval()._reader(table)
-        with torch.no_grad():
-            for first in range(0, len(rows), _ROWS_AT_ONCE):
-                block = slice(first, first + _ROWS_AT_ONCE)
-                out[block, 0] = policy._values(read(rows[block], ahead=1)).float().cpu().numpy()
-        return out[:, 0]
-
-    def _set_up(self) -> None:
-        self._add_optimiser("policy", self.policy.parameters())
-        self._towers: tuple[Layout, int, Towers] | None = None
-
-    def _towers_for(self, layout: Layout, opens: Array | None = None) -> Towers:
-        """The fused engine's networks, with room for a block of rows. It holds any whole chunk that `opens` marks."""
-        rows = dense.BLOCK if self._towers is None else self._towers[1]
-        if opens is not None:  # the room decides the order of summation, so it must follow from the rows alone
-            longest = int(np.diff(np.flatnonzero(opens), append=len(opens)).max())
-            rows = max(2 * dense.BLOCK, 1 << (longest - 1).bit_length())
-        if self._towers is None or self._towers[:2] != (layout, rows):
-            weights, actor, critic, *places = self.policy._network(self.policy._flat)
-            towers = actor.tower(layout, rows), critic.tower(layout, rows)
-            self._towers = layout, rows, Towers(weights, *towers, places[0], places[1], aligned(weights.shape[1]))
-        return self._towers[2]
 
     def _shuffler(self) -> np.random.Generator:
         return generator(self._settings.seed, Purpose.MINIBATCHES, self.policy.version)
 
-    def _count_minibatches(self, data: Experience, size: int) -> int:
-        """Those of an epoch. Learners that train in step all take as many as the one with the most rows."""
-        return int(self._team.gather(-(-len(data.rows) // size)).max())
+    def _epochs(
+        self, data: Experience, n_epochs: int, size: int, shuffler: np.random.Generator | None
+    ) -> Iterator[Listed]:
+        """Learners that train in step all take as many minibatches as the one with most rows, by going round again."""
+        n, own = len(data.rows), -(-len(data.rows) // size)
+        count = int(self._team.gather(own).max())
+        if count == own and (n % size == 0 or n < size) and not self.policy._is_recurrent:
+            orders = [self._order(data, size, shuffler)[0] for _ in range(n_epochs)]
+            yield self._listed(data, np.concatenate(orders), min(size, n), None)  # they all go in one call
+            return
+        for _ in range(n_epochs):
+            left = count
+            while left:
+                for source in self._sources(data, size, shuffler):
+                    source.order = source.order[: left * source.size]
+                    left -= source.n_steps
+                    if source.n_steps:
+                        yield source
 
-    def _epoch(
-        self, data: Experience, size: int, shuffler: np.random.Generator | None, count: int
-    ) -> Iterator[Minibatch]:
-        """`count` minibatches. A learner with too few rows for that goes round again."""
-        passes = (self._minibatches(data, size, shuffler) for _ in range(count))
-        return itertools.islice(itertools.chain.from_iterable(passes), count)
+    def _sources(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Listed]:
+        """One epoch: its full minibatches, and then any smaller one."""
+        order, opens = self._order(data, size, shuffler)
+        by_entry = None
+        if opens is not None:
+            by_entry = np.empty(len(order), np.float32)
+            by_entry[order] = opens
+        full = len(order) - len(order) % size
+        for part in (order[:full], order[full:]):
+            if len(part):
+                yield self._listed(data, part, min(size, len(part)), by_entry)
+
+    def _listed(self, data: Experience, order: Array, size: int, opens: Array | None) -> Listed:
+        columns = {ROWS: data.rows, "advantage": data.advantage, "returns": data.returns, "value": data.value}
+        columns |= data.further
+        if opens is not None:
+            columns["opens"] = opens
+        return Listed(data.table, columns, order, size, _step_key(self._settings.seed, self._team.rank), RolloutBatch)
 
     def _order(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> tuple[Array, Array | None]:
         """An epoch's order of the rows. A recurrent policy gets whole chunks in random order, cut where a minibatch is
@@ -256,16 +309,8 @@ class OnPolicy(Agent):
         within = np.arange(n) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         return np.repeat(starts, lengths) + within, (within == 0) | (np.arange(n) % size == 0)
 
-    def _minibatches(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Minibatch]:
-        """One epoch."""
-        table, n, policy = data.table, len(data.rows), self.policy
-        order, opens = self._order(data, size, shuffler)
-        read = policy._reader(table, training=True)
-        choices, draws = stored_actions(policy._spec.action, table, data.rows)
-        draws = table["draw"][data.rows] if "draw" in policy._conduct.columns else draws
-        stored = (choices, draws, table["log_prob"][data.rows], data.value, data.advantage, data.returns)
-        columns = [torch.from_numpy(column[order]).to(policy.device) for column in stored]
-        for first in range(0, n, size):
-            span = slice(first, min(first + size, n))
-            runs = None if opens is None else np.diff(np.flatnonzero(opens[span]), append=span.stop - first)
-            yield Minibatch(read(data.rows[order[span]], lengths=runs), *(column[span] for column in columns))
+    def _minibatches(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[RolloutBatch]:
+        """One epoch, outside any gradient step."""
+        for source in self._sources(data, size, shuffler):
+            for index in range(source.n_steps):
+                yield RolloutBatch(Rows(data.table, source.minibatch(index, 0), self.policy.device), self.policy)

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.on_policy import Experience, Minibatch, standardised
+from rollick.algorithms.batches import RolloutBatch
+from rollick.algorithms.on_policy import Experience
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
-from rollick.kernels.policy_gradient import Objective
-from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.training.building import resolve_policy
 from rollick.training.callbacks import Stepwise
-from rollick.training.optimisers import Recipe
 
 _width = checks.scheduled(checks.positive)
 
@@ -43,41 +41,41 @@ class PPO(PolicyGradient):
             settings = {"batch_size": 128} | ({"n_steps": 128} if settings.get("bound") is None else {}) | settings
         super().__init__(policy, env, **settings)
 
-    def _recipe(self) -> Recipe:
-        return Recipe(torch.optim.Adam, {"eps": 1e-5})
+    def loss(self, batch: RolloutBatch) -> Tensor:
+        """The clipped surrogate, with the value loss and the entropy bonus.
+
+        With the ratio r of an action's probability to its old one, and the advantage A, the surrogate is the mean of
+        `-min(r A, clip(r, 1 - clip_range, 1 + clip_range) A)`.
+        """
+        distribution, value = self.policy(batch)
+        log_prob = distribution.log_prob(batch.actions)
+        advantage = self.normalized(batch.advantages)
+
+        ratio = (log_prob - batch.old_log_prob).exp()
+        clip_range = self.now("clip_range")
+        held = ratio.clamp(1 - clip_range, 1 + clip_range)
+        policy_loss = -torch.min(advantage * ratio, advantage * held).mean()
+        self.record("policy_gradient_loss", policy_loss)
+        self.record("clip_fraction", (held != ratio).float().mean())
+
+        if self._is_set("clip_range_vf"):
+            reach = self.now("clip_range_vf")
+            value = batch.old_values + (value - batch.old_values).clamp(-reach, reach)
+        value_loss = (value - batch.returns).square().mean()
+        return self._with_other_terms(policy_loss, value_loss, distribution, log_prob)
+
+    @torch.no_grad()
+    def _before_minimizing(self, batch: RolloutBatch) -> None:
+        log_ratio = self._outputs(batch)[0].log_prob(batch.actions) - batch.old_log_prob
+        kl = (log_ratio.exp() - 1 - log_ratio).mean()
+        if not self._is_set("target_kl"):
+            self.record("approx_kl", kl)
+            return
+        kl = self._team.mean(kl)
+        self.record("approx_kl", kl)
+        self.stop_if((kl > 1.5 * self.now("target_kl")) & (kl < math.inf))  # an infinite one is an error
 
     def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
-        s = self._settings
-        goal = Objective(
-            clipped=True,
-            clip_range=self._now("clip_range"),
-            clip_range_vf=math.inf if s.clip_range_vf is None else self._now("clip_range_vf"),
-            ent_coef=s.ent_coef,
-            vf_coef=s.vf_coef,
-            normalize_advantage=s.normalize_advantage,
-            max_kl=math.inf if s.target_kl is None else 1.5 * s.target_kl,
-        )
-        metrics = yield from self._descend(data, goal, s.n_epochs, s.batch_size)
-        metrics["policy_gradient_loss"], metrics["clip_range"] = metrics.pop("policy_loss"), goal.clip_range
-        return metrics if s.clip_range_vf is None else metrics | {"clip_range_vf": goal.clip_range_vf}
-
-    def _objective(
-        self, minibatch: Minibatch, distribution: Distribution, value: Tensor, goal: Objective
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`kernels.policy_gradient.epoch` is the fused form."""
-        log_prob, entropy = distribution.log_prob(minibatch.choices, minibatch.draws), distribution.entropy()
-        advantage = standardised(minibatch.advantage) if goal.normalize_advantage else minibatch.advantage
-
-        log_ratio = log_prob - minibatch.log_prob
-        ratio = log_ratio.exp()
-        held = ratio.clamp(1 - goal.clip_range, 1 + goal.clip_range)
-        policy_loss = -torch.min(advantage * ratio, advantage * held).mean()
-        if goal.clip_range_vf < math.inf:
-            value = minibatch.value + (value - minibatch.value).clamp(-goal.clip_range_vf, goal.clip_range_vf)
-        value_loss = (value - minibatch.returns).square().mean()
-        entropy_loss = log_prob.mean() if entropy is None else -entropy.mean()
-
-        loss = policy_loss + goal.ent_coef * entropy_loss + goal.vf_coef * value_loss
-        with torch.no_grad():
-            drift = {"approx_kl": (ratio - 1 - log_ratio).mean(), "clip_fraction": (held != ratio).float().mean()}
-        return loss, drift | {"policy_loss": policy_loss, "value_loss": value_loss, "entropy_loss": entropy_loss}
+        metrics = yield from super()._train(data)
+        ranges = [name for name in ("clip_range", "clip_range_vf") if self._is_set(name)]
+        return metrics | {name: self._now(name) for name in ranges}

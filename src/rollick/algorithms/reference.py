@@ -10,12 +10,35 @@ from torch import Tensor
 
 from rollick.experience.table import Table
 from rollick.networks.actor_critic import ActorCritic
+from rollick.networks.batches import Tensors
 from rollick.networks.distributions import Distribution
-from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Outputs
 from rollick.spaces.tree import Array
 
-_ROWS_AT_ONCE = 1024
+_OUTPUTS, _LOG_STD = "reference_outputs", "reference_log_std"
+
+
+def blank_columns(policy: ActorCritic, n_rows: int) -> dict[str, Array]:
+    """Zeros, in the shape of what `Reference.study` returns."""
+    action = policy._spec.action
+    widths = {_OUTPUTS: action.n_options + action.n_reals, _LOG_STD: action.n_reals}
+    return {name: np.zeros((n_rows, width), np.float32) for name, width in widths.items()}
+
+
+def divergence(batch: Tensors, distribution: Distribution, policy: ActorCritic) -> Tensor:
+    """The mean of KL(reference || distribution) over a batch of rows that the reference has studied."""
+    outputs, log_std = batch.rows.column(_OUTPUTS), batch.rows.column(_LOG_STD)
+    own = Distribution(policy._spec.action, outputs, log_std, batch.get("mask"), policy._conduct.squashed)
+    return own.kl(distribution).mean()
+
+
+def _distribution_of(outputs: Outputs) -> list[Tensor]:
+    assert outputs.log_std is not None
+    return [outputs.outputs.float(), outputs.log_std.float().expand(len(outputs.outputs), -1)]
+
+
+def _greedy_distribution(policy: ActorCritic, batch: Tensors) -> list[Tensor]:
+    return _distribution_of(policy._act(batch, greedy=True))
 
 
 class Reference:
@@ -27,30 +50,22 @@ class Reference:
         self._memories: dict[int, tuple[int, Array]] = {}
 
     @torch.no_grad()
-    def study(self, table: Table, rows: Array, device: torch.device) -> None:
-        """Work out what the reference would do in these rows, once for all epochs."""
-        self.policy.to(device)
-        blocks, results = zip(*self._walk(table, rows), strict=True)
-        self._places = np.zeros(len(table["t"]), np.int64)
-        self._places[np.concatenate(blocks)] = np.arange(len(rows))
-        self._outputs = torch.cat([result.outputs.float() for result in results])
-        spreads: list[Any] = [result.log_std for result in results]
-        self._log_std = torch.cat([x.float().expand(len(b), -1) for x, b in zip(spreads, blocks, strict=True)])
-
-    def divergence(self, batch: Tensors, distribution: Distribution) -> Tensor:
-        """The mean of KL(reference || distribution) over a batch of the studied rows."""
-        places, policy = torch.from_numpy(self._places[batch.source._rows]).to(batch.device), self.policy
-        outputs, log_std = self._outputs[places], self._log_std[places]
-        own = Distribution(policy._spec.action, outputs, log_std, batch.get("mask"), policy._conduct.squashed)
-        return own.kl(distribution).mean()
+    def study(self, table: Table, rows: Array, device: torch.device) -> dict[str, Array]:
+        """What the reference would do in these rows, which are in rising order, as columns for `divergence`."""
+        policy = self.policy.to(device)
+        if not policy._is_recurrent:
+            return dict(
+                zip((_OUTPUTS, _LOG_STD), policy._runner.each_row(_greedy_distribution, table, rows), strict=True)
+            )
+        columns = blank_columns(policy, len(rows))
+        for block, outputs in self._walk(table, rows):
+            for column, values in zip(columns.values(), _distribution_of(outputs), strict=True):
+                column[np.searchsorted(rows, block)] = values.cpu().numpy()
+        return columns
 
     def _walk(self, table: Table, rows: Array) -> Iterator[tuple[Array, Outputs]]:
+        """The reference's outputs for each step of all streams in turn."""
         policy, read = self.policy, self.policy._reader(table)
-        if not policy._is_recurrent:
-            for first in range(0, len(rows), _ROWS_AT_ONCE):
-                block = rows[first : first + _ROWS_AT_ONCE]
-                yield block, policy._act(read(block), greedy=True)
-            return
         # The stored states are those of the policy in training. They stand in only where the reference has none:
         # at an episode's start, where they are the initial state, and after a gap.
         keys, positions, name = table["_key"], table["_position"], policy._state

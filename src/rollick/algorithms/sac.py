@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollick import checks
+from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import Continuous, ContinuousSettings
-from rollick.algorithms.off_policy import Transitions
+from rollick.engines.optimisers import Recipe
 from rollick.kernels import acting
-from rollick.kernels import continuous as fused
 from rollick.networks.continuous import SquashedPolicy
 from rollick.settings import setting
-from rollick.training.optimisers import Recipe
 
 
 def _ent_coef(name: str, value: Any) -> float | str:
@@ -61,44 +61,59 @@ class SAC(Continuous):
     _settings_class = SACSettings
     _policy_class = SquashedPolicy
 
+    def entropy_weight(self) -> Tensor:
+        """The present weight of the entropy, learnt or given, as a tensor of one number without a gradient."""
+        return self.policy.log_ent_coef.detach().exp()[0] if self._learns_weight else self.now("ent_coef")  # type: ignore[no-any-return]
+
+    def fresh_action(self, batch: ReplayBatch) -> tuple[Tensor, Tensor]:
+        """The action that the actor's loss is about, and its log-probability. It is drawn once for a batch."""
+        if "fresh_action" not in batch.results:
+            with torch.enable_grad():
+                batch.results["fresh_action"] = self.policy.sample(batch)
+        return batch.results["fresh_action"]  # type: ignore[no-any-return]
+
+    def critic_loss(self, batch: ReplayBatch) -> Tensor:
+        """Half the squared errors from `reward + discount * (min Q_target(next, a) - weight * log_prob(a))`."""
+        with torch.no_grad():
+            action, log_prob = self.policy.sample(batch.next)
+            value = self.policy.q_values(batch.next, action, target=True).amin(0) - self.entropy_weight() * log_prob
+        return 0.5 * self._squared_errors(batch, value)
+
+    def actor_loss(self, batch: ReplayBatch) -> Tensor:
+        """The mean of `weight * log_prob(a) - min Q(state, a)`, for a fresh action a."""
+        action, log_prob = self.fresh_action(batch)
+        return (self.entropy_weight() * log_prob - self.policy.q_values(batch, action).amin(0)).mean()  # type: ignore[no-any-return]
+
+    def train_step(self, batch: ReplayBatch) -> None:
+        """A step of the critics, then of the actor, then of the entropy's weight. Last, the targets follow."""
+        policy = self.policy
+        self.record("ent_coef", self.entropy_weight())
+        self._step_group("critic", self.critic_loss(batch))
+        _, log_prob = self.fresh_action(batch)
+        self._step_group("actor", self.actor_loss(batch))
+        if self._learns_weight:
+            aim = -policy._spec.action.n_reals if self.target_entropy == "auto" else self.target_entropy
+            self._step_group("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + aim)).mean())
+        if self.every(self.target_update_interval):
+            policy.critic_target.follow(policy.critic, self.now("tau"))
+
+    def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        return {
+            **super().parameter_groups(),
+            **({"ent_coef": [self.policy.log_ent_coef]} if self._learns_weight else {}),
+        }
+
+    @property
+    def _learns_weight(self) -> bool:
+        return isinstance(self._settings.ent_coef, str)
+
+    def _group_recipe(self, group: str) -> Recipe:
+        return Recipe(torch.optim.Adam, {}) if group == "ent_coef" else super()._group_recipe(group)
+
     def _set_up(self) -> None:
         super()._set_up()
-        if isinstance(self._settings.ent_coef, str):
+        if self._learns_weight:
             self.policy.log_ent_coef.data.fill_(math.log(float(self._settings.ent_coef[5:] or 1)))
-            self._add_optimiser("ent_coef", [self.policy.log_ent_coef], Recipe(torch.optim.Adam, {}))
 
     def _set_exploration(self) -> None:
         self.policy._conduct.knobs[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup
-
-    def _fused_recipe(self) -> fused.Recipe:
-        s, learns = self._settings, isinstance(self._settings.ent_coef, str)
-        aim = -float(self.policy._spec.action.n_reals) if s.target_entropy == "auto" else s.target_entropy
-        return fused.Recipe(
-            True, s.tau, 1, s.target_update_interval, 0.0, 0.0, learns, aim, 0.0 if learns else s.ent_coef
-        )
-
-    def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
-        """`kernels.continuous.update` is the fused form."""
-        policy, how, rate, count = self.policy, self._fused_recipe(), self._now("learning_rate"), self.num_updates
-        ent_coef = policy.log_ent_coef.exp().item() if how.learns_temperature else how.ent_coef
-        state, following = policy.inputs(drawn.batch), policy.inputs(drawn.following)
-
-        with torch.no_grad():
-            action, log_prob = policy._sample(following, self._normal(key, fused.NEXT_ACTION, drawn.reals))
-            value = policy.critic_target.net(following, action).min(0).values - ent_coef * log_prob
-        errors = policy.critic(state, self._unit_actions(drawn)) - (drawn.reward + drawn.discount * value)
-        critic_loss = 0.5 * (drawn.weight * errors.square()).mean(1).sum()
-        self._optimisers["critic"].step(critic_loss, rate, count)
-
-        action, log_prob = policy._sample(state, self._normal(key, fused.FRESH_ACTION, drawn.reals))
-        actor_loss = (ent_coef * log_prob - policy.critic(state, action).min(0).values).mean()
-        self._optimisers["actor"].step(actor_loss, rate, count)
-
-        metrics = {"critic_loss": critic_loss.item(), "actor_loss": actor_loss.item(), "ent_coef": ent_coef}
-        if how.learns_temperature:
-            ent_coef_loss = -(policy.log_ent_coef * (log_prob.detach() + how.target_entropy)).mean()
-            self._optimisers["ent_coef"].step(ent_coef_loss, rate, count)
-            metrics["ent_coef_loss"] = ent_coef_loss.item()
-        if (count + 1) % how.targets_every == 0:
-            policy.critic_target.follow(policy.critic, how.tau)
-        return errors.abs().mean(0), metrics

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from rollick import checks
+from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import Continuous, ContinuousSettings
-from rollick.algorithms.off_policy import Transitions
-from rollick.kernels import continuous as fused
 from rollick.networks.continuous import DeterministicPolicy
 from rollick.settings import setting
 
@@ -29,29 +28,30 @@ class TD3(Continuous):
     _settings_class: ClassVar[type[ContinuousSettings]] = TD3Settings
     _policy_class = DeterministicPolicy
 
-    def _fused_recipe(self) -> fused.Recipe:
-        s = self._settings
-        smoothing = (s.target_policy_noise, s.target_noise_clip)
-        return fused.Recipe(False, s.tau, s.policy_delay, s.policy_delay, *smoothing, False, 0.0, 0.0)
-
-    def _torch_step(self, drawn: Transitions, key: int) -> tuple[Tensor, dict[str, float]]:
-        """`kernels.continuous.update` is the fused form."""
-        policy, how, rate, count = self.policy, self._fused_recipe(), self._now("learning_rate"), self.num_updates
-        state, following = policy.inputs(drawn.batch), policy.inputs(drawn.following)
-
+    def critic_loss(self, batch: ReplayBatch) -> Tensor:
+        """The squared errors from `reward + discount * min Q_target(next, a)`, where a is the target's, with noise."""
         with torch.no_grad():
-            noise = how.target_noise * self._normal(key, fused.NEXT_ACTION, drawn.reals)
-            action = policy.actor_target.net(following)[0].tanh() + noise.clamp(-how.noise_clip, how.noise_clip)
-            value = policy.critic_target.net(following, action.clamp(-1, 1)).min(0).values
-        errors = policy.critic(state, self._unit_actions(drawn)) - (drawn.reward + drawn.discount * value)
-        critic_loss = (drawn.weight * errors.square()).mean(1).sum()
-        self._optimisers["critic"].step(critic_loss, rate, count)
+            action = self._smoothed(self.policy.action(batch.next, target=True), batch)
+            value = self.policy.q_values(batch.next, action, target=True).amin(0)
+        return self._squared_errors(batch, value)
 
-        metrics = {"critic_loss": critic_loss.item()}
-        if (count + 1) % how.actor_every == 0:
-            actor_loss = -policy.critic(state, policy.actor(state)[0].tanh(), count=1).mean()
-            self._optimisers["actor"].step(actor_loss, rate, count)
-            policy.actor_target.follow(policy.actor, how.tau)
-            policy.critic_target.follow(policy.critic, how.tau)
-            metrics["actor_loss"] = actor_loss.item()
-        return errors.abs().mean(0), metrics
+    def actor_loss(self, batch: ReplayBatch) -> Tensor:
+        """The mean of `-Q(state, actor(state))`, by the first critic."""
+        policy = self.policy
+        return -policy.critic(policy._encoded(batch), policy.action(batch), count=1).mean()  # type: ignore[no-any-return]
+
+    def train_step(self, batch: ReplayBatch) -> None:
+        """A step of the critics. Every `policy_delay` steps, one of the actor too, and the targets follow."""
+        policy = self.policy
+        self._step_group("critic", self.critic_loss(batch))
+        if self._moves_actor():
+            self._step_group("actor", self.actor_loss(batch))
+            policy.actor_target.follow(policy.actor, self.now("tau"))
+            policy.critic_target.follow(policy.critic, self.now("tau"))
+
+    def _smoothed(self, action: Tensor, batch: ReplayBatch) -> Tensor:
+        noise, limit = self.now("target_policy_noise") * batch.normal(action.shape[1]), self.now("target_noise_clip")
+        return (action + noise.clamp(-limit, limit)).clamp(-1, 1)
+
+    def _moves_actor(self) -> bool:
+        return self.every(self.policy_delay)

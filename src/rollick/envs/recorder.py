@@ -53,12 +53,12 @@ class Recorder:
         if not action.tree.is_flat or action.space.dtype != np.float32:
             return lambda rows: action.for_envs([column[rows] for column in columns])
         shape, source = columns[0].shape[1:], (storage, self.table.layout.offsets["action"][0], self._bounds)
-        clip = bind(clip_rows, source, self.table.cursors, np.empty((1, *shape), np.float32))
+        clip = bind(clip_rows, source, self.table.cursors, np.empty((1, 1), np.float32))
 
         def read(rows: Array) -> Array:
-            out = np.empty((len(rows), *shape), np.float32)
+            out = np.empty((len(rows), action.n_reals), np.float32)
             clip(rows, out)
-            return out
+            return out if len(shape) == 1 else out.reshape(len(rows), *shape)
 
         return read
 

@@ -10,8 +10,6 @@ from gymnasium import spaces
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.views import Reader, View
-from rollick.kernels.memory import TYPE_CODES
-from rollick.kernels.views import Encoding
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Leaf, Path
 
@@ -65,7 +63,6 @@ class Features:
 
     Attributes:
         views: The observation, unless a view holds it already, and then the views.
-        scaling: `[4, width]`, as in `Encoding`. The normaliser writes its statistics here.
     """
 
     def __init__(self, layout: Layout, views: Mapping[str, View], images: Images, scale_pixels: bool) -> None:
@@ -73,7 +70,6 @@ class Features:
         self.views = ({} if covered else {"obs": View("obs")}) | dict(views)
         self.fields: list[Field] = []
         self.width = 0
-        padding = [np.empty(0)]
         for name, view in self.views.items():
             reader = Reader(view, layout)
             for index in reader.indices:
@@ -90,41 +86,12 @@ class Features:
                 field = Field(name, index, leaf, path, len(view._shifts), is_image, scale, self.width)
                 self.fields.append(field)
                 self.width += field.width
-                if not is_image:
-                    constant = reader.constants[index].ravel()
-                    hot = [
-                        np.arange(a, a + n) == value for (a, n), value in zip(field.categories, constant, strict=False)
-                    ]
-                    padding += (hot or [constant]) * field.frames
         if not (self.width or self.has_images):
             raise ConfigError(f"The observation space {layout.spec.observation_space} holds nothing to learn from.")
-        self.scaling = np.zeros((4, self.width), np.float32)
-        self.scaling[0], self.scaling[3] = np.concatenate(padding), np.inf
-        for field in self.fields:
-            self.scaling[2, field.span] = field.scale
 
     @property
     def has_images(self) -> bool:
         return any(field.is_image for field in self.fields)
-
-    def encoding(self, layout: Layout) -> Encoding:
-        """The recipe by which a kernel computes the features from records of this layout."""
-        if self in layout.plans:
-            return layout.plans[self]  # type: ignore[no-any-return]
-        parts: list[tuple[int, ...]] = []
-        for field in self.fields:
-            reader, dtype = Reader(self.views[field.view], layout), field.leaf.dtype
-            # A column may have been widened since the policy was made.
-            stored = reader.column.tree.leaves[field.index].dtype
-            offset, code = reader.offsets[field.index], TYPE_CODES[stored]
-            for shift in reader.shifts.tolist():
-                where = (shift, reader.timing, reader.padding)
-                hot = [
-                    (*where, offset + i * dtype.itemsize, code, n, 1, a) for i, (a, n) in enumerate(field.categories)
-                ]
-                parts += hot or [(*where, offset, code, field.leaf.size, 0, 0)]
-        encoding = layout.plans[self] = Encoding(np.array(parts, np.int64), self.scaling)
-        return encoding
 
 
 def merge_moments(moments: Array, values: Array) -> None:

@@ -22,10 +22,6 @@ from rollick.spaces.tree import Array, numeric
 DEFAULT_ALPHA = 0.6
 
 
-def blank_draw(size: int) -> replay.Drawn:
-    return replay.Drawn(np.zeros(size, np.int64), np.zeros(size, np.int64), *np.zeros((3, size)))
-
-
 class ReplayBuffer:
     """The newest rows of every stream, each observation stored once. It takes its shape from the first rollout.
 
@@ -109,7 +105,7 @@ class ReplayBuffer:
             the last row. So the target is `reward + discount * V(next_obs)`: "discount" is 0 after a termination.
             "weight" is the importance weight for `beta`, at most 1, and "index" is for `update_priorities`.
         """
-        drawn = blank_draw(checks.whole()("batch_size", batch_size))
+        drawn = replay.blank_draw(checks.whole()("batch_size", batch_size))
         terms = self._terms.copy()  # a model scales the rewards of its own draws, and these stay raw
         terms[[replay.BETA, replay.REWARD_FACTOR, replay.REWARD_LIMIT]] = checks.share("beta", beta), 1, np.inf
         if not len(self):

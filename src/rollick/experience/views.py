@@ -204,19 +204,15 @@ class Batch(dict[str, Any]):
 
     def _draw(self, n: int, gaussian: bool) -> Array:
         self._draws += 1
-        return self._noise(n, gaussian, salt=(self._draws - 1) << 32)
+        out = np.empty((len(self._rows), n))
+        keys, counters = self._table["_key"][self._rows], self._table["_position"][self._rows]
+        noise.fill_noise(keys ^ (self._draws - 1) << 32, counters, gaussian, out)
+        return out
 
     def __missing__(self, name: str) -> Any:
         raise KeyError(
             f"The batch has no {name!r}. It has {list(self)}: a view of what follows the action is left out."
         )
-
-    def _noise(self, n: int, gaussian: bool, period: int = 1, salt: int = 0) -> Array:
-        """With a `period`, the numbers stay the same for that many steps of a stream, or until `salt` changes."""
-        out = np.empty((len(self._rows), n))
-        keys, counters = self._table["_key"][self._rows], self._table["_position"][self._rows]
-        noise.fill_noise(keys ^ salt, counters // period, gaussian, out)
-        return out
 
 
 def acting_readers(layout: Layout, all_views: Mapping[str, View]) -> dict[str, Reader]:

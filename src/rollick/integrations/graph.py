@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rollick.errors import ConfigError
 from rollick.experience.views import Reader, View
 from rollick.kernels import acting, views
-from rollick.networks.inputs import to_tensor
+from rollick.networks.batches import to_tensor
 from rollick.networks.policy import Policy
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Leaf
@@ -27,7 +27,7 @@ Place = tuple[str, int]
 class _Batch(dict[str, Any]):
     """What a policy uses of `Tensors` when it acts greedily."""
 
-    lengths, device = None, _CPU
+    opens, device = None, _CPU
 
     def __init__(self) -> None:
         self.validity: dict[str, Tensor] = {}

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollick.kernels import batches
 from rollick.kernels.binding import unpack
-from rollick.kernels.dense import BLOCK, LAST, VALUES, forward, slab
 from rollick.kernels.heads import (
     ABSENT,
     Head,
@@ -17,12 +17,13 @@ from rollick.kernels.heads import (
     store_real,
     stored_unit,
 )
-from rollick.kernels.jit import inlined, kernel
-from rollick.kernels.memory import address_of, load, matrix, move, store
+from rollick.kernels.instructions import DONE
+from rollick.kernels.jit import kernel
+from rollick.kernels.lanes import interpret
+from rollick.kernels.memory import load, store
 from rollick.kernels.noise import mix, normal, uniform
-from rollick.kernels.recall import Tower, enter, keep_states
 from rollick.kernels.records import KEY, POSITION, SOUND, VERSION, record
-from rollick.kernels.views import Encoding, locate
+from rollick.kernels.views import locate
 from rollick.spaces.tree import Array
 
 # What a network's outputs are: a distribution's logits and means; means and then log deviations; the options'
@@ -84,57 +85,36 @@ def decide(
 
 
 class Performer(NamedTuple):
-    """What `act` is bound to."""
+    """What `act` is bound to. All from `code` on belong to one linked program, whose ports have a line for each row."""
 
     records: Array
     greedy: bool
     knobs: Array
     head: Head
-    encoding: Encoding
-    weights: Array
-    actor: Tower
-    critic: Tower  # it has no layers unless values are stored
-    log_std_at: int
-
-
-@inlined
-def _pass(
-    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower,
-    acting: bool,
-) -> Any:  # fmt: skip
-    """A tower's outputs for a block of rows, each on its own."""
-    layers, memory, work = tower
-    inputs = slab(layers, work, VALUES, 0, len(rows))
-    enter(records, finals, rows, None, ahead, encoding, weights, memory, inputs, acting)
-    forward(weights, layers, work, len(rows), acting)
-    return slab(layers, work, VALUES, LAST, len(rows))
+    code: Array
+    rows: Array
+    clock: Array
+    outputs: Array
+    log_std: Array
+    noise: Array
 
 
 @kernel
 def act(packed: Any, rows: Array) -> int:
-    """The fused form of `Policy.act`, followed by `decide`."""
-    records, greedy, knobs, head, encoding, weights, actor, critic, log_std_at = unpack(packed)
-    log_std, no_noise = matrix(weights, log_std_at, 1, len(head.reals)), matrix(weights, 0, 1, 0)
-    for first in range(0, len(rows), BLOCK):
-        block = rows[first : first + BLOCK]
-        if len(critic.layers):
-            values = _pass(records, records, block, 0, encoding, weights, critic, True)
-            keep_states(records, block, critic.memory)
-            for i in range(len(block)):
-                store(record(records, block[i]) + head.value, np.float32, values[i, 0])
-        outputs = _pass(records, records, block, 0, encoding, weights, actor, True)
-        keep_states(records, block, actor.memory)
-        unsound = decide(records, block, greedy, knobs, head, outputs, log_std, no_noise)
+    """Run a policy's program for `rows`, and `decide` on its outputs.
+
+    Returns what `decide` does, or if the program ended early, SOUND less one less its status.
+    """
+    records, greedy, knobs, head, code, block, clock, outputs, log_std, noise = unpack(packed)
+    clock[batches.VERSION] = np.int64(knobs[POLICY_VERSION])
+    for first in range(0, len(rows), len(block)):
+        n = min(len(block), len(rows) - first)
+        for i in range(n):
+            block[i] = rows[first + i]
+        status = interpret(code, 0, len(code), n, 0)
+        if status != DONE:
+            return SOUND - 1 - status
+        unsound = decide(records, block[:n], greedy, knobs, head, outputs, log_std, noise)
         if unsound != SOUND:
             return first + unsound
     return SOUND
-
-
-@kernel
-def evaluate(
-    records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, weights: Array, tower: Tower, out: Array
-) -> None:
-    """Fill `out` `[B, width]` with a tower's outputs for `rows`, or for the states that follow them."""
-    for first in range(0, len(rows), BLOCK):
-        outputs = _pass(records, finals, rows[first : first + BLOCK], ahead, encoding, weights, tower, False)
-        move(address_of(out[first]), address_of(outputs), 4 * outputs.size)

@@ -13,7 +13,7 @@ from rollick.spaces.tree import Array
 
 @kernel
 def clip_rows(packed: Any, rows: Array, out: Array) -> None:
-    """Fill `out` `[B, ...]` with the float32 actions of `rows`. It is bound to the records, the actions' offset in
+    """Fill `out` `[B, reals]` with the float32 actions of `rows`. It is bound to the records, the actions' offset in
     them, and their bounds `[2, reals]`."""
     records, offset, bounds = unpack(packed)
     n_reals = bounds.shape[1]

@@ -55,6 +55,16 @@ def unpack(typing: Any, packed: Any) -> Any:
     return packed.contents(packed), generate
 
 
+def unpacker(example: tuple[Any, ...]) -> Any:
+    """An intrinsic that takes the address of what `pack` made of values with the example's types, and gives them."""
+    kind = numba.typeof(example)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(kind).as_pointer()), align=8)
+
+    return intrinsic(lambda typing, address: (kind(types.int64), generate))
+
+
 @intrinsic
 def id_of(typing: Any, thing: Any) -> Any:
     """Python's `id` of an argument whose example was OBJECT."""
@@ -78,6 +88,22 @@ def _pack(values: Any, room: Array) -> int:
     return _write(values, address_of(room))  # type: ignore[no-any-return]
 
 
+@kernel
+def address(array: Array) -> int:
+    """Where an array's first element lies. NumPy's own ways to ask take several times as long."""
+    return address_of(array)  # type: ignore[no-any-return]
+
+
+def blank_room() -> Array:
+    """Room for `pack` to write to."""
+    return np.zeros(_ROOM // 8, np.int64)
+
+
+def pack(values: tuple[Any, ...], room: Array) -> None:
+    """Write `values` in their native form, for an `unpacker`. The caller keeps their arrays alive."""
+    _pack(values, room)
+
+
 _COMPILED: dict[tuple[Any, int], Any] = {}
 
 
@@ -86,7 +112,7 @@ def bind(function: Any, values: tuple[Any, ...], *example: Any) -> Callable[...,
 
     The other arguments must have exactly the `example`'s types.
     """
-    room = np.empty(_ROOM // 8, np.int64)
+    room = blank_room()
     key = function, _pack(values, room)
     if key not in _COMPILED:
         others = (OBJECT if value is OBJECT else numba.typeof(value) for value in example)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, event
+from numba.core import caching
 from numba.core.runtime import rtsys
 from numba.core.types.misc import unliteral
 
@@ -24,7 +24,7 @@ def cache_folder() -> Path | None:
 
     Numba notices a change in a kernel's own file only, and would keep stale copies of what it calls.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {sys.version}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {sys.version} {numba.config.BOUNDSCHECK}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     user = os.getuid() if hasattr(os, "getuid") else None
@@ -46,23 +46,6 @@ def cache_folder() -> Path | None:
         stacklevel=2,
     )
     return None
-
-
-class _Notice(event.Listener):  # type: ignore[misc]
-    """Explains the wait, once, when a kernel isn't in the cache."""
-
-    shown = False
-
-    def on_start(self, compiling: Any) -> None:
-        if not self.shown and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
-            self.shown = True
-            print("Rollick is compiling its kernels, for about half a minute. Later runs reuse them.", file=sys.stderr)
-
-    def on_end(self, compiling: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _Notice())
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
@@ -107,6 +90,19 @@ def per_row(function: F) -> F:
 def with_gil(function: F) -> F:
     """A kernel that reads Python objects."""
     return _compile(function, nogil=False)
+
+
+def called_by_address(function: F) -> F:
+    """A kernel with a C entry point. Callers that go through that needn't compile its code again as part of theirs."""
+    return _compile(function, no_cfunc_wrapper=False)
+
+
+def entry_point(function: Any, *example: Any) -> int:
+    """The address of a kernel that is `called_by_address`, for arguments of exactly the example's types."""
+    signature = tuple(numba.typeof(value) for value in example)
+    function.compile(signature)
+    result = function.overloads[signature]
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
 
 
 def reduction(function: F) -> F:

@@ -8,13 +8,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as _intrinsic
 
-from rollick.kernels.jit import kernel
+from rollick.kernels.jit import inlined, kernel
 from rollick.spaces.tree import Array
 
 
 def intrinsic(definition: Any) -> Any:
     """Mark a function that takes Numba types, and returns a signature and a generator of LLVM code."""
-    return _intrinsic(definition)
+    return _intrinsic(prefer_literal=True)(definition)
 
 
 @intrinsic
@@ -67,29 +67,29 @@ def address_of(typing: Any, array: Any) -> Any:
     return types.int64(array), generate
 
 
-def _window(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    flat, first, *shape = args
-    data = context.make_array(signature.args[0])(context, builder, flat).data
-    window, four = context.make_array(signature.return_type)(context, builder), ir.IntType(64)(4)
-    strides = [builder.mul(size, four) for size in shape[1:]] + [four]
-    context.populate_array(
-        window, data=builder.gep(data, [first]), shape=shape, strides=strides, itemsize=four, meminfo=None
-    )
-    return window._getvalue()
-
-
 @intrinsic
-def matrix(typing: Any, flat: Any, first: Any, rows: Any, columns: Any) -> Any:
-    """A `[rows, columns]` view of a contiguous float32 array, from its element `first`."""
-    if flat.dtype == types.float32:
-        return types.float32[:, ::1](flat, types.int64, types.int64, types.int64), _window
+def array_at(typing: Any, address: Any, dtype: Any, shape: Any) -> Any:
+    """A contiguous array of that type and shape, which is a tuple, on the memory at `address`."""
+    kind = types.Array(dtype.dtype, shape.count, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        element = context.get_data_type(dtype.dtype)
+        sizes = cgutils.unpack_tuple(builder, args[2])
+        strides = [cgutils.intp_t(context.get_abi_sizeof(element))]
+        for size in reversed(sizes[1:]):
+            strides.insert(0, builder.mul(size, strides[0]))
+        window = context.make_array(kind)(context, builder)
+        data = builder.inttoptr(args[0], element.as_pointer())
+        context.populate_array(window, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return window._getvalue()
+
+    return kind(types.int64, dtype, types.UniTuple(types.int64, shape.count)), generate
 
 
-@intrinsic
-def vector(typing: Any, flat: Any, first: Any, size: Any) -> Any:
-    """A `[size]` view of a contiguous float32 array, from its element `first`."""
-    if flat.dtype == types.float32:
-        return types.float32[::1](flat, types.int64, types.int64), _window
+@inlined
+def floats(address: int, size: int) -> Any:
+    """The `[size]` float32 at `address`."""
+    return array_at(address, np.float32, (size,))
 
 
 F32, F64, I64, I32, I16, I8, U64, U32, U16, U8, F16 = range(11)
@@ -99,7 +99,7 @@ TYPE_CODES = {np.dtype(name): code for code, name in enumerate(_NAMES)} | {np.dt
 
 @kernel
 def load_number(address: int, code: int, index: int) -> float:
-    """Element `index` of an array of the type that `code` names, which is not F16."""
+    """Element `index` of an array of the type that `code` names. A float16 must be finite."""
     if code == F32:
         return float(load(address + 4 * index, np.float32))
     if code == F64:
@@ -118,6 +118,11 @@ def load_number(address: int, code: int, index: int) -> float:
         return float(load(address + 4 * index, np.uint32))
     if code == U16:
         return float(load(address + 2 * index, np.uint16))
+    if code == F16:
+        bits = np.int64(load(address + 2 * index, np.uint16))
+        exponent, fraction = bits >> 10 & 31, bits & 1023
+        size = (fraction + 1024 << exponent - 1 if exponent else fraction) / 2**24
+        return float(-size if bits >> 15 else size)
     return float(load(address + index, np.uint8))
 
 

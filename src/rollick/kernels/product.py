@@ -1,135 +1,142 @@
-"""The matrix product and transposition.
+"""The matrix product and transposition, on addresses. Strides count floats.
 
-Every element of a product is summed in an order that depends on the inner size alone. So a row gets the same
-bits in a batch of any size and on any thread, which BLAS does not promise. `acting` changes no bit either: it says
-that environments run next, as `simd.HALF_IN_ACTING` explains.
+Every element of a product is summed in an order that depends on the inner size alone. So a row gets the same bits in a
+batch of any size and on any thread, which BLAS does not promise.
 """
-
-from typing import Any
 
 import numpy as np
 
 from rollick.kernels import simd
-from rollick.kernels.jit import kernel
-from rollick.kernels.memory import address_of
-from rollick.kernels.simd import HALF_IN_ACTING, LANES, LONG_VECTORS, PANEL_ROWS, VECTORS, WIDE
-from rollick.spaces.tree import Array
+from rollick.kernels.instructions import DONE, numbers, operands, operation
+from rollick.kernels.jit import inlined, kernel
+from rollick.kernels.memory import load, store
+from rollick.kernels.simd import LANES, LONG_VECTORS, PANEL_ROWS, SHORT, WIDE
 
-SLIM = LANES // 4
-"""A result with no more columns than this would leave most of each register idle."""
+FROM_ZERO = -1
+"""In place of `start_row`: the sums start from zero."""
 
-_ONE = np.ones(1, np.float32)
-_WORTH_A_PANEL = 64  # rows of `a`
+_PANEL = PANEL_ROWS * WIDE
+_WORTH_A_PANEL = 24  # rows of `a`
+
+
+@inlined
+def transpose(source: int, source_row: int, target: int, target_row: int, m: int, n: int) -> None:
+    """Write the transpose of `[m, n]` floats."""
+    full_m, full_n = m - m % 8, n - n % 8
+    for i in range(0, full_m, 8):
+        for j in range(0, full_n, 8):
+            here, there = source + 4 * (i * source_row + j), target + 4 * (j * target_row + i)
+            simd.transpose_8x8(here, source_row, there, target_row)
+    for i in range(0 if full_n < n else full_m, m):
+        j = full_n if i < full_m else 0
+        while j < n:
+            store(target + 4 * (j * target_row + i), np.float32, load(source + 4 * (i * source_row + j), np.float32))
+            j += 1
 
 
 @kernel
 def _tiles(
-    half: Any, a: int, a_row: int, a_step: int, b: int, b_row: int, start: int, start_row: int, out: int, out_row: int,
+    a: int, a_row: int, a_step: int, b: int, b_row: int, start: int, start_row: int, out: int, out_row: int,
     m: int, n: int, k: int,
 ) -> None:  # fmt: skip
-    # Rows that fill no block take long tiles, which have enough sums for no addition to wait on the one before.
-    lanes = simd.lanes_of(half)
-    blocked, long = m - m % 4, n - n % (LONG_VECTORS * lanes)
     j = 0
     while j < n:
-        wide = n - j >= VECTORS * lanes
+        # A row on its own takes a long tile, which has enough sums for no addition to wait on the one before.
+        long = m < 4 and n - j >= LONG_VECTORS * LANES
+        wide = n - j >= WIDE
         i = 0
         while i < m:
             places = (
                 a + 4 * i * a_row, a_row, a_step, b + 4 * j, b_row, start + 4 * (i * start_row + j), start_row,
                 out + 4 * (i * out_row + j), out_row, k, n - j,
             )  # fmt: skip
-            if wide and i < blocked:
-                simd.wide_block(half, places)
-                i += 3
-            elif j < long:
-                if j % (LONG_VECTORS * lanes) == 0:
-                    simd.long_row(half, places)
+            left = m - i
+            if long:
+                simd.long_row(places)
+                i += 1
+            elif wide and left >= 6 and left != 8:
+                simd.six_rows(places)
+                i += 6
+            elif wide and left >= 4:
+                simd.four_rows(places)
+                i += 4
             elif wide:
-                simd.wide_row(half, places)
-            elif m - i >= 8:
-                simd.narrow_block(half, places)
-                i += 7
+                simd.wide_row(places)
+                i += 1
+            elif left >= 8:
+                simd.narrow_block(places)
+                i += 8
             else:
-                simd.narrow_row(half, places)
-            i += 1
-        j += VECTORS * lanes if wide else lanes
+                simd.narrow_row(places)
+                i += 1
+        j += LONG_VECTORS * LANES if long else WIDE if wide else LANES
 
 
 @kernel
-def _product(
-    half: Any, a: int, a_row: int, a_step: int, b: int, start: int, start_row: int, out: int, m: int, n: int, k: int
-) -> None:
-    """`out = start + a @ b`, at these addresses. With a negative `start_row` the sums start from zero."""
-    if m < _WORTH_A_PANEL or n <= 64 or k < 32:
-        _tiles(half, a, a_row, a_step, b, n, start, start_row, out, n, m, n, k)
+def product(
+    a: int, a_row: int, a_step: int, b: int, b_row: int, b_column: int, start: int, start_row: int,
+    out: int, out_row: int, m: int, n: int, k: int,
+) -> None:  # fmt: skip
+    """`out = start + a @ b`, for `[m, k]` and `[k, n]`. One of `b_row` and `b_column` is 1."""
+    if b_column == 1 and (m < _WORTH_A_PANEL or n <= 64 or k < 32):
+        _tiles(a, a_row, a_step, b, b_row, start, start_row, out, out_row, m, n, k)
         return
     # The rows of a wide `b` straddle cache lines or compete for the same sets, and those of a copy don't.
-    for j in range(0, n, WIDE):
-        width, part = min(WIDE, n - j), out + 4 * j
-        for first in range(0, k, PANEL_ROWS):
-            depth = min(PANEL_ROWS, k - first)
-            panel = simd.panel(half, b + 4 * (first * n + j), n, depth, width)
-            sums, sums_row = (part, n) if first else (start + 4 * j, start_row)
-            _tiles(half, a + 4 * first * a_step, a_row, a_step, panel, WIDE, sums, sums_row, part, n, m, width, depth)
+    panel = simd.stack_room(_PANEL)
+    for first in range(0, k, PANEL_ROWS):
+        depth = min(PANEL_ROWS, k - first)
+        for j in range(0, n, WIDE):
+            width, part = min(WIDE, n - j), b + 4 * (first * b_row + j * b_column)
+            source, source_row = panel, WIDE
+            if b_column != 1:
+                transpose(part, b_column, panel, WIDE, width, depth)
+            elif width == WIDE:
+                for i in range(depth):
+                    for column in range(0, WIDE, SHORT):
+                        simd.copy_vector(panel + 4 * (i * WIDE + column), part + 4 * (i * b_row + column))
+            else:
+                source, source_row = part, b_row
+            sums, sums_row = (out + 4 * j, out_row) if first else (start + 4 * j, start_row)
+            left = a + 4 * first * a_step
+            _tiles(left, a_row, a_step, source, source_row, sums, sums_row, out + 4 * j, out_row, m, width, depth)
 
 
-@kernel
-def affine(a: Array, b: Array, bias: Array, out: Array, acting: bool) -> None:
-    """`out = a @ b + bias`, for contiguous `[M, K]`, `[K, N]`, `[N]` and `[M, N]`."""
-    (m, k), n = a.shape, b.shape[1]
-    if acting:
-        _product(HALF_IN_ACTING, address_of(a), k, 1, address_of(b), address_of(bias), 0, address_of(out), m, n, k)
-    else:
-        _product(None, address_of(a), k, 1, address_of(b), address_of(bias), 0, address_of(out), m, n, k)
+@operation
+def multiply(at: int, row: int, n_rows: int, step: int) -> int:
+    """`count` products `out = start + a @ b`."""
+    out, a, b, start = operands(at, row, 4)
+    count, m, n, k, out_next, out_row, a_next, a_row, a_step, b_next, b_row, b_column, start_row = numbers(at, 13)
+    for i in range(count):
+        left, right = a + 4 * i * a_next, b + 4 * i * b_next
+        product(left, a_row, a_step, right, b_row, b_column, start, start_row, out + 4 * i * out_next, out_row, m, n, k)
+    return DONE
 
 
-@kernel
-def multiply(a: Array, b: Array, out: Array) -> None:
-    """`out = a @ b`, for contiguous `[M, K]`, `[K, N]` and `[M, N]`."""
-    (m, k), n = a.shape, b.shape[1]
-    _product(None, address_of(a), k, 1, address_of(b), 0, -1, address_of(out), m, n, k)
+@operation
+def dots(at: int, row: int, n_rows: int, step: int) -> int:
+    """`out = a @ b.T + bias`, where the rows of `a` and of `b` are contiguous. It needs no transposed copy of `b`.
 
-
-@kernel
-def multiply_transposed(a: Array, b: Array, accumulate: bool, out: Array) -> None:
-    """`out = a.T @ b`, or `+=`, for contiguous `[K, M]`, `[K, N]` and `[M, N]`."""
-    (k, m), n, sums = a.shape, b.shape[1], address_of(out)
-    _product(None, address_of(a), 1, m, address_of(b), sums, n if accumulate else -1, sums, m, n, k)
-
-
-@kernel
-def sum_rows(a: Array, accumulate: bool, out: Array) -> None:
-    """`out = a.sum(0)`, or `+=`, for contiguous `[K, N]` and `[N]`."""
-    (k, n), sums = a.shape, address_of(out)
-    _product(None, address_of(_ONE), 0, 0, address_of(a), sums, n if accumulate else -1, sums, 1, n, k)
-
-
-@kernel
-def _dots(half: Any, a: Array, b: Array, bias: Array, out: Array) -> None:
-    m, k = a.shape
-    for j in range(len(b)):
-        for i in range(m):
-            out[i, j] = simd.dot(half, address_of(a) + 4 * i * k, address_of(b) + 4 * j * k, k) + bias[j]
-
-
-@kernel
-def slim_affine(a: Array, b: Array, bias: Array, out: Array, acting: bool) -> None:
-    """`out = a @ b.T + bias`, for contiguous `[M, K]`, `[N, K]`, `[N]` and `[M, N]`. It suits N up to `SLIM`."""
-    if acting:
-        _dots(HALF_IN_ACTING, a, b, bias, out)
-    else:
-        _dots(None, a, b, bias, out)
-
-
-@kernel
-def transpose(a: Array, out: Array) -> None:
-    """`out = a.T`, for contiguous `[M, N]` and `[N, M]`."""
-    m, n = a.shape
-    full_m, full_n = m - m % 8, n - n % 8
-    for j in range(0, full_n, 8):
-        for i in range(0, full_m, 8):
-            simd.transpose_8x8(address_of(a) + 4 * (i * n + j), n, address_of(out) + 4 * (j * m + i), m)
-    for i in range(m):
-        for j in range(full_n if i < full_m else 0, n):
-            out[j, i] = a[i, j]
+    That suits acting, and results that are too narrow to fill a register. With `m` 0, there is one for each row.
+    """
+    out, a, b, bias = operands(at, row, 4)
+    m, n, k, out_row, a_row, b_row, bias_step = numbers(at, 7)
+    m = m or n_rows
+    by_column = n >= min(m, 8)
+    one, one_step, n_ones, many, many_step, n_many = (
+        (a, a_row, m, b, b_row, n) if by_column else (b, b_row, n, a, a_row, m)
+    )
+    sums = simd.stack_room(8)
+    for first in range(0, n_many, 8):
+        count = min(8, n_many - first)
+        for index in range(n_ones):
+            simd.eight_dots(sums, one + 4 * index * one_step, many + 4 * first * many_step, many_step, count, k)
+            if by_column and count == 8 and bias_step:
+                simd.add_vectors(out + 4 * (index * out_row + first), sums, bias + 4 * first)
+                continue
+            other = first
+            while other < first + count:
+                i, j = (index, other) if by_column else (other, index)
+                total = load(sums + 4 * (other - first), np.float32) + load(bias + 4 * j * bias_step, np.float32)
+                store(out + 4 * (i * out_row + j), np.float32, total)
+                other += 1
+    return DONE

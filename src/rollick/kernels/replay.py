@@ -62,6 +62,17 @@ class Drawn(NamedTuple):
     weight: Array
 
 
+def blank_ring() -> Ring:
+    """A ring with no room, that has the types of any other."""
+    records, numbers = np.zeros((1, 1, 1), np.uint8), np.zeros(1, np.int64)
+    return Ring(records, records, numbers, numbers, numbers, np.zeros(0), 0)
+
+
+def blank_draw(size: int) -> Drawn:
+    """Room for a minibatch of that many rows."""
+    return Drawn(np.zeros(size, np.int64), np.zeros(size, np.int64), *(np.zeros(size) for _ in range(3)))
+
+
 @kernel
 def _set_priority(tree: Array, row: int, priority: float) -> None:
     node = len(tree) // 2 + row
@@ -72,13 +83,19 @@ def _set_priority(tree: Array, row: int, priority: float) -> None:
         tree[node] = tree[2 * node] + tree[2 * node + 1]
 
 
+@per_row
+def prioritise_row(ring: Ring, row: int, error: float, alpha: float) -> None:
+    """Give a row the priority `(|error| + SMALLEST_ERROR) ** alpha` (Schaul et al., 2016)."""
+    if len(ring.tree) and load(record(ring.records, row) + STATE, np.uint8) == CLOSED:
+        priority = (abs(error) + SMALLEST_ERROR) ** alpha
+        _set_priority(ring.tree, row, min(max(priority, 1 / PRIORITY_RANGE), PRIORITY_RANGE))
+
+
 @kernel
 def prioritise(ring: Ring, rows: Array, errors: Array, alpha: float) -> None:
-    """Give each row the priority `(|error| + SMALLEST_ERROR) ** alpha` (Schaul et al., 2016)."""
-    for i in range(len(rows) if len(ring.tree) else 0):
-        if load(record(ring.records, rows[i]) + STATE, np.uint8) == CLOSED:
-            priority = (abs(errors[i]) + SMALLEST_ERROR) ** alpha
-            _set_priority(ring.tree, rows[i], min(max(priority, 1 / PRIORITY_RANGE), PRIORITY_RANGE))
+    """`prioritise_row` for each of `rows`."""
+    for i in range(len(rows)):
+        prioritise_row(ring, rows[i], errors[i], alpha)
 
 
 @kernel

@@ -1,7 +1,4 @@
-"""The innermost loops of `kernels.product`, on explicit SIMD vectors.
-
-Those that take `half` use whole registers if it is None, and else half of each. The bits of the result are the same.
-"""
+"""LLVM code for explicit SIMD vectors, and with it the innermost loops of `kernels.product`."""
 
 from typing import Any
 
@@ -13,34 +10,33 @@ from rollick.kernels.memory import intrinsic
 
 _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # Floats per register, and registers across a tile: a tile's sums and operands must all fit in registers.
-LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 4)
+LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 2)
 WIDE = LANES * VECTORS
 LONG_VECTORS = 8
-PANEL_ROWS = 128  # so that a panel fits in the first cache
-HALF_IN_ACTING = True if LANES == 16 and "+sse4a" not in _FEATURES else None
-"""After arithmetic on 512 bits, Intel's cores slow down for a while, and with them `env.step`. SSE4a is AMD's mark."""
+PANEL_ROWS = 16384 // (4 * WIDE) if WIDE < 64 else 128  # so that a panel fits in the first cache
+SHORT = 8
+"""Floats per vector in all but the tiles. After arithmetic on 512 bits, Intel's cores slow down for a while, and with
+them `env.step`."""
 
-_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-
-
-def _lanes(half: Any) -> int:
-    return LANES if half == types.none else LANES // 2
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
-class _Code:
+class Code:
     """Writes LLVM code for vectors of `lanes` floats. A place is an address, and pairs of an index and a stride."""
 
     def __init__(self, builder: Any, lanes: int) -> None:
-        self.builder, self.lanes, self.floats = builder, lanes, ir.VectorType(_FLOAT, lanes)
+        self.builder = builder
+        self.lanes = lanes
+        self.floats = ir.VectorType(FLOAT, lanes)
 
     def call(self, name: str, returns: Any, *args: Any) -> Any:
         signature = ir.FunctionType(returns, [arg.type for arg in args])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), args)
 
     def float_at(self, base: Any, *terms: tuple[Any, Any]) -> Any:
-        pointer = self.builder.inttoptr(base, _FLOAT.as_pointer())
+        pointer = self.builder.inttoptr(base, FLOAT.as_pointer())
         for factors in terms:
-            offset = self.builder.mul(*(_INT64(x) if isinstance(x, int) else x for x in factors))
+            offset = self.builder.mul(*(INT64(x) if isinstance(x, int) else x for x in factors))
             pointer = self.builder.gep(pointer, [offset])
         return pointer
 
@@ -51,37 +47,34 @@ class _Code:
         return cgutils.alloca_once(self.builder, self.floats, zfill=True)
 
     def shuffle(self, a: Any, b: Any, picks: list[int]) -> Any:
-        return self.builder.shuffle_vector(a, b, ir.VectorType(_INT32, len(picks))(picks))
+        return self.builder.shuffle_vector(a, b, ir.VectorType(INT32, len(picks))(picks))
 
     def broadcast(self, scalar: Any) -> Any:
-        single = self.builder.insert_element(ir.VectorType(scalar.type, self.lanes)(None), scalar, _INT32(0))
+        single = self.builder.insert_element(ir.VectorType(scalar.type, self.lanes)(None), scalar, INT32(0))
         return self.shuffle(single, single, [0] * self.lanes)
 
-    def mask(self, count: Any, vector: int = 0) -> Any:
-        """The lanes of that vector of a row that lie among the row's first `count` floats."""
-        indices = ir.VectorType(_INT32, self.lanes)([vector * self.lanes + i for i in range(self.lanes)])
-        return self.builder.icmp_signed("<", indices, self.broadcast(self.builder.trunc(count, _INT32)))
+    def mask(self, count: Any) -> Any:
+        """The first `count` lanes."""
+        indices = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
+        return self.builder.icmp_signed("<", indices, self.broadcast(self.builder.trunc(count, INT32)))
 
     def read(self, mask: Any, *place: Any) -> Any:
         if mask is None:
             return self.builder.load(self.at(*place), align=4)
         name = f"llvm.masked.load.v{self.lanes}f32.p0"
-        return self.call(name, self.floats, self.at(*place), _INT32(4), mask, self.floats(None))
+        return self.call(name, self.floats, self.at(*place), INT32(4), mask, self.floats(None))
 
     def write(self, value: Any, mask: Any, *place: Any) -> None:
         if mask is None:
             self.builder.store(value, self.at(*place), align=4)
         else:
-            self.call(f"llvm.masked.store.v{self.lanes}f32.p0", ir.VoidType(), value, self.at(*place), _INT32(4), mask)
+            self.call(f"llvm.masked.store.v{self.lanes}f32.p0", ir.VoidType(), value, self.at(*place), INT32(4), mask)
+
+    def multiply_add(self, left: Any, right: Any, addend: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, left, right, addend)
 
     def add_product(self, left: Any, right: Any, total: Any) -> None:
-        name = f"llvm.fmuladd.v{self.lanes}f32"
-        self.builder.store(self.call(name, self.floats, left, right, self.builder.load(total)), total)
-
-
-@intrinsic
-def lanes_of(typing: Any, half: Any) -> Any:
-    return types.int64(half), lambda *_: _INT64(_lanes(half))
+        self.builder.store(self.multiply_add(left, right, self.builder.load(total)), total)
 
 
 def _tile(rows: int, vectors: int) -> Any:
@@ -89,84 +82,135 @@ def _tile(rows: int, vectors: int) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         a, a_row, a_step, b, b_row, start, start_row, out, out_row, depth, width = cgutils.unpack_tuple(
-            builder, args[1]
+            builder, args[0]
         )
-        code = _Code(builder, _lanes(signature.args[0]))
-        inside, lanes = None if vectors > 1 else code.mask(width), code.lanes
+        code = Code(builder, LANES)
+        inside = None if vectors > 1 else code.mask(width)
         sums = {(i, j): code.zeros() for i in range(rows) for j in range(vectors)}
-        with builder.if_then(builder.icmp_signed(">=", start_row, _INT64(0))):
+        with builder.if_then(builder.icmp_signed(">=", start_row, INT64(0))):
             for (i, j), total in sums.items():
-                builder.store(code.read(inside, start, (i, start_row), (j, lanes)), total)
+                builder.store(code.read(inside, start, (i, start_row), (j, LANES)), total)
         with cgutils.for_range(builder, depth) as loop:
-            right = [code.read(inside, b, (loop.index, b_row), (j, lanes)) for j in range(vectors)]
+            right = [code.read(inside, b, (loop.index, b_row), (j, LANES)) for j in range(vectors)]
             for i in range(rows):
                 left = code.broadcast(builder.load(code.float_at(a, (i, a_row), (loop.index, a_step))))
                 for j in range(vectors):
                     code.add_product(left, right[j], sums[i, j])
         for (i, j), total in sums.items():
-            code.write(builder.load(total), inside, out, (i, out_row), (j, lanes))
+            code.write(builder.load(total), inside, out, (i, out_row), (j, LANES))
 
-    return intrinsic(lambda typing, half, places: (types.void(half, types.UniTuple(types.int64, 11)), generate))
-
-
-wide_block, wide_row, long_row = _tile(4, VECTORS), _tile(1, VECTORS), _tile(1, LONG_VECTORS)
-narrow_block, narrow_row = _tile(8, 1), _tile(1, 1)
+    return intrinsic(lambda typing, places: (types.void(types.UniTuple(types.int64, 11)), generate))
 
 
-@intrinsic
-def panel(typing: Any, half: Any, b: Any, b_row: Any, depth: Any, width: Any) -> Any:
-    """The address of an aligned `[depth, WIDE]` copy of part of `b`, on the caller's stack."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        code, (_, b, b_row, depth, width) = _Code(builder, _lanes(half)), args
-        masks = [code.mask(width, j) for j in range(WIDE // code.lanes)]
-        room = builder.ptrtoint(cgutils.alloca_once(builder, code.floats, PANEL_ROWS * len(masks)), _INT64)
-        with cgutils.for_range(builder, depth) as loop:
-            for j, inside in enumerate(masks):
-                value = code.read(inside, b, (loop.index, b_row), (j, code.lanes))
-                code.write(value, None, room, (loop.index, WIDE), (j, code.lanes))
-        return room
-
-    return types.int64(half, *[types.int64] * 4), generate
+six_rows, four_rows, wide_row = _tile(6, VECTORS), _tile(4, VECTORS), _tile(1, VECTORS)
+long_row, narrow_block, narrow_row = _tile(1, LONG_VECTORS), _tile(8, 1), _tile(1, 1)
 
 
 @intrinsic
-def dot(typing: Any, half: Any, a: Any, b: Any, size: Any) -> Any:
+def stack_room(typing: Any, floats: Any) -> Any:
+    """The address of that many floats on the caller's stack, starting on a cache line. The number is a constant."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        code, (_, *bases, size) = _Code(builder, _lanes(half)), args
-        totals = [code.zeros() for _ in range(LANES // code.lanes)]
-        whole, rest = builder.udiv(size, _INT64(LANES)), builder.urem(size, _INT64(LANES))
+        room = cgutils.alloca_once(builder, ir.ArrayType(FLOAT, floats.literal_value))
+        room.align = 64
+        return builder.ptrtoint(room, INT64)
 
-        def add(index: Any, count: Any) -> None:
-            for j, total in enumerate(totals):
-                inside = None if count is None else code.mask(count, j)
-                left, right = (code.read(inside, base, (index, LANES), (j, code.lanes)) for base in bases)
-                code.add_product(left, right, total)
+    return types.int64(floats), generate
 
+
+@intrinsic
+def copy_vector(typing: Any, target: Any, source: Any) -> Any:
+    """Copy SHORT floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code = Code(builder, SHORT)
+        code.write(code.read(None, args[1]), None, args[0])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def copy_part(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """Replace the first `count` of the SHORT floats at `target`. No more than those are read from `source`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code = Code(builder, SHORT)
+        inside = code.mask(args[2])
+        code.write(builder.select(inside, code.read(inside, args[1]), code.read(None, args[0])), None, args[0])
+
+    return types.void(*[types.int64] * 3), generate
+
+
+@intrinsic
+def add_vectors(typing: Any, target: Any, a: Any, b: Any) -> Any:
+    """Write the sums of SHORT pairs of floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code = Code(builder, SHORT)
+        code.write(builder.fadd(code.read(None, args[1]), code.read(None, args[2])), None, args[0])
+
+    return types.void(*[types.int64] * 3), generate
+
+
+@intrinsic
+def fill_vector(typing: Any, target: Any, source: Any) -> Any:
+    """Copy one float to SHORT places."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        code = Code(builder, SHORT)
+        code.write(code.broadcast(builder.load(code.float_at(args[1]))), None, args[0])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def eight_dots(typing: Any, out: Any, one: Any, many: Any, stride: Any, count: Any, size: Any) -> Any:
+    """Write eight floats to `out`: the dot products of `one` with `count` vectors that lie `stride` floats apart.
+
+    Each is summed in the same order, whatever its place among the eight. Those beyond `count` repeat the last.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out, one, many, stride, count, size = args
+        code = Code(builder, SHORT)
+        last = builder.sub(count, INT64(1))
+        rows = [builder.select(builder.icmp_signed("<", INT64(i), count), INT64(i), last) for i in range(8)]
+        totals = [code.zeros() for _ in rows]
+
+        def add(index: Any, inside: Any) -> None:
+            left = code.read(inside, one, (index, SHORT))
+            for row, total in zip(rows, totals, strict=True):
+                code.add_product(left, code.read(inside, many, (row, stride), (index, SHORT)), total)
+
+        whole, rest = builder.udiv(size, INT64(SHORT)), builder.urem(size, INT64(SHORT))
         with cgutils.for_range(builder, whole) as loop:
             add(loop.index, None)
-        with builder.if_then(builder.icmp_signed(">", rest, _INT64(0))):
-            add(whole, rest)
-        sums, n = builder.load(totals[0]), code.lanes
-        for total in totals[1:]:
-            sums = builder.fadd(sums, builder.load(total))
-        while n := n // 2:
-            sums = builder.fadd(*(code.shuffle(sums, sums, list(range(i, i + n))) for i in (0, n)))
-        return builder.extract_element(sums, _INT32(0))
+        with builder.if_then(builder.icmp_signed(">", rest, INT64(0))):
+            add(whole, code.mask(rest))
+        sums = [builder.load(total) for total in totals]
+        neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+        halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+        for picks in (neighbours, neighbours, halves):
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [builder.fadd(*(code.shuffle(a, b, side) for side in picks)) for a, b in pairs]
+        code.write(sums[0], None, out)
 
-    return types.float32(half, *[types.int64] * 3), generate
+    return types.void(*[types.int64] * 6), generate
 
 
 @intrinsic
 def transpose_8x8(typing: Any, source: Any, source_row: Any, target: Any, target_row: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        code = _Code(builder, 8)
-        rows = [code.read(None, args[0], (i, args[1])) for i in range(8)]
-        halves = [[half + i // 2 + 8 * (i % 2) for i in range(8)] for half in (0, 4)]
-        for _ in range(3):  # three perfect shuffles of 64 cards swap the row and column bits
-            rows = [code.shuffle(rows[i], rows[i + 4], half) for i in range(4) for half in halves]
-        for i, row in enumerate(rows):
-            code.write(row, None, args[2], (i, args[3]))
+        half, code = Code(builder, 4), Code(builder, 8)
+        singles = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+        for first in (0, 4):
+            # Rows i and i + 4 share a register, so that no later shuffle crosses its middle.
+            parts = [half.read(None, args[0], (i, args[1]), (first, 1)) for i in range(8)]
+            rows = [code.shuffle(parts[i], parts[i + 4], list(range(8))) for i in range(4)]
+            for _ in range(2):
+                rows = [code.shuffle(rows[i], rows[i + 2], picks) for i in range(2) for picks in singles]
+            for i, row in enumerate(rows):
+                code.write(row, None, args[2], (first + i, args[3]))
 
     return types.void(*[types.int64] * 4), generate
 
@@ -176,13 +220,6 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` in float32, rounded the same way in a vectorised loop and in its remainder."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _Code(builder, 1).call("llvm.fmuladd.f32", _FLOAT, *args)
+        return Code(builder, 1).call("llvm.fmuladd.f32", FLOAT, *args)
 
     return types.float32(types.float32, types.float32, types.float32), generate
-
-
-@intrinsic
-def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
-    """`a if condition else b` in float32. Both are read, so a loop of these vectorises, and has no branch to miss."""
-    kind = types.float32
-    return kind(types.boolean, kind, kind), lambda context, builder, signature, args: builder.select(*args)

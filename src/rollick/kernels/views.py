@@ -1,11 +1,9 @@
 """Reading a column at a shift. `source` is the one rule for acting, training, replay and `predict`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from rollick.kernels.jit import kernel, per_row
-from rollick.kernels.memory import F32, F64, address_of, load, load_number, move, store
+from rollick.kernels.memory import address_of, load, move
 from rollick.kernels.records import CLOSED, EMPTY, FINAL, POSITION, STATE, T, neighbour, record
 from rollick.spaces.tree import Array
 
@@ -82,41 +80,3 @@ def gather(
             at, valid[i, k] = source(records, finals, rows[i], shifts[k], ahead, timing, padding)
             move(target, at + offset if at else address_of(constant), nbytes)
             target += nbytes
-
-
-class Encoding(NamedTuple):
-    """How records become a network's input. `networks.inputs.Inputs` is the torch definition."""
-
-    parts: Array  # [parts, 8]: shift, timing, padding, byte offset, type code, width, is one-hot, first value
-    scaling: Array  # [4, features]: the padding constant, mean, 1 / deviation, and clipping limit
-
-
-@kernel
-def encode(records: Array, finals: Array, rows: Array, ahead: int, encoding: Encoding, out: Array) -> None:
-    """Write the normalised features of `rows` `[B]` to the leading columns of a contiguous `out` `[B, >= features]`."""
-    parts, scaling = encoding
-    first, pitch = 0, 4 * out.shape[1]
-    for p in range(len(parts)):
-        shift, offset, code, width = parts[p, 0], parts[p, 3], parts[p, 4], parts[p, 5]
-        for i in range(len(rows)):
-            at, target = record(records, rows[i]), address_of(out) + i * pitch + 4 * first
-            if ahead or shift:
-                at, _ = source(records, finals, rows[i], shift, ahead, parts[p, 1], parts[p, 2])
-            if not at:
-                move(target, address_of(scaling) + 4 * first, 4 * width)
-            elif parts[p, 6]:
-                category = load_number(at + offset, code, 0) - parts[p, 7]
-                for j in range(width):
-                    store(target + 4 * j, np.float32, j == category)
-            elif code == F32:
-                move(target, at + offset, 4 * width)
-            elif code == F64:
-                for j in range(width):
-                    store(target + 4 * j, np.float32, load(at + offset + 8 * j, np.float64))
-            else:
-                for j in range(width):
-                    store(target + 4 * j, np.float32, load_number(at + offset, code, j))
-        first += width
-    for i in range(len(rows)):
-        for j in range(scaling.shape[1]):
-            out[i, j] = min(max((out[i, j] - scaling[1, j]) * scaling[2, j], -scaling[3, j]), scaling[3, j])

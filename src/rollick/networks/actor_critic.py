@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,13 +15,11 @@ from rollick.errors import ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.views import View
 from rollick.kernels import acting
+from rollick.networks.batches import Tensors
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
-from rollick.networks.flat import FlatWeights, Part
-from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings, architecture, factory
-from rollick.networks.recurrent import Chunks, Recurrent, state_width
-from rollick.sampling.fused import Network, Stack
+from rollick.networks.recurrent import Recurrent, state_width
 from rollick.settings import setting
 
 Pair = tuple[Tensor, Tensor]
@@ -54,7 +52,7 @@ class ActorCritic(Policy):
     _kind = acting.DISTRIBUTION
 
     def __init__(self, plan: Blueprint) -> None:
-        settings, action, use_sde = plan.settings, plan.spec.action, plan.algorithm.use_sde
+        settings, action, use_sde = plan.settings, plan.spec.action, getattr(plan.algorithm, "use_sde", False)
         _check(plan)
         columns = {"value": Column.flat("f4"), "log_prob": Column.flat("f4")}
         whole = any(leaf.dtype.kind != "f" and not leaf.categories() for leaf in action.tree.leaves)
@@ -77,8 +75,10 @@ class ActorCritic(Policy):
         self.actor = dense_stack([*pi, action.n_options + action.n_reals], settings.activation_fn)
         self.critic = dense_stack([*vf, 1], settings.activation_fn)
         self.log_std = nn.Parameter(torch.full((0 if use_sde else action.n_reals,), settings.log_std_init))
-        spread = (settings.log_std_init, settings.full_std, settings.use_expln, plan.algorithm.sde_sample_freq)
-        self.sde = StateDependentNoise(pi[-1], action.n_reals, *spread) if use_sde else None
+        self.sde = None
+        if use_sde:
+            spread = (settings.log_std_init, settings.full_std, settings.use_expln, plan.algorithm.sde_sample_freq)
+            self.sde = StateDependentNoise(pi[-1], action.n_reals, *spread)
         if settings.ortho_init:
             self._initialise_orthogonally()
 
@@ -112,12 +112,11 @@ class ActorCritic(Policy):
         critic = getattr(self, "critic_memory", None)
         memories = [self.memory, critic] if isinstance(critic, Recurrent) else [self.memory]
         jobs = zip(memories, features, batch[f"last_{self._state}"].chunk(len(memories), dim=1), strict=False)
-        if batch.lengths is None:
+        if batch.opens is None:
             outputs, states = zip(*(memory.step(x, state) for memory, x, state in jobs), strict=True)
             columns = {self._state: torch.cat(states, dim=1)}
         else:
-            chunks = Chunks(batch.lengths, batch.device)
-            outputs, columns = tuple(memory(x, state, chunks) for memory, x, state in jobs), {}
+            outputs, columns = tuple(memory(x, state, batch.opens) for memory, x, state in jobs), {}
         if len(outputs) == 2:
             return (outputs[0], outputs[1]), columns
         return (outputs[0], outputs[0].detach() if critic is None else critic(features[1])), columns
@@ -143,45 +142,23 @@ class ActorCritic(Policy):
     def forward(self, batch: Tensors) -> tuple[Distribution, Tensor]:
         """The distribution of each row's action, and each row's value."""
         outputs, log_std, values, _, _ = self._heads(batch)
-        return Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed), values
+        distribution = Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed)
+        if torch.is_grad_enabled():
+            batch.results[self] = distribution, values
+        return distribution, values
 
     def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         outputs, log_std, values, latent, columns = self._heads(batch)
-        noise = None if self.sde is None or greedy else self.sde.sample(latent, batch, self.version)
+        noise = None if self.sde is None or greedy else self.sde.sample(latent, batch)
         return Outputs(outputs, log_std, noise, columns | {"value": values.float()})
 
     @property
     def _is_recurrent(self) -> bool:
         return self._recurrent is not None
 
-    def _obstacle(self) -> str | None:
-        if self._is_recurrent and (self.memory.rnn.dropout or not self.memory.rnn.bias):
-            return "the memory has dropout, or no biases"
-        if self.sde is not None or self._conduct.squashed:
-            return "the policy uses gSDE or squash_output"
-        return super()._obstacle()
-
-    def _flat_parts(self) -> Sequence[Part]:
-        own, critic = (getattr(self, name, None) for name in ("memory", "critic_memory"))
-        if isinstance(critic, Recurrent):
-            return [self.memory.rnn, self.actor, self.log_std, critic.rnn, self.critic]
-        layers = self.critic if critic is None else nn.Sequential(critic, *self.critic)
-        return [*([] if own is None else [own.rnn]), self.actor, self.log_std, layers]
-
-    def _network(self, flat: FlatWeights) -> Network:
-        towers, log_std = flat.towers, flat.spans[1 + self._is_recurrent]
-        if not self._is_recurrent:
-            return Network(flat.weights, Stack(towers[0]), Stack(towers[1]), *log_std)
-        actor, critic = Stack(towers[1], towers[0], self._state), Stack(towers[-1])
-        if self._settings.shared_lstm:
-            critic = actor._replace(layers=critic.layers, trained=False)
-        elif self._settings.enable_critic_lstm:
-            critic = Stack(towers[3], towers[2], self._state, self.columns[self._state].nbytes // 2)
-        return Network(flat.weights, actor, critic, *log_std)
-
 
 def _check(plan: Blueprint) -> None:
-    settings, action, use_sde = plan.settings, plan.spec.action, plan.algorithm.use_sde
+    settings, action, use_sde = plan.settings, plan.spec.action, getattr(plan.algorithm, "use_sde", False)
     for name, wanted in (("use_sde", use_sde), ("squash_output", settings.squash_output)):
         if wanted and not action.n_reals:
             raise ConfigError(f"{name} is for Box actions, and {action.space} has none. Leave it out.")

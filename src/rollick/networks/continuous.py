@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from rollick.experience.layout import Column
 from rollick.experience.views import View
 from rollick.kernels import acting
 from rollick.networks.action_noise import OrnsteinUhlenbeckActionNoise, noise_table
-from rollick.networks.distributions import StateDependentNoise, gaussian_log_prob
+from rollick.networks.batches import StepNoise, Tensors
+from rollick.networks.distributions import StateDependentNoise, gaussian_log_prob, squash_correction
 from rollick.networks.encoders import dense_stack
-from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings, architecture
 from rollick.networks.targets import Target
 from rollick.settings import setting
@@ -90,9 +89,10 @@ class ContinuousPolicy(Policy):
     def _critic_parameters(self) -> list[nn.Parameter]:
         return list((self.critic if self.critic.trains_encoder else self.critic.towers).parameters())
 
-    def _flat_parts(self) -> Sequence[Any]:
-        targets: Any = self.critic_target.net
-        return [self.actor.layers, *self.critic.towers, *targets.towers]
+    def q_values(self, batch: Tensors, actions: Tensor, target: bool = False) -> Tensor:
+        """Each critic's value of `actions` in [-1, 1], `[critics, B]`: by the online critics, or by their targets."""
+        critics = self.critic_target.net if target else self.critic
+        return critics(self._encoded(batch), actions)  # type: ignore[no-any-return]
 
 
 class DeterministicPolicy(ContinuousPolicy):
@@ -106,8 +106,10 @@ class DeterministicPolicy(ContinuousPolicy):
     def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         return Outputs(self.actor(self.inputs(batch))[0])
 
-    def _flat_parts(self) -> Sequence[Any]:
-        return [*super()._flat_parts(), self.actor_target.net.layers]
+    def action(self, batch: Tensors, target: bool = False) -> Tensor:
+        """Each row's action in [-1, 1], `[B, reals]`: by the online actor, or by its target."""
+        actor = self.actor_target.net if target else self.actor
+        return actor(self._encoded(batch))[0].tanh()  # type: ignore[no-any-return]
 
 
 class OneCriticPolicy(DeterministicPolicy):
@@ -139,10 +141,11 @@ class SquashedPolicy(ContinuousPolicy):
     def _clipped(self, mean: Tensor) -> Tensor:
         return mean.clamp(-self._settings.clip_mean, self._settings.clip_mean) if self._settings.clip_mean else mean
 
-    def _sample(self, encoded: list[Tensor], normal: Tensor) -> tuple[Tensor, Tensor]:
-        """A reparameterised action from standard `normal` noise `[B, reals]`, and its log-probability."""
-        outputs, latent = self.actor(encoded)
+    def sample(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """A reparameterised action in [-1, 1] for each row, and its log-probability. Every call draws anew."""
+        outputs, latent = self.actor(self._encoded(batch))
         if self.sde is None:
+            normal = batch.rows.normal(self._spec.action.n_reals, StepNoise(next(batch.rows.purposes)))
             mean, log_std = outputs.chunk(2, dim=1)
             log_std = log_std.clamp(acting.LOG_STD_MIN, acting.LOG_STD_MAX)
             draw = mean + log_std.exp() * normal
@@ -151,18 +154,10 @@ class SquashedPolicy(ContinuousPolicy):
             mean, std = self._clipped(outputs), self.sde.std()
             draw = mean + latent @ (std * torch.randn_like(std))
             log_prob = gaussian_log_prob(draw, mean, self.sde(latent))
-        # 1 - tanh², in a form that keeps its digits near the bounds.
-        room = 4 * torch.sigmoid(2 * draw) * torch.sigmoid(-2 * draw)
-        return draw.tanh(), log_prob - torch.log(room + 1e-6).sum(1)
+        return draw.tanh(), log_prob - squash_correction(draw)
 
     def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         outputs, latent = self.actor(self.inputs(batch))
         if self.sde is None:
             return Outputs(outputs)
-        return Outputs(self._clipped(outputs), self.sde(latent), self.sde.sample(latent, batch, self.version))
-
-    def _obstacle(self) -> str | None:
-        return super()._obstacle() if self.sde is None else "the policy uses gSDE"
-
-    def _flat_parts(self) -> Sequence[Any]:
-        return [*super()._flat_parts(), self.log_ent_coef]
+        return Outputs(self._clipped(outputs), self.sde(latent), self.sde.sample(latent, batch))

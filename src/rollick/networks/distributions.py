@@ -1,39 +1,27 @@
-"""The distribution over a whole action: categorical choices and Gaussian reals. `kernels.heads` is the fused form."""
+"""The distribution over a whole action: categorical choices and Gaussian reals."""
 
+import copy
 import itertools
 import sys
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollick.experience.table import Table
 from rollick.kernels.heads import HALF_LOG_TAU
-from rollick.kernels.noise import mix
-from rollick.networks.inputs import Tensors
+from rollick.networks.batches import StreamNoise, Tensors
 from rollick.spaces.actions import ActionSpec
-from rollick.spaces.tree import Array
+
+Actions = Tensor | tuple[Tensor, Tensor]
+"""Each choice's index `[B, choices]`, each real number `[B, reals]`, or for a space with both kinds that pair."""
 
 ILLEGAL = -1e30
 """An illegal option's logit. It is finite, so that its probability of exactly zero times its log is zero too."""
 
 
-def stored_actions(spec: ActionSpec, table: Table, rows: Array) -> tuple[Array, Array]:
-    """The index of each choice, `[B, choices]`, and each real number, `[B, reals]`."""
-    choices: list[Array] = [np.empty((len(rows), 0), np.int64)]
-    reals: list[Array] = [np.empty((len(rows), 0), np.float32)]
-    for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
-        values = column[rows].reshape(len(rows), -1)
-        if categories := leaf.categories():
-            choices.append(values.astype(np.int64) - [start for start, _ in categories])
-        else:
-            reals.append(values.astype(np.float32))
-    return np.concatenate(choices, axis=1), np.concatenate(reals, axis=1)
-
-
 def squash_correction(draws: Tensor) -> Tensor:
     """What `tanh` takes from the log-density of `draws` `[B, reals]`."""
-    return torch.log(1 - torch.tanh(draws) ** 2 + 1e-6).sum(1)
+    room = 4 * torch.sigmoid(2 * draws) * torch.sigmoid(-2 * draws)  # 1 - tanh², with its digits near the bounds
+    return torch.log(room + 1e-6).sum(1)
 
 
 def gaussian_log_prob(draws: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
@@ -55,14 +43,27 @@ class Distribution:
         blocks = logits.split([count * n for count, n in runs], dim=1) if runs else ()
         self.log_p = [block.unflatten(1, run).log_softmax(2) for block, run in zip(blocks, runs, strict=True)]
 
-    def log_prob(self, choices: Tensor, draws: Tensor) -> Tensor:
-        """`draws` are the Gaussian numbers, before any squashing."""
+    @property
+    def logits(self) -> Tensor:
+        """The log-probability of every option of every choice, `[B, options]`. An illegal one has about -1e30."""
+        return torch.cat([self.mean[:, :0], *(block.flatten(1) for block in self.log_p)], dim=1)
+
+    def detached(self) -> "Distribution":
+        """A copy that passes on no gradient, and that later changes to the weights don't reach."""
+        twin = copy.copy(self)
+        twin.mean, twin.log_std = self.mean.detach(), self.log_std.detach().clone()
+        twin.log_p = [block.detach() for block in self.log_p]
+        return twin
+
+    def log_prob(self, actions: Actions) -> Tensor:
+        """Of a batch's `actions`. Real numbers are those that were drawn, before any squashing."""
+        choices, draws = actions if isinstance(actions, tuple) else (actions, actions)
         picks = choices.split([block.shape[1] for block in self.log_p], dim=1) if self.log_p else ()
         terms = [block.gather(2, pick[..., None]).sum((1, 2)) for block, pick in zip(self.log_p, picks, strict=True)]
         if self._has_reals:
             terms.append(gaussian_log_prob(draws, self.mean, self.log_std))
-        if self.squashed:  # in double, as in acting: near the bounds, single precision leaves no digit right
-            terms.append(-squash_correction(draws.cpu().double()).to(draws))
+        if self.squashed:
+            terms.append(-squash_correction(draws))
         return _total(terms)
 
     def entropy(self) -> Tensor | None:
@@ -107,8 +108,8 @@ class StateDependentNoise(nn.Module):
         """The log deviation of the noise, `[B, reals]`."""
         return 0.5 * torch.log(latent**2 @ self.std() ** 2 + 1e-6)
 
-    def sample(self, latent: Tensor, batch: Tensors, version: int) -> Tensor:
+    def sample(self, latent: Tensor, batch: Tensors) -> Tensor:
         """Each stream has its own matrix, until the period is over or the policy has been updated."""
-        draws = batch.source._noise(self.shape[0] * self.shape[1], True, self.period, mix(version, 0))
-        matrices = torch.from_numpy(draws).to(latent).unflatten(1, self.shape) * self.std()
+        draws = batch.rows.normal(self.shape[0] * self.shape[1], StreamNoise(0, self.period, by_version=True))
+        matrices = draws.to(latent).unflatten(1, self.shape) * self.std()
         return torch.bmm(latent[:, None], matrices)[:, 0]

@@ -1,46 +1,19 @@
-"""From stored values to a network's input. `kernels.views.encode` is the fused form."""
+"""From stored values to a network's input."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollick.experience.features import CLIP, Features, Field, first_moments, merge_moments
 from rollick.experience.table import Table
-from rollick.experience.views import Batch, Reader
+from rollick.experience.views import Reader
 from rollick.spaces.tree import Array, Path, Space
 
 _ROWS_AT_ONCE = 4096
-
-
-def to_tensor(array: Array, device: torch.device) -> Tensor:
-    if array.dtype.kind == "u" and array.dtype.itemsize > 1:  # torch has few operations for these
-        array = array.astype(np.int64)
-    return torch.from_numpy(array).to(device)
-
-
-class Tensors(dict[str, Any]):
-    """A `Batch` as tensors on a device, with the types that they are stored in.
-
-    Attributes:
-        lengths: Where the rows are runs of consecutive steps laid end to end, the lengths of the runs.
-        source: The batch itself.
-    """
-
-    def __init__(self, source: Batch, device: torch.device, lengths: Array | None = None) -> None:
-        self.source, self.device, self.lengths = source, device, lengths
-        move = functools.partial(to_tensor, device=device)
-        for name, value in source.items():
-            self[name] = move(value) if isinstance(value, np.ndarray) else optree.tree_map(move, value)
-
-    def valid(self, name: str) -> Tensor:
-        """False where an entry of the view `name` is padding."""
-        return to_tensor(self.source.valid(name), self.device)
 
 
 def channels_first(shape: tuple[int, ...]) -> bool:
@@ -67,7 +40,6 @@ class Inputs(nn.Module):
             self.register_buffer("moments", torch.from_numpy(first_moments(features.width)))
         self._paths = _input_paths(features)
         self.space: Space = _nest(self._paths, list(map(input_space, features.fields)), spaces.Dict, spaces.Tuple)
-        self.publish()
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field as `[B, width]`, or as `[B, channels, height, width]` if it is an image."""
@@ -95,8 +67,8 @@ class Inputs(nn.Module):
             return torch.cat(hot, dim=2).flatten(1).float()
         x = x.reshape(len(x), field.width).float()
         if self.normalized and field.is_measurement:
-            _, mean, variance = self.moments[:, field.span].unbind()
-            return ((x - mean.float()) * (variance + 1e-8).rsqrt().float()).clamp(-CLIP, CLIP)
+            _, mean, variance = self.moments[:, field.span].float().unbind()
+            return ((x - mean) * (variance + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
         return x if field.scale == 1 else x * field.scale
 
     def absorb(self, table: Table, rows: Array) -> None:
@@ -110,14 +82,6 @@ class Inputs(nn.Module):
                 values = reader.read_leaves(table, rows[first : first + _ROWS_AT_ONCE])[0][field.index]
                 merge_moments(moments[:, field.span], values.reshape(len(values), -1))
         self.moments.copy_(torch.from_numpy(moments))
-        self.publish()
-
-    def publish(self) -> None:
-        """Hand the statistics to the kernels."""
-        for field in self.normalized:
-            _, mean, variance = self.moments.cpu().numpy()[:, field.span]
-            scaling = self.features.scaling[:, field.span]
-            scaling[1], scaling[2], scaling[3] = mean, 1 / np.sqrt(variance + 1e-8), CLIP
 
 
 def _part(value: Any, path: Path) -> Any:

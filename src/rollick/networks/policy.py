@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,20 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.envs.recorder import write_column
-from rollick.errors import BadValueError, ConfigError
+from rollick.errors import ConfigError
 from rollick.experience.features import Features, Images
 from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.table import Table
-from rollick.experience.views import Batch, Reader, View, named_views
+from rollick.experience.views import Reader, View, named_views
 from rollick.kernels import acting
-from rollick.kernels.heads import Head
-from rollick.kernels.views import Encoding
+from rollick.networks.batches import ROWS, Rows, Tensors
 from rollick.networks.encoders import Encoder, UserEncoder
-from rollick.networks.flat import ACTIVATIONS, FlatWeights, Part
-from rollick.networks.inputs import Inputs, Tensors
-from rollick.sampling.actors import Acting
-from rollick.sampling.fused import Conduct, FusedActor, Network, PolicyActor, Stack
+from rollick.networks.inputs import Inputs
+from rollick.networks.running import Runner
+from rollick.sampling.fused import Conduct, PolicyActor
 from rollick.settings import Settings, setting
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -102,8 +99,6 @@ class Policy(nn.Module):
     _kind: int
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
-    _epsilon = 0.0
-    """The chance of a uniform action in `predict`. A warm-up doesn't raise it."""
 
     def __init__(self, plan: Blueprint, own_columns: Mapping[str, Column]) -> None:
         super().__init__()
@@ -132,11 +127,7 @@ class Policy(nn.Module):
             )
         self._conduct = Conduct(plan.spec, columns, views, np.zeros(acting.N_KNOBS))
         self._conduct.knobs[acting.KIND] = self._kind
-        self._flat: FlatWeights | None = None
-        self._actors: dict[bool, PolicyActor] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_actors": {}}
+        self._runner = Runner(self, "it was asked for")
 
     @property
     def device(self) -> torch.device:
@@ -168,16 +159,20 @@ class Policy(nn.Module):
         kind, options = self._settings.features_extractor_class, self._settings.features_extractor_kwargs
         return Encoder(self.inputs, options) if kind is None else UserEncoder(self.inputs, kind, options)
 
-    def _reader(self, table: Table, training: bool = False) -> Callable[..., Tensors]:
-        """A function from row numbers (and `ahead` and `lengths`) to the policy's batch for them."""
-        views = {"mask": View("mask")} if table.layout.spec.masked else {}
+    def _reader(self, table: Table) -> Callable[..., Tensors]:
+        """A function from row numbers, and `ahead`, to the policy's batch for acting on them."""
+        readers, device = self._readers(table.layout), self.device
+        return lambda rows, ahead=0: Tensors(Rows(table, {ROWS: rows}, device, ROWS, ahead, self.version), readers)
+
+    def _readers(self, layout: Layout, training: bool = False) -> dict[str, Reader]:
+        """Those of all views in a batch for acting, or for training."""
+        views = {"mask": View("mask")} if layout.spec.masked else {}
         # A subclass may read the observation itself, even where the encoder takes it from a stack.
         views |= {"obs": View("obs")} if self._is_custom else {}
         views |= self.inputs.features.views | {
             k: v for k, v in self._conduct.views.items() if training or v._for_acting
         }
-        readers, device = {name: Reader(view, table.layout) for name, view in views.items()}, self.device
-        return lambda rows, ahead=0, lengths=None: Tensors(Batch(table, rows, readers, ahead), device, lengths)
+        return {name: Reader(view, layout) for name, view in views.items()}
 
     def _weights(self) -> dict[str, Array]:
         """A copy of the `state_dict`, in NumPy."""
@@ -188,50 +183,17 @@ class Policy(nn.Module):
         self._sync()
 
     def _as_actor(self, deterministic: bool = False) -> PolicyActor:
-        self._sync()
-        if deterministic not in self._actors:
-            self._actors[deterministic] = (
-                TorchActor(self, deterministic)
-                if self._flat is None
-                else FusedActor(self._conduct, deterministic, self.inputs.features, self._network(self._flat))
-            )
-        return self._actors[deterministic]
+        return self._runner.actor(deterministic)
 
-    # The fused engine.
-
-    def _obstacle(self) -> str | None:
-        """Why the fused engine can't run this policy."""
-        fields = self.inputs.features.fields
-        reasons = {
-            "the policy is a class of the user's": self._is_custom,
-            "the features extractor is the user's": self._settings.features_extractor_class is not None,
-            "the policy has convolutions": self.inputs.features.has_images,
-            "the activation is neither Tanh nor ReLU": self._settings.activation_fn not in ACTIVATIONS,
-            "an input is float16": any(field.leaf.dtype == np.float16 for field in fields),
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
-
-    def _flat_parts(self) -> Sequence[Part]:
-        """All parameters, in the order that the algorithm's kernel expects."""
-        raise NotImplementedError
-
-    def _encoding(self, layout: Layout) -> Encoding:
-        return self.inputs.features.encoding(layout)
-
-    def _head(self, layout: Layout) -> Head:
-        return self._conduct.head(layout)
-
-    def _network(self, flat: FlatWeights) -> Network:
-        return Network(flat.weights, Stack(flat.towers[0]))
-
-    def _fuse(self) -> None:
-        self._flat, self._actors = FlatWeights(self._flat_parts()), {}
+    def _encoded(self, batch: Tensors) -> list[Tensor]:
+        """The encoders' input, worked out once for a batch."""
+        if self.inputs not in batch.results:
+            batch.results[self.inputs] = self.inputs(batch)
+        return batch.results[self.inputs]  # type: ignore[no-any-return]
 
     def _sync(self) -> None:
-        """Let the kernels see what was done to the module since they last ran."""
-        if self._flat is not None:
-            self._flat.sync()
-            self.inputs.publish()
+        """Take in whatever was done to the module from outside."""
+        self._runner.refresh()
 
 
 def _check_feeds_policy(name: str, view: View) -> None:
@@ -242,43 +204,3 @@ def _check_feeds_policy(name: str, view: View) -> None:
             f"The view {name!r} has use='acting' or every={view.every}, but a policy must see the same at every row, "
             "in acting and in training. Such views are for a Sampler."
         )
-
-
-_NO_NOISE = np.zeros((1, 0), np.float32)
-
-
-def _floats(tensor: Tensor) -> Array:
-    return tensor.detach().float().cpu().contiguous().numpy()
-
-
-class TorchActor(PolicyActor):
-    batch_invariant = False
-
-    def __init__(self, policy: Policy, greedy: bool) -> None:
-        super().__init__(policy._conduct, greedy)
-        self.policy = policy
-        self.on_cpu = policy.device.type == "cpu"
-
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        policy, head, read = self.policy, self.conduct.head(table.layout), self.policy._reader(table)
-        expected = set(self.columns) - {"log_prob", "draw", "noise"}  # those three are `decide`'s
-
-        def act(rows: Array) -> int:
-            if policy.training:
-                policy.eval()
-            with torch.inference_mode():
-                outputs, log_std, noise, columns = policy._act(read(rows), self.greedy)
-                scores = _floats(outputs)
-                spread = scores if log_std is None else _floats(log_std)
-                offsets = _NO_NOISE if noise is None else _floats(noise)
-            unsound = acting.decide(table.records, rows, self.greedy, self.conduct.knobs, head, scores, spread, offsets)
-            try:
-                if columns.keys() != expected:
-                    raise BadValueError(f"it returns {sorted(columns)}, but declares {sorted(expected)}")
-                for name, value in columns.items():
-                    write_column(table, name, rows, value.detach().cpu().numpy(), rows.shape)
-            except BadValueError as error:
-                raise ConfigError(f"The policy's columns don't fit: {error}.") from None
-            return unsound
-
-        return act

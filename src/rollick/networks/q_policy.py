@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from rollick.kernels import acting
 from rollick.kernels.noise import mix
+from rollick.networks.batches import StreamNoise, Tensors
 from rollick.networks.encoders import dense_stack
-from rollick.networks.inputs import Tensors
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings
 from rollick.networks.targets import Target
 
@@ -75,12 +75,21 @@ class QPolicy(Policy):
         """The options' values, `[B, options]`, from a `QNetwork`'s outputs."""
         return outputs[..., 0] if outputs.shape[2] == 1 else outputs.softmax(2) @ self.support
 
+    def _outputs(self, batch: Tensors, target: bool) -> Tensor:
+        """A `QNetwork`'s, in training. Noisy layers draw anew at every call."""
+
+        def noise(layer: int, n: int) -> Tensor:
+            return torch.randn(len(batch.rows), n, device=batch.device)
+
+        network = self.q_net_target.net if target else self.q_net
+        return network(self._encoded(batch), batch.get("mask"), noise)  # type: ignore[no-any-return]
+
+    def q_values(self, batch: Tensors, target: bool = False) -> Tensor:
+        """The value of every option, legal or not, `[B, options]`: by the online network, or by the target."""
+        return self._expectation(self._outputs(batch, target))
+
     def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         def noise(layer: int, n: int) -> Tensor:
-            return torch.from_numpy(batch.source._noise(n, True, salt=mix(0, layer)))
+            return batch.rows.normal(n, StreamNoise(mix(0, layer)))
 
         return Outputs(self._expectation(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)))
-
-    def _flat_parts(self) -> Sequence[nn.Sequential | nn.Parameter]:
-        target: Any = self.q_net_target.net
-        return [self.q_net.layers, target.layers]

@@ -1,6 +1,5 @@
 """LSTM and GRU layers whose state is one stored vector per row."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,76 +7,83 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rollick.kernels import product
-from rollick.kernels import recurrent as fused
-from rollick.spaces.tree import Array
+from rollick.kernels.program import call
+from rollick.kernels.recurrent import TAPE_PARTS, room_for
 
 
 def state_width(kind: str, hidden: int, layers: int) -> int:
     return (2 if kind == "lstm" else 1) * layers * hidden
 
 
-class Chunks:
-    """Runs of consecutive rows, laid end to end.
+class _Padding:
+    """Runs of consecutive rows that lie end to end, and the same runs side by side.
 
     Attributes:
-        firsts: The first row of each run, the longest run first.
+        firsts: The first row of each run.
     """
 
-    def __init__(self, lengths: Array, device: torch.device) -> None:
-        order = np.argsort(-lengths, kind="stable")
-        self._going = np.arange(lengths.max())[:, None] < lengths[order]
-        self.runs = fused.Runs((np.cumsum(lengths) - lengths)[order], self._going.sum(axis=1))
-        self.firsts = torch.from_numpy(self.runs.starts).to(device)
-
-    @functools.cached_property
-    def _places(self) -> Tensor:
-        step, run = np.nonzero(self._going)
-        return torch.from_numpy(np.flatnonzero(self._going)[np.argsort(self.runs.starts[run] + step)]).to(self.firsts)
+    def __init__(self, opens: Tensor) -> None:
+        starts = np.flatnonzero(opens.cpu().numpy())
+        lengths = np.diff(starts, append=len(opens))
+        runs = np.repeat(np.arange(len(starts)), lengths)
+        self._shape = int(lengths.max()), len(starts)
+        self._places = torch.from_numpy((np.arange(len(opens)) - starts[runs]) * len(starts) + runs).to(opens.device)
+        self.firsts = torch.from_numpy(starts).to(opens.device)
 
     def pad(self, rows: Tensor) -> Tensor:
         """From `[rows, n]` to the runs side by side, `[longest, runs, n]`."""
-        blank = rows.new_zeros(self._going.size, rows.shape[1])
-        return blank.index_copy(0, self._places, rows).view(*self._going.shape, -1)
+        blank = rows.new_zeros(self._shape[0] * self._shape[1], rows.shape[1])
+        return blank.index_copy(0, self._places, rows).view(*self._shape, -1)
 
     def unpad(self, padded: Tensor) -> Tensor:
         """Padding comes after a run's rows and is dropped here, so it reaches no output and no loss."""
         return padded.flatten(0, 1).index_select(0, self._places)
 
 
-def _array(tensor: Tensor) -> Array:
-    return tensor.detach().contiguous().numpy()
+def _run_kernel(name: str, widths: tuple[int, int], weight: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """One of `kernels.recurrent`'s operations: two results with these widths, as long as the last input."""
+    n, (gates, size) = len(inputs[-1]), weight.shape
+    first, second, room = (torch.empty(shape) for shape in ((n, widths[0]), (n, widths[1]), (room_for(n, size),)))
+    call(name, [tensor.detach().contiguous().numpy() for tensor in (first, second, room, *inputs)], [n, size, gates])
+    return first, second
 
 
-def _room(*shape: int) -> Array:
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()  # torch starts it on a cache line
+def _unroll(drive: Tensor, weight: Tensor, bias: Tensor, first: Tensor, opens: Tensor) -> tuple[Tensor, Tensor]:
+    size = weight.shape[1]
+    return _run_kernel("unroll", (size, TAPE_PARTS * size), weight, drive, weight.T, bias, first, opens)
+
+
+def _unroll_backward(by_out: Tensor, weight: Tensor, tape: Tensor, opens: Tensor) -> tuple[Tensor, Tensor]:
+    gates, size = weight.shape
+    return _run_kernel(
+        "unroll_backward", (gates, 0 if gates == 4 * size else gates), weight, by_out, weight, tape, opens
+    )
+
+
+# As operations of torch's, the kernels are one step each for autograd, and for the fused engine's tracer.
+_LIBRARY = torch.library.Library("rollick", "DEF")
+_LIBRARY.define("unroll(Tensor drive, Tensor weight, Tensor bias, Tensor first, Tensor opens) -> (Tensor, Tensor)")
+_LIBRARY.define("unroll_backward(Tensor by_out, Tensor weight, Tensor tape, Tensor opens) -> (Tensor, Tensor)")
+_LIBRARY.impl("unroll", _unroll, "CPU")
+_LIBRARY.impl("unroll_backward", _unroll_backward, "CPU")
 
 
 class _Unrolled(torch.autograd.Function):
-    """`kernels.recurrent` as a step of autograd. The first state is stored data, and gets no gradient."""
+    """One layer over runs of rows. The first state is stored data, and gets no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, drive: Tensor, weight: Tensor, bias: Tensor | None, first: Array, runs: fused.Runs) -> Tensor:
-        (n, gates), (parts, n_runs, size) = drive.shape, first.shape
-        ctx.runs, ctx.tape = runs, fused.Tape(_room(n, 4 * size), _room(n, size), _room(n * (parts - 1), size))
-        ctx.save_for_backward(weight)
-        out, offset = _room(n, size), np.zeros(gates, np.float32) if bias is None else _array(bias)
-        product.transpose(_array(weight), mirror := _room(size, gates))
-        fused.forward(runs, _array(drive), mirror, offset, first.copy(), _room(n_runs, gates), ctx.tape, out, False)
-        return torch.from_numpy(out)
+    def forward(ctx: Any, drive: Tensor, weight: Tensor, bias: Tensor, first: Tensor, opens: Tensor) -> Tensor:
+        out, tape = torch.ops.rollick.unroll(drive, weight, bias, first, opens)
+        ctx.save_for_backward(weight, tape, opens)
+        return out  # type: ignore[no-any-return]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, ...]:
-        weight, n_runs = _array(*ctx.saved_tensors), len(ctx.runs.starts)
-        (gates, size), n = weight.shape, len(by_out)
-        by_drive, by_weight = _room(n, gates), _room(gates, size)
-        by_echo = by_drive if gates == 4 * size else _room(n, gates)
-        room = np.zeros((2, n_runs, size), np.float32), _room(n_runs, gates)
-        fused.backward(ctx.runs, _array(by_out), weight, ctx.tape, *room, by_drive, by_echo)
-        product.multiply_transposed(by_echo, ctx.tape.hidden, False, by_weight)
-        by_bias = torch.from_numpy(by_echo).sum(0) if ctx.needs_input_grad[2] else None
-        return torch.from_numpy(by_drive), torch.from_numpy(by_weight), by_bias, None, None
+        weight, tape, opens = ctx.saved_tensors
+        by_drive, by_echo = torch.ops.rollick.unroll_backward(by_out, weight, tape, opens)
+        by_echo = by_echo if by_echo.numel() else by_drive
+        return by_drive, by_echo.T @ tape[:, : weight.shape[1]], by_echo.sum(0), None, None
 
 
 def _suits_kernels(x: Tensor) -> bool:
@@ -107,18 +113,20 @@ class Recurrent(nn.Module):
             hidden.append(x)
         return x, torch.cat(hidden + cells, dim=1)
 
-    def forward(self, x: Tensor, state: Tensor, chunks: Chunks) -> Tensor:
-        """The output at every row of every chunk. Only the `state` before each chunk's first row is read."""
-        first = state[chunks.firsts].unflatten(1, self._shape).permute(1, 2, 0, 3).contiguous()
+    def forward(self, x: Tensor, state: Tensor, opens: Tensor) -> Tensor:
+        """The output at every row. `opens` is 1 at each run's first row, and only there is `state` read."""
+        states = state.unflatten(1, self._shape)
         if not _suits_kernels(x):
             if x.is_cpu and torch.is_autocast_enabled("cpu"):  # or torch picks oneDNN, even on a CPU without bfloat16
                 x = x.to(torch.get_autocast_dtype("cpu"))
-            padded, _ = self.rnn(chunks.pad(x), tuple(first) if len(first) == 2 else first[0])
-            return chunks.unpad(padded)
+            padding = _Padding(opens)
+            first = states[padding.firsts].permute(1, 2, 0, 3).contiguous()
+            padded, _ = self.rnn(padding.pad(x), tuple(first) if len(first) == 2 else first[0])
+            return padding.unpad(padded)
         all_weights: Any = self.rnn.all_weights
         for layer, (of_input, of_state, *biases) in enumerate(all_weights):
-            input_bias, state_bias = biases or (None, None)
+            input_bias, state_bias = biases or (None, of_state.new_zeros(len(of_state)))
             x = functional.dropout(x, self.rnn.dropout, self.training) if layer else x
             drive = functional.linear(x, of_input, input_bias)
-            x = _Unrolled.apply(drive, of_state, state_bias, _array(first[:, layer]), chunks.runs)  # type: ignore[no-untyped-call]
+            x = _Unrolled.apply(drive, of_state, state_bias, states[:, :, layer], opens)  # type: ignore[no-untyped-call]
         return x

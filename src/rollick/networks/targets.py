@@ -3,26 +3,32 @@
 import copy
 
 import torch
-from torch import nn
-
-from rollick.networks.inputs import Inputs
+from torch import Tensor, nn
 
 
 class Target(nn.Module):
-    """A frozen copy of `online`, as its child `net`. It is always in evaluation mode."""
+    """A frozen copy of the module `online`, as its child `net`. It is always in evaluation mode.
 
-    def __init__(self, online: nn.Module, inputs: Inputs) -> None:
+    Calling it calls that copy. Any `shared` modules within `online` are used as they are, and not copied.
+    """
+
+    def __init__(self, online: nn.Module, *shared: nn.Module) -> None:
         super().__init__()
-        self.net = copy.deepcopy(online, {id(inputs): inputs}).requires_grad_(False).eval()
+        self.net = copy.deepcopy(online, {id(module): module for module in shared}).requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Target":
         return super().train(False)
 
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.net(*args, **kwargs)
+
     @torch.no_grad()
-    def follow(self, online: nn.Module, tau: float) -> None:
-        """Move the share `tau` of the way to `online`. `kernels.optimisers.polyak` is the fused form."""
-        own: list[torch.Tensor] = list(self.net.parameters())
-        if own:
-            torch._foreach_lerp_(own, list(online.parameters()), tau)
+    def follow(self, online: nn.Module, tau: float | Tensor) -> None:
+        """Move each weight the share `tau` of the way to that of `online`, and copy its buffers."""
+        for lagging, weight in zip(self.net.parameters(), online.parameters(), strict=True):
+            if isinstance(tau, Tensor):
+                lagging.lerp_(weight, tau)
+            else:  # torch's lerp rounds otherwise at the ends of each thread's share
+                lagging.mul_(1 - tau).add_(weight * tau)
         for lagging, buffer in zip(self.net.buffers(), online.buffers(), strict=True):
             lagging.copy_(buffer)

@@ -51,10 +51,6 @@ class Actor(ABC):
         `written` takes the names of columns that are written and aren't among `columns`.
         """
 
-    def prepare(self, table: Table) -> None:
-        """Compile now what workers would otherwise each compile for themselves."""
-        return
-
 
 class FunctionActor(Actor):
     """A user's function from a `Batch` to actions, or to a mapping with "action" and further columns."""

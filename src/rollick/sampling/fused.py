@@ -1,23 +1,38 @@
 """The actor of a policy, as far as it needs no torch. That is all of it on the fused engine."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rollick.experience.features import Features
+from rollick.errors import RollickError
 from rollick.experience.layout import Column, Layout
+from rollick.experience.linking import CLOCK, ROW_NUMBERS, TableLink
 from rollick.experience.table import Table
 from rollick.experience.views import View
-from rollick.kernels import acting, dense
+from rollick.kernels import acting, batches
 from rollick.kernels.binding import bind
 from rollick.kernels.heads import ABSENT, Head
-from rollick.kernels.memory import F32, TYPE_CODES, aligned
-from rollick.kernels.recall import Tower, blank_memory
+from rollick.kernels.instructions import BAD_INDEX, INVALID
+from rollick.kernels.memory import F32, TYPE_CODES
+from rollick.kernels.program import Linked, Program
+from rollick.kernels.records import SOUND
 from rollick.sampling.actors import Acting, Actor
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
+
+OUTPUTS, LOG_STD, NOISE = "the outputs", "the log deviation", "the noise"
+"""The ports in which a policy's program leaves what `kernels.acting.decide` takes."""
+ROWS_AT_ONCE = 32
+
+
+def failure(status: int) -> RollickError:
+    """The error for a program that ended with this status."""
+    causes = {BAD_INDEX: "an index was out of range", INVALID: "a distribution was given an invalid argument"}
+    cause = causes.get(status, "a kernel failed")
+    return RollickError(f"In the compiled networks, {cause}. With engine='torch', the error names the line.")
 
 
 @dataclass(eq=False)
@@ -67,66 +82,80 @@ class PolicyActor(Actor):
         self.conduct, self.greedy = conduct, greedy
         self.spec, self.columns, self.views = conduct.spec, conduct.columns, conduct.views
 
+    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        return self.bind_with(table, self.conduct.knobs)
 
-class Stack(NamedTuple):
-    """Where a tower's dense layers lie among the weights, and any recurrent ones before them."""
-
-    layers: Array
-    recurrent: Array | None = None
-    column: str = ""  # that holds their state
-    offset: int = 0  # of the state in that column, in bytes
-    trained: bool = True
-
-    def tower(self, layout: Layout, rows: int) -> Tower:
-        """With room for that many rows at a time."""
-        work = dense.workspace(self.layers, copies=1, rows=rows)[0]
-        if self.recurrent is None:
-            return Tower(self.layers, None, work)
-        state_at = layout.offsets[self.column][0] + self.offset
-        return Tower(self.layers, blank_memory(self.recurrent, state_at, self.trained, rows), work)
-
-
-class Network(NamedTuple):
-    """What `kernels.acting.act` needs of a policy's weights."""
-
-    weights: Array
-    actor: Stack
-    critic: Stack | None = None
-    log_std_at: int = 0
-    critic_at: int = 0
+    @abstractmethod
+    def bind_with(self, table: Table, knobs: Array) -> Acting:
+        """`bind`, with these in place of the policy's own `knobs`."""
 
 
 class FusedActor(PolicyActor):
-    def __init__(self, conduct: Conduct, greedy: bool, features: Features, network: Network) -> None:
+    """It runs a program on the policy's own weights. A pickle holds a copy of those that the program reads."""
+
+    def __init__(self, conduct: Conduct, greedy: bool, program: Program) -> None:
         super().__init__(conduct, greedy)
-        self.features, self.network = features, network
+        self.program = program
 
-    def __copy__(self) -> "FusedActor":
-        """Unlike a pickle, it shares the weights."""
-        return FusedActor(self.conduct, self.greedy, self.features, self.network)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Workers need no critics and no target networks, which lie behind the actor."""
-        net = self.network
-        last = (net.critic or net.actor).layers[-1]
-        end = int(last[3] + last[1])
-        return vars(self) | {"network": net._replace(weights=np.ascontiguousarray(net.weights[:, : end + -end % 16]))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        weights = aligned(*self.network.weights.shape)
-        weights[:] = self.network.weights
-        self.network = self.network._replace(weights=weights)
-
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        layout, net, most = table.layout, self.network, min(len(table.records), dense.BLOCK)
-        actor = net.actor.tower(layout, most)
-        critic = net.critic.tower(layout, most) if net.critic else actor._replace(layers=actor.layers[:0])
+    def bind_with(self, table: Table, knobs: Array) -> Acting:
+        linked = Linked(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
+        link = TableLink(linked)
+        link.point_at(table)
+        rows, clock = linked.port(ROW_NUMBERS, np.int64).reshape(-1), linked.port(CLOCK, np.int64)[0]
         performer = acting.Performer(
-            table.records, self.greedy, self.conduct.knobs, self.conduct.head(layout), self.features.encoding(layout),
-            net.weights, actor, critic, net.log_std_at,
-        )  # fmt: skip
-        return bind(acting.act, performer, table.cursors)
+            records=table.records,
+            greedy=self.greedy,
+            knobs=knobs,
+            head=self.conduct.head(table.layout),
+            code=linked.code,
+            rows=rows if len(rows) else np.zeros(linked.capacity, np.int64),
+            clock=clock if len(clock) else np.zeros(batches.CLOCK_SIZE, np.int64),
+            outputs=linked.port(OUTPUTS),
+            log_std=linked.port(LOG_STD),
+            noise=linked.port(NOISE),
+        )
+        kernel: Any = bind(acting.act, performer, table.cursors)
+        kernel.link = link  # it keeps the program's memory alive
 
-    def prepare(self, table: Table) -> None:
-        self.bind(table, {}, set())
+        def act(rows: Array) -> int:
+            unsound: int = kernel(rows)
+            if unsound < SOUND:
+                raise failure(SOUND - 1 - unsound)
+            return unsound
+
+        return act if self.program.can_fail else kernel  # type: ignore[no-any-return]
+
+
+def _itself(actor: Actor) -> Actor:
+    return actor
+
+
+class LiveActor(PolicyActor):
+    """A policy's actor, which stays the same object when the policy is traced again or changes its engine.
+
+    Attributes:
+        current: What acts now. A copy or a pickle is one of that.
+    """
+
+    def __init__(self, current: PolicyActor) -> None:
+        super().__init__(current.conduct, current.greedy)
+        self.current = current
+        self.on_cpu = current.on_cpu
+
+    @property
+    def batch_invariant(self) -> bool:  # type: ignore[override]
+        return self.current.batch_invariant
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _itself, (self.current,)
+
+    def bind_with(self, table: Table, knobs: Array) -> Acting:
+        bound, acting = self.current, self.current.bind_with(table, knobs)
+
+        def act(rows: Array) -> int | None:
+            nonlocal bound, acting
+            if bound is not self.current:
+                bound, acting = self.current, self.current.bind_with(table, knobs)
+            return acting(rows)
+
+        return act

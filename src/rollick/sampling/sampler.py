@@ -19,6 +19,7 @@ from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.rollout import Player, Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views
+from rollick.kernels.preparing import prepare_kernels
 from rollick.machine import usable_cores
 from rollick.sampling.actors import Actor, FunctionActor, ServedActor, as_actor
 from rollick.sampling.auto import Choice, Scouts
@@ -127,6 +128,7 @@ class Sampler:
         if self.backend == "auto" and (len(made) == 1 or self.n_workers == 1 or self._instances):
             self.backend, self.backend_reason = "inline", "there is one worker, or instances that are the user's"
 
+        prepare_kernels()
         self._expected_steps: float | None = None  # of the whole run, where the caller knows them
         self._lineup = self._for_workers = Lineup([], [])
         self._players: list[Player] = []
@@ -355,9 +357,6 @@ class Sampler:
         storage.require(columns, history_for([*self._views.values(), *(view for _, view in named)]))
         if self._cast.is_game:
             reseat(self._cast, storage.tables, self._lineup, lineup)
-        if storage.backend.shares_memory:
-            for player in players:
-                player.actor.prepare(storage.tables[player.group])
         self._lineup, self._players = lineup, players
         self._central = Stage(lineup, self._cast) if central else None
         self._for_workers = Lineup([ServedActor()] * len(actors), [{}] * len(actors), seating) if central else lineup

@@ -3,7 +3,7 @@
 import collections
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,14 +12,19 @@ from gymnasium import spaces
 from torch import nn
 
 from rollick import checks
+from rollick.engines.choice import choose_device, choose_runner
+from rollick.engines.eager import seeded
+from rollick.engines.interface import Step
+from rollick.engines.optimisers import Recipe
 from rollick.envs.source import is_atari
 from rollick.errors import ConfigError, RollickError
 from rollick.experience.rollout import Episode, Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import View
-from rollick.kernels.memory import aligned
+from rollick.kernels.preparing import prepare_kernels
 from rollick.kernels.records import SOUND, first_unsound
 from rollick.networks.policy import Blueprint, Policy
+from rollick.networks.running import Runner
 from rollick.sampling.bounds import Bound
 from rollick.sampling.fused import PolicyActor
 from rollick.sampling.lineup import one_spec, require_fit
@@ -35,11 +40,12 @@ from rollick.training.attributes import expose
 from rollick.training.callbacks import Stepwise, Update, completed
 from rollick.training.logger import Logger, as_logger
 from rollick.training.loop import Run
-from rollick.training.optimisers import FusedOptimiser, Recipe, TorchOptimiser
 from rollick.training.pool import Pool
 from rollick.training.predict import Predictor
 from rollick.training.rewards import RewardScale
 from rollick.training.settings import AgentSettings
+
+MEASURES_OF_PROGRESS = ("num_timesteps", "progress_remaining")
 
 
 class Share(NamedTuple):
@@ -82,9 +88,11 @@ class Agent(SB3Names, ABC):
     _settings_class: ClassVar[type[AgentSettings]]
     _policy_class: ClassVar[type[Policy]]
     _default_log_interval: ClassVar[int] = 1
+    _changes_training: ClassVar[bool] = False  # it is a class of the user's, with losses, networks or settings
     _replays: ClassVar[bool] = False  # it has a replay buffer, and so can learn from rollouts of any bound
 
     policy: Any
+    _step: Step | None = None  # the gradient step that is under way
 
     def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
         self._settings: Any = self._settings_class.parse(settings, self._algorithm)
@@ -102,7 +110,6 @@ class Agent(SB3Names, ABC):
         self._progress = 1.0
         self._recent: collections.deque[Episode] = collections.deque(maxlen=self._settings.stats_window_size)
         self._rewards = RewardScale(self._settings.normalizes("reward"))
-        self._optimisers: dict[str, Any] = {}
         self._env: Any = None
         self._sampler: Sampler | None = None
         self._samplers_made = 0
@@ -111,6 +118,11 @@ class Agent(SB3Names, ABC):
         self._checkpointed: object = None  # the folder and step of the checkpoint that this very model made last
         if env is not None:
             self.set_env(env)
+
+    @property
+    def engine_reason(self) -> str:
+        """Why the model runs on the engine that `engine` names."""
+        return self._settled_runner().reason
 
     def learn(
         self,
@@ -272,6 +284,19 @@ class Agent(SB3Names, ABC):
         """Make the optimisers and whatever else the new policy needs."""
 
     @abstractmethod
+    def _add_networks(self) -> None:
+        """Give the new policy any further modules."""
+
+    @abstractmethod
+    def _settled_runner(self) -> Runner:
+        """The policy's runner, once it is known whether the fused engine can take this model."""
+
+    @property
+    @abstractmethod
+    def _optimisers(self) -> Mapping[str, Any]:
+        """By the names of their groups of parameters."""
+
+    @abstractmethod
     def _bound(self) -> Bound: ...
 
     @abstractmethod
@@ -286,10 +311,6 @@ class Agent(SB3Names, ABC):
         """Refuse a user's rollout that the algorithm can't learn from."""
         return
 
-    def _obstacle(self) -> str | None:
-        """Why the fused engine can't run this algorithm with these settings."""
-        return None
-
     def _set_exploration(self) -> None:
         return
 
@@ -300,26 +321,13 @@ class Agent(SB3Names, ABC):
     # What an algorithm can use.
 
     def _now(self, name: str) -> float:
-        """A setting's value at the present progress."""
+        """A setting's value at the present progress, or one of the two measures of that progress."""
+        if name in MEASURES_OF_PROGRESS:
+            return self.num_timesteps if name == "num_timesteps" else self._progress
         value = getattr(self._settings, name)
         if not callable(value):
             return value  # type: ignore[no-any-return]
         return checks.real()(f"{name}({self._progress:g})", value(self._progress))  # type: ignore[no-any-return]
-
-    def _add_optimiser(self, name: str, parameters: Iterable[nn.Parameter], recipe: Recipe | None = None) -> None:
-        recipe = recipe or self._chosen_recipe()
-        own = {id(parameter) for parameter in parameters}
-        named = [(key, parameter) for key, parameter in self.policy.named_parameters() if id(parameter) in own]
-        self._optimisers[name] = (
-            TorchOptimiser(named, recipe)
-            if self.policy._flat is None
-            else FusedOptimiser(named, recipe, self.policy._flat, self._moments)
-        )
-
-    def _training_modules(self) -> Any:
-        """The context of an update on the torch engine. Dropout and the like get their numbers from the seed."""
-        self.policy.train()
-        return building.seeded(derive(self._settings.seed, Purpose.MODULES, self.num_updates), self.policy.device)
 
     # The rest.
 
@@ -333,28 +341,24 @@ class Agent(SB3Names, ABC):
 
     def _build(self, spec: Spec) -> None:
         self._check_spec(spec)
+        prepare_kernels()
         settings, (kind, images, memory) = self._settings, self._policy_plan
         plan = Blueprint(spec, self._policy_settings, settings, settings.policy_views(), images, memory)
-        with building.seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
-            policy = kind(plan)  # type: ignore[call-arg]
-        device = building.choose_device(settings.device, policy)
-        obstacle = self._obstacle() or policy._obstacle() or self._chosen_recipe().obstacle()
-        obstacle = obstacle or (None if device.type == "cpu" else f"the device is {device}")
-        engine, reason = building.choose_engine(settings.engine, obstacle)
-        policy.to(device).eval()
-        if engine == "fused":
-            policy._fuse()
-            assert policy._flat is not None
-            self._moments = aligned(*policy._flat.weights.shape)
-        # `engine` and `device` are settings too. As attributes they tell what came of those.
-        vars(self).update(policy=policy, engine=engine, engine_reason=reason, device=device)
-        self.observation_space, self.action_space = spec.observation_space, spec.action_space
-        self._make_predictor()
-        self._parameters = [(parameter, parameter.requires_grad) for parameter in policy.parameters()]
         try:
+            with seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
+                self.policy = policy = kind(plan)  # type: ignore[call-arg]
+                self.observation_space, self.action_space = spec.observation_space, spec.action_space
+                self._add_networks()
+            # `device` is a setting too. As an attribute it tells what came of that.
+            device = vars(self)["device"] = choose_device(settings.device, policy)
+            policy.to(device).eval()
+            policy._runner = choose_runner(settings.engine, policy, self._chosen_recipe(), device)
+            self._make_predictor()
+            self._parameters = list(policy.parameters())
             self._set_up()
         except BaseException:
-            del self.policy, self._predictor
+            for name in ("policy", "_predictor", "observation_space", "action_space", "device"):
+                vars(self).pop(name, None)
             raise
         self._set_exploration()
 
@@ -415,16 +419,14 @@ class Agent(SB3Names, ABC):
         return own.index(True) if any(own) else 0
 
     def _ready_to_update(self) -> None:
-        """Take in edits to the weights, and refuse those that the optimiser would miss."""
-        now = list(self.policy.parameters())
-        if list(map(id, now)) != [id(parameter) for parameter, _ in self._parameters]:
+        """Take in edits to the policy, and refuse those that the optimiser would miss."""
+        if list(map(id, self.policy.parameters())) != list(map(id, self._parameters)):
             raise ConfigError(
                 "Parameters of the policy were added or replaced, and the optimiser would miss them. Copy values into "
                 "the existing ones, or build the module in a policy class."
             )
-        if self.policy._flat is not None and any(p.requires_grad != trained for p, trained in self._parameters):
-            raise ConfigError("Parameters were frozen, but the fused engine trains them all. Use engine='torch'.")
         self.policy._sync()
+        self._settled_runner()
 
     def _learn_from(
         self, rollout: Rollout, edited: bool, bound: Bound | None = None, player: int = 0

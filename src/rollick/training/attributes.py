@@ -6,7 +6,7 @@ from typing import Any
 from rollick.errors import ConfigError
 
 _OF_SAMPLER = ("n_envs", "backend", "n_workers")
-_BUILT = ("policy", "_predictor", "observation_space", "action_space", "engine_reason")
+_BUILT = ("policy", "_predictor", "observation_space", "action_space")
 
 
 class _Setting:
@@ -21,7 +21,12 @@ class _Setting:
         if self._name in _OF_SAMPLER and model._sampler is not None:
             return getattr(model._sampler, self._name)
         known = vars(model)
-        return known[self._name] if self._name in known else getattr(model._settings, self._name)
+        if self._name == "engine" and "policy" in known:
+            return model._settled_runner().engine
+        value = known[self._name] if self._name in known else getattr(model._settings, self._name)
+        if model._step is not None and self._name not in known:
+            model._step.note_setting(self._name, value)
+        return value
 
     def __set__(self, model: Any, value: Any) -> None:
         name, field = self._name, model._settings.fields().get(self._name)

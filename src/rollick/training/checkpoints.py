@@ -153,10 +153,10 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
     run.sampler._go_back(tables, dict(enumerate(memories)))
     run.restored = True
     if workers != _torch_setting(run):
-        now = _torch_setting(run)
-        warnings.warn(
-            f"This resume isn't exact: the torch engine ran with {workers}, and now with {now}.", stacklevel=2
+        before, now = (
+            f"the torch engine with {own}" if own else "the fused engine" for own in (workers, _torch_setting(run))
         )
+        warnings.warn(f"This resume isn't exact: it ran on {before}, and now on {now}.", stacklevel=2)
     keepers = _keepers(run)
     for name, state in states:
         keeper = next((keeper for keeper in keepers if _name(keeper) == name), None)
@@ -275,7 +275,7 @@ def _require_sound(table: Table, observed: Array, acted: Array) -> None:
 def training_state(model: Any) -> dict[str, Any]:
     """What a run needs of a learner, and a saved agent doesn't."""
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
-    state["epsilon"] = [float(model.policy._conduct.knobs[EPSILON]), float(model.policy._epsilon)]
+    state["epsilon"] = [float(model.policy._conduct.knobs[EPSILON]), float(model.policy._runner.epsilon)]
     state["frozen"] = [name for name, parameter in model.policy.named_parameters() if not parameter.requires_grad]
     if model._replays:
         state |= {"replay": model.replay_buffer._state(), "credit": model._credit}
@@ -285,9 +285,10 @@ def training_state(model: Any) -> dict[str, Any]:
 def restore_training(model: Any, state: Mapping[str, Any]) -> None:
     model._recent.clear()
     model._recent.extend(Episode(*fields) for fields in state["recent"])
-    model.policy._conduct.knobs[EPSILON], model.policy._epsilon = state["epsilon"]
-    for name, parameter in model.policy.named_parameters() if model.engine == "torch" else ():
+    model.policy._conduct.knobs[EPSILON], model.policy._runner.epsilon = state["epsilon"]
+    for name, parameter in model.policy.named_parameters():
         parameter.requires_grad_(name not in state["frozen"])
+    model.policy._sync()
     if model._pool is not None:
         model._pool.restore(state["pool"])
     if model._replays:

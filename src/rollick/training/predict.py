@@ -1,6 +1,5 @@
 """`predict`: the policy's own actor, on a table that holds just the window that its views need."""
 
-import copy
 import threading
 import warnings
 from collections.abc import Mapping
@@ -61,11 +60,12 @@ class Predictor:
 
     def _actor(self, deterministic: bool) -> Acting:
         actor = self._policy._as_actor(deterministic)  # this also takes in edits to the weights
-        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = self._policy._epsilon, self._policy.version
+        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = (
+            self._policy._runner.epsilon,
+            self._policy.version,
+        )
         if deterministic not in self._acting:
-            actor = copy.copy(actor)
-            actor.conduct = replace(actor.conduct, knobs=self._knobs)
-            self._acting[deterministic] = actor.bind(self._table, {}, set())
+            self._acting[deterministic] = actor.bind_with(self._table, self._knobs)
         return self._acting[deterministic]
 
     def _unpack(self, obs: Any, masks: Any) -> tuple[tuple[int, ...], list[Array], Any]:

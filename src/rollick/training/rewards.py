@@ -13,9 +13,8 @@ from rollick.spaces.tree import Array
 class RewardScale:
     """
     Attributes:
-        factor: What a reward is multiplied by.
-        limit: What it is then clipped to.
-        moments: The count, mean and variance of the discounted returns. `publish` works out `factor` from them.
+        limit: What a scaled reward is clipped to.
+        moments: The count, mean and variance of the discounted returns.
     """
 
     _carried: Array
@@ -33,7 +32,6 @@ class RewardScale:
         returns = np.empty(len(rows))
         running_returns(table["reward"][rows], table["t"][rows], rows // table.capacity, gamma, self._carried, returns)
         merge_moments(self.moments, returns[:, None])
-        self.publish()
 
     def apply(self, reward: Array) -> Array:
         return np.clip(reward * self.factor, -self.limit, self.limit) if self.enabled else reward
@@ -44,7 +42,8 @@ class RewardScale:
     def restore(self, state: dict[str, Array]) -> None:
         self.moments = np.array(state["moments"], np.float64).reshape(3, 1)
         self._carried = np.array(state["carried"], np.float64).reshape(-1)
-        self.publish()
 
-    def publish(self) -> None:
-        self.factor = 1 / math.sqrt(self.moments[2, 0] + 1e-8) if self.enabled else 1.0
+    @property
+    def factor(self) -> float:
+        """What a reward is multiplied by."""
+        return 1 / math.sqrt(self.moments.item(2, 0) + 1e-8) if self.enabled else 1.0

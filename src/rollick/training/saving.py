@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,8 @@ CODEC = Codec(RECORDS, TORCH_CLASSES)
 def identity(model: "Agent") -> dict[str, Any]:
     """What a model is, as opposed to what it has learnt."""
     spec = model.policy._spec
-    return {
+    subclass = {"subclass": type(model).__name__} if model._changes_training else {}
+    return subclass | {
         "algorithm": model._algorithm,
         "policy": model._policy_given,
         "observation_space": spec.observation_space,
@@ -84,9 +86,7 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
     with archive.understanding(path):
         content = content if kind == "agent" else content["learners"][0]
         stored, state = CODEC.decode(content["identity"], arrays), CODEC.decode(content["state"], arrays)
-        if stored["algorithm"] not in rollick._ALGORITHMS:
-            raise CheckpointError(f"{path} holds the unknown algorithm {stored['algorithm']!r}. Upgrade Rollick.")
-        saved: type[Agent] = getattr(rollick, stored["algorithm"])
+        saved = _class_for(stored, cls, path)
         # Where a run took place is no part of its agent, and a file must not name clusters or folders to use.
         here = {*saved._settings_class.machinery, "device", "tensorboard_log"}
         settings = {name: value for name, value in stored["settings"].items() if name not in here}
@@ -129,6 +129,27 @@ def load_as(cls: type["Agent"] | None, given: Any, env: Any, overrides: dict[str
     if env is not None:
         model.set_env(env)
     return model
+
+
+def _class_for(stored: Mapping[str, Any], asked: type["Agent"] | None, path: Path) -> type["Agent"]:
+    """The class whose settings and networks a file holds. Files hold no code, so the user's must be `asked` for."""
+    algorithm, subclass = stored["algorithm"], stored.get("subclass")
+    if subclass and asked is not None and asked._changes_training and asked._algorithm == algorithm:
+        return asked
+    shipped = getattr(rollick, algorithm) if algorithm in rollick._ALGORITHMS else None
+    if subclass and (shipped is None or stored["settings"].keys() - shipped._settings_class.fields().keys()):
+        raise CheckpointError(
+            f"{path} holds an agent of the class {subclass}, and files hold no code. Use {subclass}.load."
+        )
+    if shipped is None:
+        raise CheckpointError(f"{path} holds the unknown algorithm {algorithm!r}. Upgrade Rollick.")
+    if subclass:
+        warnings.warn(
+            f"{path} was trained by the class {subclass}, and files hold no code. It acts the same, but would learn as "
+            f"plain {algorithm} does. To go on training, use {subclass}.load.",
+            stacklevel=4,
+        )
+    return shipped  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

@@ -74,17 +74,13 @@ class AgentModule(LightningModule):
         if env is not None and env is not model._env and (stage == "fit" or "policy" not in vars(model)):
             model.set_env(env)
         self.policy, self._ranks, self._resumed = model.policy, Ranks(self, model), None
+        if stage == "fit" or trainer.strategy.root_device.type != "cpu":
+            model._leave_fused_engine("Lightning trains the model")
         if stage == "fit":
             if self.total_timesteps is not None and (trainer.min_epochs or trainer.min_steps):
                 raise ConfigError("min_epochs and min_steps could train beyond total_timesteps. Leave them out.")
             model._ready_to_update()
             self._skip_validation_without_env()
-        if model.policy._flat is not None and (stage == "fit" or trainer.strategy.root_device.type != "cpu"):
-            model._optimisers = {name: optimiser.on_torch() for name, optimiser in model._optimisers.items()}
-            model.policy._flat = None
-            for parameter in model.policy.parameters():
-                parameter.data = parameter.data.clone()
-            vars(model).update(engine="torch", engine_reason="Lightning trains the model")
         self._follow_device()
 
     def _skip_validation_without_env(self) -> None:
@@ -285,7 +281,7 @@ class AgentModule(LightningModule):
     def _follow_device(self) -> None:
         """Lightning moves the policy and replaces its weights, and actors remember where they were."""
         model = self.model
-        model.policy._actors = {}
+        model.policy._runner.forget_actors()
         model.policy._sync()
         vars(model).update(device=model.policy.device)
         model._make_predictor()

@@ -62,7 +62,6 @@ class Ranks(Team):
         total = count.sum(0)
         centre = (count * mean).sum(0) / total
         moments.copy_(torch.stack([total, centre, (count * (variance + (mean - centre) ** 2)).sum(0) / total]))
-        statistics.publish()
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[float, float | None]:
         # DDP's own reduction wants every parameter in every backward pass. Actors and critics take turns, so

@@ -1,0 +1,242 @@
+"""The base of every algorithm: networks, losses and the order of a gradient step, for either engine to run."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollick import checks
+from rollick.algorithms.own_settings import with_own_settings
+from rollick.engines.eager import TorchEngine
+from rollick.engines.fused.acting import FusedRunner
+from rollick.engines.fused.engine import FusedEngine
+from rollick.engines.fused.graph import UntraceableError
+from rollick.engines.fused.optimiser import FusedOptimiser
+from rollick.engines.fused.steps import HOOKS
+from rollick.engines.interface import SOME_VALUE, Phase, Step, Tallies
+from rollick.engines.optimisers import Recipe, TorchOptimiser
+from rollick.engines.sources import Source
+from rollick.errors import ConfigError, RollickError, suggest
+from rollick.networks.running import Runner
+from rollick.networks.targets import Target
+from rollick.seeding import Purpose, derive
+from rollick.training.agent import MEASURES_OF_PROGRESS, Agent
+from rollick.training.callbacks import Stepwise
+from rollick.training.team import ALONE
+
+_ATTRIBUTES = {"policy", "logger", "num_updates", "replay_buffer", *MEASURES_OF_PROGRESS}
+
+
+def in_training(model: "Algorithm") -> None:
+    """The usual mode of a `Phase`."""
+    model.policy.train()
+
+
+def single(what: str, value: Any) -> Tensor:
+    """A tensor of one number, without axes. `what` names it in the error for anything else."""
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"has the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.80}"
+        raise ConfigError(f"{what} must be a tensor of one number, but it {found}. Take its mean, or its sum.")
+    return value.reshape(())
+
+
+class Algorithm(Agent):
+    """An algorithm is a source of minibatches, networks, and losses.
+
+    For one of your own, derive from `OnPolicyAlgorithm` or `OffPolicyAlgorithm`, which are the two sources, and define
+    `loss`. To change one that Rollick has, derive from that. The constructor's arguments are those of `PPO`.
+
+    `loss` and `train_step` are plain torch. The fused engine traces them once and runs the result, so they should
+    have no effect in Python, and should read numbers that move with `now`.
+    """
+
+    _team = ALONE
+    _engine: FusedEngine | TorchEngine
+    _only: Sequence[nn.Parameter] | None = None  # while set, `minimize` trains none but these
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("rollick."):
+            if not hasattr(cls, "_settings_class"):
+                raise TypeError(
+                    f"{cls.__name__} needs a source of minibatches. Derive it from rollick.OnPolicyAlgorithm or "
+                    "rollick.OffPolicyAlgorithm, which are both a rollick.Algorithm."
+                )
+            own = with_own_settings(cls, _ATTRIBUTES.union(*map(dir, cls.__bases__)))
+            if own is not None:
+                cls._settings_class = own  # type: ignore[assignment]
+            if own is not None or vars(cls).keys() & {*HOOKS, "build", "parameter_groups"}:
+                cls._changes_training = True
+            if not hasattr(cls, "_algorithm"):
+                cls._algorithm = cls.__name__
+        super().__init_subclass__()
+
+    # What an algorithm defines.
+
+    def build(self) -> None:
+        """Add networks or parameters to `self.policy`, as its attributes. Their first weights follow from the seed."""
+
+    def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
+        """The parameters of each optimiser, by a name for `minimize`. By default one has all, but for targets."""
+        targets = [module for module in self.policy.modules() if isinstance(module, Target)]
+        lagging = {parameter for target in targets for parameter in target.parameters()}
+        return {"policy": [parameter for parameter in self.policy.parameters() if parameter not in lagging]}
+
+    def loss(self, batch: Any) -> Tensor:
+        """What a gradient step makes smaller: a tensor of one number."""
+        raise ConfigError(f"{type(self).__name__} defines neither loss(self, batch) nor train_step(self, batch).")
+
+    def train_step(self, batch: Any) -> None:
+        """One gradient step. Override it for several losses, or to move target networks."""
+        loss = single("The result of loss", self.loss(batch))
+        self.record("loss", loss)
+        self.minimize(loss)
+
+    # What a gradient step can use.
+
+    def now(self, name: str) -> Tensor:
+        """The present value of a numeric setting, with any schedule applied, as a tensor of one number.
+
+        "num_timesteps" and "progress_remaining" pass too. Such a number may move without the step being traced again.
+        """
+        if name not in self._settings.fields() and name not in MEASURES_OF_PROGRESS:
+            raise ConfigError(
+                f"now knows no {name!r}. {suggest(name, [*self._settings.fields(), *MEASURES_OF_PROGRESS])}"
+            )
+        if not isinstance(value := self._now(name), int | float):
+            raise ConfigError(f"now is for numbers, but {name} is {value!r:.80}. Read it as self.{name}.")
+        return torch.tensor(float(value), device=self.device) if self._step is None else self._step.now(name)
+
+    def record(self, name: str, value: Tensor) -> None:
+        """Log the mean of a tensor of one number over the update's gradient steps, as "train/" and the name."""
+        if not isinstance(name, str) or not name:
+            raise checks.refuse("name", name, "some text")
+        value = single(f"The recorded {name!r}", value).detach()
+        if self._step is not None:
+            self._step.record(name, value)
+
+    def minimize(self, loss: Tensor, group: str | None = None) -> None:
+        """One step of an optimiser down `loss`. Name its `group` if `parameter_groups` has several.
+
+        The gradient is clipped to `max_grad_norm`, if there is such a setting. If it or the loss isn't finite, training
+        stops with an error before the step.
+        """
+        groups = list(self._optimisers)
+        if group not in groups and (group is not None or len(groups) > 1):
+            raise ConfigError(
+                f"minimize needs the name of a group of parameters, not {group!r}. {suggest(group, groups)}"
+            )
+        clips = "max_grad_norm" in self._settings.fields()
+        self._in_step("minimize").minimize(single("A loss", loss), group or groups[0], self._only, clips)
+
+    def every(self, period: int) -> bool:
+        """True in every `period`-th gradient step of the run. A step may branch on this."""
+        return self._in_step("every").every(checks.whole()("period", period))
+
+    def stop_if(self, condition: Tensor) -> None:
+        """End the update here if a tensor of one truth value holds. The rest of this step is left out too."""
+        self._in_step("stop_if").stop_if(single("The condition of stop_if", condition))
+
+    # The rest.
+
+    def _in_step(self, name: str) -> Step:
+        if self._step is None:
+            raise RollickError(f"{name} is for train_step, while the model runs that. Call learn or update.")
+        return self._step
+
+    def _is_set(self, name: str) -> bool:
+        """Whether a setting isn't None. A step that asks only this isn't traced again when its number moves."""
+        is_set = getattr(self._settings, name) is not None
+        if self._step is not None:
+            self._step.note_setting(name, SOME_VALUE if is_set else None)
+        return is_set
+
+    @abstractmethod
+    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
+        """Each kind of gradient step that an update takes, with made-up rows to trace it on."""
+
+    def _group_recipe(self, group: str) -> Recipe:
+        return self._chosen_recipe()
+
+    def _add_networks(self) -> None:
+        before = set(self.policy.parameters())
+        self.build()
+        if lost := [name for name, value in vars(self).items() if isinstance(value, nn.Module | nn.Parameter)][1:]:
+            raise ConfigError(
+                f"build sets self.{lost[0]}, which would be neither trained nor saved. Set self.policy.{lost[0]}."
+            )
+        self._added = [name for name, own in self.policy.named_parameters() if own.requires_grad and own not in before]
+
+    def _set_up(self) -> None:
+        runner, names = self.policy._runner, {own: name for name, own in self.policy.named_parameters()}
+        groups = {}
+        for group, parameters in self.parameter_groups().items():
+            chosen = set(parameters)
+            if not chosen or chosen - names.keys():
+                raise ConfigError(
+                    f"The group {group!r} must hold parameters of self.policy, at least one and no others."
+                )
+            groups[group] = {name: parameter for parameter, name in names.items() if parameter in chosen}
+        if left := [name for name in self._added if not any(name in own for own in groups.values())]:
+            raise ConfigError(
+                f"build adds the parameter {left[0]}, but no optimiser has it. Override parameter_groups."
+            )
+        kind = FusedOptimiser if runner.engine == "fused" else TorchOptimiser
+        optimisers: Any = {group: kind(named.items(), self._group_recipe(group)) for group, named in groups.items()}
+        is_fused = runner.engine == "fused"
+        self._engine = FusedEngine(runner, optimisers, Tallies()) if is_fused else TorchEngine(optimisers, Tallies())
+        self._is_settled = False
+
+    def _present_engine(self) -> FusedEngine | TorchEngine:
+        if self.policy._runner.engine == "torch" and isinstance(self._engine, FusedEngine):
+            self._engine = self._engine.on_torch()
+        return self._engine
+
+    @property
+    def _optimisers(self) -> Mapping[str, Any]:
+        return self._present_engine().optimisers
+
+    def _settled_runner(self) -> Runner:
+        # This waits until it is needed, since a subclass's constructor may yet set what its loss reads.
+        runner: Runner = self.policy._runner
+        if not self._is_settled and self._step is None:
+            runner.actor(False)
+            engine = self._present_engine()
+            try:
+                for phase, source in self._rehearsals() if isinstance(engine, FusedEngine) else ():
+                    engine.rehearse(self, phase, source)  # type: ignore[union-attr]
+            except UntraceableError as error:
+                self._give_up(error)
+            self._is_settled = True
+        return runner
+
+    def _give_up(self, error: UntraceableError) -> None:
+        runner: FusedRunner = self.policy._runner
+        try:
+            runner.give_up(f"the update can't be compiled: {error}")
+        except ConfigError as refusal:
+            raise refusal from error.__cause__
+
+    def _leave_fused_engine(self, reason: str) -> None:
+        """Go on with torch, whether or not the fused engine could."""
+        if self.policy._runner.engine == "fused":
+            self.policy._runner.give_up(reason, is_expected=True)
+
+    def _module_seed(self) -> int:
+        """What torch's generators are seeded with for the next gradient steps, on the torch engine."""
+        return derive(self._settings.seed, Purpose.MODULES, self.num_updates)
+
+    def _take_steps(self, phase: Phase, source: Source) -> Stepwise[int]:
+        """Take the source's gradient steps, up to one that stops, and return how many were completed."""
+        engine = self._present_engine()
+        if isinstance(engine, FusedEngine):
+            try:
+                return engine.run(self, phase, source)
+            except UntraceableError as error:
+                self._give_up(error)
+        return (yield from self._present_engine().run(self, phase, source))  # type: ignore[misc,no-any-return]
+
+    def _recorded_means(self) -> dict[str, float]:
+        """What the gradient steps have recorded since the last call."""
+        return self._engine.tallies.take_means()

@@ -1,0 +1,170 @@
+"""Running a torch function eagerly in the way that its program runs: the ground that tracing and checking share."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rollick.engines.fused.draws import DRAWS, Noise
+from rollick.engines.fused.graph import UntraceableError
+from rollick.engines.fused.rewrites import REWRITES
+from rollick.spaces.tree import Array
+
+T = TypeVar("T")
+
+LOCK = threading.RLock()
+"""Held while a function is traced or checked, since that changes modes and weights for a moment."""
+
+_ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+_ROUNDING = 2e-6
+_SUMS = frozenset({"mm", "addmm", "bmm", "mv", "convolution", "convolution_backward", "native_layer_norm", "unroll"})
+_ROUNDED = frozenset({"sum", "mean", "exp", "log", "tanh", "sigmoid", "_softmax", "_log_softmax", "std", "var"})
+
+
+class Signature(NamedTuple):
+    """
+    Attributes:
+        name: The operation's, without its overload.
+        rule: That of the form that returns a new tensor.
+        written: The place and name of each argument that it writes.
+        is_view: Whether it returns an argument's memory, without writing to it.
+    """
+
+    name: str
+    rule: str
+    written: tuple[tuple[int, str], ...]
+    is_view: bool
+
+
+@functools.cache
+def signature_of(operation: Any) -> Signature:
+    name, arguments = operation.overloadpacket.__name__, operation._schema.arguments
+    written = tuple((i, own.name) for i, own in enumerate(arguments) if own.alias_info and own.alias_info.is_write)
+    reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith(("resize", "set"))
+    is_view = reshapes or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes") or operation.is_view
+    return Signature(name, name.removesuffix("_") if written else name, written, is_view)
+
+
+def written_by(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes."""
+    if signature.name == "native_batch_norm":  # its schema doesn't tell
+        return [statistic for statistic in args[3:5] if statistic is not None and args[5]]
+    return list(tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in signature.written]))
+
+
+def tensors_in(values: Any) -> Iterator[Tensor]:
+    """Those of a tensor, or of nested lists and tuples."""
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from tensors_in(value)
+
+
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def memory_of(tensor: Tensor) -> Array:
+    """The bytes of a tensor's whole storage, in place."""
+    if tensor.device.type != "cpu" or tensor.layout is not torch.strided:
+        raise UntraceableError(f"it has a tensor that is {tensor.layout} on {tensor.device}")
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+
+
+class _Functions(TorchFunctionMode):
+    """Sees the calls of torch's Python functions, before they become ATen operations."""
+
+    def __init__(self, run: "EagerRun") -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _ESCAPES:
+            self._run.escape(function.__name__, args[0])
+        self._run.note_line()
+        return REWRITES.get(function, function)(*args, **(kwargs or {}))
+
+
+class EagerRun(TorchDispatchMode):
+    """Runs a function on torch, with the random numbers of its program, and then undoes what it wrote.
+
+    Args:
+        noise: Where random numbers come from.
+        jitter: If given, results that round are moved at random, by about as much as another order of summation would.
+
+    Attributes:
+        changes: For each tensor from outside that the function wrote: its memory, and a copy of what it was left as.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or else torch imports its own compiler, which takes seconds
+
+    def __init__(self, noise: Noise, jitter: np.random.Generator | None = None) -> None:
+        super().__init__()
+        self.noise = noise
+        self.changes: list[tuple[Array, Array]] = []
+        self._jitter = jitter
+        self._made: dict[int, Tensor] = {}  # kept alive, so that no other storage takes their keys
+        self._before: dict[int, tuple[Array, Array, torch.dtype]] = {}
+
+    def call(self, function: Callable[[], T]) -> T:
+        try:
+            with torch.autocast("cpu", enabled=False), _Functions(self), self:
+                return function()
+        finally:
+            for memory, before, dtype in self._before.values():
+                if dtype is torch.float32:
+                    self.changes.append((memory.view(np.float32), memory.view(np.float32).copy()))
+                memory[:] = before
+
+    def own(self, tensor: Tensor) -> None:
+        """Count a tensor as made within the function."""
+        self._made[storage_key(tensor)] = tensor
+
+    def escape(self, how: str, tensor: Tensor) -> None:
+        """A tensor's values are about to leave torch."""
+
+    def note_line(self) -> None:
+        """A torch function is about to be called."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = signature_of(operation), kwargs or {}
+        with torch._C.DisableTorchFunction():
+            if signature.is_view and signature.name != "lift_fresh":
+                return operation(*args, **kwargs)
+            if signature.name in DRAWS and kwargs.get("generator") is None:
+                with self:
+                    return DRAWS[signature.name](
+                        self.noise, *args, **{k: v for k, v in kwargs.items() if v is not None}
+                    )
+            for tensor in written_by(signature, args, kwargs):
+                key = storage_key(tensor)
+                if key not in self._made and key not in self._before:
+                    self._before[key] = memory_of(tensor), memory_of(tensor).copy(), tensor.dtype
+            result = self.perform(operation, signature, args, kwargs)
+            if not signature.written:
+                for tensor in tensors_in(result):
+                    if not tensor._is_zerotensor():
+                        self.own(tensor)
+            return result
+
+    def perform(self, operation: Any, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call an operation that is no view."""
+        result = operation(*args, **kwargs)
+        if self._jitter is not None and signature.name in _SUMS | _ROUNDED:
+            for tensor in tensors_in(result):
+                if tensor.dtype is torch.float32 and tensor.numel():
+                    values = tensor.detach().numpy()
+                    size = abs(values).mean() if signature.name in _SUMS else abs(values)
+                    if signature.name in ("sum", "mean"):  # its terms may cancel
+                        size = operation(args[0].detach().abs().float(), *args[1:], **kwargs).numpy()
+                    values += np.nan_to_num(size, posinf=0) * _ROUNDING * self._jitter.normal(size=values.shape)
+        return result

@@ -1,0 +1,151 @@
+"""The fused engine: it keeps a program for each kind of gradient step, and runs many steps in one call."""
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable
+
+from rollick.engines.eager import TorchEngine
+from rollick.engines.fused.acting import FusedRunner
+from rollick.engines.fused.optimiser import FusedOptimiser
+from rollick.engines.fused.steps import Shared, StepTrace, checking_run
+from rollick.engines.fused.watch import equal
+from rollick.engines.interface import SOME_VALUE, Learner, Phase, Tallies
+from rollick.engines.optimisers import diverged
+from rollick.engines.sources import Source
+from rollick.kernels.instructions import DONE, NOT_FINITE, STOPPED
+from rollick.kernels.lanes import Threads
+from rollick.kernels.optimisers import RATE
+from rollick.networks.batches import ROWS
+from rollick.sampling.fused import failure
+
+CHECK_EVERY = 10_000
+"""The gradient steps of a program between two checks against eager torch."""
+
+_MOST_KINDS, _MOST_BYTES = 300, 1 << 29
+
+
+class _Variants:
+    """The traces of one phase and size of minibatch, by which of the `periods` end at their step."""
+
+    def __init__(self) -> None:
+        self.periods: list[int] = []
+        self.traces: dict[tuple[bool, ...], StepTrace] = {}
+
+    def key(self, number: int) -> tuple[bool, ...]:
+        return tuple([(number + 1) % period == 0 for period in self.periods])
+
+
+class FusedEngine:
+    def __init__(self, runner: FusedRunner, optimisers: dict[str, FusedOptimiser], tallies: Tallies) -> None:
+        self.optimisers = optimisers
+        self.tallies = tallies
+        self._runner = runner
+        self._shared = Shared(optimisers, tallies, {})
+        self._variants: dict[Hashable, _Variants] = {}
+        self._threads = Threads()
+
+    def on_torch(self) -> TorchEngine:
+        """The engine that goes on from here with torch."""
+        return TorchEngine({name: own.on_torch() for name, own in self.optimisers.items()}, self.tallies)
+
+    def rehearse(self, learner: Learner, phase: Phase, source: Source) -> None:
+        """Trace a phase on made-up rows: its first step, and one at which all its periods end.
+
+        Raises:
+            UntraceableError: It can't be compiled.
+        """
+        variants = self._variants_for(learner, phase, source)
+        self._traced(learner, phase, source, variants, 0)
+        self._traced(learner, phase, source, variants, math.lcm(*variants.periods) - 1)
+
+    def run(self, learner: Learner, phase: Phase, source: Source) -> int:
+        """Take the source's steps, up to one that stops, and return how many were completed.
+
+        Raises:
+            UntraceableError: The phase can't be compiled. No step has been taken then.
+        """
+        start, rate, done = learner.num_updates, learner._now("learning_rate"), 0
+        spans = self._spans(learner, phase, source)
+        self._runner.has_learnt = True
+        for optimiser in self.optimisers.values():
+            optimiser.rule[RATE] = rate
+        for trace, count in spans:
+            for name in trace.moving:
+                self._shared.numbers[name][0] = learner._now(name)
+            ready = trace.ready(source.size, count)
+            if trace.unchecked_steps >= CHECK_EVERY:
+                run = functools.partial(checking_run, ready, self._threads, source, done, start + done)
+                trace.check(learner, source, done, start + done, run)
+                self._runner.check(source.table, source.minibatch(done, 0)[ROWS])
+            status, completed = ready.run(self._threads, source, done, count, start + done)
+            trace.unchecked_steps += completed
+            done += completed
+            if phase.counts:
+                learner.num_updates = start + done
+            if status == STOPPED:
+                break
+            if status == NOT_FINITE:
+                raise diverged(learner.num_updates)
+            if status != DONE:
+                trace.eager(learner, source, done, start + done)  # torch's own error says more
+                raise failure(status)
+        return done
+
+    def _spans(self, learner: Learner, phase: Phase, source: Source) -> list[tuple[StepTrace, int]]:
+        """The traces for the source's steps in turn, each with how many it takes."""
+        variants, start = self._variants_for(learner, phase, source), learner.num_updates
+        while True:
+            periods = variants.periods
+            if max(periods, default=1) == 1:
+                spans = [(self._traced(learner, phase, source, variants, start), source.n_steps)]
+            else:
+                numbers = range(start, start + source.n_steps)
+                traces = [self._traced(learner, phase, source, variants, number) for number in numbers]
+                spans = [(trace, len(list(same))) for trace, same in itertools.groupby(traces)]
+            if variants.periods is periods:  # or else a trace has found a further one
+                return spans
+
+    def _variants_for(self, learner: Learner, phase: Phase, source: Source) -> _Variants:
+        """Those that still hold."""
+        key = phase, source.size, source.table.layout.spec.masked
+        variants = self._variants.pop(key, None)
+        if variants is not None:
+            for trace in variants.traces.values():
+                if change := self._change(learner, trace):
+                    learner._ready_to_update()
+                    self._runner.note_change(change)
+                    variants = None
+                    break
+        if variants is None:
+            variants = _Variants()
+            self._make_room()
+        self._variants[key] = variants  # the latest used comes last
+        return variants
+
+    def _change(self, learner: Learner, trace: StepTrace) -> str | None:
+        for name, value in trace.settings.items():
+            now = getattr(learner._settings, name)
+            if not (now is not None if value is SOME_VALUE else equal(value, now)):
+                return name
+        if trace.edits_seen == self._runner.edits and not trace.watch.has_users_code:
+            return None
+        trace.edits_seen = self._runner.edits
+        return trace.watch.change()
+
+    def _make_room(self) -> None:
+        """Forget the programs that have gone unused for longest. Sizes of minibatch may vary without end."""
+        sizes = {key: sum(trace.nbytes for trace in own.traces.values()) for key, own in self._variants.items()}
+        while len(sizes) > _MOST_KINDS or (len(sizes) > 8 and sum(sizes.values()) > _MOST_BYTES):
+            oldest = next(iter(sizes))
+            del sizes[oldest], self._variants[oldest]
+
+    def _traced(self, learner: Learner, phase: Phase, source: Source, variants: _Variants, number: int) -> StepTrace:
+        """The trace for the step that has `number` others before it."""
+        trace = variants.traces.get(variants.key(number))
+        if trace is None:
+            trace = StepTrace(learner, phase, self._shared, source, number)
+            if not trace.periods <= set(variants.periods):
+                variants.periods, variants.traces = sorted({*variants.periods, *trace.periods}), {}
+            variants.traces[variants.key(number)] = trace
+        return trace

@@ -1,0 +1,164 @@
+"""Joining, padding, rearranging and indexing. Views need no rule, since they are only strides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollick.engines.fused.arrays import Places, along, concatenate, padded
+from rollick.engines.fused.graph import UntraceableError, Value, broadcast_shape
+from rollick.engines.fused.rules.registry import Call, rule, simple_rules
+
+
+@rule("cat")
+def _cat(call: Call, values: list[Value], axis: int = 0) -> Value:
+    return concatenate([value for value in values if value.size], axis)
+
+
+@rule("stack")
+def _stack(call: Call, values: list[Value], axis: int = 0) -> Value:
+    return concatenate([value.unsqueeze(axis) for value in values], axis)
+
+
+def _pad(x: Value, widths: Sequence[int], filling: float = 0) -> Value:
+    """`widths` come in pairs, from the last axis on."""
+    unpadded = [0] * (x.ndim - len(widths) // 2)
+    return padded(x, [*unpadded, *widths[-2::-2]], [*unpadded, *widths[::-2]], filling)
+
+
+def _repeat(x: Value, counts: Sequence[int]) -> Value:
+    x = x.expand((1,) * (len(counts) - x.ndim) + x.shape)
+    shape = [length for pair in zip(counts, x.shape, strict=True) for length in pair]
+    strides = [stride for own in x.strides for stride in (0, own)]
+    return x.strided(shape, strides).reshape(*(count * n for count, n in zip(counts, x.shape, strict=True)))
+
+
+def _index_select(x: Value, axis: int, index: Value) -> Value:
+    moved = x.movedim(axis, 0)
+    return Places(moved.shape, [index.reshape(-1)]).take(moved).movedim(0, axis)
+
+
+def _index_put_along(x: Value, axis: int, index: Value, values: Value, adds: bool) -> Value:
+    moved = x.movedim(axis, 0)
+    return Places(moved.shape, [index.reshape(-1)]).put(moved, values.movedim(axis, 0), adds).movedim(0, axis)
+
+
+def _flip(x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes:
+        x = _index_select(x, axis, x.graph.constant(np.arange(x.shape[axis])[::-1]))
+    return x
+
+
+def _roll(x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
+    if not axes:
+        return _roll(x.reshape(-1), shifts, [0]).reshape(*x.shape)
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = _index_select(x, axis, x.graph.constant(np.roll(np.arange(x.shape[axis]), shift)))
+    return x
+
+
+def _slice_backward(slope: Value, shape: Sequence[int], axis: int, start: int, end: int, step: int) -> Value:
+    if slope.shape == tuple(shape):
+        return slope
+    result, taken = slope.graph.filled(shape, 0), range(shape[axis])[start:end:step]
+    slope.graph.write(result.narrow(axis, taken.start, len(taken), step), slope)
+    return result
+
+
+def _select_backward(slope: Value, shape: Sequence[int], axis: int, index: int) -> Value:
+    start = index % shape[axis]
+    return _slice_backward(slope.unsqueeze(axis), shape, axis, start, start + 1, 1)
+
+
+def _unfold_backward(slope: Value, shape: Sequence[int], axis: int, size: int, step: int) -> Value:
+    result = slope.graph.filled(shape, 0)
+    windows = result.narrow(axis, 0, slope.shape[axis % len(shape)], step)
+    slope.graph.write(windows.strided((*windows.shape, size), (*windows.strides, result.strides[axis])), slope, True)
+    return result
+
+
+def _with_diagonal(values: Value, shape: Sequence[int], offset: int, first: int, second: int) -> Value:
+    result = values.graph.filled(shape, 0)
+    others = [axis for axis in range(len(shape)) if axis not in (first % len(shape), second % len(shape))]
+    strides = (*result.permute(others).strides, result.strides[first] + result.strides[second])
+    shift = offset * result.strides[second] if offset >= 0 else -offset * result.strides[first]
+    values.graph.write(result.strided(values.shape, strides, shift), values)
+    return result
+
+
+@rule("diag_embed")
+def _diag_embed(call: Call, x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
+    return _with_diagonal(x, call.result.shape, offset, first, second)
+
+
+def _scatter(x: Value, axis: int, index: Value, source: Value | float, adds: bool = False) -> Value:
+    if isinstance(source, Value):
+        source = source.strided(index.shape, source.strides)
+    return along(x.shape, axis, index).put(x, source, adds)
+
+
+def _embedding_backward(slope: Value, index: Value, size: int, padding: int, scales_by_frequency: bool) -> Value:
+    if scales_by_frequency:
+        raise UntraceableError("it has an embedding with scale_grad_by_freq")
+    if padding >= 0:
+        slope = index.apply("ne", padding).unsqueeze(-1).choose(slope, 0)
+    return Places((size, slope.shape[-1]), [index]).put(0, slope, adds=True)
+
+
+class _Advanced:
+    """Torch's indexing with tensors. The indexed axes are moved to the front."""
+
+    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+            raise UntraceableError("it indexes with a mask, so a shape depends on the data. torch.where would do")
+        indexed = [axis for axis, index in enumerate(indices) if index is not None]
+        given = [index for index in indices if index is not None]
+        self.order = indexed + [axis for axis in range(x.ndim) if axis not in indexed]
+        self.array = x.permute(self.order)
+        self.places = Places(self.array.shape, given, may_be_negative=True)
+        # Where the indexed axes are neighbours, their result takes their place.
+        rank = len(broadcast_shape([index.shape for index in given]))
+        before = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+        self.result_order = [*range(rank, rank + before), *range(rank), *range(rank + before, len(self.places.shape))]
+
+
+def _index(x: Value, indices: Sequence[Value | None]) -> Value:
+    plan = _Advanced(x, indices)
+    return plan.places.take(plan.array).permute(plan.result_order)
+
+
+def _index_put(x: Value, indices: Sequence[Value | None], values: Value, adds: bool = False, *options: Any) -> Value:
+    mask = indices[-1]
+    if mask is not None and mask.dtype is torch.bool and not any(indices[:-1]) and values.size == 1:
+        spread = mask.reshape(*mask.shape, *[1] * (x.ndim - len(indices) + 1 - mask.ndim))
+        return spread.choose(values.reshape() + x if adds else values.reshape(), x)
+    plan = _Advanced(x, indices)
+    shape = [plan.places.shape[axis] for axis in plan.result_order]
+    values = values.reshape(*values.shape[max(0, values.ndim - len(shape)) :])
+    return plan.places.put(plan.array, values.expand(shape).unpermute(plan.result_order), adds).unpermute(plan.order)
+
+
+simple_rules(
+    constant_pad_nd=_pad,
+    repeat=_repeat,
+    flip=_flip,
+    roll=_roll,
+    tril=lambda x, diagonal=0: x.graph.constant(np.tril(np.ones(x.shape[-2:]), diagonal)).choose(x, 0),
+    triu=lambda x, diagonal=0: x.graph.constant(np.triu(np.ones(x.shape[-2:]), diagonal)).choose(x, 0),
+    slice_backward=_slice_backward,
+    select_backward=_select_backward,
+    unfold_backward=_unfold_backward,
+    diagonal_backward=_with_diagonal,
+    gather=lambda x, axis, index, sparse_grad=False: along(x.shape, axis, index).take(x),
+    scatter=_scatter,
+    scatter_add=lambda x, axis, index, source: _scatter(x, axis, index, source, adds=True),
+    index_select=_index_select,
+    index_add=lambda x, axis, index, values, alpha=1: _index_put_along(x, axis, index, values * alpha, adds=True),
+    index_copy=lambda x, axis, index, values: _index_put_along(x, axis, index, values, adds=False),
+    embedding=lambda weight, index, *options: Places(weight.shape, [index]).take(weight),
+    embedding_dense_backward=_embedding_backward,
+    index=_index,
+    index_put=_index_put,
+    _index_put_impl=_index_put,
+)

@@ -1,0 +1,190 @@
+"""Arithmetic, comparisons, casts and elementary functions."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from rollick.engines.fused.graph import UntraceableError, Value
+from rollick.engines.fused.rules.registry import Call, rule, simple_rules
+
+Number = Value | float
+
+
+def _applied(name: str, x: Value, *others: Number) -> Value:
+    return x.apply(name, *others)
+
+
+_AS_THEY_ARE = (
+    "neg abs sqrt floor trunc round relu exp expm1 log log1p tanh sigmoid erf mul maximum minimum eq ne lt le "
+    "tanh_backward threshold_backward where lerp fmod atan2 sin cos tan asin acos lgamma digamma"
+)
+simple_rules(**{name: functools.partial(_applied, name) for name in _AS_THEY_ARE.split()})
+
+
+def sign(x: Value) -> Value:
+    return (x > 0) - (x < 0)
+
+
+def truth(x: Value) -> Value:
+    return x if x.dtype is torch.bool else x.apply("ne", 0)
+
+
+def is_finite(x: Value) -> Value:
+    return abs(x) < math.inf
+
+
+def reciprocal_root(x: Value) -> Value:
+    return 1 / x.apply("sqrt")
+
+
+def _clamp(x: Value, low: Number | None = None, high: Number | None = None) -> Value:
+    if low is None or high is None:
+        return x.apply("maximum", low) if low is not None else x if high is None else x.apply("minimum", high)
+    return x.apply("clamp", low, high)
+
+
+def _floor_divide(a: Value, b: Number) -> Value:
+    rest = a.apply("fmod", b)
+    return ((a - rest) / b).apply("round") - (rest * b < 0)
+
+
+def _remainder(a: Value, b: Number) -> Value:
+    rest = a.apply("fmod", b)
+    return (rest * b < 0).choose(rest + b, rest)
+
+
+def _divide(a: Value, b: Number, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return a / b if rounding_mode is None else (a / b).apply("trunc")
+
+
+def power(x: Value, exponent: Number) -> Value:
+    known = exponent.number if isinstance(exponent, Value) else exponent
+    if known in (-2, -1, -0.5):
+        return 1 / power(x, -known)
+    if known in (2, 3, 4):
+        return power(x, known - 1) * x
+    if known in (0, 0.5, 1):
+        return x if known == 1 else x.apply("sqrt") if known else x.graph.constant(1).expand(x.shape)
+    return x.apply("pow", exponent)
+
+
+def _nan_to_num(x: Value, nan: float | None = None, high: float | None = None, low: float | None = None) -> Value:
+    largest = torch.finfo(torch.float32).max
+    ends = (x > 0).choose(largest if high is None else high, -largest if low is None else low)
+    return is_finite(x).choose(x, x.apply("ne", x).choose(nan or 0.0, ends))
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    gap = a.apply("eq", b).choose(0, abs(a - b))  # equal infinities have no difference
+    return a.apply("maximum", b) + (-gap).apply("exp").apply("log1p")
+
+
+def _x_times(x: Value, log: Value) -> Value:
+    return x.apply("eq", 0).choose(log.apply("ne", log).choose(log, 0), x * log)
+
+
+def _logit(x: Value, eps: float | None = None) -> Value:
+    held = x if eps is None else x.apply("clamp", eps, 1 - eps)
+    return (held / (1 - held)).apply("log")
+
+
+def _logit_backward(slope: Value, x: Value, eps: float | None = None) -> Value:
+    inside = (x >= (eps or 0)) * (x <= 1 - (eps or 0))
+    return inside.choose(slope / (x * (1 - x)), math.nan if eps is None else 0)
+
+
+simple_rules(
+    sub=lambda a, b, alpha=1: a - a.graph.lift(b) * alpha,
+    rsub=lambda a, b, alpha=1: a.graph.lift(b) - a * alpha,
+    div=_divide,
+    floor_divide=_floor_divide,
+    remainder=_remainder,
+    pow=power,
+    reciprocal=lambda x: 1 / x,
+    rsqrt=reciprocal_root,
+    addcmul=lambda x, a, b, value=1: x + a * b * value,
+    addcdiv=lambda x, a, b, value=1: x + a / b * value,
+    ceil=lambda x: -(-x).apply("floor"),
+    frac=lambda x: x - x.apply("trunc"),
+    sign=sign,
+    sgn=sign,
+    gt=lambda a, b: a > b,
+    ge=lambda a, b: a >= b,
+    isnan=lambda x: x.apply("ne", x),
+    isinf=lambda x: abs(x).apply("eq", math.inf),
+    isposinf=lambda x: x.apply("eq", math.inf),
+    isneginf=lambda x: x.apply("eq", -math.inf),
+    nan_to_num=_nan_to_num,
+    logical_not=lambda x: x.apply("eq", 0),
+    logical_and=lambda a, b: truth(a) * truth(b),
+    logical_or=lambda a, b: truth(a).apply("maximum", truth(b)),
+    logical_xor=lambda a, b: truth(a).apply("ne", truth(b)),
+    clamp=_clamp,
+    clamp_min=lambda x, low: x.apply("maximum", low),
+    clamp_max=lambda x, high: x.apply("minimum", high),
+    masked_fill=lambda x, mask, value: mask.choose(value, x),
+    log2=lambda x: x.apply("log") / math.log(2),
+    log10=lambda x: x.apply("log") / math.log(10),
+    exp2=lambda x: x.graph.apply("pow", 2, x),
+    erfc=lambda x: 1 - x.apply("erf"),
+    atan=lambda x: x.apply("atan2", 1),
+    sinh=lambda x: (x.apply("expm1") - (-x).apply("expm1")) / 2,
+    cosh=lambda x: (x.apply("exp") + (-x).apply("exp")) / 2,
+    atanh=lambda x: (x.apply("log1p") - (-x).apply("log1p")) / 2,
+    asinh=lambda x: sign(x) * (abs(x) + x * x / (1 + (x * x + 1).apply("sqrt"))).apply("log1p"),
+    logaddexp=_log_add_exp,
+    xlogy=lambda x, y: _x_times(x, x.graph.apply("log", y)),
+    special_xlog1py=lambda x, y: _x_times(x, x.graph.apply("log1p", y)),
+    logit=_logit,
+    logit_backward=_logit_backward,
+    sigmoid_backward=lambda slope, y: slope * (1 - y) * y,
+)
+
+
+@rule("add")
+def _add(call: Call, a: Value, b: Number, alpha: float = 1) -> Value:
+    result = call.graph.lift(a) + call.graph.lift(b) * alpha
+    return truth(result) if call.result.dtype is torch.bool else result
+
+
+@rule("polygamma")
+def _polygamma(call: Call, order: int, x: Value) -> Value:
+    if order > 1:
+        raise UntraceableError(f"it uses polygamma of order {order}")
+    return x.apply("trigamma" if order else "digamma")
+
+
+@rule("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor")
+def _bitwise(call: Call, a: Value, *others: Number) -> Value:
+    name = call.operation.overloadpacket.__name__.rstrip("_")
+    if call.result.dtype is not torch.bool:
+        raise UntraceableError(f"it uses {name} on whole numbers")
+    formula = {"bitwise_not": "eq", "bitwise_and": "mul", "bitwise_or": "maximum", "bitwise_xor": "ne"}[name]
+    return a.apply(formula, *(others or [0]))
+
+
+def _cast(x: Value, dtype: torch.dtype) -> Value:
+    if dtype is torch.bool:
+        return truth(x)
+    return x.apply("trunc") if x.dtype is not None and x.dtype.is_floating_point and not dtype.is_floating_point else x
+
+
+@rule("_to_copy", "clone", "lift_fresh_copy")
+def _to_copy(call: Call, x: Value, **options: Any) -> Value:
+    return _cast(x, call.result.dtype)
+
+
+@rule("copy", "fill")
+def _copy(call: Call, target: Value, source: Number, non_blocking: bool = False) -> Value:
+    if not isinstance(source, Value):
+        source = torch.tensor(source).to(call.result.dtype).item()
+    return _cast(call.graph.lift(source), call.result.dtype).expand(target.shape)
+
+
+@rule("zero")
+def _zero(call: Call, target: Value) -> Value:
+    return call.graph.constant(0).expand(target.shape)

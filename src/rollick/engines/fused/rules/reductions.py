@@ -1,0 +1,93 @@
+"""Sums, extremes, moments, norms, running sums and sorting."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rollick.engines.fused.arrays import along, axes_of, mean, reduce, scan, total
+from rollick.engines.fused.graph import Value
+from rollick.engines.fused.rules.pointwise import is_finite, power, truth
+from rollick.engines.fused.rules.registry import simple_rules
+
+Axes = int | Sequence[int] | None
+
+
+def _smallest(x: Value, axes: Axes = None, keep: bool = False) -> Value:
+    return -reduce("max", -x, axes, keep)
+
+
+def _max(x: Value, axis: int | None = None, keep: bool = False) -> Value | tuple[Value, Value]:
+    largest = reduce("max", x, axis, keep)
+    return largest if axis is None else (largest, reduce("argmax", x, axis, keep))
+
+
+def _min(x: Value, axis: int | None = None, keep: bool = False) -> Value | tuple[Value, Value]:
+    smallest = _smallest(x, axis, keep)
+    return smallest if axis is None else (smallest, reduce("argmax", -x, axis, keep))
+
+
+def _variance(x: Value, axes: Axes = None, correction: float | None = None, keepdim: bool = False) -> Value:
+    centred, count = x - mean(x, axes, keep=True), math.prod(x.shape[axis] for axis in axes_of(x, axes))
+    return total(centred * centred, axes, keepdim) / max(0, count - (1 if correction is None else correction))
+
+
+def _with_mean(
+    spread: Value, x: Value, axes: Axes = None, keepdim: bool = False, **options: Any
+) -> tuple[Value, Value]:
+    return spread, mean(x, axes, keepdim)
+
+
+def log_sum_exp(x: Value, axes: Axes, keep: bool = False) -> Value:
+    top = reduce("max", x, axes, keep=True)
+    top = is_finite(top).choose(top, 0)
+    result = total((x - top).apply("exp"), axes, keep)
+    return result.apply("log") + top.reshape(*result.shape)
+
+
+def _norm(x: Value, order: float = 2, axes: Axes = None, keep: bool = False, dtype: Any = None) -> Value:
+    if math.isinf(order):
+        return reduce("max", abs(x), axes, keep) if order > 0 else _smallest(abs(x), axes, keep)
+    if order == 0:
+        return total(truth(x), axes, keep)
+    return power(total(power(x if order == 2 else abs(x), order), axes, keep), 1 / order)
+
+
+def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Value, Value]:
+    order = scan("argsort", x.apply("ne", x).choose(-math.inf, -x) if descending else x, dim)
+    return along(x.shape, dim, order).take(x), order
+
+
+def _top(x: Value, k: int, axis: int = -1, largest: bool = True, in_order: bool = True) -> tuple[Value, ...]:
+    return tuple(part.narrow(axis, 0, k) for part in _sort(x, axis, largest))
+
+
+def _all(x: Value, axes: Axes = None, keep: bool = False) -> Value:
+    return total(x.apply("eq", 0), axes, keep).apply("eq", 0)
+
+
+simple_rules(
+    sum=lambda x, axes=None, keep=False, dtype=None: total(x, axes, keep),
+    mean=lambda x, axes=None, keep=False, dtype=None: mean(x, axes, keep),
+    prod=lambda x, axis=None, keep=False, dtype=None: reduce("prod", x, axis, keep),
+    max=_max,
+    min=_min,
+    amax=lambda x, axes=None, keep=False: reduce("max", x, axes, keep),
+    amin=_smallest,
+    aminmax=lambda x, dim=None, keepdim=False: (_smallest(x, dim, keepdim), reduce("max", x, dim, keepdim)),
+    argmax=lambda x, axis=None, keep=False: reduce("argmax", x, axis, keep),
+    argmin=lambda x, axis=None, keep=False: reduce("argmax", -x, axis, keep),
+    any=lambda x, axes=None, keep=False: reduce("max", truth(x), axes, keep),
+    all=_all,
+    _is_all_true=_all,
+    count_nonzero=lambda x, axes=None: total(truth(x), axes),
+    var=_variance,
+    std=lambda x, *args, **kwargs: _variance(x, *args, **kwargs).apply("sqrt"),
+    var_mean=lambda x, *args, **kwargs: _with_mean(_variance(x, *args, **kwargs), x, *args, **kwargs),
+    std_mean=lambda x, *args, **kwargs: _with_mean(_variance(x, *args, **kwargs).apply("sqrt"), x, *args, **kwargs),
+    logsumexp=log_sum_exp,
+    linalg_vector_norm=_norm,
+    cumsum=lambda x, axis, dtype=None: scan("cumsum", x, axis) if x.ndim else x,
+    cumprod=lambda x, axis, dtype=None: scan("cumprod", x, axis) if x.ndim else x,
+    sort=_sort,
+    topk=_top,
+)

@@ -1,0 +1,64 @@
+"""Pointing a linked program at a table. A program knows views and columns by name, so any layout will do."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rollick.experience.layout import Layout
+from rollick.experience.table import Table
+from rollick.experience.views import Reader, View
+from rollick.kernels import batches
+from rollick.kernels.memory import TYPE_CODES
+from rollick.kernels.program import Linked
+
+# The ports that every program may have.
+TABLE, CLOCK, ROW_NUMBERS = "table", "clock", "rows"
+
+
+class ReadPlan(NamedTuple):
+    """The port that says where a table has one leaf of a view."""
+
+    view: View
+    leaf: int
+
+
+class WritePlan(NamedTuple):
+    """The port that says where a table has one leaf of a column."""
+
+    column: str
+    leaf: int
+
+
+class TableLink:
+    """Keeps a linked program pointed at a table, which may move or be replaced between calls."""
+
+    def __init__(self, linked: Linked) -> None:
+        self._linked = linked
+        self._port = linked.port(TABLE, np.int64)[0]
+        self._records: object = None
+        self._finals: object = None
+        self._layout: Layout | None = None
+
+    def point_at(self, table: Table) -> None:
+        if table.records is self._records and table.finals is self._finals:
+            return
+        self._records, self._finals = table.records, table.finals
+        if len(self._port):
+            finals = table.finals
+            self._port[:] = table.records.ctypes.data, *table.records.shape, finals.ctypes.data, finals.shape[1]
+        if table.layout is not self._layout:
+            self._layout = table.layout
+            for name in self._linked.program.ports:
+                if isinstance(name, ReadPlan | WritePlan):
+                    self._linked.port(name, np.int64)[0] = _plan(name, table.layout)
+
+
+def _plan(name: ReadPlan | WritePlan, layout: Layout) -> list[int]:
+    if isinstance(name, WritePlan):
+        dtype = layout.columns[name.column].tree.leaves[name.leaf].dtype
+        return [layout.offsets[name.column][name.leaf], TYPE_CODES[dtype], dtype.itemsize]
+    if name.view == View("mask") and not layout.spec.masked:
+        return [batches.ABSENT, 0, 0, 0, 0]
+    reader = Reader(name.view, layout, only=name.leaf)
+    code = TYPE_CODES[reader.column.tree.leaves[name.leaf].dtype]
+    return [reader.offsets[name.leaf], code, reader.timing, reader.padding, *reader.shifts.tolist()]

@@ -1,0 +1,155 @@
+"""Rows of a table as tensors. Every tensor comes with its origin, from which a compiler can read it for itself."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollick.experience.table import Table
+from rollick.experience.views import Reader, View
+from rollick.kernels.noise import fill_noise, mix
+from rollick.spaces.tree import Array
+
+ROWS, LAST_ROWS = "rows", "last_rows"
+"""The columns of a minibatch that number its rows, and in replay the last rows of their n-step windows."""
+
+
+class ViewOrigin(NamedTuple):
+    """One leaf of a view, or with `is_validity` whether its entries are real. It is read at the rows in `numbers`."""
+
+    reader: Reader
+    leaf: int
+    numbers: str
+    ahead: int
+    is_validity: bool = False
+
+
+class ColumnOrigin(NamedTuple):
+    """An array that comes with a minibatch and isn't in the table, such as its advantages."""
+
+    name: str
+
+
+class StreamNoise(NamedTuple):
+    """Normal numbers from each row's stream and step. They stay for `period` steps, and if asked for one version."""
+
+    salt: int
+    period: int = 1
+    by_version: bool = False
+
+
+class StepNoise(NamedTuple):
+    """Normal numbers from the gradient step, and each row's place in the minibatch."""
+
+    purpose: int
+
+
+Origin = ViewOrigin | ColumnOrigin | StreamNoise | StepNoise
+
+
+def to_tensor(array: Array, device: torch.device) -> Tensor:
+    if array.dtype.kind == "u" and array.dtype.itemsize > 1:  # torch has few operations for these
+        array = array.astype(np.int64)
+    return torch.from_numpy(array).to(device)
+
+
+@dataclass
+class Rows:
+    """Some rows of a table, and what else a batch of them is made from.
+
+    Attributes:
+        columns: Arrays with an entry for each row.
+        numbers: The name of the column that numbers the rows.
+        ahead: With 1, views are read as they will be one step later.
+        version: The policy's.
+        step_key: In an update, what decides this gradient step's random numbers.
+        observer: It is told of every tensor that is made.
+    """
+
+    table: Table
+    columns: Mapping[str, Array]
+    device: torch.device
+    numbers: str = ROWS
+    ahead: int = 0
+    version: int = 0
+    step_key: int = 0
+    observer: Callable[[Tensor, Origin], None] | None = None
+    purposes: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+
+    def __len__(self) -> int:
+        return len(self.columns[self.numbers])
+
+    def _tensor(self, array: Array, origin: Origin) -> Tensor:
+        tensor = to_tensor(array, self.device)
+        if self.observer is not None:
+            self.observer(tensor, origin)
+        return tensor
+
+    def leaves(self, reader: Reader) -> dict[int, Tensor]:
+        """A view's leaves, by their index in its column."""
+        arrays, _ = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
+        return {i: self._tensor(array, ViewOrigin(reader, i, self.numbers, self.ahead)) for i, array in arrays.items()}
+
+    def view(self, reader: Reader) -> Any:
+        """A view's nested value."""
+        return reader.column.tree.nest(self.leaves(reader), reader.below)
+
+    def validity(self, reader: Reader) -> Tensor:
+        _, valid = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
+        return self._tensor(valid, ViewOrigin(reader, reader.indices[0], self.numbers, self.ahead, is_validity=True))
+
+    def stored(self, name: str) -> list[Tensor]:
+        """The leaves of one of the table's columns."""
+        return list(self.leaves(Reader(View(name), self.table.layout)).values())
+
+    def column(self, name: str) -> Tensor:
+        """One of `columns`, as float32."""
+        return self._tensor(self.columns[name].astype(np.float32), ColumnOrigin(name))
+
+    def keys(self, noise: StreamNoise | StepNoise) -> tuple[Array, Array]:
+        """For each row, the key and the counter that decide this noise."""
+        if isinstance(noise, StepNoise):
+            return np.full(len(self), mix(self.step_key, noise.purpose)), np.arange(len(self))
+        rows, salt = self.columns[self.numbers], noise.salt ^ (mix(self.version, 0) if noise.by_version else 0)
+        return self.table["_key"][rows] ^ salt, self.table["_position"][rows] // noise.period
+
+    def normal(self, n: int, noise: StreamNoise | StepNoise) -> Tensor:
+        """`[rows, n]` standard normal numbers."""
+        out = np.empty((len(self), n))
+        fill_noise(*self.keys(noise), True, out)
+        return self._tensor(out.astype(np.float32), noise)
+
+
+class Tensors(dict[str, Any]):
+    """What a policy is given: `"obs"`, `"mask"` where there is one, and each view, in the types they are stored in.
+
+    Attributes:
+        rows: Where they come from.
+        results: What has been worked out from this batch, for whatever needs it again.
+    """
+
+    def __init__(self, rows: Rows, readers: Mapping[str, Reader]) -> None:
+        super().__init__((name, rows.view(reader)) for name, reader in readers.items())
+        self.rows = rows
+        self.device = rows.device
+        self.results: dict[Any, Any] = {}
+        self._readers = readers
+
+    def __missing__(self, name: str) -> Any:
+        if name != "obs":  # a stack of frames may have taken its place
+            raise KeyError(f"The batch has no {name!r}. It has {list(self)}.")
+        return self.rows.view(Reader(View("obs"), self.rows.table.layout))
+
+    def valid(self, name: str) -> Tensor:
+        """False where an entry of the view `name` is padding."""
+        return self.rows.validity(self._readers[name])
+
+    @functools.cached_property
+    def opens(self) -> Tensor | None:
+        """Where the rows are runs of consecutive steps laid end to end, 1 at each run's first row and else 0."""
+        return self.rows.column("opens") if "opens" in self.rows.columns else None
