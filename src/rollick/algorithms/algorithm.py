@@ -216,6 +216,8 @@ class Algorithm(Agent):
         try:
             runner.give_up(f"the update can't be compiled: {error}")
         except ConfigError as refusal:
+            if isinstance(error.__cause__, ConfigError):  # the torch engine would raise it too, so it is no way out
+                raise error.__cause__ from None
             raise refusal from error.__cause__
 
     def _leave_fused_engine(self, reason: str) -> None:
