@@ -5,12 +5,13 @@ import numpy as np
 import optree
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_spaces import SPACES
-from worlds import Strict, option_ranges
+from worlds import HYBRID, NESTED, Strict, option_ranges
 
-from rollick import A2C, PPO, Sampler, Steps, View
+from rollick import A2C, PPO, TRPO, Sampler, Steps, View
 from rollick.training.callbacks import completed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a Box without axes gets a NumPy scalar
@@ -41,6 +42,10 @@ def problems(draw):
     return (lambda: Strict(obs, action, masks)), options, draw(st.sampled_from([1, 5, 33, 100]))
 
 
+def hybrid_world():
+    return Strict(NESTED, HYBRID, "info")
+
+
 def twins(algorithm, env, options, **more):
     """A model on each engine, with the same weights. They are moved off their start, where outputs are near zero."""
     fused, plain = (algorithm(env=env, engine=engine, **options, **more) for engine in ("fused", "torch"))
@@ -57,7 +62,10 @@ def assert_close(first, second, name, share):
 
 @given(problems())
 def test_acting(problem):
-    env, options, steps = problem
+    assert_same_acting(*problem)
+
+
+def assert_same_acting(env, options, steps):
     found = []
     for model in twins(PPO, env, options):
         with Sampler(env, 3, backend="inline", seed=0) as sampler:
@@ -70,8 +78,11 @@ def test_acting(problem):
 @settings(max_examples=70)
 @given(problems(), st.sampled_from([PPO, A2C]))
 def test_gradients(problem, algorithm):
+    assert_same_gradients(algorithm, *problem)
+
+
+def assert_same_gradients(algorithm, env, options, steps):
     """Adam's first moment after one unclipped step is a tenth of the gradient."""
-    env, options, steps = problem
     more = {"n_epochs": 1, "batch_size": 999, "clip_range_vf": 0.1} if algorithm is PPO else {"use_rms_prop": False}
     fused, plain = twins(algorithm, env, options, max_grad_norm=np.inf, **more)
     with Sampler(env, 3, backend="inline", seed=0) as sampler:
@@ -86,6 +97,93 @@ def test_gradients(problem, algorithm):
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert_close(ours[name]["exp_avg"], theirs[name]["exp_avg"], name, 1e-3)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+@pytest.mark.parametrize(
+    ("use_sde", "shape"),
+    [
+        (False, {"squash_output": True}),
+        (True, {}),
+        (True, {"squash_output": True, "log_std_init": -2.0}),
+        (True, {"full_std": False, "use_expln": True}),
+    ],
+)
+def test_state_dependent_noise_and_squashing(policy, use_sde, shape):
+    shape = shape | {"net_arch": [17, 9]} | ({"lstm_hidden_size": 5} if "Lstm" in policy else {})
+    options = {"policy": policy, "policy_kwargs": shape, "ent_coef": 0.1, "seed": 0}
+    if use_sde:
+        options |= {"use_sde": True, "sde_sample_freq": 4}
+    assert_same_acting(hybrid_world, options, 33)
+    assert_same_gradients(PPO, hybrid_world, options, 33)
+
+
+def assert_same_updates(fused, plain, env, n_updates, share):
+    """Both learn from the fused model's rollouts. Their metrics and the changes of their weights must agree."""
+    before = fused.policy._weights()
+    with Sampler(env, 3, backend="inline", seed=0) as sampler:
+        for _ in range(n_updates):
+            rollout = sampler.collect(fused.policy, Steps(20))
+            expected, found = completed(plain._learn_from(rollout, edited=True)), fused.update(rollout)
+            assert found.gradient_steps == expected.gradient_steps
+            assert found.metrics == pytest.approx(expected.metrics, rel=share, abs=1e-5)
+    ours, theirs = fused.policy._weights(), plain.policy._weights()
+    for name in ours:
+        assert (theirs[name] != before[name]).any() or not ours[name].size, name
+        assert_close(ours[name] - before[name], theirs[name] - before[name], name, share)
+    return found.metrics
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {"eps": 1e-3, "weight_decay": 0.3}),
+        (torch.optim.RAdam, {"eps": 1e-3, "betas": (0.8, 0.9)}),
+        (torch.optim.RAdam, {"eps": 1e-3, "weight_decay": 0.3}),
+        (torch.optim.RAdam, {"eps": 1e-3, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+        (torch.optim.RMSprop, {"eps": 1e-2, "momentum": 0.5, "weight_decay": 0.1}),
+        (torch.optim.SGD, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_other_optimisers(kind, options):
+    """RAdam rectifies its steps from the sixth on, and these are twelve."""
+    shape = {"net_arch": [17], "optimizer_class": kind, "optimizer_kwargs": options}
+    settings = {"policy_kwargs": shape, "n_epochs": 2, "batch_size": 20, "learning_rate": 3e-3, "seed": 0}
+    assert_same_updates(*twins(PPO, hybrid_world, settings, clip_range=10.0), hybrid_world, 2, 1e-3)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpGruPolicy"])
+@pytest.mark.parametrize("algorithm", [PPO, A2C])
+def test_fine_tuning(algorithm, policy):
+    """One update warms the critic up, and the others move away from the reference."""
+    shape = {"net_arch": [17], "optimizer_class": torch.optim.SGD} | (
+        {"lstm_hidden_size": 5} if "Gru" in policy else {}
+    )
+    settings = {"policy": policy, "policy_kwargs": shape, "learning_rate": 0.1, "seed": 0}
+    models = twins(algorithm, hybrid_world, settings, reference_kl_coef=2.0, value_warmup_steps=60)
+    assert assert_same_updates(*models, hybrid_world, 3, 1e-3)["train/reference_kl"] > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("action", "settings"),
+    [
+        (spaces.Discrete(4), {}),
+        (spaces.Box(-1, 2, (2,)), {"sub_sampling_factor": 2, "normalize_advantage": False}),
+        (spaces.Box(-1, 2, (2,)), {"use_sde": True}),
+        (HYBRID, {"target_kl": 0.5}),
+    ],
+)
+def test_trust_region_steps(action, settings):
+    """With few steps of conjugate gradients, since each further one magnifies the engines' last bits."""
+
+    def env():
+        return Strict(NESTED, action, "info" if option_ranges(action) else None)
+
+    options = {"policy_kwargs": {"net_arch": [17, 9]}, "cg_max_steps": 4, "batch_size": 25, "n_critic_updates": 2}
+    metrics = assert_same_updates(*twins(TRPO, env, options | settings, seed=0), env, 2, 1e-2)
+    assert metrics["train/is_line_search_success"] == 1
 
 
 @given(

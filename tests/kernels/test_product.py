@@ -3,6 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollick.kernels import product
+from rollick.kernels.program import call
 
 SIZE = st.one_of(st.integers(1, 20), st.sampled_from([31, 63, 64, 65, 127, 128, 129, 300]))
 
@@ -12,13 +13,36 @@ def operands(*shapes):
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def result(function, shape, *before, after=(), start=np.nan):
-    """What a kernel writes, between two rows that it must leave alone."""
+def result(name, shape, inputs, numbers):
+    """What an operation writes, between two rows that it must leave alone."""
     fenced = np.full((shape[0] + 2, *shape[1:]), 7, np.float32)
-    fenced[1:-1] = start
-    function(*before, fenced[1:-1], *after)
+    fenced[1:-1] = np.nan
+    call(name, [fenced[1:-1], *inputs], numbers)
     assert (fenced[[0, -1]] == 7).all()
     return fenced[1:-1]
+
+
+def strides(array):
+    return [stride // 4 for stride in array.strides]
+
+
+def multiply(a, b, start=None):
+    """`start + a @ b`. Either factor may be a transposed view, and `start` is one row or has them all."""
+    (m, k), n = a.shape, b.shape[1]
+    start_row = product.FROM_ZERO if start is None else strides(np.broadcast_to(start, (m, n)))[0]
+    numbers = [1, m, n, k, 0, n, 0, *strides(a), 0, *strides(b), start_row]
+    return result("multiply", (m, n), [a, b, a if start is None else start], numbers)
+
+
+def dots(a, b, bias):
+    """`a @ b.T + bias`, with a bias for each column or one for all."""
+    (m, k), n = a.shape, len(b)
+    return result("dots", (m, n), [a, b, bias], [m, n, k, n, k, k, len(bias) > 1])
+
+
+def transposed_view(array):
+    """The same numbers, stored column by column."""
+    return array.T.copy().T
 
 
 @given(SIZE, SIZE, SIZE)
@@ -28,31 +52,38 @@ def test_the_products_are_numpys(m, k, n):
     a, b, bias, c, start = operands((m, k), (k, n), n, (m, n), (k, n))
     exact = a.astype(float)
     for found, expected in [
-        (result(product.multiply, (m, n), a, b), exact @ b),
-        (result(product.affine, (m, n), a, b, bias, after=[False]), exact @ b + bias),
-        (result(product.slim_affine, (m, n), a, b.T.copy(), bias, after=[False]), exact @ b + bias),
-        (result(product.multiply_transposed, (k, n), a, c, False), exact.T @ c),
-        (result(product.multiply_transposed, (k, n), a, c, True, start=start), exact.T @ c + start),
-        (result(product.sum_rows, (k,), a, False), exact.sum(0)),
-        (result(product.transpose, (k, m), a), exact.T),
+        (multiply(a, b), exact @ b),
+        (multiply(a, b, bias), exact @ b + bias),
+        (multiply(a, transposed_view(b), bias), exact @ b + bias),
+        (dots(a, b.T.copy(), bias), exact @ b + bias),
+        (dots(a, b.T.copy(), bias[:1]), exact @ b + bias[0]),
+        (multiply(a.T, c), exact.T @ c),
+        (multiply(a.T, c, start), exact.T @ c + start),
+        (multiply(a.T, transposed_view(c), start), exact.T @ c + start),
     ]:
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
+@given(st.integers(1, 3), SIZE, SIZE, SIZE)
+def test_a_stack_of_products_is_numpys(count, m, k, n):
+    a, b = operands((count, m, k), (count, k, n))
+    numbers = [count, m, n, k, m * n, n, *strides(a), *strides(b), product.FROM_ZERO]
+    np.testing.assert_allclose(result("multiply", (count, m, n), [a, b, a], numbers), a.astype(float) @ b, atol=2e-4)
+
+
+@given(SIZE, SIZE)
+def test_the_transpose_is_numpys(m, n):
+    (a,), fenced = operands((m, n)), np.full((n + 2, m + 1), 7, np.float32)
+    expected = fenced.copy()
+    expected[1:-1, :m] = a.T
+    product.transpose(a.ctypes.data, n, fenced[1].ctypes.data, m + 1, m, n)
+    np.testing.assert_array_equal(fenced, expected)
+
+
 @given(SIZE, SIZE, SIZE)
 @example(65, 300, 129)
-def test_a_row_has_the_same_bits_in_any_batch_and_with_half_registers(m, k, n):
+def test_a_row_has_the_same_bits_in_any_batch(m, k, n):
     a, b, bias = operands((m, k), (k, n), n)
-    turned = b.T.copy()
-
-    def halves(a, b, bias, out):  # called directly, since only some processors act in this way
-        product._product(True, a.ctypes.data, k, 1, b.ctypes.data, bias.ctypes.data, 0, out.ctypes.data, m, n, k)
-
-    for function, weights, halved in [
-        (product.affine, b, result(halves, (m, n), a, b, bias)),
-        (product.slim_affine, turned, result(product._dots, (m, n), True, a, turned, bias)),
-    ]:
-        whole = result(function, (m, n), a, weights, bias, after=[False])
-        alone = [result(function, (1, n), row[None], weights, bias, after=[True])[0] for row in a]
-        np.testing.assert_array_equal(alone, whole)
-        np.testing.assert_array_equal(halved, whole)
+    for function, weights in [(multiply, b), (multiply, transposed_view(b)), (dots, b.T.copy())]:
+        alone = [function(row[None], weights, bias)[0] for row in a]
+        np.testing.assert_array_equal(alone, function(a, weights, bias))

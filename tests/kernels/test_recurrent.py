@@ -1,10 +1,13 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollick.networks.recurrent import Chunks, Recurrent, state_width
+from rollick.networks.recurrent import Recurrent, state_width
+
+
+def opens_of(lengths):
+    return torch.tensor([float(step == 0) for length in lengths for step in range(length)])
 
 
 def run_by_run(memory, x, state, lengths):
@@ -32,7 +35,7 @@ def test_outputs_and_gradients_are_those_of_torch_on_each_run_alone(kernels, kin
     stored, inputs = state.clone(), [x, *memory.parameters()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.mkldnn, "enabled", kernels)
-        found = memory(x, state, Chunks(np.array(lengths), x.device))
+        found = memory(x, state, opens_of(lengths))
     assert ("Unrolled" in found.grad_fn.name()) == kernels
     assert torch.equal(state, stored)
     expected = run_by_run(memory, x, state, lengths)
@@ -44,8 +47,8 @@ def test_outputs_and_gradients_are_those_of_torch_on_each_run_alone(kernels, kin
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_dropout_acts_between_layers_and_only_in_training(kind):
     torch.manual_seed(0)
-    memory, chunks = Recurrent(kind, 3, 8, 2, {"dropout": 1.0}), Chunks(np.array([4, 2]), torch.device("cpu"))
+    memory = Recurrent(kind, 3, 8, 2, {"dropout": 1.0})
     x, state = torch.randn(6, 3), torch.randn(6, state_width(kind, 8, 2))
     for training in (True, False):
         memory.train(training)
-        torch.testing.assert_close(memory(x, state, chunks), run_by_run(memory, x, state, [4, 2]))
+        torch.testing.assert_close(memory(x, state, opens_of([4, 2])), run_by_run(memory, x, state, [4, 2]))
