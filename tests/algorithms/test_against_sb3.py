@@ -128,24 +128,27 @@ def test_a2c(engine, settings):
     compare(rollick.A2C, stable_baselines3.A2C, "MlpPolicy", world, {"ent_coef": 0.1} | settings, engine, 5e-5)
 
 
+@ENGINES
 @pytest.mark.parametrize("options", [{}, {"squash_output": True}, {"full_std": False, "use_expln": True}])
-def test_state_dependent_exploration(options):
+def test_state_dependent_exploration(engine, options):
     settings = PPO_SETTINGS | {"use_sde": True, "policy_kwargs": {"log_std_init": -1.0} | options}
-    compare(rollick.PPO, stable_baselines3.PPO, "MlpPolicy", (BOX, ACTIONS["box"]), settings, "torch")
+    compare(rollick.PPO, stable_baselines3.PPO, "MlpPolicy", (BOX, ACTIONS["box"]), settings, engine)
 
 
+@ENGINES
 @pytest.mark.parametrize(
     "options",
     [{}, {"n_lstm_layers": 2}, {"enable_critic_lstm": False}, {"enable_critic_lstm": False, "shared_lstm": True}],
 )
-def test_recurrent_ppo(options, monkeypatch):
+def test_recurrent_ppo(engine, options, monkeypatch):
     monkeypatch.setattr(np.random, "randint", lambda *_, **__: 0)  # where SB3 cuts one sequence in two
     settings = PPO_SETTINGS | {"policy_kwargs": {"lstm_hidden_size": 6} | options}
-    compare(rollick.PPO, sb3_contrib.RecurrentPPO, "MlpLstmPolicy", (BOX, ACTIONS["box"]), settings, "torch")
+    compare(rollick.PPO, sb3_contrib.RecurrentPPO, "MlpLstmPolicy", (BOX, ACTIONS["box"]), settings, engine)
 
 
+@ENGINES
 @pytest.mark.parametrize("action", ["box", "discrete"])
-def test_trpo(action):
+def test_trpo(engine, action):
     # Both solve for the step by conjugate gradients, from different starts, so both are run to convergence.
     settings = {"batch_size": N_ENVS * N_STEPS, "cg_max_steps": 50, "learning_rate": 0.01}
-    compare(rollick.TRPO, sb3_contrib.TRPO, "MlpPolicy", (BOX, ACTIONS[action]), settings, "torch", 1e-3)
+    compare(rollick.TRPO, sb3_contrib.TRPO, "MlpPolicy", (BOX, ACTIONS[action]), settings, engine, 1e-3)

@@ -120,15 +120,17 @@ def test_another_actors_rows_mix_with_those_that_have_noise(engine):
         ({"learning_starts": 99}, 1),
     ],
 )
-def test_gsde_keeps_its_noise_for_a_while(settings, period):
-    actions = unit_actions(constant(SAC, [0, 0], use_sde=True, **settings), 12, 2)
+@engines
+def test_gsde_keeps_its_noise_for_a_while(engine, settings, period):
+    actions = unit_actions(constant(SAC, [0, 0], use_sde=True, engine=engine, **settings), 12, 2)
     runs = actions.reshape(-1, period, 2)
     np.testing.assert_array_equal(runs, runs[:, :1].repeat(period, axis=1))
     assert len(np.unique(runs[:, 0, 0])) == len(runs)
 
 
-def test_gsde_has_the_deviation_that_training_assumes_and_is_drawn_anew_after_an_update():
-    model = constant(SAC, [0, 0], use_sde=True, learning_rate=0, batch_size=4)
+@engines
+def test_gsde_has_the_deviation_that_training_assumes_and_is_drawn_anew_after_an_update(engine):
+    model = constant(SAC, [0, 0], use_sde=True, learning_rate=0, batch_size=4, engine=engine)
     _, latent = model.policy.actor([torch.ones(1, 1)])
     draws = np.arctanh(unit_actions(model, 2, 500)[:, 0])
     assert draws.std() == pytest.approx(np.exp(-3) * latent.norm().item(), rel=0.07)
@@ -154,11 +156,11 @@ class Steered(Frames):
 
 @pytest.mark.parametrize("kind", [SAC, TD3])
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_shared_encoder_is_trained_by_the_actor_alone(kind, shared):
+@engines
+def test_a_shared_encoder_is_trained_by_the_actor_alone(engine, kind, shared):
     options = SMALL | {"share_features_extractor": shared, "features_extractor_kwargs": {"features_dim": 8}}
-    model = kind(
-        "CnnPolicy", lambda: Steered(4), learning_starts=4, batch_size=4, buffer_size=9, policy_kwargs=options, seed=0
-    )
+    settings = {"learning_starts": 4, "batch_size": 4, "buffer_size": 9, "engine": engine, "seed": 0}
+    model = kind("CnnPolicy", lambda: Steered(4), policy_kwargs=options, **settings)
     encoders = [own.encoder for own in (model.policy.actor, model.policy.critic, model.policy.critic_target.net)]
     before = [next(encoder.parameters()).clone() for encoder in encoders]
     model.learn(8)
@@ -185,7 +187,6 @@ def test_a_shared_encoder_is_trained_by_the_actor_alone(kind, shared):
         (SAC, {"ent_coef": 0.1, "target_entropy": -1}, "only with ent_coef='auto'"),
         (SAC, {"sde_sample_freq": 4}, "only with use_sde=True"),
         (SAC, {"policy_kwargs": {"log_std_init": -2}}, "only with use_sde=True"),
-        (SAC, {"use_sde": True, "engine": "fused"}, "gSDE"),
     ],
 )
 def test_bad_settings(kind, settings, message):

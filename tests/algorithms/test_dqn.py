@@ -86,15 +86,18 @@ def test_the_projection_is_the_triangular_kernel(seed, n_atoms, discount):
     np.testing.assert_allclose(got, np.einsum("bj,bji->bi", probabilities, shares), atol=1e-12)
 
 
-def test_the_distributional_loss_by_hand():
+@engines
+def test_the_distributional_loss_by_hand(engine):
     # Atoms 0, 1, 2. The best legal next action is sure of 1, which moves to 0.35 + 0.9: shares of 0.75 and 0.25.
     online, target = [0, math.log(2), 0, *[0] * 6], [99, 0, 0, 0, 0, 99, 0, 99, 0]
-    model = constant(lambda: Script([0.35], masks=[ALL, GAPPED]), online, target, n_atoms=3, v_min=0, v_max=2)
+    settings = {"n_atoms": 3, "v_min": 0, "v_max": 2, "engine": engine}
+    model = constant(lambda: Script([0.35], masks=[ALL, GAPPED]), online, target, **settings)
     assert first_update(model).metrics["train/loss"] == pytest.approx(0.75 * math.log(0.75 / 0.5), rel=1e-5)
 
 
-def test_targets_outside_the_support_bring_a_warning():
-    model = constant(lambda: Script([50]), [0] * 9, n_atoms=3)
+@engines
+def test_targets_outside_the_support_bring_a_warning(engine):
+    model = constant(lambda: Script([50]), [0] * 9, n_atoms=3, engine=engine)
     with pytest.warns(UserWarning, match="clipped to the distribution's range, -10 to 10. Widen"):
         first_update(model)
 
@@ -114,17 +117,21 @@ def test_a_noisy_layer_equals_noise_on_its_weights():
 
 
 @pytest.mark.parametrize("network", ["q_net", "q_net_target.net"])
-def test_each_update_has_fresh_noise_in_both_networks(network):
-    model = constant(lambda: Script([0]), [1, 2, 3], noisy=True, learning_rate=0)
+@engines
+def test_each_update_has_fresh_noise_in_both_networks(engine, network):
+    model = constant(lambda: Script([0]), [1, 2, 3], noisy=True, learning_rate=0, engine=engine)
     assert len({first_update(model).metrics["train/loss"] for _ in range(3)}) == 3
     quiet = model.policy.get_submodule(network).layers[0]
     quiet.weight_std.data.zero_(), quiet.bias_std.data.zero_()
     assert len({first_update(model).metrics["train/loss"] for _ in range(3)}) == 3
 
 
-def test_noise_explores_unless_deterministic():
+@engines
+def test_noise_explores_unless_deterministic(engine):
     no_epsilon = {"exploration_initial_eps": 0, "exploration_final_eps": 0}
-    model = constant(lambda: Script([0]), [0, 0.1, 0], noisy=True, learning_rate=0, **no_epsilon).learn(4)
+    model = constant(lambda: Script([0]), [0, 0.1, 0], noisy=True, learning_rate=0, engine=engine, **no_epsilon).learn(
+        4
+    )
     assert set(model.predict(np.zeros((200, 1)))[0]) == {0, 1, 2}
     assert {int(model.predict([0], action_masks=GAPPED)[0]) for _ in range(40)} == {0, 2}
     assert set(model.predict(np.zeros((200, 1)), deterministic=True)[0]) == {1}
@@ -174,11 +181,11 @@ PARTS = {"double_q": True, "dueling": True, "prioritized_replay": True, "n_steps
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_each_part_of_rainbow_stands_alone_and_keeps_to_the_mask(part):
+@engines
+def test_each_part_of_rainbow_stands_alone_and_keeps_to_the_mask(engine, part):
     def weights(kind, **settings):
-        model = kind("MlpPolicy", Wander, seed=0, learning_starts=40, learning_rate=0.01, **settings).learn(80)
-        assert model.engine == ("torch" if model.noisy or model.n_atoms > 1 else "fused")
-        return model.policy.q_net.layers[0].weight
+        model = kind("MlpPolicy", Wander, seed=0, learning_starts=40, learning_rate=0.01, engine=engine, **settings)
+        return model.learn(80).policy.q_net.layers[0].weight
 
     assert getattr(Rainbow(), part) == PARTS[part]
     assert not torch.equal(weights(DQN, **{part: PARTS[part]}), weights(DQN))
@@ -189,8 +196,10 @@ def test_rainbow_explores_by_epsilon_only_without_noise():
     assert (Rainbow().exploration_final_eps, Rainbow(noisy=False).exploration_final_eps) == (0, 0.05)
 
 
-def test_rainbow_learns_from_stacked_images():
-    model = Rainbow("CnnPolicy", lambda: Frames(36, 9), frame_stack=4, learning_starts=8, batch_size=4, buffer_size=99)
+@engines
+def test_rainbow_learns_from_stacked_images(engine):
+    settings = {"frame_stack": 4, "learning_starts": 8, "batch_size": 4, "buffer_size": 99, "engine": engine}
+    model = Rainbow("CnnPolicy", lambda: Frames(36, 9), **settings)
     first = next(model.policy.q_net.parameters())
     before = first.clone()
     assert (model.learn(16).num_updates, first.shape[1], model.policy.support[-1]) == (2, 4, 10)
@@ -204,8 +213,6 @@ def test_rainbow_learns_from_stacked_images():
         ({"v_min": 0}, "only with n_atoms above 1"),
         ({"n_atoms": 5, "v_min": 3, "v_max": 3}, "finite v_min below v_max"),
         ({"n_atoms": 5, "gamma": 1}, "finite v_min below v_max"),
-        ({"noisy": True, "engine": "fused"}, "noisy"),
-        ({"n_atoms": 5, "engine": "fused"}, "distributions"),
         ({"exploration_final_eps": 1.5}, "exploration_final_eps"),
         ({"action_noise": rollick.NormalActionNoise(0, 1)}, "no setting 'action_noise'"),
         ({"policy_kwargs": {"net_arch": {"pi": [8], "qf": [8]}}}, "net_arch"),

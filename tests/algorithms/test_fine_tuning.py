@@ -13,6 +13,7 @@ import rollick
 from rollick import A2C, PPO, ConfigError, LinearSchedule, Sampler, Steps
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 1}
+ENGINES = pytest.mark.parametrize("engine", ["fused", "torch"])
 
 
 class Bandit(gymnasium.Env):
@@ -38,16 +39,20 @@ class BatchNormed(nn.Sequential):
         super().__init__(nn.Linear(space.shape[0], 4), nn.BatchNorm1d(4))
 
 
-def test_the_penalty_leads_to_the_known_optimum():
+@ENGINES
+def test_the_penalty_leads_to_the_known_optimum(engine):
     # Over p, p - KL((1/2, 1/2) || (p, 1 - p)) is greatest where 1 + 1 / 2p = 1 / 2(1 - p), at 1 / sqrt(2).
     rate = LinearSchedule(0.02, 0)
-    model = A2C("MlpPolicy", Bandit, n_envs=64, n_steps=1, reference_kl_coef=1.0, learning_rate=rate, **SMALL)
+    model = A2C(
+        "MlpPolicy", Bandit, n_envs=64, n_steps=1, reference_kl_coef=1.0, learning_rate=rate, engine=engine, **SMALL
+    )
     model.learn(64 * 200)
     chance = model.policy.actor(torch.ones(1))[:2].softmax(0)[0].item()
     assert chance == pytest.approx(0.5**0.5, abs=0.02)
 
 
-def test_the_policy_leaves_the_reference_as_the_penalty_decays():
+@ENGINES
+def test_the_policy_leaves_the_reference_as_the_penalty_decays(engine):
     seen = []
 
     class Note(rollick.Callback):
@@ -55,7 +60,7 @@ def test_the_policy_leaves_the_reference_as_the_penalty_decays():
             seen.append((update.metrics["train/reference_kl_coef"], update.metrics["train/reference_kl"]))
 
     model = PPO(
-        "MlpPolicy", Bandit, n_envs=64, n_steps=1, n_epochs=4, learning_rate=0.01,
+        "MlpPolicy", Bandit, n_envs=64, n_steps=1, n_epochs=4, learning_rate=0.01, engine=engine,
         reference_kl_coef=LinearSchedule(20, 0, end_fraction=0.5), **SMALL,
     )  # fmt: skip
     model.learn(64 * 20, Note())
@@ -66,9 +71,11 @@ def test_the_policy_leaves_the_reference_as_the_penalty_decays():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-def test_the_kl_is_from_the_pretrained_policy_with_its_own_normalisation(env):
+@ENGINES
+def test_the_kl_is_from_the_pretrained_policy_with_its_own_normalisation(engine, env):
     PPO("MlpPolicy", env, n_steps=64, normalize=True, learning_rate=0.01, **SMALL).learn(64).save("old.zip")
-    old, model = PPO.load("old.zip"), PPO.load("old.zip", env, reference_kl_coef=0.01, n_epochs=1).learn(320)
+    old = PPO.load("old.zip")
+    model = PPO.load("old.zip", env, reference_kl_coef=0.01, n_epochs=1, engine=engine).learn(320)
     with Sampler(env, seed=5) as sampler:
         rollout = sampler.collect(model.policy, Steps(40))
 
@@ -82,11 +89,12 @@ def test_the_kl_is_from_the_pretrained_policy_with_its_own_normalisation(env):
     assert model.update(rollout).metrics["train/reference_kl"] == pytest.approx(expected, rel=2e-3)
 
 
+@ENGINES
 @settings(max_examples=5)
 @given(st.integers(3, 20), st.integers(1, 3))
-def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(n_steps, n_envs):
+def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(engine, n_steps, n_envs):
     shape = SMALL | {"policy_kwargs": {"net_arch": [], "lstm_hidden_size": 6, "ortho_init": False}}
-    model = A2C("MlpLstmPolicy", "CartPole-v1", reference_kl_coef=0.01, learning_rate=0.03, **shape)
+    model = A2C("MlpLstmPolicy", "CartPole-v1", reference_kl_coef=0.01, learning_rate=0.03, engine=engine, **shape)
     old = A2C("MlpLstmPolicy", "CartPole-v1", **shape).policy
     states = [None] * n_envs
     with Sampler("CartPole-v1", n_envs, seed=2, backend="inline") as sampler:
@@ -101,6 +109,7 @@ def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(n_steps, n_en
     assert np.mean(kls) > 1e-5
 
 
+@ENGINES
 @pytest.mark.parametrize("kind", [PPO, A2C])
 @pytest.mark.parametrize(
     ("policy", "shape", "trained"),
@@ -110,9 +119,9 @@ def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(n_steps, n_en
         ("MlpLstmPolicy", {"lstm_hidden_size": 4}, {"critic", "critic_memory"}),
     ],
 )
-def test_the_warm_up_changes_only_the_critic(kind, policy, shape, trained):
+def test_the_warm_up_changes_only_the_critic(engine, kind, policy, shape, trained):
     options = SMALL | {"policy_kwargs": shape, "n_steps": 16, "normalize": True, "ent_coef": 0.1}
-    model = kind(policy, "Pendulum-v1", value_warmup_steps=20, **options)
+    model = kind(policy, "Pendulum-v1", value_warmup_steps=20, engine=engine, **options)
     before = model.policy._weights()
 
     def changed():
@@ -125,27 +134,31 @@ def test_the_warm_up_changes_only_the_critic(kind, policy, shape, trained):
     assert changed() >= {"actor", "log_std", "inputs"}
 
 
-def test_the_reference_is_saved_and_can_be_dropped():
-    model = PPO("MlpPolicy", "CartPole-v1", n_steps=32, reference_kl_coef=LinearSchedule(1), **SMALL)
+@ENGINES
+def test_the_reference_is_saved_and_can_be_dropped(engine):
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=32, reference_kl_coef=LinearSchedule(1), engine=engine, **SMALL)
     first = model.policy._weights()
     model.learn(64).save("agent.zip")
     loaded = PPO.load("agent.zip", "CartPole-v1")
     np.testing.assert_equal(loaded._state()["fine_tuning"]["reference"]["weights"], first)
     model.set_env("CartPole-v1")
     assert_same_weights(loaded.learn(64), model.learn(64))
-    assert (loaded.engine, PPO.load("agent.zip", reference_kl_coef=0).engine) == ("torch", "fused")
+    assert loaded.engine == engine
+    assert PPO.load("agent.zip", reference_kl_coef=0)._state()["fine_tuning"]["reference"] is None
 
 
 def test_settings_that_cannot_work_are_refused():
-    with pytest.raises(ConfigError, match="fine-tuned"):
-        PPO("MlpPolicy", "CartPole-v1", engine="fused", value_warmup_steps=10)
     with pytest.raises(ConfigError, match="vf_coef"):
         A2C("MlpPolicy", vf_coef=0, value_warmup_steps=10)
     with pytest.raises(ConfigError, match="reference_kl_coef"):
         PPO("MlpPolicy", reference_kl_coef=-1)
     with pytest.raises(ConfigError, match="leave max_reuse out"):
         PPO("MlpLstmPolicy", reference_kl_coef=0.1, max_staleness=2, max_reuse=2)
-    model = A2C("MlpPolicy", "CartPole-v1", value_warmup_steps=10)
+
+
+@pytest.mark.parametrize("engine", ["auto", "fused", "torch"])
+def test_a_frozen_critic_cannot_warm_up(engine):
+    model = A2C("MlpPolicy", "CartPole-v1", value_warmup_steps=10, engine=engine)
     model.policy.critic.requires_grad_(False)
     with pytest.raises(ConfigError, match="Unfreeze"):
         model.learn(10)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from extractors import Regularised
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toys import Counter, assert_same_weights, zeros
@@ -55,7 +56,8 @@ def test_a_forced_reset_and_a_cut_bootstrap_and_end_the_trace(engine):
     assert targets(model, Counter, Steps(2), Reset(), Steps(1)) == pytest.approx([3.52, 2.8, 1.9])
 
 
-def test_a_recurrent_critic_values_the_final_observation_with_the_episodes_state():
+@ENGINES
+def test_a_recurrent_critic_values_the_final_observation_with_the_episodes_state(engine):
     class RunningSum(ActorCritic):
         columns, views = {"sum": np.zeros(1, np.float32)}, {"before": View("sum", -1)}
 
@@ -64,7 +66,7 @@ def test_a_recurrent_critic_values_the_final_observation_with_the_episodes_state
             return (total, total), {"sum": total}
 
     env = Script(([1, 2, 3], [0, 0], "truncated"))
-    assert targets(valuing_the_observation("torch", env, RunningSum), env, Steps(4)) == pytest.approx(2 * [2.7, 5.4])
+    assert targets(valuing_the_observation(engine, env, RunningSum), env, Steps(4)) == pytest.approx(2 * [2.7, 5.4])
 
 
 def test_observation_statistics_follow_the_update_and_rewards_are_scaled_as_by_vec_normalize():
@@ -104,6 +106,12 @@ def test_schedules_get_the_share_that_remains(engine):
     assert list(dict.fromkeys(asked)) == [0.75, 0.5, 0.25, 0]
     np.testing.assert_equal(model.policy._weights(), before)
     with pytest.raises(ConfigError, match=r"clip_range\(0\)=-1"):
+        PPO("MlpPolicy", Counter, n_steps=8, engine=engine, clip_range=lambda left: left or -1).learn(8)
+
+
+@pytest.mark.parametrize("engine", ["auto", "fused", "torch"])
+def test_a_schedule_that_is_never_valid_is_not_blamed_on_the_engine(engine):
+    with pytest.raises(ConfigError, match=r"^clip_range\([01]\)=-1"):
         PPO("MlpPolicy", Counter, n_steps=8, engine=engine, clip_range=lambda left: -1).learn(8)
 
 
@@ -149,16 +157,20 @@ def test_a_loss_that_is_not_finite_stops_before_its_step(engine):
     np.testing.assert_equal(model.policy._weights(), before)
 
 
-@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
-def test_trpo_stays_in_its_region(policy):
+@pytest.mark.parametrize(
+    ("policy", "engine"), [("MlpPolicy", "fused"), ("MlpPolicy", "torch"), ("MlpLstmPolicy", "torch")]
+)
+def test_trpo_stays_in_its_region(policy, engine):
     options = {"lstm_hidden_size": 8} if "Lstm" in policy else {}
-    model = TRPO(policy, "CartPole-v1", target_kl=0.003, n_critic_updates=2, policy_kwargs=options, seed=0)
+    model = TRPO(
+        policy, "CartPole-v1", target_kl=0.003, n_critic_updates=2, policy_kwargs=options, engine=engine, seed=0
+    )
     with Sampler("CartPole-v1", seed=0) as sampler:
         rollout = sampler.collect(model.policy, Steps(128))
     table = rollout._tables[0]
 
     def chances():
-        batch = next(model._minibatches(model._with_targets(table, table.rows()), 128, None)).batch
+        batch = next(model._minibatches(model._with_targets(table, table.rows()), 128, None))
         return torch.distributions.Categorical(logits=model.policy(batch)[0].log_p[0].detach())
 
     before, metrics = chances(), model.update(rollout).metrics
@@ -170,18 +182,15 @@ def test_trpo_stays_in_its_region(policy):
 PICTURED = spaces.Dict(picture=spaces.Box(0, 255, (6, 6, 2), np.uint8), rest=NESTED)
 VIEWS = {"action_before": View("action", -1), "reward_before": View("reward", "-2:-1")}
 MEMORY = {"lstm_hidden_size": 4}
+WIDEST = {"use_sde": True, "policy_kwargs": MEMORY | {"squash_output": True}}
 OPTIONS = [
     (PPO, "MlpPolicy", NESTED, "obs", {"frame_stack": 3}),
     (PPO, "MlpLstmPolicy", NESTED, "info", {"frame_stack": 2, "max_seq_len": 5, "policy_kwargs": MEMORY}),
-    (
-        PPO,
-        "MultiInputGruPolicy",
-        PICTURED,
-        "method",
-        {"use_sde": True, "policy_kwargs": MEMORY | {"squash_output": True}},
-    ),
+    (PPO, "MultiInputGruPolicy", PICTURED, "method", WIDEST | {"engine": "torch"}),
     (A2C, "CnnLstmPolicy", PICTURED, "obs", {"frame_stack": 2, "policy_kwargs": MEMORY}),
     (TRPO, "MlpLstmPolicy", NESTED, "method", {"use_sde": True, "sde_sample_freq": 3, "policy_kwargs": MEMORY}),
+    (PPO, "MultiInputGruPolicy", PICTURED, "method", WIDEST),
+    (TRPO, "MlpPolicy", NESTED, "info", {"use_sde": True, "sde_sample_freq": 3}),
 ]
 
 
@@ -193,16 +202,21 @@ class FirstRatio(Callback):
         data = model._with_targets(table, table.rows())
         with torch.no_grad():
             for minibatch in model._minibatches(data, 7, np.random.default_rng(0)):
-                distribution, value = model.policy(minibatch.batch)
-                ratio = (distribution.log_prob(minibatch.choices, minibatch.draws) - minibatch.log_prob).exp()
+                distribution, value = model.policy(minibatch)
+                ratio = (distribution.log_prob(minibatch.actions) - minibatch.old_log_prob).exp()
                 np.testing.assert_allclose(ratio, 1, atol=1e-5)
-                np.testing.assert_allclose(value, minibatch.value, atol=1e-5)
+                np.testing.assert_allclose(value, minibatch.old_values, atol=1e-5)
 
 
-# A worker process takes seconds to import torch, so that backend gets the widest combination of each engine.
+# A worker process takes seconds to import torch, so that backend gets only the widest combinations.
 @pytest.mark.parametrize(
     ("algorithm", "policy", "observation_space", "masks", "settings", "backend"),
-    [(*row, backend) for i, row in enumerate(OPTIONS) for backend in BACKENDS if backend != "process" or i in (0, 2)],
+    [
+        (*row, backend)
+        for i, row in enumerate(OPTIONS)
+        for backend in BACKENDS
+        if backend != "process" or i in (0, 2, 5, 6)
+    ],
     ids=lambda value: value if isinstance(value, str) else getattr(value, "__name__", ""),
 )
 def test_every_option_with_every_other_on_every_backend(algorithm, policy, observation_space, masks, settings, backend):
@@ -213,11 +227,26 @@ def test_every_option_with_every_other_on_every_backend(algorithm, policy, obser
     with algorithm(policy, make, backend=backend, **settings) as model:
         before = model.policy._weights()
         model.learn(100, FirstRatio())
+    assert model.engine == settings.get("engine", "torch" if algorithm is TRPO and "Lstm" in policy else "fused")
     after = model.policy._weights()
     assert all(
         np.isfinite(after[name]).all() and (after[name] != before[name]).any() for name in after if after[name].size
     )
     assert_same_weights(model, algorithm(policy, make, backend="inline", **settings).learn(100, FirstRatio()))
+
+
+@pytest.mark.parametrize("algorithm", [PPO, TRPO])
+def test_dropout_and_batch_norm_give_the_same_weights_on_every_backend(algorithm):
+    def trained(backend, n_workers):
+        options = {"features_extractor_class": Regularised, "net_arch": [8]}
+        settings = {"n_envs": 3, "n_steps": 12, "policy_kwargs": options, "engine": "fused", "seed": 0}
+        with algorithm("MlpPolicy", "Pendulum-v1", backend=backend, n_workers=n_workers, **settings) as model:
+            return model.learn(100)
+
+    first = trained("inline", 1)
+    assert first.policy.encoder.extractor[1].running_mean.all()
+    assert_same_weights(first, trained("thread", 3))
+    assert_same_weights(first, trained("process", 2))
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,12 @@ def test_the_update_ratio(settings, steps, updates):
     assert (model.num_timesteps, model.num_updates) == (steps, updates)
 
 
-@pytest.mark.parametrize("kind", [DQN, SAC, TD3])
-def test_every_backend_gives_the_same_weights(kind):
+@pytest.mark.parametrize(
+    ("kind", "own"), [(DQN, {}), (Rainbow, {}), (SAC, {}), (SAC, {"use_sde": True, "sde_sample_freq": 2}), (TD3, {})]
+)
+def test_every_backend_gives_the_same_weights(kind, own):
     settings = {"n_envs": 3, "train_freq": 3, "n_steps": 2, "prioritized_replay": True, "normalize": True}
+    settings |= own | {"engine": "fused"}
     first = make(kind, frame_stack=2, **settings).learn(135)
     for backend, n_workers in [("inline", 1), ("thread", 3), ("process", 2)]:
         with make(kind, frame_stack=2, backend=backend, n_workers=n_workers, **settings) as other:
@@ -63,13 +66,14 @@ def test_every_backend_gives_the_same_weights(kind):
 
 
 @pytest.mark.parametrize(("kind", "settings"), [(Rainbow, {}), (SAC, {"use_sde": True})])
-def test_the_torch_engines_noise_comes_from_the_seed_alone(kind, settings):
+@pytest.mark.parametrize("engine", ["fused", "torch"])
+def test_an_updates_noise_comes_from_the_seed_alone(engine, kind, settings):
     before = torch.get_rng_state()
-    first = make(kind, **settings).learn(24)
+    first = make(kind, engine=engine, **settings).learn(24)
     assert torch.equal(torch.get_rng_state(), before)
     with torch.random.fork_rng():
         torch.manual_seed(5)
-        assert_same_weights(first, make(kind, **settings).learn(24))
+        assert_same_weights(first, make(kind, engine=engine, **settings).learn(24))
 
 
 @kinds

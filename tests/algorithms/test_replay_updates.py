@@ -12,15 +12,15 @@ from stable_baselines3.common.logger import Logger
 
 import rollick
 from rollick import Sampler, Steps, View
-from rollick.kernels.continuous import FRESH_ACTION, NEXT_ACTION
 from rollick.kernels.noise import mix
+from rollick.networks.batches import ROWS, Rows, StepNoise
 
 
 def shake(policy):
     """So that no target network equals its online one."""
     generator = torch.Generator().manual_seed(0)
     for parameter in policy.parameters():
-        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+        parameter.data += 0.1 * torch.empty(parameter.shape).normal_(generator=generator)
 
 
 EXTRAS = {"n_steps": 3, "prioritized_replay": True, "normalize": True, "frame_stack": 2}
@@ -39,6 +39,10 @@ UNEVEN = {"net_arch": {"pi": [9], "qf": [17, 5, 6]}, "n_critics": 3, "activation
             {"double_q": True, "dueling": True, "batch_size": 301, "target_update_interval": 1, "tau": 0.3} | EXTRAS,
         ),
         ("DQN", {"policy_kwargs": {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": {"eps": 1e-3}}}),
+        ("DQN", {"policy_kwargs": {"optimizer_class": torch.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}}}),
+        ("DQN", {"policy_kwargs": {"optimizer_class": torch.optim.RAdam}}),
+        ("DQN", {"n_atoms": 11, "v_min": -4, "v_max": 5}),
+        ("Rainbow", {"noisy": False, "batch_size": 301} | EXTRAS),
         ("SAC", {}),
         ("SAC", {"ent_coef": 0.3, "batch_size": 1, "target_update_interval": 2, "policy_kwargs": {"net_arch": []}}),
         ("SAC", {"ent_coef": "auto_0.2", "target_entropy": 0.5, "batch_size": 301, "policy_kwargs": UNEVEN} | EXTRAS),
@@ -49,7 +53,30 @@ UNEVEN = {"net_arch": {"pi": [9], "qf": [17, 5, 6]}, "n_critics": 3, "activation
     ],
 )
 def test_fused_updates_are_those_of_autograd(name, settings):
-    env = Wander if name == "DQN" else wander_with_reals
+    assert_engines_agree(name, settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Rainbow", {}),
+        ("SAC", {"use_sde": True}),
+        ("SAC", {"use_sde": True, "policy_kwargs": UNEVEN | {"use_expln": True, "log_std_init": 0.0}} | EXTRAS),
+    ],
+)
+def test_fused_updates_with_noisy_weights_are_those_of_autograd(name, settings, monkeypatch):
+    """Each engine has its own generator behind `torch.randn`, so both are given the same numbers in its place."""
+
+    def randn(*shape, **_):
+        return torch.from_numpy(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+    monkeypatch.setattr(torch, "randn_like", lambda like: randn(*like.shape))
+    monkeypatch.setattr(torch, "randn", randn)
+    assert_engines_agree(name, settings)
+
+
+def assert_engines_agree(name, settings):
+    env = Wander if name in ("DQN", "Rainbow") else wander_with_reals
     settings = {"batch_size": 19, "policy_kwargs": {"net_arch": [24, 13]}} | settings
     fused, reference = models = [
         getattr(rollick, name)(
@@ -147,15 +174,20 @@ def test_torch_updates_are_those_of_sb3(name, settings, monkeypatch):
                 buffer = theirs.replay_buffer
                 patch.setattr(buffer, "sample", lambda *_, buffer=buffer, **__: buffer._get_samples(ours._drawn.rows))
                 if name != "DQN":
-                    key = mix(ours.replay_buffer._key, step)
-                    noises = [ours._normal(key, purpose, torch.zeros(32, 1)) for purpose in (NEXT_ACTION, FRESH_ACTION)]
-                    give_noise(patch, noises, matrix if theirs.use_sde else None)
+                    give_noise(patch, noises_of(ours, step), matrix if theirs.use_sde else None)
                 theirs.train(gradient_steps=1, batch_size=32)
             expected = {key: float(value) for key, value in theirs.logger.name_to_value.items()}
             theirs.logger.name_to_value.clear()
             assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
     for own, other in paired(ours, theirs):
         torch.testing.assert_close(own.data, other.data, atol=2e-6, rtol=0)
+
+
+def noises_of(model, step):
+    """What that gradient step drew for the next action, and then for the fresh one."""
+    buffer = model.replay_buffer
+    rows = Rows(buffer._table, {ROWS: model._drawn.rows}, torch.device("cpu"), step_key=mix(buffer._key, step))
+    return [rows.normal(1, StepNoise(purpose)) for purpose in (1, 2)]
 
 
 def give_noise(patch, noises, matrix):

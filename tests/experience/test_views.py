@@ -252,24 +252,24 @@ def test_acting_and_training_see_the_reference(views, first, second, cuts):
 @settings(max_examples=40)
 @given(by_name(PAST), LENGTHS, CUTS)
 def test_a_policy_sees_the_reference_in_acting_training_and_predict(own_views, lengths, cuts):
-    env, batches = Diarist(lengths), []
+    env, seen = Diarist(lengths), []
 
     class Witness(ActorCritic):
         columns, views = {"state": np.float32(-1)}, own_views
 
         def remember(self, features, batch):
-            batches.append(batch)
+            for row, obs in enumerate(batch["obs"][:, 0].tolist()):
+                seen.extend((view, obs, entries(batch, name, row)) for name, view in own_views.items())
             return features, {"state": batch["obs"][:, 0] + 1000}
 
     def check_batches():
-        assert batches
-        while batches:
-            batch = batches.pop()
-            for row, obs in enumerate(batch["obs"][:, 0].tolist()):
-                for name, view in own_views.items():
-                    assert entries(batch, name, row) == env.expected(view, obs), view
+        assert seen
+        while seen:
+            view, obs, found = seen.pop()
+            assert found == env.expected(view, obs), view
 
-    with PPO(Witness, env, n_epochs=1, batch_size=5, policy_kwargs={"net_arch": []}, learning_rate=0) as model:
+    options = {"n_epochs": 1, "batch_size": 5, "policy_kwargs": {"net_arch": []}, "learning_rate": 0}
+    with PPO(Witness, env, engine="torch", **options) as model:
         for bounds in cuts:
             model.bound = hook_of([*bounds, Steps(1)])
             model.learn(1)
@@ -286,6 +286,9 @@ def test_a_policy_sees_the_reference_in_acting_training_and_predict(own_views, l
 
 @given(by_name(views_of(["obs", "mask"], 0) | views_of(["action", "reward", "next_obs", "obs/dials"], -1)), CUTS)
 def test_the_fused_engine_reads_views_as_torch_does(views, cuts):
+    def values(policy, batch):
+        return [policy._values(batch)]
+
     actions = spaces.Tuple((spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2, 3], start=[0, 5])))
     model = PPO("MlpPolicy", Strict(NESTED, actions, "info"), views=views, engine="fused", seed=0)
     with model, Sampler(lambda: Strict(NESTED, actions, "info"), 2, backend="inline", seed=1) as sampler:
@@ -295,4 +298,6 @@ def test_the_fused_engine_reads_views_as_torch_does(views, cuts):
             with torch.no_grad():
                 now, then = (model.policy._values(read(rows, ahead)).numpy() for ahead in (0, 1))
             np.testing.assert_allclose(table["value"][rows], now, atol=1e-4)
-            np.testing.assert_allclose(model._next_values(table, rows), then, atol=1e-4)
+            (following,) = model.policy._runner.each_row(values, table, rows, ahead=1)
+            np.testing.assert_allclose(following, then, atol=1e-4)
+    assert model.engine == "fused"

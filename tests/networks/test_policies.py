@@ -12,9 +12,10 @@ from worlds import Strict
 
 import rollick
 from rollick import PPO, ActorCritic, CheckpointError, ConfigError, Sampler, Steps, View
-from rollick.networks.recurrent import Chunks, Recurrent, state_width
+from rollick.networks.recurrent import Recurrent, state_width
 
 TWO = spaces.Discrete(2)
+ENGINES = pytest.mark.parametrize("engine", ["fused", "torch"])
 
 
 def collect(model, env, steps, n_envs=None):
@@ -40,7 +41,7 @@ def test_padding_reaches_neither_outputs_nor_gradients(kind, layers):
         for row in range(first, first + length):
             output, state = memory.step(x[row, None], state)
             alone.append(output)
-    outputs = torch.cat(alone), memory(x, states, Chunks(lengths, x.device))
+    outputs = torch.cat(alone), memory(x, states, torch.tensor([1.0, 1, 0, 0, 0, 0, 1, 0]))
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), memory.parameters()) for y in outputs))
 
@@ -50,11 +51,11 @@ def test_every_row_is_trained_once_in_chunks_that_start_anew_with_each_episode()
     table = collect(model, lambda: Counter(7), 17, n_envs=2)._tables[0]
     data, chunks = model._with_targets(table, table.rows()), []
     for minibatch in model._minibatches(data, 34, np.random.default_rng(0)):
-        obs, state = minibatch.batch["obs"][:, 0], minibatch.batch["last_state_16"]
+        obs, state = minibatch["obs"][:, 0], minibatch["last_state_16"]
         assert (state.any(dim=1) <= (obs > 0)).all()
-        chunks += [chunk.tolist() for chunk in obs.split(minibatch.batch.lengths.tolist())]
+        chunks += [chunk.tolist() for chunk in obs.tensor_split(minibatch.opens.nonzero()[1:, 0])]
     assert sorted(chunks) == 6 * [[0, 1, 2]] + 4 * [[3, 4, 5]] + 4 * [[6]]
-    assert [len(m.value) for m in model._minibatches(data, 10, np.random.default_rng(0))] == [10, 10, 10, 4]
+    assert [len(m.old_values) for m in model._minibatches(data, 10, np.random.default_rng(0))] == [10, 10, 10, 4]
 
 
 class Recall(Counter):
@@ -94,8 +95,10 @@ class Still(Counter):
 
 
 @pytest.mark.parametrize(("period", "draws"), [(4, 3), (-1, 1)])
-def test_state_dependent_noise_is_kept_for_its_period_and_has_the_deviation_it_claims(period, draws):
-    model = PPO("MlpPolicy", Still, use_sde=True, sde_sample_freq=period, learning_rate=0, n_epochs=1, seed=0)
+@ENGINES
+def test_state_dependent_noise_is_kept_for_its_period_and_has_the_deviation_it_claims(engine, period, draws):
+    settings = {"use_sde": True, "sde_sample_freq": period, "learning_rate": 0, "n_epochs": 1, "seed": 0}
+    model = PPO("MlpPolicy", Still, engine=engine, **settings)
     with Sampler(Still, 400, backend="inline", seed=0) as sampler:
         rollout = sampler.collect(model.policy, Steps(12))
         model.update(rollout)
@@ -107,8 +110,9 @@ def test_state_dependent_noise_is_kept_for_its_period_and_has_the_deviation_it_c
     assert claimed_entropy == pytest.approx(0.5 * np.log(2 * np.pi * np.e * actions.var()), abs=0.1)
 
 
-def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density():
-    model = PPO("MlpPolicy", Still, policy_kwargs={"squash_output": True}, seed=0)
+@ENGINES
+def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density(engine):
+    model = PPO("MlpPolicy", Still, engine=engine, policy_kwargs={"squash_output": True}, seed=0)
     model.policy.actor[-1].weight.data.zero_()
     trajectory = collect(model, Still, 200)[0]
     unit = (trajectory["action"][:, 0].astype(float) - 1) / 4
@@ -119,9 +123,11 @@ def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density():
     np.testing.assert_allclose(trajectory["log_prob"], reference.log_prob(torch.from_numpy(unit)), atol=2e-3)
 
 
-def test_a_squashed_action_at_its_bound_has_one_density_in_acting_and_training():
+@ENGINES
+def test_a_squashed_action_at_its_bound_has_one_density_in_acting_and_training(engine):
     options = {"squash_output": True, "log_std_init": 1.7}
-    model = PPO("MlpPolicy", Still, n_steps=256, learning_rate=0, clip_range=1e-5, policy_kwargs=options, seed=0)
+    settings = {"n_steps": 256, "learning_rate": 0, "clip_range": 1e-5, "seed": 0}
+    model = PPO("MlpPolicy", Still, engine=engine, policy_kwargs=options, **settings)
     assert model.learn(256).logger.name_to_value["train/clip_fraction"] == 0
 
 
@@ -154,7 +160,7 @@ def test_sb3s_own_extractor_gets_what_sb3_would_give_it():
     rollout = collect(model.learn(8), env, 4)
     obs = {key: torch.tensor(value) for key, value in rollout[0]["obs"]["observation"].items()}
     torch.testing.assert_close(features_of(model, rollout), model.policy.encoder.extractor(preprocess_obs(obs, space)))
-    assert (model.engine, model.engine_reason) == ("torch", "the features extractor is the user's")
+    assert model.engine == "fused"
 
 
 class Noisy(BaseFeaturesExtractor):
@@ -168,9 +174,11 @@ class Noisy(BaseFeaturesExtractor):
         return self.net(observations)
 
 
-def test_an_extractor_of_the_users_is_seeded_saved_and_asked_for_at_loading():
+@ENGINES
+def test_an_extractor_of_the_users_is_seeded_saved_and_asked_for_at_loading(engine):
     options = {"features_extractor_class": Noisy, "share_features_extractor": False}
-    first, second = (PPO("MlpPolicy", "Pendulum-v1", n_steps=16, policy_kwargs=options, seed=0).learn(32) for _ in "ab")
+    settings = {"n_steps": 16, "policy_kwargs": options, "engine": engine, "seed": 0}
+    first, second = (PPO("MlpPolicy", "Pendulum-v1", **settings).learn(32) for _ in "ab")
     np.testing.assert_equal(first.policy._weights(), second.policy._weights())
     first.save("agent")
     with pytest.raises(CheckpointError, match=r"features_extractor_class.*Noisy"):
@@ -201,7 +209,8 @@ def test_faults_of_a_custom_policy(columns, views, returned, message):
         PPO(type("Custom", (ActorCritic,), members), Counter, n_steps=4).learn(4)
 
 
-def test_a_view_for_training_alone_reaches_the_minibatches_and_not_the_actor():
+@ENGINES
+def test_a_view_for_training_alone_reaches_the_minibatches_and_not_the_actor(engine):
     seen = set()
 
     class Peeking(ActorCritic):
@@ -211,5 +220,5 @@ def test_a_view_for_training_alone_reaches_the_minibatches_and_not_the_actor():
             seen.add((self.training, "future" in batch))
             return features, {}
 
-    PPO(Peeking, Counter, n_steps=4).learn(4)
+    PPO(Peeking, Counter, n_steps=4, engine=engine).learn(4)
     assert seen == {(False, False), (True, True)}

@@ -17,7 +17,7 @@ from rollick.cli import main
 each_agent = pytest.mark.parametrize("name", CASES)
 each_engine = pytest.mark.parametrize("engine", ["auto", "torch"])
 # A run that the release had on the torch engine may now be on the fused one, whose last bits differ.
-pytestmark = pytest.mark.filterwarnings("ignore:This resume isn't exact. the torch engine")
+pytestmark = pytest.mark.filterwarnings("ignore:This resume isn't exact. it ran on the torch engine")
 
 
 def stored_state(path):
@@ -111,7 +111,7 @@ class Witness(rollick.Callback):
         self.steps += rollout.steps
 
 
-@pytest.mark.filterwarnings("error:(?!.*the torch engine).*resume")
+@pytest.mark.filterwarnings("error:(?!.*it ran on the torch engine).*resume")
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.has_checkpoint])
 def test_a_checkpoint_resumes(name):
     case = CASES[name]

@@ -6,6 +6,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from extractors import Regularised
 from faults import Ageing, Candid, Drift, SelfSeeded, Unseeded, limited
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,21 +20,31 @@ GAME = "classic/tictactoe-v3"
 ON = {"n_steps": 20, "n_envs": 2, "normalize": True, "learning_rate": LinearSchedule(1e-3)}
 PPO_ON = ON | {"batch_size": 16, "n_epochs": 2}
 OFF = {"learning_starts": 20, "batch_size": 8, "buffer_size": 90, "policy_kwargs": {"net_arch": [8]}, "normalize": True}
+REGULARISED = {"policy_kwargs": {"features_extractor_class": Regularised, "net_arch": [8]}}
+FUSED, TORCH = {"engine": "fused"}, {"engine": "torch"}
 RUNS = {
     "ppo": ("PPO", "MlpPolicy", "CartPole-v1", PPO_ON | {"frame_stack": 3, "views": {"last": View("reward", -1)}}),
     "episodes": ("PPO", "MlpPolicy", "CartPole-v1", {"bound": Episodes(1), "n_envs": 2, "n_epochs": 1}),
     "processes": ("PPO", "MlpPolicy", "LunarLander-v3", PPO_ON | {"backend": "process"}),
     "lstm": ("PPO", "MlpLstmPolicy", "CartPole-v1", PPO_ON | {"policy_kwargs": {"lstm_hidden_size": 8}}),
-    "torch gru": ("A2C", "MlpGruPolicy", "CartPole-v1", ON | {"engine": "torch"}),
-    "gsde": ("PPO", "MlpPolicy", "Hopper-v5", PPO_ON | {"use_sde": True, "sde_sample_freq": 3}),
+    "torch gru": ("A2C", "MlpGruPolicy", "CartPole-v1", ON | TORCH),
+    "gsde": ("PPO", "MlpPolicy", "Hopper-v5", PPO_ON | FUSED | {"use_sde": True, "sde_sample_freq": 3}),
+    "torch gsde": ("PPO", "MlpPolicy", "Pendulum-v1", PPO_ON | TORCH | {"use_sde": True, "sde_sample_freq": 3}),
+    "dropout": ("PPO", "MlpPolicy", "CartPole-v1", PPO_ON | FUSED | REGULARISED),
+    "torch dropout": ("PPO", "MlpPolicy", "CartPole-v1", PPO_ON | TORCH | REGULARISED),
+    "fine-tuning": ("PPO", "MlpPolicy", "CartPole-v1", PPO_ON | {"reference_kl_coef": 0.1, "value_warmup_steps": 80}),
     "a2c": ("A2C", "MlpPolicy", "Taxi-v4", ON | {"normalize": False}),
-    "trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | {"n_critic_updates": 1}),
+    "trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | FUSED | {"n_critic_updates": 1}),
+    "torch trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | TORCH | {"n_critic_updates": 1}),
     "dqn": ("DQN", "MlpPolicy", "CartPole-v1", OFF | {"prioritized_replay": True, "n_steps": 3, "frame_stack": 2}),
     "fraction": ("DQN", "MlpPolicy", "CartPole-v1", OFF | {"updates_per_step": 0.07, "target_update_interval": 30}),
-    "rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF),
+    "rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF | FUSED),
+    "torch rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF | TORCH),
+    "dqn dropout": ("DQN", "MlpPolicy", "CartPole-v1", OFF | FUSED | REGULARISED),
+    "sac gsde": ("SAC", "MlpPolicy", "Pendulum-v1", OFF | FUSED | {"use_sde": True, "train_freq": 4}),
     "sac": ("SAC", "MlpPolicy", "Pendulum-v1", OFF | {"n_envs": 2}),
     "td3": ("TD3", "MlpPolicy", "Pendulum-v1", OFF | {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.3}),
-    "ddpg": ("DDPG", "MlpPolicy", "Pendulum-v1", OFF | {"engine": "torch", "train_freq": 4}),
+    "ddpg": ("DDPG", "MlpPolicy", "Pendulum-v1", OFF | TORCH | {"train_freq": 4}),
     "self-play": ("PPO", "MlpPolicy", GAME, PPO_ON | {"pool_size": 2, "pool_every": 50, "frame_stack": 2}),
     "dqn-play": ("DQN", "MlpPolicy", GAME, OFF | {"pool_size": 2, "pool_every": 50, "n_envs": 2}),
     "team": ("PPO", "MlpPolicy", "mpe2:simple_spread_v4", PPO_ON),
@@ -321,15 +332,17 @@ def test_the_last_score_is_part_of_the_checkpoint():
     assert [step for step, _ in later.history] == [160, 200, 240]
 
 
+def freeze_critic(model):
+    if model.num_timesteps == 40:
+        model.policy.critic.requires_grad_(False)
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "edit"),
     [
         ("dqn", {}, lambda model: setattr(model, "exploration_rate", 0.9)),
-        (
-            "ppo",
-            {"engine": "torch"},
-            lambda model: model.num_timesteps == 40 and model.policy.critic.requires_grad_(False),
-        ),
+        ("ppo", FUSED, freeze_critic),
+        ("ppo", TORCH, freeze_critic),
     ],
 )
 def test_what_a_callback_does_to_the_model_comes_back(name, changes, edit):

@@ -46,7 +46,7 @@ def test_no_illegal_action_in_training_or_evaluation(source, space, engine):
         assert len(rollick.evaluate(model, make, 5, 0, deterministic=deterministic).returns) == 5
 
 
-@pytest.mark.parametrize(("algorithm", "engine"), [(PPO, "fused"), (A2C, "torch"), (TRPO, "torch")])
+@pytest.mark.parametrize(("algorithm", "engine"), [(PPO, "fused"), (A2C, "torch"), (TRPO, "fused"), (TRPO, "torch")])
 def test_thousands_of_actions(algorithm, engine):
     env = Strict(BOX, spaces.Discrete(5000), "info", legal_share=0.0005)
     with algorithm("MlpPolicy", env, n_steps=64, engine=engine, seed=0) as model, Sampler(env, seed=0) as sampler:

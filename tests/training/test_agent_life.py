@@ -58,7 +58,9 @@ def test_evaluation_plays_as_predict_does():
         (PPO, "MlpPolicy", {"learning_rate": LinearSchedule(1e-2, 1e-3), "views": {"x": View("action/kind", "-2:-1")}}),
         (PPO, "MlpPolicy", {"engine": "torch", "policy_kwargs": {"activation_fn": torch.nn.ELU, "net_arch": [7]}}),
         (PPO, "MultiInputLstmPolicy", {"use_sde": True, "policy_kwargs": {"lstm_hidden_size": 4}}),
+        (PPO, "MlpLstmPolicy", {"use_sde": True, "engine": "torch", "policy_kwargs": {"lstm_hidden_size": 4}}),
         (A2C, "MlpPolicy", {"frame_stack": 2}),
+        (TRPO, "MlpPolicy", {"n_critic_updates": 2}),
         (TRPO, "MlpGruPolicy", {"policy_kwargs": {"lstm_hidden_size": 4}, "n_critic_updates": 2}),
     ],
 )
@@ -146,7 +148,7 @@ def test_the_environment_may_come_late_and_the_model_outlives_it():
         ({"policy_kwargs": {"squash_output": True}}, "is for Box actions"),
         ({"use_sde": True}, "is for Box actions"),
         ({"max_seq_len": 4}, "only with a policy with memory"),
-        ({"engine": "fused", "policy_kwargs": {"activation_fn": torch.nn.ELU}}, "neither Tanh nor ReLU"),
+        ({"engine": "fused", "policy_kwargs": {"optimizer_class": torch.optim.Adagrad}}, "optimiser is none of"),
         ({"bound": Steps(4), "n_steps": 4}, "only with bound=None"),
     ],
 )

@@ -19,6 +19,7 @@ VIEWS = {"action_before": View("action", [-2, -1]), "reward_before": View("rewar
         ("MlpPolicy", {"views": VIEWS, "frame_stack": 3, "engine": "torch"}),
         ("MlpPolicy", {"views": {"clock": View("t")}}),
         ("MlpLstmPolicy", {"views": VIEWS, "policy_kwargs": {"lstm_hidden_size": 5}}),
+        ("MlpLstmPolicy", {"engine": "torch", "policy_kwargs": {"lstm_hidden_size": 5, "squash_output": True}}),
         ("MlpGruPolicy", {"policy_kwargs": {"lstm_hidden_size": 5, "n_lstm_layers": 2, "squash_output": True}}),
     ],
 )
