@@ -146,7 +146,6 @@ class AgentModule(LightningModule):
             raise ConfigError("Ranks take their steps together, which max_staleness doesn't. Leave it out with DDP.")
         seed, made = broadcast((model.seed, model._samplers_made))
         model._reseed(seed)
-        model.policy.inputs.publish()
         if self._resumed is None:
             self._fresh_environments(made)
         if ranks.rank:
