@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from extractors import Regularised
 from gymnasium import spaces
 from replay_toys import Frames, Wander, wander_with_reals
 from stable_baselines3.common import noise as sb3_noise
@@ -167,6 +168,18 @@ def test_a_shared_encoder_is_trained_by_the_actor_alone(engine, kind, shared):
     assert not any(torch.equal(next(own.parameters()), old) for own, old in zip(encoders, before, strict=True))
     assert (encoders[0] is encoders[1]) == shared
     assert any("encoder" in name for name in model._optimisers["critic"].named) != shared
+
+
+@engines
+@pytest.mark.parametrize("kind", [SAC, TD3])
+def test_a_target_takes_over_batch_norms_statistics(engine, kind):
+    options = SMALL | {"features_extractor_class": Regularised}
+    model = kind("MlpPolicy", "Pendulum-v1", engine=engine, learning_starts=8, batch_size=4, policy_kwargs=options)
+    policy = model.learn(12).policy
+    online, target = (critic.encoder.extractor[1] for critic in (policy.critic, policy.critic_target.net))
+    assert online.running_mean.any()
+    assert torch.equal(target.running_mean, online.running_mean)
+    assert torch.equal(target.running_var, online.running_var)
 
 
 @pytest.mark.parametrize(

@@ -129,9 +129,8 @@ def test_each_update_has_fresh_noise_in_both_networks(engine, network):
 @engines
 def test_noise_explores_unless_deterministic(engine):
     no_epsilon = {"exploration_initial_eps": 0, "exploration_final_eps": 0}
-    model = constant(lambda: Script([0]), [0, 0.1, 0], noisy=True, learning_rate=0, engine=engine, **no_epsilon).learn(
-        4
-    )
+    model = constant(lambda: Script([0]), [0, 0.1, 0], noisy=True, learning_rate=0, engine=engine, **no_epsilon)
+    model.learn(4)
     assert set(model.predict(np.zeros((200, 1)))[0]) == {0, 1, 2}
     assert {int(model.predict([0], action_masks=GAPPED)[0]) for _ in range(40)} == {0, 2}
     assert set(model.predict(np.zeros((200, 1)), deterministic=True)[0]) == {1}

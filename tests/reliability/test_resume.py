@@ -41,6 +41,7 @@ RUNS = {
     "rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF | FUSED),
     "torch rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF | TORCH),
     "dqn dropout": ("DQN", "MlpPolicy", "CartPole-v1", OFF | FUSED | REGULARISED),
+    "sac dropout": ("SAC", "MlpPolicy", "Pendulum-v1", OFF | FUSED | REGULARISED),
     "sac gsde": ("SAC", "MlpPolicy", "Pendulum-v1", OFF | FUSED | {"use_sde": True, "train_freq": 4}),
     "sac": ("SAC", "MlpPolicy", "Pendulum-v1", OFF | {"n_envs": 2}),
     "td3": ("TD3", "MlpPolicy", "Pendulum-v1", OFF | {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.3}),

@@ -30,5 +30,7 @@ class Target(nn.Module):
                 lagging.lerp_(weight, tau)
             else:  # torch's lerp rounds otherwise at the ends of each thread's share
                 lagging.mul_(1 - tau).add_(weight * tau)
-        for lagging, buffer in zip(self.net.buffers(), online.buffers(), strict=True):
-            lagging.copy_(buffer)
+        for (name, lagging), buffer in zip(self.net.named_buffers(), online.buffers(), strict=True):
+            # Only training reads batch norm's counter, and programs can't copy stored integers.
+            if not name.endswith("num_batches_tracked"):
+                lagging.copy_(buffer)
