@@ -16,6 +16,7 @@ from rollick.engines.fused.graph import Buffer, Op, Operand
 # Rough nanoseconds.
 _OVERHEAD = 25.0  # of any instruction
 _SIGNAL = 500.0  # for one core to learn that another is done
+_HANDOVER = 300.0  # of a lane's own time, for each result that it takes over
 _TRANSFER = 0.25  # for a float to move between two cores' caches
 _WORTH_SPLITTING = 3000.0  # for each part of an operation that has no rows
 _WAKING = 30_000.0  # for a sleeping thread to start
@@ -181,7 +182,7 @@ def _placed(tasks: list[Task], n_blocks: int, n_lanes: int) -> Schedule:
             for other, floats in task.needs.items():
                 if other.lane != lane and (other, lane) not in fetched:
                     start = max(start, other.end + _SIGNAL)
-                    moving += _OVERHEAD + floats * _TRANSFER
+                    moving += _HANDOVER + floats * _TRANSFER
             end = start + moving + task.op.cost + _OVERHEAD
             options.append((end + moving, end, lane))  # moving data counts twice, since results tend to move back
         _, task.end, task.lane = min(options)
