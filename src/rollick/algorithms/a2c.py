@@ -46,7 +46,7 @@ class A2C(PolicyGradient):
 
     def loss(self, batch: RolloutBatch) -> Tensor:
         """The mean of `-advantage * log_prob`, with the value loss and the entropy bonus."""
-        distribution, value = self.policy(batch)
+        distribution, value = self.outputs(batch)
         log_prob = distribution.log_prob(batch.actions)
         policy_loss = -(self.normalized(batch.advantages) * log_prob).mean()
         self.record("policy_loss", policy_loss)

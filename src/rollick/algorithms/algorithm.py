@@ -128,7 +128,9 @@ class Algorithm(Agent):
                 f"minimize needs the name of a group of parameters, not {group!r}. {suggest(group, groups)}"
             )
         clips = "max_grad_norm" in self._settings.fields()
-        self._in_step("minimize").minimize(single("A loss", loss), group or groups[0], self._only, clips)
+        step = self._in_step("minimize")
+        step.minimize(single("A loss", loss), group or groups[0], self._only, clips)
+        step.batch_results.clear()
 
     def every(self, period: int) -> bool:
         """True in every `period`-th gradient step of the run. A step may branch on this."""

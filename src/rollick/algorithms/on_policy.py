@@ -24,6 +24,7 @@ from rollick.experience.table import Table
 from rollick.experience.views import history_for
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import ROWS, Rows, Tensors
+from rollick.networks.distributions import Distribution
 from rollick.sampling.bounds import Bound, Steps, check_bound
 from rollick.sampling.sampler import check_placement
 from rollick.seeding import Purpose, derive, generator
@@ -121,6 +122,10 @@ class OnPolicyAlgorithm(Algorithm):
     _settings_class: ClassVar[type[OnPolicySettings]] = EpochSettings
     _policy_class = ActorCritic
     _actor_is_held = False  # the present update must leave the policy's actions as they are
+
+    def outputs(self, batch: RolloutBatch) -> tuple[Distribution, Tensor]:
+        """`self.policy(batch)`, or its last result if that was worked out with the present weights."""
+        return batch.results.get(self.policy) or self.policy(batch)  # type: ignore[no-any-return]
 
     def normalized(self, advantages: Tensor) -> Tensor:
         """The advantages with mean 0 and deviation 1 if `normalize_advantage` is on, and else as they are."""
@@ -229,7 +234,7 @@ class OnPolicyAlgorithm(Algorithm):
             value, log_prob = self._reassess(table, rows)
         terminated, ends = table["terminated"][rows], breaks(rows, table["t"]) | table["truncated"][rows]
         # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
-        next_value, unseen = np.roll(value, -1), ends & ~terminated
+        next_value, unseen = np.concatenate([value[1:], value[:1]]), ends & ~terminated
         if len(last := rows[unseen]):
             next_value[unseen] = self.policy._runner.each_row(_values, table, last, ahead=1)[0]
         if lagging:

@@ -62,7 +62,7 @@ class PolicyGradient(OnPolicyAlgorithm):
         """One step down `loss`, with the KL from the reference added in fine-tuning."""
         loss = single("The result of loss", self.loss(batch))
         if self.reference_kl_coef:
-            kl = divergence(batch, self._outputs(batch)[0], self.policy)
+            kl = divergence(batch, self.outputs(batch)[0], self.policy)
             self.record("reference_kl", kl)
             loss = loss + self.now("reference_kl_coef") * kl
         self.record("loss", loss)
@@ -71,10 +71,6 @@ class PolicyGradient(OnPolicyAlgorithm):
 
     def _before_minimizing(self, batch: RolloutBatch) -> None:
         return
-
-    def _outputs(self, batch: RolloutBatch) -> tuple[Distribution, Tensor]:
-        """The policy's for this batch, as the loss had them."""
-        return batch.results.get(self.policy) or self.policy(batch)  # type: ignore[no-any-return]
 
     def _with_other_terms(
         self, policy_loss: Tensor, value_loss: Tensor, distribution: Distribution, log_prob: Tensor

@@ -47,7 +47,7 @@ class PPO(PolicyGradient):
         With the ratio r of an action's probability to its old one, and the advantage A, the surrogate is the mean of
         `-min(r A, clip(r, 1 - clip_range, 1 + clip_range) A)`.
         """
-        distribution, value = self.policy(batch)
+        distribution, value = self.outputs(batch)
         log_prob = distribution.log_prob(batch.actions)
         advantage = self.normalized(batch.advantages)
 
@@ -66,7 +66,7 @@ class PPO(PolicyGradient):
 
     @torch.no_grad()
     def _before_minimizing(self, batch: RolloutBatch) -> None:
-        log_ratio = self._outputs(batch)[0].log_prob(batch.actions) - batch.old_log_prob
+        log_ratio = self.outputs(batch)[0].log_prob(batch.actions) - batch.old_log_prob
         kl = (log_ratio.exp() - 1 - log_ratio).mean()
         if not self._is_set("target_kl"):
             self.record("approx_kl", kl)

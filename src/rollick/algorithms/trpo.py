@@ -19,7 +19,6 @@ from rollick.engines.interface import Phase
 from rollick.engines.optimisers import diverged
 from rollick.engines.sources import Listed, Source
 from rollick.errors import ConfigError
-from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
 
@@ -90,15 +89,12 @@ class TRPO(OnPolicyAlgorithm):
 
     def actor_loss(self, batch: RolloutBatch) -> Tensor:
         """The mean of `-advantage * ratio`. The natural gradient step makes it smaller, within the trust region."""
-        log_ratio = self._distribution(batch).log_prob(batch.actions) - batch.old_log_prob
+        log_ratio = self.outputs(batch)[0].log_prob(batch.actions) - batch.old_log_prob
         return -(self.normalized(batch.advantages) * log_ratio.exp()).mean()
 
     def critic_loss(self, batch: RolloutBatch) -> Tensor:
         """The mean squared error of the values."""
         return (self.policy._values(batch) - batch.returns).square().mean()  # type: ignore[no-any-return]
-
-    def _distribution(self, batch: RolloutBatch) -> Distribution:
-        return (batch.results.get(self.policy) or self.policy(batch))[0]  # type: ignore[no-any-return]
 
     def _searching(self) -> _Search:
         if self._search is None or self._search.start.device != self.policy.device:

@@ -74,12 +74,9 @@ class TorchEngine:
                     yield
                 key = mix(source.key, learner.num_updates + (0 if phase.counts else index))
                 rows = Rows(source.table, source.minibatch(index, key), device, version=policy.version, step_key=key)
-                learner._step = _TorchStep(self, learner, source)
                 try:
-                    phase.function(learner, source.make_batch(rows, policy))
+                    _TorchStep(self, learner, source).take(phase, learner, source.make_batch(rows, policy))
                 except _StoppedError:
                     return index
-                finally:
-                    learner._step = None
                 learner.num_updates += phase.counts
         return source.n_steps

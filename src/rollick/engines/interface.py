@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor, nn
 
+from rollick.networks.batches import Tensors
 from rollick.networks.policy import Policy
 from rollick.spaces.tree import Array
 
@@ -15,7 +16,21 @@ SOME_VALUE = object()
 
 
 class Step(ABC):
-    """One gradient step under way, or being traced."""
+    """One gradient step under way, or being traced.
+
+    Attributes:
+        batch_results: Its batch's `results`, which hold only until the weights change.
+    """
+
+    batch_results: dict[Any, Any]
+
+    def take(self, phase: "Phase", learner: "Learner", batch: Tensors) -> None:
+        """Run the phase's function on a batch, as this step."""
+        self.batch_results, learner._step = batch.results, self
+        try:
+            phase.function(learner, batch)
+        finally:
+            learner._step = None
 
     @abstractmethod
     def now(self, name: str) -> Tensor:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.views import Reader, View
+from rollick.kernels import returns
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Leaf, Path
 
@@ -94,15 +95,9 @@ class Features:
         return any(field.is_image for field in self.fields)
 
 
-def merge_moments(moments: Array, values: Array) -> None:
-    """Take `values` `[B, n]` into the running `moments` `[3, n]`: count, mean and variance (Chan et al., 1979)."""
-    count, mean, variance = moments
-    added, total = len(values), count + len(values)
-    shift = values.mean(axis=0, dtype=np.float64) - mean
-    spread = values.var(axis=0, dtype=np.float64)
-    variance[:] = (count * variance + added * spread + shift**2 * count * added / total) / total
-    mean += shift * added / total
-    count[:] = total
+def merge_moments(moments: Array, values: Array, first: int = 0) -> None:
+    """Take `values` `[B, n]` into the running count, mean and variance: n columns of `moments`, from column `first`."""
+    returns.merge_moments(moments, first, np.ascontiguousarray(values, np.float64))
 
 
 def first_moments(n: int) -> Array:

@@ -43,6 +43,7 @@ def _jobs() -> Iterator[Callable[[], object]]:
         (records.first_unsound, table, ints, grid),
         (replay.prioritise, ring, ints, doubles, 0.0),
         (returns.advantages, matrix, matrix, matrix, flags, flags, 0.0, 0.0, matrix),
+        (returns.merge_moments, matrix, 0, matrix),
         (returns.running_returns, doubles, ints, ints, 0.0, doubles, doubles),
         (returns.traces, doubles, doubles, doubles, flags[0], flags[0], doubles, 0.0, 0.0, doubles, doubles),
         (views.gather, table, table, ints, ints, 0, 0, 0, 0, raw, raw, flags),

@@ -58,15 +58,6 @@ class Program:
         """Whether data can end a call early."""
         return "index" in self.operations or "stop" in self.operations
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy's arrays start on cache lines, as torch's do."""
-        vars(self).update(state)
-        starts = np.cumsum([0, *(array.nbytes + -array.nbytes % 64 for array in self.arrays)]).tolist()
-        memory = aligned(starts[-1] // 4).view(np.uint8)
-        for index, array in enumerate(self.arrays):
-            self.arrays[index] = memory[starts[index] : starts[index] + array.nbytes]
-            self.arrays[index][:] = array.reshape(-1).view(np.uint8)
-
 
 class Linked:
     """A program with memory of its own, for up to `capacity` rows at a time.

@@ -1,4 +1,4 @@
-"""Recursions over time."""
+"""Recursions over time, and running moments."""
 
 from rollick.kernels.jit import kernel
 from rollick.spaces.tree import Array
@@ -43,3 +43,21 @@ def running_returns(reward: Array, t: Array, streams: Array, gamma: float, carri
     """Each row's discounted sum of its episode's rewards so far. `carried` holds it for each stream."""
     for i in range(len(reward)):
         out[i] = carried[streams[i]] = reward[i] + (gamma * carried[streams[i]] if t[i] else 0.0)
+
+
+@kernel
+def merge_moments(moments: Array, first: int, values: Array) -> None:
+    """`experience.features.merge_moments`, by the formulas of Chan et al. (1979)."""
+    added = len(values)
+    for j in range(values.shape[1]):
+        count, mean, variance = moments[0, first + j], moments[1, first + j], moments[2, first + j]
+        own_mean = squares = 0.0
+        for i in range(added):
+            own_mean += values[i, j]
+        own_mean /= added
+        for i in range(added):
+            squares += (values[i, j] - own_mean) ** 2
+        total, shift = count + added, own_mean - mean
+        moments[0, first + j] = total
+        moments[1, first + j] = mean + shift * added / total
+        moments[2, first + j] = (count * variance + squares + shift**2 * count * added / total) / total

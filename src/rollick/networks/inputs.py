@@ -75,13 +75,16 @@ class Inputs(nn.Module):
         """Take these rows into the statistics."""
         if not self.normalized:
             return
-        moments = self.moments.cpu().numpy()
-        for field in self.normalized:
-            reader = Reader(self.features.views[field.view], table.layout, only=field.index)
+        moments, layout = self.moments.cpu().numpy(), table.layout
+        if self.features not in layout.plans:
+            views = self.features.views
+            layout.plans[self.features] = [Reader(views[own.view], layout, only=own.index) for own in self.normalized]
+        for field, reader in zip(self.normalized, layout.plans[self.features], strict=True):
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 values = reader.read_leaves(table, rows[first : first + _ROWS_AT_ONCE])[0][field.index]
-                merge_moments(moments[:, field.span], values.reshape(len(values), -1))
-        self.moments.copy_(torch.from_numpy(moments))
+                merge_moments(moments, values.reshape(len(values), -1), field.first)
+        if not self.moments.is_cpu:
+            self.moments.copy_(torch.from_numpy(moments))
 
 
 def _part(value: Any, path: Path) -> Any:

@@ -36,6 +36,7 @@ class Actor(ABC):
         columns: The columns that it is known to write, besides the action.
         views: The views that it reads, besides the sampler's.
         batch_invariant: Whether a row's action has the same bits in every batch.
+        changes_only_in_arrays: Whether all of it stays as it is, but for the contents of contiguous arrays.
     """
 
     spec: Spec | None = None
@@ -43,6 +44,7 @@ class Actor(ABC):
     views: Mapping[str, View] = {}
     batch_invariant = True
     on_cpu = True
+    changes_only_in_arrays = False
 
     @abstractmethod
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
@@ -50,6 +52,11 @@ class Actor(ABC):
 
         `written` takes the names of columns that are written and aren't among `columns`.
         """
+
+    @property
+    def current(self) -> "Actor":
+        """The actor that does this one's work now."""
+        return self
 
 
 class FunctionActor(Actor):
@@ -115,6 +122,8 @@ def check_actions(table: Table, rows: Array) -> None:
 
 class RandomActor(Actor):
     """Uniform over the legal options and the bounded reals, and standard normal where there are no bounds."""
+
+    changes_only_in_arrays = True
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         spec = table.layout.spec.action

@@ -15,7 +15,7 @@ from rollick.machine import usable_cores
 from rollick.sampling.actors import RandomActor
 from rollick.sampling.inline import InlineBackend
 from rollick.sampling.lineup import Lineup
-from rollick.sampling.remote import for_workers
+from rollick.sampling.parcels import for_workers
 from rollick.sampling.worker import Assignment, Job
 
 _START_SECONDS = 1.0  # a fresh interpreter with NumPy, Numba and Gymnasium

@@ -15,7 +15,8 @@ import cloudpickle
 from rollick.errors import RollickError
 from rollick.experience.table import Table
 from rollick.sampling import registry, shared
-from rollick.sampling.remote import opening, portable, unpickle
+from rollick.sampling.parcels import Unpacker, unpickle
+from rollick.sampling.remote import opening, portable
 from rollick.sampling.worker import Worker
 
 
@@ -85,6 +86,7 @@ def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
     except Exception as error:
         pipe.send(portable(error))
         return
+    unpacker = Unpacker()
     try:
         while True:
             _tie(lifeline, tight=False)  # an idle worker gets to close its environments
@@ -92,7 +94,7 @@ def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
             if (order := pipe.recv()) is None:
                 break
             _tie(lifeline, tight=True)
-            answer = _obey(pipe, worker, *order)
+            answer = _obey(pipe, worker, unpacker, *order)
     finally:
         try:
             worker.close()
@@ -102,7 +104,9 @@ def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
             pipe.send(None)
 
 
-def _obey(pipe: Any, worker: Worker, job: Any, cursors: Any, lineup: bytes | None, storage: bytes | None) -> Any:
+def _obey(
+    pipe: Any, worker: Worker, unpacker: Unpacker, job: Any, cursors: Any, lineup: bytes | None, storage: bytes | None
+) -> Any:
     try:
         if storage is not None:
             tables = []
@@ -111,7 +115,7 @@ def _obey(pipe: Any, worker: Worker, job: Any, cursors: Any, lineup: bytes | Non
                 tables.append(Table(layout, records, history))
             worker.attach(tables)
         if lineup is not None:
-            worker.cast_players(unpickle(lineup, "actor"))
+            unpacker.deliver(lineup, worker)
         handed = [table.records for table in worker.tables]
         for table, positions in zip(worker.tables, cursors, strict=True):
             table.cursors[:] = positions

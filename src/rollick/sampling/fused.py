@@ -93,6 +93,8 @@ class PolicyActor(Actor):
 class FusedActor(PolicyActor):
     """It runs a program on the policy's own weights. A pickle holds a copy of those that the program reads."""
 
+    changes_only_in_arrays = True
+
     def __init__(self, conduct: Conduct, greedy: bool, program: Program) -> None:
         super().__init__(conduct, greedy)
         self.program = program
@@ -133,29 +135,32 @@ def _itself(actor: Actor) -> Actor:
 class LiveActor(PolicyActor):
     """A policy's actor, which stays the same object when the policy is traced again or changes its engine.
 
-    Attributes:
-        current: What acts now. A copy or a pickle is one of that.
+    A copy or a pickle of it is one of its `current`.
     """
 
     def __init__(self, current: PolicyActor) -> None:
         super().__init__(current.conduct, current.greedy)
-        self.current = current
-        self.on_cpu = current.on_cpu
+        self.hand_over(current)
+
+    def hand_over(self, actor: PolicyActor) -> None:
+        """Have another actor do the work from now on, also where this one is bound already."""
+        self._current = actor
+        self.batch_invariant, self.on_cpu = actor.batch_invariant, actor.on_cpu
 
     @property
-    def batch_invariant(self) -> bool:  # type: ignore[override]
-        return self.current.batch_invariant
+    def current(self) -> PolicyActor:
+        return self._current
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _itself, (self.current,)
+        return _itself, (self._current,)
 
     def bind_with(self, table: Table, knobs: Array) -> Acting:
-        bound, acting = self.current, self.current.bind_with(table, knobs)
+        bound, acting = self._current, self._current.bind_with(table, knobs)
 
         def act(rows: Array) -> int | None:
             nonlocal bound, acting
-            if bound is not self.current:
-                bound, acting = self.current, self.current.bind_with(table, knobs)
+            if bound is not self._current:
+                bound, acting = self._current, self._current.bind_with(table, knobs)
             return acting(rows)
 
         return act

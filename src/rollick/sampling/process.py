@@ -21,7 +21,8 @@ import cloudpickle
 from rollick.envs.driver import IDLE
 from rollick.experience.table import Table
 from rollick.sampling import registry
-from rollick.sampling.remote import FROZEN_SECONDS, POLL_SECONDS, Link, RemoteBackend, for_workers
+from rollick.sampling.parcels import for_workers
+from rollick.sampling.remote import FROZEN_SECONDS, POLL_SECONDS, Link, RemoteBackend
 from rollick.sampling.shared import Block
 from rollick.sampling.worker import Assignment, Job, Report, raise_all
 from rollick.spaces.tree import Array

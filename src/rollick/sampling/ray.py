@@ -20,7 +20,8 @@ from rollick.errors import ConfigError, EnvError, RollickError, missing_extra, s
 from rollick.experience.table import Table
 from rollick.sampling import registry
 from rollick.sampling.lineup import Lineup
-from rollick.sampling.remote import POLL_SECONDS, Link, RemoteBackend, for_workers, opening, portable, unpickle
+from rollick.sampling.parcels import Unpacker, for_workers, unpickle
+from rollick.sampling.remote import POLL_SECONDS, Link, RemoteBackend, opening, portable
 from rollick.sampling.worker import Assignment, Job, Report, Worker, raise_all
 
 _OPTIONS: dict[str, checks.Check] = {
@@ -112,6 +113,7 @@ class Host:
         self._pulse = memoryview(bytearray(24)).cast("q")
         self._pulse[0] = IDLE
         self._worker: Any = None
+        self._unpacker = Unpacker()
 
     def open(self, path: list[str], specs: bytes, assignment: bytes) -> Any:
         sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
@@ -129,7 +131,7 @@ class Host:
                 table.resize(table.capacity + int(job.steps if job.quota is None and not job.reset else 0))
             self._worker.attach(tables)
             if lineup is not None:
-                self._worker.cast_players(unpickle(lineup, "actor"))
+                self._unpacker.deliver(lineup, self._worker)
             report = self._worker.run(job)
             for table in tables:
                 table.resize(table.capacity - table.room())

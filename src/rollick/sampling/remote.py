@@ -13,10 +13,11 @@ from typing import Any, Generic, Self, TypeVar
 import cloudpickle
 
 from rollick.envs.driver import IDLE
-from rollick.errors import ConfigError, EnvError, RollickError
+from rollick.errors import EnvError, RollickError
 from rollick.experience.table import Table
 from rollick.sampling.backend import Backend
 from rollick.sampling.lineup import Lineup
+from rollick.sampling.parcels import Packer
 from rollick.sampling.worker import Assignment, Job, Report, Worker
 
 _log = logging.getLogger("rollick")
@@ -29,25 +30,6 @@ _LOSSES_IN_A_ROW = 3  # where restarts have no limit, a job that ends every work
 
 class WorkerLostError(EnvError):
     """A worker died or hung, as opposed to an environment that raised."""
-
-
-def for_workers(value: Any, what: str) -> bytes:
-    try:
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
-    except Exception as error:
-        raise ConfigError(
-            f"The {what} can't be sent to a worker process: {error}. Make what can't be pickled inside it, or use "
-            "backend='thread' or 'inline'."
-        ) from error
-
-
-def unpickle(data: bytes, what: str) -> Any:
-    try:
-        return pickle.loads(data)
-    except Exception as error:
-        raise ConfigError(
-            f"A worker process can't load the {what}: {error!r}. Use backend='thread' or 'inline'."
-        ) from None
 
 
 def portable(error: Exception) -> Exception:
@@ -131,6 +113,7 @@ class RemoteBackend(Backend, Generic[L]):
         super().__init__(assignments)
         self.links: list[L] = []
         self.losses: list[str] = []
+        self._packer = Packer()
         self.cancelled = False
         try:
             for assignment in assignments:
@@ -162,7 +145,7 @@ class RemoteBackend(Backend, Generic[L]):
 
     def pack(self, lineup: Lineup) -> Any:
         """The lineup as it is now, in the form that `_order` takes. It equals the last if nothing has changed."""
-        return for_workers(lineup, "actor")
+        return self._packer.pack(lineup)
 
     def _run(self, lineup: Any, job: Job) -> list[Report]:
         packed = self.pack(lineup) if isinstance(lineup, Lineup) else lineup

@@ -189,7 +189,7 @@ class FusedRunner(Runner):
             warnings.warn(f"The model goes on with the torch engine, which is slower, since {reason}.", stacklevel=2)
         self.engine, self.reason, self._traces = "torch", reason, {}
         for greedy, actor in self._actors.items():
-            actor.current = TorchActor(self.policy, greedy)
+            actor.hand_over(TorchActor(self.policy, greedy))
 
     def note_change(self, change: str) -> None:
         """Something is traced again, because of this change."""
@@ -205,7 +205,7 @@ class FusedRunner(Runner):
         super().refresh()
         for greedy, actor in self._actors.items():
             if self.engine == "fused" and (greedy not in self._traces or self._is_stale(greedy)):
-                actor.current = self._make_actor(greedy)
+                actor.hand_over(self._make_actor(greedy))
 
     def _is_stale(self, key: Hashable) -> bool:
         trace = self._traces[key]

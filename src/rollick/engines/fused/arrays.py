@@ -3,6 +3,7 @@
 No choice here depends on the number of threads, so neither does any order of summation.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -102,6 +103,9 @@ def reduce(kind: str, value: Value, axes: int | Iterable[int] | None = None, kee
 
 def _reduce_middle(kind: str, block: Value) -> Value:
     graph, (outer, size, inner) = block.graph, block.shape
+    if kind in ("sum", "max") and size <= 3 and outer * inner >= 32:  # whole vectors at a time
+        parts = (block.select(1, index) for index in range(size))
+        return functools.reduce(lambda a, b: a.apply("add" if kind == "sum" else "maximum", b), parts).contiguous()
     if kind == "sum" and inner == 1 and size >= SHORT:
         return _dots(block.select(2, 0), graph.constant(1).expand((1, size)).contiguous(), None)
     if kind == "sum" and inner >= 4:

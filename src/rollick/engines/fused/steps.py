@@ -201,11 +201,7 @@ class StepTrace:
     def _call(self, learner: Learner, source: Source, rows: Rows, run: EagerRun, step: Step) -> None:
         with keeping_modes(learner.policy), torch.inference_mode(False), torch.enable_grad():
             self._phase.mode(learner)
-            learner._step = step
-            try:
-                run.call(lambda: self._phase.function(learner, source.make_batch(rows, learner.policy)))
-            finally:
-                learner._step = None
+            run.call(lambda: step.take(self._phase, learner, source.make_batch(rows, learner.policy)))
 
     def _trace(self, learner: Learner, source: Source, number: int) -> tuple[Graph, _EagerStep]:
         graph, rows = Graph(), _rows(source, 0, number)
