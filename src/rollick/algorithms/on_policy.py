@@ -160,8 +160,8 @@ class OnPolicyAlgorithm(Algorithm):
 
     def _usual_rows(self) -> int:
         """Those of a rollout, as far as the settings tell."""
-        n_envs = self.n_envs or 1
-        return int(self._settings.n_steps * n_envs) if self._settings.bound is None else 64
+        bound = self._bound()
+        return int(bound.n * (self.n_envs or 1)) if isinstance(bound, Steps) else 64
 
     def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
         size = min(self._usual_rows(), self._passes(self._usual_rows())[1])
@@ -300,7 +300,10 @@ class OnPolicyAlgorithm(Algorithm):
         columns |= data.further
         if opens is not None:
             columns["opens"] = opens
-        return Listed(data.table, columns, order, size, _step_key(self._settings.seed, self._team.rank), RolloutBatch)
+        s, bound = self._settings, self._bound()
+        is_regular = isinstance(bound, Steps) and len(data.rows) % bound.n == 0
+        varies = not is_regular and size != getattr(s, "batch_size", None)
+        return Listed(data.table, columns, order, size, _step_key(s.seed, self._team.rank), RolloutBatch, varies)
 
     def _order(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> tuple[Array, Array | None]:
         """An epoch's order of the rows. A recurrent policy gets whole chunks in random order, cut where a minibatch is

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Listed:
         columns: Contiguous arrays with an entry for each row: int64 row numbers under ROWS, and else float32.
         order: The entries of all minibatches, end to end.
         key: With the number of a gradient step, it decides that step's random numbers.
+        size_varies: Whether later updates are likely to have other sizes in the place of this one.
     """
 
     table: Table
@@ -33,6 +34,7 @@ class Listed:
     size: int
     key: int
     make_batch: MakeBatch
+    size_varies: bool = False
 
     @property
     def n_steps(self) -> int:
@@ -55,6 +57,7 @@ class Replayed:
     n_steps: int
     key: int
     make_batch: MakeBatch
+    size_varies: ClassVar[bool] = False
 
     @property
     def size(self) -> int:

@@ -136,7 +136,8 @@ def _log1p(x: Vector) -> Vector:
 def _tanh(x: Vector) -> Vector:
     held = x.clamped(-9.0, 9.0)
     square = held * held
-    return (held * square.polynomial(TANH_NUMERATOR) / square.polynomial(TANH_DENOMINATOR)).clamped(-1.0, 1.0)
+    fit = held * square.polynomial(TANH_NUMERATOR) / square.polynomial(TANH_DENOMINATOR)
+    return square.test("==", 81.0, held, fit).clamped(-1.0, 1.0)  # the fit itself ends a last bit short of 1
 
 
 def _erf(x: Vector) -> Vector:

@@ -19,7 +19,7 @@ from rollick.sampling.parcels import for_workers
 from rollick.sampling.worker import Assignment, Job
 
 _START_SECONDS = 1.0  # a fresh interpreter with NumPy, Numba and Gymnasium
-_EXCHANGE_SECONDS = 4e-4
+_EXCHANGE_SECONDS = 1.5e-3  # with new weights, and waking the workers and then the learner
 _PROBE_SECONDS = 0.02
 _MOST_THREADS = 32
 

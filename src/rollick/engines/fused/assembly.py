@@ -22,6 +22,11 @@ def update_program(graph: Graph, rows: int, n_steps: int) -> Program:
     return _assemble(best_schedule(needed(graph.ops), rows, lanes.most_lanes(), n_steps), set())
 
 
+def plain_program(ops: Sequence[Op]) -> Program:
+    """An instruction for each operation, in their order, and every buffer in one piece."""
+    return _assemble(in_sequence(ops), set(), splits_buffers=False)
+
+
 def row_program(graph: Graph) -> Program:
     """The program that does for each of any number of rows what the graph does for one."""
     ops = needed(graph.fork().ops)
@@ -66,13 +71,13 @@ class _Piece:
         return -(-(self.high - self.low) // _LINE) * _LINE
 
 
-def _pieces(tasks: Sequence[Task]) -> dict[tuple[Task, int], _Piece]:
+def _pieces(tasks: Sequence[Task], splits_buffers: bool) -> dict[tuple[Task, int], _Piece]:
     """The piece of each operand, by its task and index, that lies in the program's own memory."""
     uses: dict[Buffer, list[tuple[int, int, int, int]]] = defaultdict(list)
     for number, task in enumerate(tasks):
         for index, (buffer, offset, span, _) in enumerate(task.op.operands):
             if buffer.array is None:
-                is_whole = buffer.port is not None or buffer.per_row
+                is_whole = buffer.port is not None or buffer.per_row or not splits_buffers
                 uses[buffer].append(
                     (0, buffer.size, number, index) if is_whole else (offset, offset + span, number, index)
                 )
@@ -185,8 +190,8 @@ def _require_inside(op: Op, operand: Operand) -> None:
         raise AssertionError(f"An operand of {op.name} spans {operand[1:3]} in a buffer of {operand.buffer.size}.")
 
 
-def _assemble(schedule: Schedule, repeated: set[Op]) -> Program:
-    pieces = _pieces(schedule.tasks)
+def _assemble(schedule: Schedule, repeated: set[Op], splits_buffers: bool = True) -> Program:
+    pieces = _pieces(schedule.tasks, splits_buffers)
     sizes = _allocate(schedule.tasks, pieces)
     constants, constant_starts = _constants(schedule.tasks)
     by_lane = [[task for task in schedule.tasks if task.lane == lane] for lane in range(schedule.n_lanes)]

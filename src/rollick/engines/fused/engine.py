@@ -4,15 +4,17 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 
 from rollick.engines.eager import TorchEngine
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.optimiser import FusedOptimiser
-from rollick.engines.fused.steps import Shared, StepTrace, checking_run
+from rollick.engines.fused.steps import Shared, StepTrace, StretchyTrace, checking_run
+from rollick.engines.fused.stretching import RigidError, sizes_around
 from rollick.engines.fused.watch import equal
 from rollick.engines.interface import SOME_VALUE, Learner, Phase, Tallies
 from rollick.engines.optimisers import diverged
-from rollick.engines.sources import Source
+from rollick.engines.sources import Listed, Source
 from rollick.kernels.instructions import DONE, NOT_FINITE, STOPPED
 from rollick.kernels.lanes import Threads
 from rollick.kernels.optimisers import RATE
@@ -26,9 +28,14 @@ _MOST_KINDS, _MOST_BYTES = 300, 1 << 29
 
 
 class _Variants:
-    """The traces of one phase and size of minibatch, by which of the `periods` end at their step."""
+    """The traces of one phase and size of minibatch, by which of the `periods` end at their step.
 
-    def __init__(self) -> None:
+    Attributes:
+        sizes: If they serve a range of sizes, its first, middle and last.
+    """
+
+    def __init__(self, sizes: tuple[int, int, int] | None) -> None:
+        self.sizes = sizes
         self.periods: list[int] = []
         self.traces: dict[tuple[bool, ...], StepTrace] = {}
 
@@ -43,6 +50,7 @@ class FusedEngine:
         self._runner = runner
         self._shared = Shared(optimisers, tallies, {})
         self._variants: dict[Hashable, _Variants] = {}
+        self._rigid: set[Hashable] = set()  # the phases and ranges in which each size needs its own trace
         self._threads = Threads()
 
     def on_torch(self) -> TorchEngine:
@@ -55,9 +63,12 @@ class FusedEngine:
         Raises:
             UntraceableError: It can't be compiled.
         """
+        source = replace(source, size_varies=False) if isinstance(source, Listed) else source
         variants = self._variants_for(learner, phase, source)
         self._traced(learner, phase, source, variants, 0)
         self._traced(learner, phase, source, variants, math.lcm(*variants.periods) - 1)
+        for trace in variants.traces.values():
+            trace.has_met_other_rows = True
 
     def run(self, learner: Learner, phase: Phase, source: Source) -> int:
         """Take the source's steps, up to one that stops, and return how many were completed.
@@ -74,7 +85,9 @@ class FusedEngine:
             for name in trace.moving:
                 self._shared.numbers[name][0] = learner._now(name)
             ready = trace.ready(source.size, count)
-            if trace.unchecked_steps >= CHECK_EVERY:
+            # What a trace froze by mistake would go unseen on the rows that it was made on.
+            if trace.unchecked_steps >= (CHECK_EVERY if trace.has_met_other_rows else 1):
+                trace.has_met_other_rows |= trace.unchecked_steps < math.inf
                 run = functools.partial(checking_run, ready, self._threads, source, done, start + done)
                 trace.check(learner, source, done, start + done, run)
                 self._runner.check(source.table, source.minibatch(done, 0)[ROWS])
@@ -97,18 +110,25 @@ class FusedEngine:
         variants, start = self._variants_for(learner, phase, source), learner.num_updates
         while True:
             periods = variants.periods
-            if max(periods, default=1) == 1:
-                spans = [(self._traced(learner, phase, source, variants, start), source.n_steps)]
-            else:
-                numbers = range(start, start + source.n_steps)
-                traces = [self._traced(learner, phase, source, variants, number) for number in numbers]
-                spans = [(trace, len(list(same))) for trace, same in itertools.groupby(traces)]
+            try:
+                if max(periods, default=1) == 1:
+                    spans = [(self._traced(learner, phase, source, variants, start), source.n_steps)]
+                else:
+                    numbers = range(start, start + source.n_steps)
+                    traces = [self._traced(learner, phase, source, variants, number) for number in numbers]
+                    spans = [(trace, len(list(same))) for trace, same in itertools.groupby(traces)]
+            except RigidError:
+                self._rigid.add((phase, variants.sizes))
+                return self._spans(learner, phase, source)
             if variants.periods is periods:  # or else a trace has found a further one
                 return spans
 
     def _variants_for(self, learner: Learner, phase: Phase, source: Source) -> _Variants:
         """Those that still hold."""
-        key = phase, source.size, source.table.layout.spec.masked
+        sizes = sizes_around(source.size) if source.size_varies else None
+        if (phase, sizes) in self._rigid:
+            sizes = None
+        key = phase, sizes or source.size, source.table.layout.spec.masked
         variants = self._variants.pop(key, None)
         if variants is not None:
             for trace in variants.traces.values():
@@ -118,7 +138,7 @@ class FusedEngine:
                     variants = None
                     break
         if variants is None:
-            variants = _Variants()
+            variants = _Variants(sizes)
             self._make_room()
         self._variants[key] = variants  # the latest used comes last
         return variants
@@ -144,7 +164,10 @@ class FusedEngine:
         """The trace for the step that has `number` others before it."""
         trace = variants.traces.get(variants.key(number))
         if trace is None:
-            trace = StepTrace(learner, phase, self._shared, source, number)
+            if variants.sizes is not None and isinstance(source, Listed):
+                trace = StretchyTrace(learner, phase, self._shared, source, number, variants.sizes)
+            else:
+                trace = StepTrace(learner, phase, self._shared, source, number)
             if not trace.periods <= set(variants.periods):
                 variants.periods, variants.traces = sorted({*variants.periods, *trace.periods}), {}
             variants.traces[variants.key(number)] = trace

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollick.engines.fused.eager import LOCK, EagerRun
 from rollick.engines.fused.graph import Graph, Op, UntraceableError, Value
 from rollick.engines.fused.inputs import ORDER, REPLAY, ColumnAddress, Inputs
 from rollick.engines.fused.optimiser import FusedOptimiser
+from rollick.engines.fused.stretching import Stretchy
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.watch import trace_watched
 from rollick.engines.interface import SOME_VALUE, Learner, Phase, Step, Tallies
@@ -151,8 +153,8 @@ class _TracedStep(_EagerStep):
 class _Ready:
     """A step's program, linked, with the ports that tell it of each call's source."""
 
-    def __init__(self, graph: Graph, rows: int, n_steps: int) -> None:
-        self.linked = linked = Linked(update_program(graph, rows, n_steps))
+    def __init__(self, linked: Linked) -> None:
+        self.linked = linked
         self._table = TableLink(linked)
         self._clock, self._order, self._replay = (linked.port(name, np.int64)[0] for name in (CLOCK, ORDER, REPLAY))
         addresses = [name for name in linked.program.ports if isinstance(name, ColumnAddress)]
@@ -183,6 +185,7 @@ class StepTrace:
         watch: Tells when the Python that it froze has changed.
         periods, moving, settings: As in `_EagerStep`.
         unchecked_steps: How many it has taken since its last check. Before the first, infinitely many.
+        has_met_other_rows: Whether a check is on other rows than those that it was traced on.
     """
 
     def __init__(self, learner: Learner, phase: Phase, shared: Shared, source: Source, number: int) -> None:
@@ -196,6 +199,7 @@ class StepTrace:
         self.periods, self.moving, self.settings = step.periods, step.moving, step.settings
         self.edits_seen = -1
         self.unchecked_steps = math.inf
+        self.has_met_other_rows = False
         self._programs: dict[int, _Ready] = {}
 
     def _call(self, learner: Learner, source: Source, rows: Rows, run: EagerRun, step: Step) -> None:
@@ -215,7 +219,7 @@ class StepTrace:
         """The program for calls of about that many steps. Longer calls repay more threads."""
         scale = 1 if n_steps < 4 else 8 if n_steps < 16 else 32
         if scale not in self._programs:
-            self._programs[scale] = _Ready(self._graph, rows, scale)
+            self._programs[scale] = _Ready(Linked(update_program(self._graph, rows, scale)))
         return self._programs[scale]
 
     @property
@@ -262,6 +266,27 @@ class StepTrace:
         if difference is not None:
             self.unchecked_steps = math.inf
             raise checking.mismatch_error("update", difference)
+
+
+class StretchyTrace(StepTrace):
+    """A phase's gradient step for all sizes of minibatch from the first of `sizes` to the last.
+
+    Raises:
+        RigidError: The step can't serve them all.
+    """
+
+    def __init__(
+        self, learner: Learner, phase: Phase, shared: Shared, source: Listed, number: int, sizes: tuple[int, int, int]
+    ) -> None:
+        *smaller, largest = (replace(source, order=np.resize(source.order, size), size=size) for size in sizes)
+        graphs = [StepTrace(learner, phase, shared, own, number)._graph for own in smaller]
+        super().__init__(learner, phase, shared, largest, number)
+        self._stretchy = Stretchy([*graphs, self._graph], sizes)
+        self._programs[0] = _Ready(self._stretchy.linked)
+
+    def ready(self, rows: int, n_steps: int) -> _Ready:
+        self._stretchy.fit(rows)
+        return self._programs[0]
 
 
 def checking_run(ready: _Ready, threads: lanes.Threads, source: Source, index: int, number: int) -> Linked:
