@@ -6,6 +6,7 @@ So a row's results have the same bits in every batch, and hence on every backend
 import contextlib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ Named = Callable[[Any, Tensors], Mapping[str, Tensor]]
 
 _COLUMN = "the column "  # how the names of results begin that are to be stored
 _CHECKED_ROWS = 3
-_LARGE_CONVOLUTIONS = 3e6
+_LARGE_CONVOLUTIONS = 2e6
 """Multiply-adds for one row. Beyond this, torch's own convolutions are faster."""
 _MANY_TRACES = 20
 
@@ -175,11 +176,11 @@ class FusedRunner(Runner):
         super().__init__(policy, "it was asked for" if is_required else "the networks and losses compile, on the CPU")
         self._is_required = is_required
         self._traces: dict[Hashable, RowTrace] = {}
-        self._retraces = 0
+        self._retraces: Counter[Hashable] = Counter()
         self.has_learnt = False
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return {**super().__getstate__(), "_traces": {}}
+        return {**super().__getstate__(), "_traces": {}, "_retraces": Counter()}
 
     def give_up(self, reason: str, is_expected: bool = False) -> None:
         """Go on with torch. Unless that `is_expected`, a model that has learnt on this engine warns of it."""
@@ -191,10 +192,10 @@ class FusedRunner(Runner):
         for greedy, actor in self._actors.items():
             actor.hand_over(TorchActor(self.policy, greedy))
 
-    def note_change(self, change: str) -> None:
-        """Something is traced again, because of this change."""
-        self._retraces += 1
-        if self._retraces == _MANY_TRACES:
+    def note_change(self, key: Hashable, change: str) -> None:
+        """The program with this key is traced again, because of this change."""
+        self._retraces[key] += 1
+        if self._retraces[key] == _MANY_TRACES:
             warnings.warn(
                 f"The model has been traced {_MANY_TRACES} times, the last because {change} had changed. If a number "
                 "moves often, keep it in a tensor and change that in place, or read it with self.now in a loss.",
@@ -203,6 +204,10 @@ class FusedRunner(Runner):
 
     def refresh(self) -> None:
         super().refresh()
+        self.keep_actors_true()
+
+    def keep_actors_true(self) -> None:
+        """Trace again those actors whose Python has changed. Without a `refresh`, only the user's code can have."""
         for greedy, actor in self._actors.items():
             if self.engine == "fused" and (greedy not in self._traces or self._is_stale(greedy)):
                 actor.hand_over(self._make_actor(greedy))
@@ -213,7 +218,7 @@ class FusedRunner(Runner):
             return False
         trace.edits_seen = self.edits
         if (change := trace.watch.change()) is not None:
-            self.note_change(change)
+            self.note_change(key, change)
             del self._traces[key]
         return change is not None
 

@@ -79,6 +79,7 @@ class FusedEngine:
         start, rate, done = learner.num_updates, learner._now("learning_rate"), 0
         spans = self._spans(learner, phase, source)
         self._runner.has_learnt = True
+        self._runner.keep_actors_true()
         for optimiser in self.optimisers.values():
             optimiser.rule[RATE] = rate
         for trace, count in spans:
@@ -134,7 +135,7 @@ class FusedEngine:
             for trace in variants.traces.values():
                 if change := self._change(learner, trace):
                     learner._ready_to_update()
-                    self._runner.note_change(change)
+                    self._runner.note_change(key, change)
                     variants = None
                     break
         if variants is None:
