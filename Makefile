@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-kernels lint bench
 
 demo: .venv/.base
 	$(BIN)/rollick train CartPole-v1 --seed 0
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The kernels with bounds checking on, and at each vector width. Every line compiles them anew.
+KERNEL_TESTS := $(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernels tests/engines
+test-kernels: .venv/.dev
+	NUMBA_BOUNDSCHECK=1 $(KERNEL_TESTS)
+	_ROLLICK_TEST_VECTOR_WIDTH=4 $(KERNEL_TESTS)
+	_ROLLICK_TEST_VECTOR_WIDTH=8 $(KERNEL_TESTS)
+	_ROLLICK_TEST_VECTOR_WIDTH=16 $(KERNEL_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
 """The base of every algorithm: networks, losses and the order of a gradient step, for either engine to run."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,10 @@ from rollick.training.team import ALONE
 _ATTRIBUTES = {"policy", "logger", "num_updates", "replay_buffer", *MEASURES_OF_PROGRESS}
 
 
+def _is_users(kind: type) -> bool:
+    return not kind.__module__.startswith("rollick.")
+
+
 def in_training(model: "Algorithm") -> None:
     """The usual mode of a `Phase`."""
     model.policy.train()
@@ -52,12 +57,13 @@ class Algorithm(Agent):
     have no effect in Python, and should read numbers that move with `now`.
     """
 
+    _called_hooks: ClassVar[tuple[str, ...]] = ("loss", "train_step")
     _team = ALONE
     _engine: FusedEngine | TorchEngine
     _only: Sequence[nn.Parameter] | None = None  # while set, `minimize` trains none but these
 
     def __init_subclass__(cls) -> None:
-        if not cls.__module__.startswith("rollick."):
+        if _is_users(cls):
             if not hasattr(cls, "_settings_class"):
                 raise TypeError(
                     f"{cls.__name__} needs a source of minibatches. Derive it from rollick.OnPolicyAlgorithm or "
@@ -68,9 +74,19 @@ class Algorithm(Agent):
                 cls._settings_class = own  # type: ignore[assignment]
             if own is not None or vars(cls).keys() & {*HOOKS, "build", "parameter_groups"}:
                 cls._changes_training = True
+            cls._warn_of_unused_losses()
             if not hasattr(cls, "_algorithm"):
                 cls._algorithm = cls.__name__
         super().__init_subclass__()
+
+    @classmethod
+    def _warn_of_unused_losses(cls) -> None:
+        own = [name for name in HOOKS if any(name in vars(kind) for kind in cls.__mro__ if _is_users(kind))]
+        if own and not set(own) & set(cls._called_hooks):
+            wanted = " or ".join(cls._called_hooks)
+            warnings.warn(
+                f"{cls.__name__} defines {own[0]}, which its base never calls. Define {wanted}.", stacklevel=4
+            )
 
     # What an algorithm defines.
 
@@ -130,7 +146,7 @@ class Algorithm(Agent):
         clips = "max_grad_norm" in self._settings.fields()
         step = self._in_step("minimize")
         step.minimize(single("A loss", loss), group or groups[0], self._only, clips)
-        step.batch_results.clear()
+        step.batch.forget()
 
     def every(self, period: int) -> bool:
         """True in every `period`-th gradient step of the run. A step may branch on this."""
@@ -162,12 +178,13 @@ class Algorithm(Agent):
         return self._chosen_recipe()
 
     def _add_networks(self) -> None:
-        before = set(self.policy.parameters())
+        before, attributes = set(self.policy.parameters()), set(vars(self))
         self.build()
-        if lost := [name for name, value in vars(self).items() if isinstance(value, nn.Module | nn.Parameter)][1:]:
-            raise ConfigError(
-                f"build sets self.{lost[0]}, which would be neither trained nor saved. Set self.policy.{lost[0]}."
-            )
+        for name, value in vars(self).items():
+            if name not in attributes and isinstance(value, nn.Module | nn.Parameter):
+                raise ConfigError(
+                    f"build sets self.{name}, which would be neither trained nor saved. Set self.policy.{name}."
+                )
         self._added = [name for name, own in self.policy.named_parameters() if own.requires_grad and own not in before]
 
     def _set_up(self) -> None:

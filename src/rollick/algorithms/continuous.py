@@ -40,12 +40,7 @@ class ContinuousSettings(OffPolicySettings):
 
 
 class Continuous(OffPolicyAlgorithm):
-    def __init_subclass__(cls) -> None:
-        if "loss" in vars(cls) and cls.train_step.__module__.startswith("rollick."):
-            raise TypeError(
-                f"{cls.__name__} defines loss, which {cls._algorithm} never calls. Define critic_loss or actor_loss."
-            )
-        super().__init_subclass__()
+    _called_hooks = ("critic_loss", "actor_loss", "train_step")
 
     @abstractmethod
     def critic_loss(self, batch: ReplayBatch) -> Tensor: ...

@@ -146,7 +146,7 @@ class DQN(OffPolicyAlgorithm):
             target = project(following.softmax(1), batch.rewards, batch.discounts, policy.support)
             errors = losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
         batch.set_errors(errors)
-        return (batch.weights * losses).mean()  # type: ignore[no-any-return]
+        return (batch.weights * losses).mean()
 
     def _record_range(self, targets: Tensor) -> None:
         support = self.policy.support

@@ -125,7 +125,7 @@ class OnPolicyAlgorithm(Algorithm):
 
     def outputs(self, batch: RolloutBatch) -> tuple[Distribution, Tensor]:
         """`self.policy(batch)`, or its last result if that was worked out with the present weights."""
-        return batch.results.get(self.policy) or self.policy(batch)  # type: ignore[no-any-return]
+        return batch.recall(self.policy) or self.policy(batch)  # type: ignore[no-any-return]
 
     def normalized(self, advantages: Tensor) -> Tensor:
         """The advantages with mean 0 and deviation 1 if `normalize_advantage` is on, and else as they are."""

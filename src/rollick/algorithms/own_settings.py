@@ -23,7 +23,7 @@ def setting(default: T, help: str = "", *, check: Callable[[Any], bool] | None =
         check: Tells whether a value is allowed. It isn't asked about a schedule.
         live: Whether it may be changed once the model is made. Give False for one that `build` reads.
     """
-    of_type = checks.anything
+    of_type: checks.Check = checks.anything
     if isinstance(default, bool):
         of_type = checks.flag
     elif isinstance(default, int):

@@ -63,14 +63,16 @@ class SAC(Continuous):
 
     def entropy_weight(self) -> Tensor:
         """The present weight of the entropy, learnt or given, as a tensor of one number without a gradient."""
-        return self.policy.log_ent_coef.detach().exp()[0] if self._learns_weight else self.now("ent_coef")  # type: ignore[no-any-return]
+        return self.policy.log_ent_coef.detach().exp()[0] if self._learns_weight else self.now("ent_coef")
 
     def fresh_action(self, batch: ReplayBatch) -> tuple[Tensor, Tensor]:
         """The action that the actor's loss is about, and its log-probability. It is drawn once for a batch."""
-        if "fresh_action" not in batch.results:
+        drawn: tuple[Tensor, Tensor] | None = batch.recall("fresh_action")
+        if drawn is None:
             with torch.enable_grad():
-                batch.results["fresh_action"] = self.policy.sample(batch)
-        return batch.results["fresh_action"]  # type: ignore[no-any-return]
+                drawn = self.policy.sample(batch)
+            batch.keep("fresh_action", drawn)
+        return drawn
 
     def critic_loss(self, batch: ReplayBatch) -> Tensor:
         """Half the squared errors from `reward + discount * (min Q_target(next, a) - weight * log_prob(a))`."""

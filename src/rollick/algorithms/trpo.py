@@ -79,13 +79,7 @@ class TRPO(OnPolicyAlgorithm):
     _algorithm = "TRPO"
     _settings_class = TRPOSettings
     _search: _Search | None = None
-
-    def __init_subclass__(cls) -> None:
-        if vars(cls).keys() & {"loss", "train_step"}:
-            raise TypeError(
-                f"{cls.__name__} defines loss or train_step, which TRPO never calls. Define critic_loss or actor_loss."
-            )
-        super().__init_subclass__()
+    _called_hooks = ("critic_loss", "actor_loss")
 
     def actor_loss(self, batch: RolloutBatch) -> Tensor:
         """The mean of `-advantage * ratio`. The natural gradient step makes it smaller, within the trust region."""

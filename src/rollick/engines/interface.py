@@ -16,17 +16,13 @@ SOME_VALUE = object()
 
 
 class Step(ABC):
-    """One gradient step under way, or being traced.
+    """One gradient step under way, or being traced."""
 
-    Attributes:
-        batch_results: Its batch's `results`, which hold only until the weights change.
-    """
-
-    batch_results: dict[Any, Any]
+    batch: Tensors
 
     def take(self, phase: "Phase", learner: "Learner", batch: Tensors) -> None:
         """Run the phase's function on a batch, as this step."""
-        self.batch_results, learner._step = batch.results, self
+        self.batch, learner._step = batch, self
         try:
             phase.function(learner, batch)
         finally:

@@ -17,6 +17,9 @@ from numba.core.types.misc import unliteral
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+VECTOR_WIDTH = os.environ.get("_ROLLICK_TEST_VECTOR_WIDTH")
+"""For tests: 4, 8 or 16 floats a vector, in place of this processor's. LLVM splits those that are too wide for it."""
+
 
 @functools.cache
 def cache_folder() -> Path | None:
@@ -24,7 +27,7 @@ def cache_folder() -> Path | None:
 
     Numba notices a change in a kernel's own file only, and would keep stale copies of what it calls.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {sys.version} {numba.config.BOUNDSCHECK}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {sys.version} {numba.config.BOUNDSCHECK} {VECTOR_WIDTH}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     user = os.getuid() if hasattr(os, "getuid") else None

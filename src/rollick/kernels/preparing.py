@@ -4,6 +4,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import filelock
 import numpy as np
@@ -23,14 +24,14 @@ def _jobs() -> Iterator[Callable[[], object]]:
     cube, ring, drawn = np.zeros((1, 1, 1), "i8"), replay.blank_ring(), replay.blank_draw(1)
     head = Head(grid, grid, matrix, matrix, 0, 0, 0, 0, False)
     taking = intake.Intake(table, ints, ints, grid, ints, 0, ints, 0, 0, table, ints, 0)
-    bound = [
+    bound: list[Any] = [
         (acting.act, acting.Performer(table, False, doubles, head, grid, ints, ints, singles, singles, singles), ints),
         (intake.take_step, taking, 0, binding.OBJECT),
         (intake.take_reset, taking, 0, binding.OBJECT),
         (actions.clip_rows, (table, 0, matrix), ints, singles),
         (replay.append, (ring, grid, 0), ints, 0, table, table, ints, 0),
     ]
-    plain = [
+    plain: list[Any] = [
         (acting.decide, table, ints, False, doubles, head, singles, singles, singles),
         (batches.fill_uniforms, ints, False, singles, singles),
         *((binding.address, array) for array in (ints, singles[0], singles)),

@@ -79,7 +79,8 @@ class Linked:
         """A port as `[rows, n]`, with one row if all share it. A port that the program has no use for is empty."""
         base, start, size = self.program.ports.get(name, Port(SHARED, 0, 0))
         rows = self.capacity if base == ROWS else 1
-        return self._memory[base][rows * start : rows * (start + size)].reshape(rows, size).view(dtype)
+        window: Array = self._memory[base][rows * start : rows * (start + size)]
+        return window.reshape(rows, size).view(dtype)
 
 
 def call(name: str, operands: list[Array], numbers: list[int]) -> None:

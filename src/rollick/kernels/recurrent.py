@@ -157,7 +157,7 @@ def unroll(at: int, row: int, n_rows: int, step: int) -> int:
         move(hidden + run * nbytes, state, nbytes)
         move(cells + run * nbytes, state + is_lstm * nbytes, nbytes)
     for t in range(runs[_LENGTHS, 0]):
-        going = np.int64(runs[_COUNTS, t])
+        going: Any = np.int64(runs[_COUNTS, t])
         product(hidden, size, 1, weight, gates, 1, bias, 0, echo, gates, going, gates, size)
         for run in range(going):
             own = runs[_STARTS, run] + t
@@ -187,7 +187,7 @@ def unroll_backward(at: int, row: int, n_rows: int, step: int) -> int:
     for j in range(len(carried)):
         carried[j] = other[j] = 0
     for t in range(runs[_LENGTHS, 0] - 1, -1, -1):
-        going = np.int64(runs[_COUNTS, t])
+        going: Any = np.int64(runs[_COUNTS, t])
         for run in range(going):
             own = runs[_STARTS, run] + t
             h, taped, slope = by_hidden + run * nbytes, tape + own * TAPE_PARTS * nbytes, slopes + 4 * run * gates

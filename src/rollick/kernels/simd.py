@@ -6,11 +6,14 @@ from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
 
+from rollick.kernels.jit import VECTOR_WIDTH
 from rollick.kernels.memory import intrinsic
 
 _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_OWN_LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 # Floats per register, and registers across a tile: a tile's sums and operands must all fit in registers.
-LANES, VECTORS = (16, 4) if "+avx512f" in _FEATURES else (8, 2) if "+avx" in _FEATURES else (4, 2)
+LANES = int(VECTOR_WIDTH or _OWN_LANES)
+VECTORS = {4: 2, 8: 2, 16: 4}[LANES]
 WIDE = LANES * VECTORS
 LONG_VECTORS = 8
 PANEL_ROWS = 16384 // (4 * WIDE) if WIDE < 64 else 128  # so that a panel fits in the first cache

@@ -121,6 +121,15 @@ class ActorCritic(Policy):
             return (outputs[0], outputs[1]), columns
         return (outputs[0], outputs[0].detach() if critic is None else critic(features[1])), columns
 
+    @property
+    def n_features(self) -> int:
+        """The width of what `features` returns."""
+        return self.encoder.features_dim
+
+    def features(self, batch: Tensors) -> Tensor:
+        """What the encoder makes of each row, `[B, n_features]`, for further networks to read."""
+        return self.encoder(self._encoded(batch))  # type: ignore[no-any-return]
+
     def _trunk(self, batch: Tensors) -> tuple[Pair, dict[str, Tensor]]:
         encoded = self.inputs(batch)
         features = self.encoder(encoded)
@@ -142,10 +151,13 @@ class ActorCritic(Policy):
     def forward(self, batch: Tensors) -> tuple[Distribution, Tensor]:
         """The distribution of each row's action, and each row's value."""
         outputs, log_std, values, _, _ = self._heads(batch)
-        distribution = Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed)
-        if torch.is_grad_enabled():
-            batch.results[self] = distribution, values
-        return distribution, values
+        return Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed), values
+
+    def __call__(self, batch: Tensors) -> tuple[Distribution, Tensor]:
+        outputs: tuple[Distribution, Tensor] = super().__call__(batch)
+        if torch.is_grad_enabled():  # so that a loss and the terms that a subclass adds share one pass
+            batch.keep(self, outputs)
+        return outputs
 
     def _act(self, batch: Tensors, greedy: bool) -> Outputs:
         outputs, log_std, values, latent, columns = self._heads(batch)

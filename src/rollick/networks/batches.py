@@ -1,15 +1,18 @@
 """Rows of a table as tensors. Every tensor comes with its origin, from which a compiler can read it for itself."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
+from rollick.errors import ConfigError, suggest
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View
 from rollick.kernels.noise import fill_noise, mix
@@ -130,15 +133,38 @@ class Tensors(dict[str, Any]):
 
     Attributes:
         rows: Where they come from.
-        results: What has been worked out from this batch, for whatever needs it again.
     """
 
     def __init__(self, rows: Rows, readers: Mapping[str, Reader]) -> None:
         super().__init__((name, rows.view(reader)) for name, reader in readers.items())
         self.rows = rows
         self.device = rows.device
-        self.results: dict[Any, Any] = {}
         self._readers = readers
+        self._results: dict[Hashable, tuple[list[Tensor], list[int], Any]] = {}
+
+    def replace(self, **values: Any) -> Self:
+        """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""
+        if unknown := [name for name in values if name not in self]:
+            raise ConfigError(f"The networks read no {unknown[0]!r} from this batch. {suggest(unknown[0], self)}")
+        twin = copy.copy(self)
+        twin.update(values)
+        return twin
+
+    def keep(self, key: Hashable, result: Any) -> None:
+        """Keep what was worked out from this batch, for `recall`."""
+        leaves = optree.tree_leaves(dict(self))
+        self._results[key] = leaves, [leaf._version for leaf in leaves], result
+
+    def recall(self, key: Hashable) -> Any:
+        """What was kept under this key. It is None if nothing was, or if the batch has been changed since."""
+        then, versions, result = self._results.get(key, ([], [], None))
+        leaves = optree.tree_leaves(dict(self))
+        is_same = list(map(id, then)) == list(map(id, leaves)) and versions == [leaf._version for leaf in leaves]
+        return result if is_same else None
+
+    def forget(self) -> None:
+        """Drop all that was kept, since the weights have changed."""
+        self._results.clear()
 
     def __missing__(self, name: str) -> Any:
         if name != "obs":  # a stack of frames may have taken its place

@@ -187,9 +187,11 @@ class Policy(nn.Module):
 
     def _encoded(self, batch: Tensors) -> list[Tensor]:
         """The encoders' input, worked out once for a batch."""
-        if self.inputs not in batch.results:
-            batch.results[self.inputs] = self.inputs(batch)
-        return batch.results[self.inputs]  # type: ignore[no-any-return]
+        encoded: list[Tensor] | None = batch.recall(self.inputs)
+        if encoded is None:
+            encoded = self.inputs(batch)
+            batch.keep(self.inputs, encoded)
+        return encoded
 
     def _sync(self) -> None:
         """Take in whatever was done to the module from outside."""

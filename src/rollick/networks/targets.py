@@ -1,6 +1,7 @@
 """Target networks: copies that lag behind."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ class Target(nn.Module):
     def train(self, mode: bool = True) -> "Target":
         return super().train(False)
 
-    def forward(self, *args: object, **kwargs: object) -> object:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.net(*args, **kwargs)
 
     @torch.no_grad()
@@ -30,7 +31,7 @@ class Target(nn.Module):
                 lagging.lerp_(weight, tau)
             else:  # torch's lerp rounds otherwise at the ends of each thread's share
                 lagging.mul_(1 - tau).add_(weight * tau)
-        for (name, lagging), buffer in zip(self.net.named_buffers(), online.buffers(), strict=True):
+        for (name, own), buffer in zip(self.net.named_buffers(), online.buffers(), strict=True):
             # Only training reads batch norm's counter, and programs can't copy stored integers.
             if not name.endswith("num_batches_tracked"):
-                lagging.copy_(buffer)
+                own.copy_(buffer)

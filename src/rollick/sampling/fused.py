@@ -125,7 +125,7 @@ class FusedActor(PolicyActor):
                 raise failure(SOUND - 1 - unsound)
             return unsound
 
-        return act if self.program.can_fail else kernel  # type: ignore[no-any-return]
+        return act if self.program.can_fail else kernel
 
 
 def _itself(actor: Actor) -> Actor:

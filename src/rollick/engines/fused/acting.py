@@ -133,7 +133,7 @@ class RowTrace:
                 raise failure(status)
             for name, result in results.items():
                 if result.size:
-                    result[first : first + len(block)].flat = self._ports[name][: len(block)]
+                    result[first : first + len(block)] = self._ports[name][: len(block)].reshape(-1, *result.shape[1:])
         return results
 
     def mismatch(self, table: Table, rows: Array) -> str | None:

@@ -48,7 +48,7 @@ class LineKeeper:
         self._lines: list[str | None] = []
 
     def note(self) -> None:
-        self._nodes.append(torch.autograd._get_sequence_nr())
+        self._nodes.append(torch._C._autograd._get_sequence_nr())
         self._lines.append(users_line(self.outermost))
 
     def place(self) -> str:
