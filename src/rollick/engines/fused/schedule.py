@@ -22,6 +22,7 @@ _WORTH_SPLITTING = 3000.0  # for each part of an operation that has no rows
 _WAKING = 30_000.0  # for a sleeping thread to start
 
 _BLOCK_ROWS, _FEWEST_ROWS = 128, 16
+_MOST_BLOCKS = 16  # unless there are more lanes; each costs time to schedule
 _WORTH_A_LANE = 0.88  # more lanes must bring the time down to this share
 
 
@@ -69,13 +70,13 @@ def in_sequence(ops: Sequence[Op]) -> Schedule:
 
 def best_schedule(ops: Sequence[Op], rows: int, most_lanes: int, n_steps: int) -> Schedule:
     """The quickest that the estimates find, for calls of about `n_steps` steps on minibatches of that many rows."""
-    n_blocks = rows // _BLOCK_ROWS
+    n_blocks = min(rows // _BLOCK_ROWS, _MOST_BLOCKS)
     best = _in_blocks(_tasks(ops, rows, n_blocks, 1), n_blocks, 1) if n_blocks > 1 else in_sequence(ops)
     seconds, n_lanes = best.nanoseconds, 1
     while n_lanes < most_lanes and seconds * n_steps > 2 * _WAKING:
         n_lanes = min(2 * n_lanes, most_lanes)
         candidates = [_by_branches(_tasks(ops, rows, 1, 1), n_lanes)]
-        n_blocks = n_lanes * max(1, rows // (n_lanes * _BLOCK_ROWS))
+        n_blocks = n_lanes * max(1, min(rows // _BLOCK_ROWS, _MOST_BLOCKS) // n_lanes)
         if rows >= _FEWEST_ROWS * n_blocks:
             candidates.append(_in_blocks(_tasks(ops, rows, n_blocks, n_lanes), n_blocks, n_lanes))
         found = min(candidates, key=lambda schedule: schedule.nanoseconds)
