@@ -100,6 +100,12 @@ def standardised(advantage: Tensor) -> Tensor:
     return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if len(advantage) > 1 else advantage
 
 
+def _variance(values: Array) -> float:
+    """NumPy's own takes as long as A2C's gradient step."""
+    centred = values - values.sum(dtype=np.float64) / len(values)
+    return float((centred * centred).sum()) / len(values)
+
+
 def _train_step(model: Algorithm, batch: RolloutBatch) -> None:
     model.train_step(batch)
 
@@ -219,8 +225,8 @@ class OnPolicyAlgorithm(Algorithm):
             with self._team.pooling(self.policy.inputs):
                 self.policy.inputs.absorb(table, new)
         self.policy._conduct.count_update()
-        variance = data.returns.var()
-        metrics |= {"explained_variance": 1 - (data.returns - data.value).var() / variance if variance else np.nan}
+        variance = _variance(data.returns)
+        metrics |= {"explained_variance": 1 - _variance(data.returns - data.value) / variance if variance else np.nan}
         metrics |= {"learning_rate": self._now("learning_rate"), "n_updates": self.num_updates}
         if self.policy._spec.action.n_reals:
             log_std = self.policy.log_std if self.policy.sde is None else self.policy.sde.log_std

@@ -109,6 +109,8 @@ class FusedEngine:
     def _spans(self, learner: Learner, phase: Phase, source: Source) -> list[tuple[StepTrace, int]]:
         """The traces for the source's steps in turn, each with how many it takes."""
         variants, start = self._variants_for(learner, phase, source), learner.num_updates
+        if not variants.periods and variants.traces:
+            return [(variants.traces[()], source.n_steps)]
         while True:
             periods = variants.periods
             try:
@@ -127,7 +129,7 @@ class FusedEngine:
     def _variants_for(self, learner: Learner, phase: Phase, source: Source) -> _Variants:
         """Those that still hold."""
         sizes = sizes_around(source.size) if source.size_varies else None
-        if (phase, sizes) in self._rigid:
+        if sizes is not None and (phase, sizes) in self._rigid:
             sizes = None
         key = phase, sizes or source.size, source.table.layout.spec.masked
         variants = self._variants.pop(key, None)
