@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from rollick.engines.fused.arrays import along, mean, reduce, total
-from rollick.engines.fused.graph import UntraceableError, Value
+from rollick.engines.fused.arrays import Places, along, mean, reduce, total
+from rollick.engines.fused.graph import Value
 from rollick.engines.fused.rules.pointwise import sign
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
 
@@ -29,9 +29,10 @@ def _celu(x: Value, alpha: float = 1) -> Value:
 def _gelu_parts(x: Value, approximate: str) -> tuple[Value, Value]:
     """The factor of x, and its derivative."""
     if approximate == "tanh":
-        tanh = (x * (x * x).apply("multiply_add", _GELU_SCALE * _GELU_CUBE, _GELU_SCALE)).apply("tanh")
-        inner_slope = (x * x).apply("multiply_add", 1.5 * _GELU_SCALE * _GELU_CUBE, 0.5 * _GELU_SCALE)
-        return tanh.apply("multiply_add", 0.5, 0.5), inner_slope.apply("tanh_backward", tanh)
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy far below zero.
+        factor = (x * (x * x).apply("multiply_add", 2 * _GELU_SCALE * _GELU_CUBE, 2 * _GELU_SCALE)).apply("sigmoid")
+        inner_slope = (x * x).apply("multiply_add", 6 * _GELU_SCALE * _GELU_CUBE, 2 * _GELU_SCALE)
+        return factor, inner_slope * (factor * (1 - factor))
     density = (x * x * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
     return (x * _ROOT_HALF).apply("erf").apply("multiply_add", 0.5, 0.5), density
 
@@ -194,29 +195,31 @@ simple_rules(
 )
 
 
-def _classes(x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[Value, Value]:
-    """Each row's class as an index `[rows, 1]`, and its weight `[rows]`."""
-    if x.ndim != 2:
-        raise UntraceableError("it uses nll_loss without a batch axis")
+def _classes(x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[Places, Value]:
+    """Where each target's class lies in `x`, and its weight. Both have an axis of length 1 for that of the classes."""
+    axis = min(1, x.ndim - 1)
+    target = target.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
     counts = target.apply("ne", ignored)
     index = counts.choose(target, 0)
-    return index.unsqueeze(1), counts if weight is None else counts * along(weight.shape, 0, index).take(weight)
+    weights = counts if weight is None else counts * Places(weight.shape, [index]).take(weight)
+    return along(x.shape, axis, index), weights
 
 
-@rule("nll_loss_forward")
+@rule("nll_loss_forward", "nll_loss2d_forward")
 def _nll(
     call: Call, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> tuple[Value, Value]:
-    index, weights = _classes(x, target, weight, ignored)
-    losses = weights.choose(-along(x.shape, 1, index).take(x).select(1, 0) * weights, 0)
+    places, weights = _classes(x, target, weight, ignored)
+    losses = weights.choose(-places.take(x) * weights, 0)
     if reduction == _NONE:
-        return losses, call.graph.constant(0)
+        return losses.reshape(*call.result[0].shape), call.graph.constant(0)
     return total(losses) / (total(weights) if reduction == _MEAN else 1), total(weights)
 
 
-@rule("nll_loss_backward")
+@rule("nll_loss_backward", "nll_loss2d_backward")
 def _nll_backward(
     call: Call, slope: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int, whole: Value
 ) -> Value:
-    index, weights = _classes(x, target, weight, ignored)
-    return along(x.shape, 1, index).put(0, (-weights * (slope / whole if reduction == _MEAN else slope)).unsqueeze(1))
+    places, weights = _classes(x, target, weight, ignored)
+    slope = slope.reshape(*weights.shape) if reduction == _NONE else slope / whole if reduction == _MEAN else slope
+    return places.put(0, target.reshape(*weights.shape).apply("ne", ignored).choose(-weights * slope, 0))

@@ -1,14 +1,18 @@
 """Joining, padding, rearranging and indexing. Views need no rule, since they are only strides."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from rollick.engines.fused.arrays import Places, along, concatenate, padded
-from rollick.engines.fused.graph import UntraceableError, Value, broadcast_shape
+from rollick.engines.fused.graph import LARGEST_EXACT, UntraceableError, Value, broadcast_shape
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
+
+_REPEATING = ("reflection_pad1d", "replication_pad1d", "upsample_nearest1d", "upsample_nearest2d")
 
 
 @rule("cat")
@@ -56,6 +60,38 @@ def _roll(x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
     for shift, axis in zip(shifts, axes, strict=True):
         x = _index_select(x, axis, x.graph.constant(np.roll(np.arange(x.shape[axis]), shift)))
     return x
+
+
+def _index_fill(x: Value, axis: int, index: Value, value: Value | float) -> Value:
+    moved = x.movedim(axis, 0)
+    return Places(moved.shape, [index.reshape(-1)], may_be_negative=True).put(moved, value).movedim(0, axis)
+
+
+def _put(x: Value, index: Value, values: Value, adds: bool = False) -> Value:
+    places = Places((x.size,), [index.reshape(-1)], may_be_negative=True)
+    return places.put(x.reshape(-1), values.reshape(-1), adds).reshape(*x.shape)
+
+
+def _sources(operation: Any, shape: Sequence[int], *options: Any) -> Any:
+    """Where each element of the result comes from, for an operation that only moves those of a contiguous array."""
+    if math.prod(shape) > LARGEST_EXACT:
+        raise UntraceableError(f"it rearranges more than {LARGEST_EXACT:,} elements")
+    return operation(torch.arange(math.prod(shape), dtype=torch.float32).reshape(*shape), *options).numpy()
+
+
+@rule("rot90", "diagonal_copy", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", *_REPEATING)
+def _rearrange(call: Call, x: Value, *options: Any) -> Value:
+    sources = call.graph.constant(_sources(call.operation, x.shape, *options))
+    return Places((x.size,), [sources]).take(x.reshape(-1))
+
+
+@rule(*(f"{name}_backward" for name in _REPEATING))
+def _repeating_backward(call: Call, slope: Value, *options: Any) -> Value:
+    """Besides the options of the operation itself, it is given the input or the input's shape."""
+    name, shape = call.operation.overloadpacket.__name__.removesuffix("_backward"), call.result.shape
+    own = options[1:] if isinstance(options[0], Value) else (options[0], *options[2:])
+    sources = call.graph.constant(_sources(getattr(torch.ops.aten, name).default, shape, *own))
+    return Places((math.prod(shape),), [sources]).put(0, slope, adds=True).reshape(*shape)
 
 
 def _slice_backward(slope: Value, shape: Sequence[int], axis: int, start: int, end: int, step: int) -> Value:
@@ -106,12 +142,26 @@ def _embedding_backward(slope: Value, index: Value, size: int, padding: int, sca
     return Places((size, slope.shape[-1]), [index]).put(0, slope, adds=True)
 
 
+def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
+    """The same indices, with each mask replaced by the places at which it is true."""
+    plain: list[Value | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            plain.append(index)
+        elif index.buffer.is_constant and index.buffer.array is not None and index.ndim:
+            strides = [4 * stride for stride in index.strides]
+            mask = as_strided(index.buffer.array[index.offset :], index.shape, strides)
+            plain += map(index.graph.constant, mask.nonzero())
+        else:
+            raise UntraceableError("it indexes with a mask, so a shape depends on the data. torch.where would do")
+    return plain
+
+
 class _Advanced:
     """Torch's indexing with tensors. The indexed axes are moved to the front."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
-        if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-            raise UntraceableError("it indexes with a mask, so a shape depends on the data. torch.where would do")
+        indices = _without_masks(indices)
         indexed = [axis for axis, index in enumerate(indices) if index is not None]
         given = [index for index in indices if index is not None]
         self.order = indexed + [axis for axis in range(x.ndim) if axis not in indexed]
@@ -155,6 +205,9 @@ simple_rules(
     scatter_add=lambda x, axis, index, source: _scatter(x, axis, index, source, adds=True),
     index_select=_index_select,
     index_add=lambda x, axis, index, values, alpha=1: _index_put_along(x, axis, index, values * alpha, adds=True),
+    index_fill=_index_fill,
+    take=lambda x, index: Places((x.size,), [index], may_be_negative=True).take(x.reshape(-1)),
+    put=_put,
     index_copy=lambda x, axis, index, values: _index_put_along(x, axis, index, values, adds=False),
     embedding=lambda weight, index, *options: Places(weight.shape, [index]).take(weight),
     embedding_dense_backward=_embedding_backward,

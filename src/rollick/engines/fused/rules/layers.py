@@ -21,6 +21,10 @@ def _add_product(start: Value, a: Value, b: Value, beta: float = 1, alpha: float
     return matmul(a, b) * alpha + start * beta if beta else matmul(a, b) * alpha
 
 
+def _add_product_with_vector(start: Value, a: Value, vector: Value, beta: float = 1, alpha: float = 1) -> Value:
+    return _add_product(start.unsqueeze(-1), a, vector.unsqueeze(1), beta, alpha).select(1, 0)
+
+
 def _dot(a: Value, b: Value) -> Value:
     return matmul(a.unsqueeze(0), b.unsqueeze(1)).reshape()
 
@@ -38,16 +42,52 @@ def _solve_triangular(a: Value, b: Value, upper: bool, left: bool = True, unitri
     return concatenate([row.expand(shape) for row in (rows[::-1] if upper else rows)], -2)
 
 
+def _cholesky(a: Value, upper: bool = False, check_errors: bool = False) -> tuple[Value, Value]:
+    """The factor, column by column, and the order of the first leading minor that isn't positive, or else 0."""
+    if check_errors:
+        raise UntraceableError("it uses cholesky_ex with check_errors=True")
+    rest, size = a.transposed if upper else a, a.shape[-1]
+    columns, failed = [], a.graph.constant(0)
+    for i in range(size):
+        pivot = rest.select(-1, i).select(-1, i)
+        failed = failed.choose(failed, (pivot > 0).choose(0, i + 1))
+        column = rest.narrow(-1, i, 1) / pivot.apply("sqrt").unsqueeze(-1).unsqueeze(-1)
+        columns.append(a.graph.constant(np.arange(size)[:, None] >= i).choose(column, 0))
+        rest = rest - columns[-1] * columns[-1].transposed
+    factor = concatenate(columns, -1)
+    return factor.transposed if upper else factor, failed
+
+
+def _trilinear(a: Value, b: Value, c: Value, *axes: Any) -> Value:
+    """The sum of a product of three. `axes` lists those that each of them lacks, and then those of the sum."""
+    factors = []
+    for factor, lacking in zip((a, b, c), axes, strict=False):
+        rank = factor.ndim + len(lacking)
+        for axis in sorted(axis % rank for axis in lacking):
+            factor = factor.unsqueeze(axis)
+        factors.append(factor)
+    product = factors[0] * factors[1] * factors[2]
+    return total(product, axes[3]) if axes[3] else product
+
+
+def _cross(a: Value, b: Value, dim: int = -1) -> Value:
+    first, second = ([value.narrow(dim, i, 1) for i in range(3)] for value in (a, b))
+    return concatenate([first[i - 2] * second[i - 1] - first[i - 1] * second[i - 2] for i in range(3)], dim)
+
+
 simple_rules(
     mm=matmul,
     bmm=matmul,
     addmm=_add_product,
     baddbmm=_add_product,
     mv=lambda a, vector: matmul(a, vector.unsqueeze(1)).select(1, 0),
-    addmv=lambda start, a, vector, beta=1, alpha=1: start * beta + matmul(a, vector.unsqueeze(1)).select(1, 0) * alpha,
+    addmv=_add_product_with_vector,
     dot=_dot,
     vdot=_dot,
+    _trilinear=_trilinear,
+    linalg_cross=_cross,
     linalg_solve_triangular=_solve_triangular,
+    linalg_cholesky_ex=_cholesky,
 )
 
 
@@ -186,7 +226,9 @@ def _by_head(a: Value, b: Value) -> Value:
 
 def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: float) -> Value:
     scores = _by_head(query, key.transposed) * scale + (0 if mask is None else mask)
-    return query.graph.constant(np.tri(*scores.shape[2:])).choose(scores, -math.inf) if is_causal else scores
+    if not is_causal:
+        return scores
+    return query.graph.constant(np.tri(scores.shape[2], scores.shape[3])).choose(scores, -math.inf)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

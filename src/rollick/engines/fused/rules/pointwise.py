@@ -11,13 +11,19 @@ from rollick.engines.fused.rules.registry import Call, rule, simple_rules
 
 Number = Value | float
 
+_LARGE = 1e9  # beside its square, 1 doesn't count
+_ERFC_FIT = (
+    0.51079138, 0.68716106, 0.55893851, 0.14573625, -0.17184793, -0.10294061, 0.095140701, 0.048117499, -0.058547193,
+)  # fmt: skip
+"""With t = 1 / (1 + x / 2), erfc(x) is t exp(-x²) times this polynomial in t - 1/2. It is fitted for x up to 10."""
+
 
 def _applied(name: str, x: Value, *others: Number) -> Value:
     return x.apply(name, *others)
 
 
 _AS_THEY_ARE = (
-    "neg abs sqrt floor trunc round relu exp expm1 log log1p tanh sigmoid erf mul maximum minimum eq ne lt le "
+    "neg abs sqrt floor trunc relu exp expm1 log log1p tanh sigmoid erf mul maximum minimum eq ne lt le "
     "tanh_backward threshold_backward where lerp fmod atan2 sin cos tan asin acos lgamma digamma"
 )
 simple_rules(**{name: functools.partial(_applied, name) for name in _AS_THEY_ARE.split()})
@@ -47,7 +53,8 @@ def _clamp(x: Value, low: Number | None = None, high: Number | None = None) -> V
 
 def _floor_divide(a: Value, b: Number) -> Value:
     rest = a.apply("fmod", b)
-    return ((a - rest) / b).apply("round") - (rest * b < 0)
+    quotient = ((a - rest) / b).apply("round") - (rest * b < 0)
+    return a.graph.apply("eq", b, 0).choose(a / b, quotient)
 
 
 def _remainder(a: Value, b: Number) -> Value:
@@ -72,6 +79,55 @@ def power(x: Value, exponent: Number) -> Value:
     return x.apply("pow", exponent)
 
 
+def _round(x: Value, decimals: int = 0) -> Value:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / scale).apply("round") * scale
+    return (x * scale).apply("round") / scale
+
+
+def _erfc(x: Value) -> Value:
+    """Its tail keeps its relative accuracy, which 1 - erf(x) would lose."""
+    t = 1 / abs(x).apply("multiply_add", 0.5, 1)
+    factor = x.graph.constant(_ERFC_FIT[-1])
+    for coefficient in reversed(_ERFC_FIT[:-1]):
+        factor = factor.apply("multiply_add", t - 0.5, coefficient)
+    tail = t * factor * (-x * x).apply("exp")
+    return (x < 0).choose(2 - tail, tail)
+
+
+def _inverse_erf(x: Value) -> Value:
+    """Winitzki's approximation, and two of Newton's steps."""
+    size = abs(x)
+    log = (-size).apply("log1p") + size.apply("log1p")
+    middle, ratio = log / 2 + 2 / (math.pi * 0.147), abs(log) / 0.147
+    y = (ratio / ((middle * middle + ratio).apply("sqrt") + middle)).apply("sqrt")
+    for _ in range(2):
+        excess = (size < 0.5).choose(y.apply("erf") - size, (1 - size) - _erfc(y))
+        y = y - excess * (y * y).apply("exp") * (math.sqrt(math.pi) / 2)
+    return sign(x) * size.apply("eq", 1).choose(math.inf, y)
+
+
+def _asinh(x: Value) -> Value:
+    near = (abs(x) + x * x / (1 + (x * x + 1).apply("sqrt"))).apply("log1p")
+    return sign(x) * (abs(x) > _LARGE).choose(abs(x).apply("log") + math.log(2), near)
+
+
+def _acosh(x: Value) -> Value:
+    near = (x - 1 + (x - 1).apply("sqrt") * (x + 1).apply("sqrt")).apply("log1p")
+    return (x > _LARGE).choose(x.apply("log") + math.log(2), near)
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    scale = abs(a).apply("maximum", abs(b)).apply("clamp", 1e-30, 1e30)  # so that no square leaves float32
+    length = (power(a / scale, 2) + power(b / scale, 2)).apply("sqrt") * scale
+    return (abs(a).apply("eq", math.inf) + abs(b).apply("eq", math.inf)).choose(math.inf, length)
+
+
+def _unless_nan(name: str, a: Value, b: Value) -> Value:
+    return a.apply("ne", a).choose(b, b.apply("ne", b).choose(a, a.apply(name, b)))
+
+
 def _nan_to_num(x: Value, nan: float | None = None, high: float | None = None, low: float | None = None) -> Value:
     largest = torch.finfo(torch.float32).max
     ends = (x > 0).choose(largest if high is None else high, -largest if low is None else low)
@@ -83,8 +139,10 @@ def _log_add_exp(a: Value, b: Value) -> Value:
     return a.apply("maximum", b) + (-gap).apply("exp").apply("log1p")
 
 
-def _x_times(x: Value, log: Value) -> Value:
-    return x.apply("eq", 0).choose(log.apply("ne", log).choose(log, 0), x * log)
+def _x_times(log: str, x: Value, y: Number) -> Value:
+    """x times that logarithm of y. It is 0 where x is, unless y is NaN."""
+    y = x.graph.lift(y)
+    return x.apply("eq", 0).choose(y.apply("ne", y).choose(y, 0), x * y.apply(log))
 
 
 def _logit(x: Value, eps: float | None = None) -> Value:
@@ -130,15 +188,25 @@ simple_rules(
     log2=lambda x: x.apply("log") / math.log(2),
     log10=lambda x: x.apply("log") / math.log(10),
     exp2=lambda x: x.graph.apply("pow", 2, x),
-    erfc=lambda x: 1 - x.apply("erf"),
+    erfc=_erfc,
+    erfinv=_inverse_erf,
+    round=_round,
+    hypot=_hypot,
+    fmax=functools.partial(_unless_nan, "maximum"),
+    fmin=functools.partial(_unless_nan, "minimum"),
+    deg2rad=lambda x: x * (math.pi / 180),
+    rad2deg=lambda x: x * (180 / math.pi),
+    special_entr=lambda x: (x < 0).choose(-math.inf, -_x_times("log", x, x)),
+    native_dropout_backward=lambda slope, kept, scale: slope * kept * scale,
     atan=lambda x: x.apply("atan2", 1),
     sinh=lambda x: (x.apply("expm1") - (-x).apply("expm1")) / 2,
     cosh=lambda x: (x.apply("exp") + (-x).apply("exp")) / 2,
     atanh=lambda x: (x.apply("log1p") - (-x).apply("log1p")) / 2,
-    asinh=lambda x: sign(x) * (abs(x) + x * x / (1 + (x * x + 1).apply("sqrt"))).apply("log1p"),
+    asinh=_asinh,
+    acosh=_acosh,
     logaddexp=_log_add_exp,
-    xlogy=lambda x, y: _x_times(x, x.graph.apply("log", y)),
-    special_xlog1py=lambda x, y: _x_times(x, x.graph.apply("log1p", y)),
+    xlogy=functools.partial(_x_times, "log"),
+    special_xlog1py=functools.partial(_x_times, "log1p"),
     logit=_logit,
     logit_backward=_logit_backward,
     sigmoid_backward=lambda slope, y: slope * (1 - y) * y,
@@ -167,7 +235,9 @@ def _bitwise(call: Call, a: Value, *others: Number) -> Value:
     return a.apply(formula, *(others or [0]))
 
 
-def _cast(x: Value, dtype: torch.dtype) -> Value:
+def cast(x: Value, dtype: torch.dtype | None) -> Value:
+    if dtype is None:
+        return x
     if dtype is torch.bool:
         return truth(x)
     return x.apply("trunc") if x.dtype is not None and x.dtype.is_floating_point and not dtype.is_floating_point else x
@@ -175,14 +245,14 @@ def _cast(x: Value, dtype: torch.dtype) -> Value:
 
 @rule("_to_copy", "clone", "lift_fresh_copy")
 def _to_copy(call: Call, x: Value, **options: Any) -> Value:
-    return _cast(x, call.result.dtype)
+    return cast(x, call.result.dtype)
 
 
 @rule("copy", "fill")
 def _copy(call: Call, target: Value, source: Number, non_blocking: bool = False) -> Value:
     if not isinstance(source, Value):
         source = torch.tensor(source).to(call.result.dtype).item()
-    return _cast(call.graph.lift(source), call.result.dtype).expand(target.shape)
+    return cast(call.graph.lift(source), call.result.dtype).expand(target.shape)
 
 
 @rule("zero")

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from rollick.engines.fused.arrays import along, axes_of, mean, reduce, scan, total
 from rollick.engines.fused.graph import Value
-from rollick.engines.fused.rules.pointwise import is_finite, power, truth
+from rollick.engines.fused.rules.pointwise import Number, cast, is_finite, power, sign, truth
 from rollick.engines.fused.rules.registry import simple_rules
 
 Axes = int | Sequence[int] | None
@@ -52,8 +54,31 @@ def _norm(x: Value, order: float = 2, axes: Axes = None, keep: bool = False, dty
     return power(total(power(x if order == 2 else abs(x), order), axes, keep), 1 / order)
 
 
+def _distances(a: Value, b: Value, order: float = 2, mode: int | None = None) -> Value:
+    return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+
+
+def _distances_backward(slope: Value, a: Value, b: Value, order: float, distances: Value) -> Value:
+    gaps, distances = a.unsqueeze(-2) - b.unsqueeze(-3), distances.unsqueeze(-1)
+    if math.isinf(order):
+        shares = abs(gaps).apply("eq", distances)
+    else:
+        shares = gaps.choose(power(abs(gaps) / distances, order - 1), 0) * (order != 0)
+    return total(slope.unsqueeze(-1) * sign(gaps) * shares, -2)
+
+
+def _search(edges: Value, x: Number, right: bool = False, side: str | None = None, out_int32: bool = False) -> Value:
+    """How many of the sorted edges each value would be put after."""
+    values = edges.graph.lift(x).unsqueeze(-1)
+    edges = edges.unsqueeze(-2) if edges.ndim > 1 else edges
+    return edges.shape[-1] - total(values < edges if right or side == "right" else values <= edges, -1)
+
+
 def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Value, Value]:
-    order = scan("argsort", x.apply("ne", x).choose(-math.inf, -x) if descending else x, dim)
+    keys = x
+    if descending:  # NaN comes first, even before infinity
+        keys = x.apply("ne", x).choose(-math.inf, (-x).apply("maximum", torch.finfo(torch.float32).min))
+    order = scan("argsort", keys, dim)
     return along(x.shape, dim, order).take(x), order
 
 
@@ -66,9 +91,11 @@ def _all(x: Value, axes: Axes = None, keep: bool = False) -> Value:
 
 
 simple_rules(
-    sum=lambda x, axes=None, keep=False, dtype=None: total(x, axes, keep),
+    sum=lambda x, axes=None, keep=False, dtype=None: total(cast(x, dtype), axes, keep),
+    nansum=lambda x, axes=None, keep=False, dtype=None: total(x.apply("ne", x).choose(0, cast(x, dtype)), axes, keep),
+    trace=lambda x: total(x.strided([min(x.shape)], [sum(x.strides)])),
     mean=lambda x, axes=None, keep=False, dtype=None: mean(x, axes, keep),
-    prod=lambda x, axis=None, keep=False, dtype=None: reduce("prod", x, axis, keep),
+    prod=lambda x, axis=None, keep=False, dtype=None: reduce("prod", cast(x, dtype), axis, keep),
     max=_max,
     min=_min,
     amax=lambda x, axes=None, keep=False: reduce("max", x, axes, keep),
@@ -86,8 +113,15 @@ simple_rules(
     std_mean=lambda x, *args, **kwargs: _with_mean(_variance(x, *args, **kwargs).apply("sqrt"), x, *args, **kwargs),
     logsumexp=log_sum_exp,
     linalg_vector_norm=_norm,
-    cumsum=lambda x, axis, dtype=None: scan("cumsum", x, axis) if x.ndim else x,
-    cumprod=lambda x, axis, dtype=None: scan("cumprod", x, axis) if x.ndim else x,
+    norm=lambda x, order=2, axes=None, keep=False, dtype=None: _norm(x, 2 if order is None else order, axes, keep),
+    dist=lambda a, b, order=2: _norm(a - b, order),
+    _cdist_forward=_distances,
+    _euclidean_dist=_distances,
+    _cdist_backward=_distances_backward,
+    searchsorted=_search,
+    bucketize=lambda x, edges, **options: _search(edges, x, **options),
+    cumsum=lambda x, axis, dtype=None: scan("cumsum", cast(x, dtype), axis) if x.ndim else cast(x, dtype),
+    cumprod=lambda x, axis, dtype=None: scan("cumprod", cast(x, dtype), axis) if x.ndim else cast(x, dtype),
     sort=_sort,
     topk=_top,
 )
