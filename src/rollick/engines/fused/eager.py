@@ -21,7 +21,14 @@ T = TypeVar("T")
 LOCK = threading.RLock()
 """Held while a function is traced or checked, since that changes modes and weights for a moment."""
 
-_ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+# Functions that read tensors without an ATen operation: any of their arguments, or those that stand in a list.
+_ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}
+_ESCAPES |= {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.apply_, Tensor.map_, Tensor.map2_}
+_READERS_OF_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
+_SPLITTERS = {torch.tensor_split, Tensor.tensor_split}
+_AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ROUNDING = 2e-6
 _SUMS = frozenset({"mm", "addmm", "bmm", "mv", "convolution", "convolution_backward", "native_layer_norm", "unroll"})
 _ROUNDED = frozenset({"sum", "mean", "exp", "log", "tanh", "sigmoid", "_softmax", "_log_softmax", "std", "var"})
@@ -34,12 +41,14 @@ class Signature(NamedTuple):
         rule: That of the form that returns a new tensor.
         written: The place and name of each argument that it writes.
         is_view: Whether it returns an argument's memory, without writing to it.
+        is_composite: Whether torch has it only in terms of others. Such a one arrives whole in inference mode.
     """
 
     name: str
     rule: str
     written: tuple[tuple[int, str], ...]
     is_view: bool
+    is_composite: bool
 
 
 @functools.cache
@@ -48,7 +57,9 @@ def signature_of(operation: Any) -> Signature:
     written = tuple((i, own.name) for i, own in enumerate(arguments) if own.alias_info and own.alias_info.is_write)
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith(("resize", "set"))
     is_view = reshapes or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes") or operation.is_view
-    return Signature(name, name.removesuffix("_") if written else name, written, is_view)
+    has_kernel = operation.has_kernel_for_dispatch_key
+    is_composite = has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
+    return Signature(name, name.removesuffix("_") if written else name, written, is_view, is_composite)
 
 
 def written_by(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -78,6 +89,19 @@ def memory_of(tensor: Tensor) -> Array:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
 
 
+def _read_unseen(function: Any, arguments: list[Any]) -> Iterator[Tensor]:
+    """The tensors whose values a torch function reads without an ATen operation."""
+    if function in _ESCAPES:
+        yield from tensors_in(arguments)
+    elif function in _SPLITTERS:
+        yield from tensors_in(arguments[1:])
+    elif function in _READERS_OF_LISTS:
+        yield from tensors_in([argument for argument in arguments if not isinstance(argument, Tensor)])
+    elif function in _INDEXERS:
+        parts = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+        yield from tensors_in([part for part in parts if not isinstance(part, Tensor)])
+
+
 class _Functions(TorchFunctionMode):
     """Sees the calls of torch's Python functions, before they become ATen operations."""
 
@@ -86,10 +110,25 @@ class _Functions(TorchFunctionMode):
         self._run = run
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _ESCAPES:
-            self._run.escape(function.__name__, args[0])
+        kwargs = kwargs or {}
+        for tensor in _read_unseen(function, [*args, *kwargs.values()]):
+            self._run.escape(function.__name__, tensor)
         self._run.note_line()
-        return REWRITES.get(function, function)(*args, **(kwargs or {}))
+        if function in _AUTOGRAD and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # so that hooks and custom backward functions are seen too
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
+        if function not in REWRITES:
+            return function(*args, **kwargs)
+        try:
+            return REWRITES[function](*args, **kwargs)
+        except NotImplementedError as error:
+            raise self._run.refusal(error) from None
+
+
+def _has_no_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call is on the meta device, where autograd works out the shape of a gradient that it knows is zero."""
+    is_meta = bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
+    return is_meta or kwargs.get("device") == torch.device("meta")
 
 
 class EagerRun(TorchDispatchMode):
@@ -108,7 +147,7 @@ class EagerRun(TorchDispatchMode):
         return False  # or else torch imports its own compiler, which takes seconds
 
     def __init__(self, noise: Noise, jitter: np.random.Generator | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.noise = noise
         self.changes: list[tuple[Array, Array]] = []
         self._jitter = jitter
@@ -129,6 +168,10 @@ class EagerRun(TorchDispatchMode):
         """Count a tensor as made within the function."""
         self._made[storage_key(tensor)] = tensor
 
+    def refusal(self, reason: object) -> UntraceableError:
+        """The error for a function that can't be compiled."""
+        return UntraceableError(str(reason))
+
     def escape(self, how: str, tensor: Tensor) -> None:
         """A tensor's values are about to leave torch."""
 
@@ -138,13 +181,15 @@ class EagerRun(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = signature_of(operation), kwargs or {}
         with torch._C.DisableTorchFunction():
+            if signature.is_composite:
+                with self:
+                    return operation._op_dk(_COMPOSITE, *args, **kwargs)
             if signature.is_view and signature.name != "lift_fresh":
                 return operation(*args, **kwargs)
+            if _has_no_values(args, kwargs):
+                return operation(*args, **kwargs)
             if signature.name in DRAWS and kwargs.get("generator") is None:
-                with self:
-                    return DRAWS[signature.name](
-                        self.noise, *args, **{k: v for k, v in kwargs.items() if v is not None}
-                    )
+                return self._draw(signature.name, args, kwargs)
             for tensor in written_by(signature, args, kwargs):
                 key = storage_key(tensor)
                 if key not in self._made and key not in self._before:
@@ -155,6 +200,17 @@ class EagerRun(TorchDispatchMode):
                     if not tensor._is_zerotensor():
                         self.own(tensor)
             return result
+
+    def _draw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        options = {key: value for key, value in kwargs.items() if value is not None}
+        out = options.pop("out", None)
+        with self:
+            result = DRAWS[name](self.noise, *args, **options)
+            if out is None:
+                return result
+            if out.shape != result.shape:
+                raise self.refusal(f"it has {name} resize the tensor in out=")
+            return out.copy_(result)
 
     def perform(self, operation: Any, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call an operation that is no view."""

@@ -1,4 +1,7 @@
-"""Torch functions that are written out anew for the tracer, since their own forms hide their work or read the data."""
+"""Torch functions that are written out anew for the tracer, since their own forms hide their work or read the data.
+
+For a form that it lacks, each raises NotImplementedError with a clause that says why.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,23 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollick.engines.fused.graph import UntraceableError
-
 
 def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
-        raise UntraceableError("it uses one_hot without num_classes, so a shape depends on the data")
+        raise NotImplementedError("it uses one_hot without num_classes, so a shape depends on the data")
     return torch.zeros(*indices.shape, num_classes, dtype=torch.int64).scatter(-1, indices[..., None], 1)
 
 
 def _lstm(x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`torch.lstm`, one cell after another."""
     if isinstance(state, Tensor):
-        raise UntraceableError("it runs an LSTM on a packed sequence")
+        raise NotImplementedError("it runs an LSTM on a packed sequence")
     has_biases, n_layers, dropout, training, bidirectional, batch_first = options
     directions, per_cell = 1 + bidirectional, 4 if has_biases else 2
     if len(weights) != per_cell * directions * n_layers:
-        raise UntraceableError("it has an LSTM with proj_size")
+        raise NotImplementedError("it has an LSTM with proj_size")
     x = x.transpose(0, 1) if batch_first else x
     finals = []
     for layer in range(n_layers):

@@ -6,13 +6,17 @@ weight, which the program reads where it lies. What depends on neither that nor 
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
+from torch.nn import functional
 
+from rollick.engines.fused.arrays import total
 from rollick.engines.fused.draws import Noise
 from rollick.engines.fused.eager import EagerRun, Signature, memory_of, storage_key, tensors_in, written_by
 from rollick.engines.fused.graph import LARGEST_EXACT, Graph, Op, Shape, UntraceableError, Value
@@ -31,6 +35,15 @@ _BLANKS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_e
 _FACTORIES = _BLANKS | {"lift_fresh", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _MOVES = frozenset({"clone", "_to_copy", "cat", "stack", "index", "gather", "index_select"})
 _WRAPPING = (torch.uint8, torch.int8, torch.int16)
+# Torch casts what these store to the type of their result. The rules of the others would need floats to be right.
+_CASTING = frozenset(
+    {"masked_fill", "index_fill", "constant_pad_nd", "scatter", "scatter_add", "index_add", "index_put"}
+    | {"_index_put_impl", "put", "hardtanh", "threshold", "pow", "sum", "nansum", "cumsum"}
+)
+_FOR_FLOATS = frozenset({"addmm", "addmv", "baddbmm", "addcmul", "avg_pool2d"})
+# Torch's functions that branch on data only to raise an error.
+_VALIDATORS = (type(constraints.positive_definite).check.__code__, functional.gaussian_nll_loss.__code__)
+_AS_NUMBER = "it turns a tensor into a Python number, as a branch on data or .item() does"
 
 
 class _Geometry(NamedTuple):
@@ -71,8 +84,13 @@ class Tracer(EagerRun):
         self._lines.note()
 
     def escape(self, how: str, tensor: Tensor) -> None:
-        if not self._is_constant(tensor):
-            raise self.refusal(f"it takes a tensor's values out of torch with {how}")
+        if self._is_constant(tensor):
+            return
+        if how in ("__float__", "__int__", "__index__"):
+            raise self.refusal(_AS_NUMBER)
+        if how in ("tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"):
+            raise self.refusal("it makes a tensor from a list of tensors, where torch.stack would do")
+        raise self.refusal(f"it takes a tensor's values out of torch with {how}")
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         """Have a new tensor stand for `value`."""
@@ -121,6 +139,8 @@ class Tracer(EagerRun):
         if tensor.dtype is torch.float32:
             return memory
         _require_exact(tensor)
+        if tensor.dtype is torch.bfloat16 or tensor.dtype.is_complex:
+            raise UntraceableError(f"it reads a stored tensor of {tensor.dtype}")
         code = TYPE_CODES[torch.empty(0, dtype=tensor.dtype).numpy().dtype]
         size = tensor.untyped_storage().nbytes() // tensor.element_size()
         return self.graph.compute("convert", (size,), [memory.operand()], [size, code], size)
@@ -150,6 +170,11 @@ class Tracer(EagerRun):
             return result
         if name == "_local_scalar_dense":
             return self._read_number(args[0])
+        if name == "is_same_size":
+            return operation(*args)
+        if name == "_linalg_check_errors":
+            self.stop_if(total(self.value(args[0])), INVALID)
+            return operation(*args, **kwargs)
         if name == "add_" and self._counts_steps(args, kwargs):
             self.graph.emit(Op("count", [self.graph.outside(memory_of(args[0])).operand()], [args[1]]))
             return operation(*args, **kwargs)
@@ -160,16 +185,21 @@ class Tracer(EagerRun):
         values, options = self._lowered(args), {k: self._lowered(v) for k, v in kwargs.items() if k not in written}
         for target in targets:
             self._make_variable(target)
+        shapes = [target.shape for target in targets]
         result = operation(*args, **kwargs)
+        if shapes != [target.shape for target in targets]:
+            raise UntraceableError(f"it has {name} resize the tensor in out=")
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         if not any(output is not None and output.numel() for output in outputs):
             return result
         self._check_types(signature, args, outputs)
         try:
             lowered = RULES[signature.rule](Call(self.graph, operation, result), *values, **options)
-        except TypeError as error:
+        except (TypeError, IndexError, ZeroDivisionError) as error:  # the last two: an axis of a tensor that has none
             raise UntraceableError(f"the compiler lacks this form of {operation}: {error}") from error
         lowered = list(lowered) if isinstance(lowered, list | tuple) else [lowered]
+        if signature.rule in _CASTING and not result.is_floating_point():
+            lowered = [lowered[0].apply("ne", 0) if result.dtype is torch.bool else lowered[0].apply("trunc")]
         if signature.written:
             outputs = []
         for tensor, value in zip(outputs, lowered, strict=False):
@@ -182,10 +212,13 @@ class Tracer(EagerRun):
         return result
 
     def _read_number(self, tensor: Tensor) -> Any:
-        """Only the tests by which `torch.distributions` validate their arguments may leave torch."""
-        if storage_key(tensor) not in self._assertions:
-            raise UntraceableError("it turns a tensor into a Python number, as a branch on data or .item() does")
-        self.stop_if(self.value(tensor).apply("eq", 0), INVALID)
+        """Only the tests by which torch validates arguments, as `torch.distributions` do, may leave torch."""
+        if storage_key(tensor) in self._assertions:
+            self.stop_if(self.value(tensor).apply("eq", 0), INVALID)
+        elif any(frame.f_code in _VALIDATORS for frame, _ in traceback.walk_stack(None)):
+            self.stop_if(self.value(tensor).apply("ne", tensor.item()), INVALID)
+        else:
+            raise UntraceableError(_AS_NUMBER)
         return tensor.item()
 
     def _counts_steps(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -203,6 +236,8 @@ class Tracer(EagerRun):
             is_inexact = output.dtype.is_floating_point or output.dtype.is_complex or output.dtype in _WRAPPING
             if is_inexact and not is_moved and given != {torch.bool}:
                 raise UntraceableError(f"it computes {signature.name} in {output.dtype}, and programs in float32")
+            if signature.rule in _FOR_FLOATS:
+                raise UntraceableError(f"it uses {signature.name} on whole numbers")
             _require_exact(output)
 
     def _make_variable(self, tensor: Tensor) -> None:
