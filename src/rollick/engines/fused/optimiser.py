@@ -64,7 +64,7 @@ class _Moments(NamedTuple):
 
     mean: Array
     square: Array
-    count: Array
+    steps: Array
 
 
 class FusedOptimiser:
@@ -108,16 +108,16 @@ class FusedOptimiser:
     def state(self) -> State:
         state = {}
         for name, moments in self._moments.items():
-            if count := moments.count.item():
+            if count := moments.steps.item():
                 state[name] = {"step": np.array(count, np.float32), "count": count}  # float32 is exact up to 2^24
                 state[name] |= {key: getattr(moments, part).copy() for key, part in self._keys.items()}
         return state
 
     def restore(self, state: State) -> None:
         for name, moments in self._moments.items():
-            for part in moments:
-                part.fill(0)
+            for array in moments:
+                array.fill(0)
             if own := state.get(name):
-                moments.count[0] = max(int(own.get("step", 1)), own.get("count", 0))  # torch's SGD counts no steps
+                moments.steps[0] = max(int(own.get("step", 1)), own.get("count", 0))  # torch's SGD counts no steps
                 for key, part in self._keys.items():
                     getattr(moments, part)[...] = own[key].reshape(moments.mean.shape)
