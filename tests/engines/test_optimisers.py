@@ -1,0 +1,179 @@
+"""The fused engine's optimisers against `torch.optim`."""
+
+import copy
+
+import pytest
+import torch
+from compiled import Noise, assert_close
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, RAdam, RMSprop
+
+from rollick.engines.fused.assembly import update_program
+from rollick.engines.fused.graph import Graph
+from rollick.engines.fused.optimiser import FusedOptimiser, obstacle_in
+from rollick.engines.fused.tracer import Tracer
+from rollick.engines.optimisers import Recipe
+from rollick.errors import ConfigError
+from rollick.kernels import lanes
+from rollick.kernels.instructions import DONE
+from rollick.kernels.optimisers import RATE
+from rollick.kernels.program import Linked
+
+RECIPES = [
+    Recipe(Adam, {}),
+    Recipe(Adam, {"betas": (0.5, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
+    Recipe(Adam, {"betas": (0.0, 0.0), "eps": 1e-2, "amsgrad": False, "foreach": True}),
+    Recipe(Adam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    Recipe(AdamW, {}),
+    Recipe(AdamW, {"betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.5}),
+    Recipe(RAdam, {}),
+    Recipe(RAdam, {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
+    Recipe(RAdam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    Recipe(RAdam, {"betas": (0.9, 0.5)}),  # its variance is never tractable
+    Recipe(RMSprop, {}),
+    Recipe(RMSprop, {"alpha": 0.8, "eps": 1e-2, "weight_decay": 0.3}),
+    Recipe(RMSprop, {"momentum": 0.7, "centered": False}),
+    Recipe(SGD, {}),
+    Recipe(SGD, {"weight_decay": 0.3, "dampening": 0.5}),
+    Recipe(SGD, {"momentum": 0.9}),
+    Recipe(SGD, {"momentum": 0.8, "dampening": 0.4, "weight_decay": 0.1}),
+    Recipe(SGD, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+]
+each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.kind.__name__}{recipe.options}")
+
+
+class Race:
+    """Two copies of a network that get the same batches. `torch.optim` trains one, and the test the other."""
+
+    def __init__(self, recipe):
+        torch.manual_seed(0)
+        self.network = nn.Sequential(nn.Linear(5, 19), nn.Tanh(), nn.Linear(19, 3))
+        self.fused = FusedOptimiser(self.network.named_parameters(), recipe)
+        self._twin = copy.deepcopy(self.network)
+        self._reference = recipe.kind(self._twin.parameters(), lr=1.0, **recipe.options)
+        self._x = torch.randn(16, 5)
+        self._steps = 0
+
+    def freeze_first_layer(self, is_frozen):
+        for network in (self.network, self._twin):
+            network[0].requires_grad_(not is_frozen)
+
+    def _loss(self, network):
+        return (network(self._x) - self._x[:, :3].sin()).square().mean()
+
+    def _reference_step(self, scale=1.0):
+        """Draw a batch, step the twin, and return the learning rate, which falls."""
+        self._steps += 1
+        self._x.normal_()
+        rate = self._reference.param_groups[0]["lr"] = 0.03 / self._steps**0.5
+        self._reference.zero_grad()
+        (self._loss(self._twin) * scale).backward()
+        self._reference.step()
+        return rate
+
+    def fused_steps(self, count, scale=1.0):
+        graph = Graph()
+        tracer = Tracer(graph, Noise())
+        trained = {name: parameter for name, parameter in self.fused.named.items() if parameter.requires_grad}
+        gradients = tracer.call(lambda: torch.autograd.grad(self._loss(self.network), list(trained.values())))
+        values = [tracer.value(gradient).contiguous() for gradient in gradients]
+        for (name, parameter), gradient in zip(trained.items(), values, strict=True):
+            self.fused.emit_step(name, tracer.value(parameter), gradient, graph.constant(scale))
+        linked = Linked(update_program(graph, 16, 1))
+        for _ in range(count):
+            self.fused.rule[RATE] = self._reference_step(scale)
+            assert lanes.Threads().run(linked.code, linked.program.segments, 1) == (DONE, 1)
+        self._assert_level()
+
+    def torch_steps(self, count):
+        """Carry the state to the torch engine, take steps there, and carry it back."""
+        optimiser = self.fused.on_torch()
+        for _ in range(count):
+            rate = self._reference_step()
+            optimiser.step(self._loss(self.network), rate, self._steps)
+        self.fused.restore(optimiser.state())
+        self._assert_level()
+
+    def _assert_level(self):
+        for found, expected in zip(self.network.parameters(), self._twin.parameters(), strict=True):
+            assert_close(found.detach().numpy(), expected)
+
+
+@each_recipe
+def test_steps_are_those_of_torch(recipe):
+    race = Race(recipe)
+    race.fused_steps(15)
+    race.fused_steps(10, scale=0.1)
+
+
+@each_recipe
+def test_a_frozen_parameter_neither_decays_nor_counts_steps(recipe):
+    race = Race(recipe)
+    before = race.network[0].weight.clone()
+    race.freeze_first_layer(True)
+    race.fused_steps(6)
+    assert torch.equal(race.network[0].weight, before)
+    assert set(race.fused.state()) == {"2.weight", "2.bias"}
+    race.torch_steps(1)
+    for is_frozen in (False, True, False):
+        race.freeze_first_layer(is_frozen)
+        race.fused_steps(4)
+
+
+@each_recipe
+def test_state_goes_to_the_torch_engine_and_back(recipe):
+    race = Race(recipe)
+    for _ in range(2):
+        race.torch_steps(3)
+        race.fused_steps(4)
+
+
+@pytest.mark.parametrize("recipe", RECIPES[::3], ids=lambda recipe: recipe.kind.__name__)
+def test_a_restored_optimiser_goes_on_with_the_same_bits(recipe):
+    weights = []
+    for is_restored in (False, True):
+        race = Race(recipe)
+        race.fused_steps(7)
+        if is_restored:
+            state, race.fused = race.fused.state(), FusedOptimiser(race.network.named_parameters(), recipe)
+            race.fused.restore(state)
+        race.fused_steps(3)
+        weights.append(nn.utils.parameters_to_vector(race.network.parameters()))
+    assert torch.equal(*weights)
+
+
+@each_recipe
+def test_these_options_are_no_obstacle(recipe):
+    assert obstacle_in(recipe) is None
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        (Recipe(Adam, {"amsgrad": True}), "amsgrad"),
+        (Recipe(SGD, {"maximize": True}), "maximize"),
+        (Recipe(RMSprop, {"centered": True}), "centered"),
+        (Recipe(torch.optim.Adagrad, {}), "none of"),
+        (Recipe(type("Mine", (Adam,), {}), {}), "none of"),
+    ],
+)
+def test_what_the_kernel_would_ignore_is_an_obstacle(recipe, words):
+    assert words in obstacle_in(recipe)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(Adam, {"betas": (0.9, 1.0)}),
+        Recipe(Adam, {"betas": 0.9}),
+        Recipe(AdamW, {"weight_decay": -1}),
+        Recipe(RMSprop, {"eps": -1e-8}),
+        Recipe(SGD, {"momentum": -0.1}),
+        Recipe(SGD, {"nesterov": True}),
+    ],
+)
+def test_options_that_torch_rejects_are_errors(recipe):
+    with pytest.raises((ValueError, TypeError)):
+        recipe.kind([nn.Parameter(torch.ones(1))], **recipe.options)
+    with pytest.raises(ConfigError):
+        FusedOptimiser([], recipe)
