@@ -202,6 +202,8 @@ def test_slips_are_named(engine, base, members, settings, message):
 def test_slips_in_a_class_are_named():
     with pytest.warns(UserWarning, match="defines loss, which its base never calls"):
         type("Slip", (SAC,), {"loss": lambda self, batch: None})
+    with pytest.warns(UserWarning, match="hides that setting"):
+        type("Slip", (PPO,), {"ent_coef": 0.5})
     with pytest.raises(TypeError, match="OnPolicyAlgorithm"):
         type("Slip", (rollick.Algorithm,), {})
     with pytest.raises(ConfigError, match="that name is taken"):
@@ -210,3 +212,26 @@ def test_slips_in_a_class_are_named():
 
 def test_the_example_is_short():
     assert len(EXAMPLE.read_text().splitlines()) < 150
+
+
+def test_a_loss_from_a_mixin_marks_its_checkpoint():
+    mixin = type("Mixin", (), {"loss": lambda self, batch: self.policy(batch)[1].mean()})
+    type("Mixed", (mixin, A2C), {})("MlpPolicy", "CartPole-v1", seed=0).learn(20, StopAt(10), checkpoint_dir="run")
+    with pytest.raises(CheckpointError, match="subclass was 'Mixed'"):
+        A2C("MlpPolicy", "CartPole-v1", seed=0).learn(20, checkpoint_dir="run")
+
+
+def test_a_replaced_batch_gives_its_errors_and_names_a_stack_that_it_misses():
+    class Doubling(DQN):
+        def loss(self, batch):
+            return super().loss(batch.replace(obs=2 * batch["obs"]))
+
+    assert Doubling("MlpPolicy", "CartPole-v1", prioritized_replay=True).learn(120).num_updates == 5
+    with pytest.raises(ConfigError, match="frames"):
+        Doubling("MlpPolicy", "CartPole-v1", frame_stack=2).learn(120)
+
+
+def test_a_policy_takes_a_plain_dict_for_training_of_your_own():
+    distribution, value = PPO("MlpPolicy", "CartPole-v1").policy({"obs": torch.zeros(3, 4)})
+    torch.testing.assert_close(distribution.log_prob(torch.zeros(3, 1, dtype=torch.int64)), torch.full((3,), 0.5).log())
+    assert value.shape == (3,)

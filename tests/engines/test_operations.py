@@ -764,9 +764,10 @@ def test_masked_logits_have_finite_gradients():
     [
         lambda x: F.max_pool2d(x, 2),
         lambda x: F.pad(x[0], (1, 1), "replicate"),
+        lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
         lambda x: F.interpolate(x, scale_factor=2),
     ],
-    ids=["max_pool", "pad", "upsample"],
+    ids=["max_pool", "pad", "pad_2d", "upsample"],
 )
 def test_an_infinite_pixel_reaches_only_its_own_windows(function):
     image = torch.ones(1, 1, 4, 4)

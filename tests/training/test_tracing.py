@@ -5,13 +5,16 @@ import random
 import re
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import rollick
 from rollick import A2C, PPO, Callback, ConfigError, RollickError
@@ -21,6 +24,15 @@ from rollick.engines.fused.rules import RULES
 
 GAIN = 1.0
 OPTIONS = SimpleNamespace(gain=1)
+
+
+@dataclass(slots=True)
+class Slotted:
+    shift: int = 0
+
+
+class Defaults:
+    shift = 0
 
 
 class Adjustable(nn.Module):
@@ -36,10 +48,15 @@ class Adjustable(nn.Module):
         self.shifts = [0.0]
         self.scales = np.ones(6, np.float32)
         self.offset = torch.zeros(6)
+        self.slotted, self.defaults = Slotted(), Defaults()
+        self.table = np.zeros((4096, 4), np.float32)
+        self.decay = 0.99999
 
     def forward(self, x):
         x = nn.functional.leaky_relu(self.linear(x) / self.temperature, self.leak) ** self.power
         x = x * torch.tensor(self.scales) * GAIN * OPTIONS.gain + self.offset + self.shifts[0]
+        x = x + self.slotted.shift + self.defaults.shift + torch.as_tensor(self.table)[7, 1]
+        x = x * (1e-5 / (1 - self.decay))
         return -x if self.flips else x
 
 
@@ -69,6 +86,10 @@ EDITS = {
     "class attribute": lambda model, patch: patch.setattr(Adjustable, "power", 2),
     "global": lambda model, patch: patch.setitem(globals(), "GAIN", 3.0),
     "attribute of a global": lambda model, patch: patch.setattr(OPTIONS, "gain", 3),
+    "slot": lambda model, patch: setattr(extractor(model).slotted, "shift", 1),
+    "attribute over a class's": lambda model, patch: setattr(extractor(model).defaults, "shift", 1),
+    "one entry of a large array": lambda model, patch: extractor(model).table.__setitem__((7, 1), 1),
+    "float in Python's arithmetic": lambda model, patch: setattr(extractor(model), "decay", 0.999995),
     "setting": lambda model, patch: setattr(model, "normalize_advantage", True),
 }
 
@@ -164,7 +185,9 @@ def extractor_with(function):
         (lambda self, x: torch.fft.fft(x).real, "lacks the operation aten._fft_r2c", True),
         (lambda self, x: x.double().exp().float(), "float64", True),
         (lambda self, x: x + x[x > 0].sum(), "indexes with a mask", True),
-        (lambda self, x: self.calls.append(1) or x, r"changes policy\.encoder\.extractor\.calls each time", False),
+        (lambda self, x: self.calls.append(1) or x, r"running it changes policy\.encoder\.extractor\.calls", False),
+        (lambda self, x: x - vars(self).setdefault("first", x.detach()[0]), r"changes .*\.first", False),
+        (lambda self, x: setattr(self.linear.bias, "data", 0.5 + self.linear.bias.data) or x, r"changes .*bias", False),
         (lambda self, x: x + 0 * random.random(), "random numbers outside torch", False),
         (lambda self, x: x - x.mean(0), "depend on the other rows", False),
     ],
@@ -176,6 +199,7 @@ def test_what_cannot_be_compiled_runs_on_torch_with_its_reason(function, reason,
     assert re.search(reason, model.engine_reason)
     assert (f"{__file__}:{function.__code__.co_firstlineno}" in model.engine_reason) == names_line
     assert extractor(model).calls == []
+    assert "first" not in vars(extractor(model))
     np.testing.assert_equal(model.learn(16).policy._weights(), make("torch", kind).learn(16).policy._weights())
     with pytest.raises(ConfigError, match=reason):
         make("fused", kind).learn(8)
@@ -291,3 +315,78 @@ def test_no_code_in_the_engines_names_an_algorithm():
     root = Path(rollick.__file__).parent
     for path in (*root.glob("engines/**/*.py"), *root.glob("kernels/*.py")):
         assert not re.search(r"\b(PPO|A2C|TRPO|DQN|Rainbow|SAC|TD3|DDPG)\b|rollick\.algorithms", path.read_text()), path
+
+
+class Distilling(A2C):
+    """Its loss reads more than the policy."""
+
+    teacher = None
+    weights = rollick.setting(None)
+
+    def loss(self, batch):
+        value = self.outputs(batch)[1]
+        loss = super().loss(batch) + (self.weights["value"] + 0.1 * self.policy.version) * value.mean()
+        return loss if self.teacher is None else loss + (self.teacher(batch["obs"])[:, 0] * value).mean()
+
+
+@pytest.mark.parametrize("engine", ["fused", "auto"])
+def test_what_a_loss_reads_beside_the_policy_is_watched(engine):
+    found = []
+    for own in (engine, "torch"):
+        model = make(own, algorithm=Distilling, weights={"value": 0}, learning_rate=0.1).learn(8)
+        model.teacher = nn.BatchNorm1d(4, momentum=0.0)
+        model.learn(8).teacher.eval()
+        model.learn(8).weights["value"] = 3
+        found.append(model.learn(16).policy.state_dict())
+    torch.testing.assert_close(*found, atol=1e-6, rtol=1e-5)
+
+
+def test_a_step_that_assigns_a_setting_runs_on_torch():
+    class Adapting(A2C):
+        def loss(self, batch):
+            self.vf_coef = self.vf_coef / 2
+            return super().loss(batch)
+
+    model = make(algorithm=Adapting).learn(16)
+    assert (model.engine, model.vf_coef) == ("torch", 0.125)
+
+
+def test_a_hook_that_only_looks_sees_every_real_row():
+    model, seen = make(), SimpleQueue()
+    model.policy.actor[0].register_forward_hook(lambda module, given, output: seen.put(len(output)))
+    assert "returns nothing" in model.learn(8).engine_reason
+    assert seen.qsize() >= 9
+
+
+def test_a_model_that_changes_at_every_step_goes_to_torch():
+    class Count(Callback):
+        def on_step(self, rollout):
+            extractor(self.model).shifts[0] += 0.01
+
+    with pytest.warns(UserWarning, match="changes so often"):
+        model = make().learn(32, Count())
+    torch.testing.assert_close(model.policy.state_dict(), make("torch").learn(32, Count()).policy.state_dict())
+
+
+def test_weights_that_are_given_other_memory_are_followed_without_a_trace(monkeypatch):
+    fused, plain = (
+        rollick.TD3("MlpPolicy", "Pendulum-v1", engine=e, policy_kwargs={"net_arch": [8]}) for e in ("fused", "torch")
+    )
+    observations, size = np.ones((3, 3)), len(parameters_to_vector(fused.policy.parameters()))
+    fused.predict(observations, deterministic=True)
+    monkeypatch.setattr(steps.Tracer, "call", lambda *_: pytest.fail("it was traced again"))
+    vectors = [torch.randn(size, generator=torch.Generator().manual_seed(seed)) / 3 for seed in range(3)]
+    copies = [vector.clone() for vector in vectors]
+    for vector in vectors:
+        for model in (fused, plain):
+            vector_to_parameters(vector, model.policy.parameters())
+        np.testing.assert_allclose(
+            *(model.predict(observations, deterministic=True)[0] for model in (fused, plain)), atol=1e-5
+        )
+    torch.testing.assert_close(vectors, copies)
+
+
+def test_data_under_the_name_of_a_method_does_no_harm():
+    model = make("fused")
+    model.loss, model.record = 0.5, []
+    assert (model.learn(8).num_updates, model.loss, model.record) == (1, 0.5, [])

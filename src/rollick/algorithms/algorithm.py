@@ -1,5 +1,7 @@
 """The base of every algorithm: networks, losses and the order of a gradient step, for either engine to run."""
 
+import contextlib
+import dataclasses
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,10 +30,16 @@ from rollick.training.callbacks import Stepwise
 from rollick.training.team import ALONE
 
 _ATTRIBUTES = {"policy", "logger", "num_updates", "replay_buffer", *MEASURES_OF_PROGRESS}
+_STEP_METHODS = {*HOOKS, "now", "record", "minimize", "every", "stop_if", "outputs", "normalized", "entropy_weight"}
 
 
 def _is_users(kind: type) -> bool:
     return not kind.__module__.startswith("rollick.")
+
+
+def _defined_by_user(kind: type) -> set[str]:
+    """The names in the bodies of a class and of its bases, as far as those are the user's."""
+    return {name for base in kind.__mro__ if _is_users(base) for name in vars(base)}
 
 
 def in_training(model: "Algorithm") -> None:
@@ -72,21 +80,28 @@ class Algorithm(Agent):
             own = with_own_settings(cls, _ATTRIBUTES.union(*map(dir, cls.__bases__)))
             if own is not None:
                 cls._settings_class = own  # type: ignore[assignment]
-            if own is not None or vars(cls).keys() & {*HOOKS, "build", "parameter_groups"}:
+            if own is not None or _defined_by_user(cls) & {*HOOKS, "build", "parameter_groups"}:
                 cls._changes_training = True
-            cls._warn_of_unused_losses()
+            cls._warn_of_unused_members()
             if not hasattr(cls, "_algorithm"):
                 cls._algorithm = cls.__name__
         super().__init_subclass__()
 
     @classmethod
-    def _warn_of_unused_losses(cls) -> None:
-        own = [name for name in HOOKS if any(name in vars(kind) for kind in cls.__mro__ if _is_users(kind))]
-        if own and not set(own) & set(cls._called_hooks):
+    def _warn_of_unused_members(cls) -> None:
+        own = _defined_by_user(cls).intersection(HOOKS)
+        unused = sorted(own - set(cls._called_hooks))
+        if unused and ("train_step" in unused or len(unused) == len(own)):  # or else one of the user's may call them
             wanted = " or ".join(cls._called_hooks)
             warnings.warn(
-                f"{cls.__name__} defines {own[0]}, which its base never calls. Define {wanted}.", stacklevel=4
+                f"{cls.__name__} defines {unused[-1]}, which its base never calls. Define {wanted}.", stacklevel=4
             )
+        for name in cls._settings_class.fields().keys() & vars(cls).keys():
+            if not isinstance(vars(cls)[name], dataclasses.Field):
+                remedy = f"For another default, write {name} = rollick.setting(...)."
+                warnings.warn(
+                    f"{cls.__name__}.{name} hides that setting, and training ignores it. {remedy}", stacklevel=4
+                )
 
     # What an algorithm defines.
 
@@ -162,6 +177,16 @@ class Algorithm(Agent):
         if self._step is None:
             raise RollickError(f"{name} is for train_step, while the model runs that. Call learn or update.")
         return self._step
+
+    @contextlib.contextmanager
+    def _methods_uncovered(self) -> Iterator[None]:
+        """A script may keep data on the model under a name such as `loss`. That is set aside while a step runs."""
+        own = vars(self)
+        data = {name: own.pop(name) for name in _STEP_METHODS & own.keys() if not callable(own[name])}
+        try:
+            yield
+        finally:
+            own.update(data)
 
     def _is_set(self, name: str) -> bool:
         """Whether a setting isn't None. A step that asks only this isn't traced again when its number moves."""

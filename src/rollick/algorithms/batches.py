@@ -76,7 +76,9 @@ class RolloutBatch(Minibatch):
 class ReplayBatch(Minibatch):
     """A minibatch of an off-policy algorithm. A row's target is `rewards + discounts * value(next)`."""
 
-    _errors: Tensor | None = None
+    def __init__(self, rows: Rows, policy: Policy) -> None:
+        super().__init__(rows, policy)
+        self._errors: list[Tensor] = []  # it is shared with the batches that `replace` makes
 
     @functools.cached_property
     def rewards(self) -> Tensor:
@@ -110,4 +112,4 @@ class ReplayBatch(Minibatch):
             raise ConfigError(
                 f"set_errors needs a tensor with one number for each of {len(self.rows)} rows, not {found}."
             )
-        self._errors = errors.detach()
+        self._errors[:] = [errors.detach()]

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -72,6 +73,7 @@ class DQN(OffPolicyAlgorithm):
     _algorithm = "DQN"
     _settings_class = DQNSettings
     _policy_class = QPolicy
+    _moving_properties: ClassVar = {"exploration_rate": operator.attrgetter("exploration_rate")}  # as in `Policy`
 
     def _check_spec(self, spec: Spec) -> None:
         if not isinstance(spec.action_space, spaces.Discrete):

@@ -75,9 +75,9 @@ class OffPolicySettings(AgentSettings):
 def _train_step(model: "OffPolicyAlgorithm", batch: ReplayBatch) -> None:
     model.train_step(batch)
     if model.prioritized_replay:
-        if batch._errors is None:
+        if not batch._errors:
             raise ConfigError("prioritized_replay needs each row's error. Have the loss call batch.set_errors(errors).")
-        model._in_step("set_errors").prioritise(batch._errors)
+        model._in_step("set_errors").prioritise(batch._errors[0])
 
 
 _TRAINING = Phase(_train_step, in_training)

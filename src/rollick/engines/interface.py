@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,7 +25,8 @@ class Step(ABC):
         """Run the phase's function on a batch, as this step."""
         self.batch, learner._step = batch, self
         try:
-            phase.function(learner, batch)
+            with learner._methods_uncovered():
+                phase.function(learner, batch)
         finally:
             learner._step = None
 
@@ -56,6 +58,10 @@ class Step(ABC):
         """The step has read a setting as a plain Python value."""
         return
 
+    def note_assignment(self, name: str) -> None:
+        """The step is about to change a setting."""
+        return
+
 
 class Learner(Protocol):
     """A model, as its engine sees it. `_step` is set while one of its gradient steps runs."""
@@ -68,6 +74,8 @@ class Learner(Protocol):
     def _now(self, name: str) -> float: ...
 
     def _ready_to_update(self) -> None: ...
+
+    def _methods_uncovered(self) -> AbstractContextManager[None]: ...
 
     def _module_seed(self) -> int: ...
 

@@ -1,7 +1,7 @@
 """The replay buffer."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ class ReplayBuffer:
         alpha: The power of the error that a priority is.
         seed: Decides the draws. None draws one.
     """
+
+    _moving_properties: ClassVar = {"len": len}  # for the fused engine to watch
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
 """A program as plain arrays, which need no torch and can be sent to a worker, and its linking to memory."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,18 @@ class Program:
     arrays: list[Array]
     ports: dict[Any, Port]
 
+    def moved(self, arrays: Mapping[int, Array]) -> "Program":
+        """A copy that finds in each of these arrays what this one finds at its key, which is an address."""
+        code, bases, known = self.code.copy(), self.bases.copy(), [*self.arrays, *arrays.values()]
+        offsets = code[:, FIRST_OPERAND:FIRST_NUMBER:2]
+        addresses = np.array([0, 0, *(array.ctypes.data for array in self.arrays)])[bases] + offsets
+        for base, (address, array) in enumerate(arrays.items(), FIRST_ARRAY + len(self.arrays)):
+            inside = (self.bases >= FIRST_ARRAY) & (addresses >= address) & (addresses < address + array.nbytes)
+            bases[inside], offsets[inside] = base, addresses[inside] - address
+        kept = np.union1d(bases, range(FIRST_ARRAY))
+        arrays_kept = [known[base - FIRST_ARRAY] for base in kept[FIRST_ARRAY:]]
+        return replace(self, code=code, bases=np.searchsorted(kept, bases), arrays=arrays_kept)
+
     @property
     def can_fail(self) -> bool:
         """Whether data can end a call early."""
@@ -79,8 +92,8 @@ class Linked:
         """A port as `[rows, n]`, with one row if all share it. A port that the program has no use for is empty."""
         base, start, size = self.program.ports.get(name, Port(SHARED, 0, 0))
         rows = self.capacity if base == ROWS else 1
-        window: Array = self._memory[base][rows * start : rows * (start + size)]
-        return window.reshape(rows, size).view(dtype)
+        window: Array = self._memory[base][rows * start : rows * (start + size)].reshape(rows, size).view(dtype)
+        return window
 
 
 def call(name: str, operands: list[Array], numbers: list[int]) -> None:

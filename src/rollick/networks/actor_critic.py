@@ -112,7 +112,7 @@ class ActorCritic(Policy):
         critic = getattr(self, "critic_memory", None)
         memories = [self.memory, critic] if isinstance(critic, Recurrent) else [self.memory]
         jobs = zip(memories, features, batch[f"last_{self._state}"].chunk(len(memories), dim=1), strict=False)
-        if batch.opens is None:
+        if getattr(batch, "opens", None) is None:
             outputs, states = zip(*(memory.step(x, state) for memory, x, state in jobs), strict=True)
             columns = {self._state: torch.cat(states, dim=1)}
         else:
@@ -155,7 +155,7 @@ class ActorCritic(Policy):
 
     def __call__(self, batch: Tensors) -> tuple[Distribution, Tensor]:
         outputs: tuple[Distribution, Tensor] = super().__call__(batch)
-        if torch.is_grad_enabled():  # so that a loss and the terms that a subclass adds share one pass
+        if isinstance(batch, Tensors) and torch.is_grad_enabled():  # for a loss and its further terms to share
             batch.keep(self, outputs)
         return outputs
 

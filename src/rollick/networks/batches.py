@@ -146,19 +146,26 @@ class Tensors(dict[str, Any]):
         """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""
         if unknown := [name for name in values if name not in self]:
             raise ConfigError(f"The networks read no {unknown[0]!r} from this batch. {suggest(unknown[0], self)}")
+        for name, reader in self._readers.items() if "obs" in values else ():
+            if name not in values and reader.view.column == "obs" and 0 in reader.view._shifts:
+                raise ConfigError(f"The networks read the observation from the view {name!r}. Replace that.")
         twin = copy.copy(self)
         twin.update(values)
         return twin
 
+    def _leaves(self) -> list[Tensor]:
+        values: Any = list(self.values())
+        return optree.tree_leaves(values)
+
     def keep(self, key: Hashable, result: Any) -> None:
         """Keep what was worked out from this batch, for `recall`."""
-        leaves = optree.tree_leaves(dict(self))
+        leaves = self._leaves()
         self._results[key] = leaves, [leaf._version for leaf in leaves], result
 
     def recall(self, key: Hashable) -> Any:
         """What was kept under this key. It is None if nothing was, or if the batch has been changed since."""
         then, versions, result = self._results.get(key, ([], [], None))
-        leaves = optree.tree_leaves(dict(self))
+        leaves = self._leaves()
         is_same = list(map(id, then)) == list(map(id, leaves)) and versions == [leaf._version for leaf in leaves]
         return result if is_same else None
 

@@ -55,9 +55,9 @@ class Distribution:
         twin.log_p = [block.detach() for block in self.log_p]
         return twin
 
-    def log_prob(self, actions: Actions) -> Tensor:
-        """Of a batch's `actions`. Real numbers are those that were drawn, before any squashing."""
-        choices, draws = actions if isinstance(actions, tuple) else (actions, actions)
+    def log_prob(self, actions: Actions, reals: Tensor | None = None) -> Tensor:
+        """Of a batch's `actions`, or of choices and `reals`. Real numbers are as drawn, before any squashing."""
+        choices, draws = actions if isinstance(actions, tuple) else (actions, actions if reals is None else reals)
         picks = choices.split([block.shape[1] for block in self.log_p], dim=1) if self.log_p else ()
         terms = [block.gather(2, pick[..., None]).sum((1, 2)) for block, pick in zip(self.log_p, picks, strict=True)]
         if self._has_reals:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -96,6 +97,7 @@ class Policy(nn.Module):
     """
 
     _settings_class: ClassVar[type[PolicySettings]]
+    _moving_properties: ClassVar = {"version": operator.attrgetter("version")}  # for the fused engine to watch
     _kind: int
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
@@ -187,6 +189,8 @@ class Policy(nn.Module):
 
     def _encoded(self, batch: Tensors) -> list[Tensor]:
         """The encoders' input, worked out once for a batch."""
+        if not isinstance(batch, Tensors):  # a plain dict will do, outside training
+            return self.inputs(batch)
         encoded: list[Tensor] | None = batch.recall(self.inputs)
         if encoded is None:
             encoded = self.inputs(batch)

@@ -32,6 +32,8 @@ class _Setting:
         name, field = self._name, model._settings.fields().get(self._name)
         if field is None or not field.metadata["live"]:
             raise ConfigError(f"{name} is fixed once a model is made. Pass it to the constructor, or to load.")
+        if model._step is not None:
+            model._step.note_assignment(name)
         setattr(model._settings, name, getattr(replace(model._settings, **{name: value}), name))
 
 

@@ -88,6 +88,7 @@ def terms_of(run: Run) -> dict[str, Any]:
     terms |= {"the masked agents": [agent for agent, spec in sampler._cast.specs.items() if spec.masked]}
     for index, (model, _) in enumerate(run.roster.learners):
         own = saving.identity(model)
+        own.setdefault("subclass", None)
         for name, value in own.pop("settings").items():
             if name not in (*model._settings.placement, "n_envs"):
                 is_schedule = callable(value) and name != "bound"

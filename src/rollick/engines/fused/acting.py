@@ -6,7 +6,7 @@ So a row's results have the same bits in every batch, and hence on every backend
 import contextlib
 import functools
 import warnings
-from collections import Counter
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +21,8 @@ from rollick.engines.fused.graph import Graph, Op, UntraceableError
 from rollick.engines.fused.inputs import Inputs
 from rollick.engines.fused.rehearsal import made_up_rows
 from rollick.engines.fused.tracer import CHECKING, Tracer
-from rollick.engines.fused.watch import trace_watched
+from rollick.engines.fused.tracing import trace_watched
+from rollick.engines.fused.watch import Move
 from rollick.errors import ConfigError
 from rollick.experience.linking import CLOCK, ROW_NUMBERS, TABLE, TableLink, WritePlan
 from rollick.experience.table import Table
@@ -76,7 +77,11 @@ def _numbered_results(function: RowFunction, policy: Policy, batch: Tensors) -> 
 
 
 class RowTrace:
-    """A function of a policy and a batch, compiled. Each of its named results has a port."""
+    """A function of a policy and a batch, compiled. Each of its named results has a port.
+
+    Attributes:
+        storing_program: It also stores the results that are columns in each row's record.
+    """
 
     def __init__(self, policy: Policy, function: Named, ahead: int) -> None:
         self._policy, self._function, self._ahead = policy, function, ahead
@@ -85,12 +90,24 @@ class RowTrace:
         with LOCK:
             (graph, self._shapes), self.watch = trace_watched(lambda: self._trace(table, rows[:1]), {"policy": policy})
         self.convolution_work = graph.convolution_work
-        self.program = row_program(graph)
-        self._linked = Linked(self.program, ROWS_AT_ONCE)
+        self.storing_program = row_program(self._with_storing(graph))
+        self._link_to(row_program(graph))
+
+    def _link_to(self, program: Program) -> None:
+        self._linked = Linked(program, ROWS_AT_ONCE)
         self._link = TableLink(self._linked)
         self._numbers = self._linked.port(ROW_NUMBERS, np.int64)
         self._ports = {name: self._linked.port(name) for name in self._shapes}
-        self._graph = graph
+
+    def change(self) -> str | None:
+        """What has changed since the trace. Weights that were only given other memory are followed there."""
+        moves: list[Move] = []
+        change = self.watch.change(moves)
+        if moves and change is None:
+            arrays = {address: tensor.detach().numpy().reshape(-1) for address, tensor in moves}
+            self.storing_program = self.storing_program.moved(arrays)
+            self._link_to(self._linked.program.moved(arrays))
+        return change
 
     def _call(self, run: EagerRun, rows: Rows) -> Mapping[str, Tensor]:
         policy = self._policy
@@ -110,16 +127,15 @@ class RowTrace:
             graph.write(graph.port(name, tensor.numel(), per_row=True), tracer.value(tensor).reshape(-1))
         return graph, {name: tuple(tensor.shape[1:]) for name, tensor in results.items()}
 
-    def storing_program(self) -> Program:
-        """A program that also stores the results that are columns in each row's record."""
-        graph = self._graph.fork()
+    def _with_storing(self, graph: Graph) -> Graph:
+        graph = graph.fork()
         for name, shape in self._shapes.items():
             if name.startswith(_COLUMN) and (size := int(np.prod(shape))):
                 plan = graph.port(WritePlan(name.removeprefix(_COLUMN), 0), 2 * batches.WRITE_PLAN_SIZE)
                 values = plan, graph.port(name, size), graph.port(ROW_NUMBERS, 2, per_row=True)
                 operands = [value.operand() for value in (*values, graph.port(TABLE, 2 * batches.TABLE_SIZE))]
                 graph.emit(Op("write", operands, [size], written=()))
-        return row_program(graph)
+        return graph
 
     def run(self, table: Table, rows: Array) -> dict[str, Array]:
         self._link.point_at(table)
@@ -176,11 +192,11 @@ class FusedRunner(Runner):
         super().__init__(policy, "it was asked for" if is_required else "the networks and losses compile, on the CPU")
         self._is_required = is_required
         self._traces: dict[Hashable, RowTrace] = {}
-        self._retraces: Counter[Hashable] = Counter()
+        self._retraces: dict[Hashable, deque[float]] = {}
         self.has_learnt = False
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return {**super().__getstate__(), "_traces": {}, "_retraces": Counter()}
+        return {**super().__getstate__(), "_traces": {}, "_retraces": {}}
 
     def give_up(self, reason: str, is_expected: bool = False) -> None:
         """Go on with torch. Unless that `is_expected`, a model that has learnt on this engine warns of it."""
@@ -192,15 +208,25 @@ class FusedRunner(Runner):
         for greedy, actor in self._actors.items():
             actor.hand_over(TorchActor(self.policy, greedy))
 
-    def note_change(self, key: Hashable, change: str) -> None:
-        """The program with this key is traced again, because of this change."""
-        self._retraces[key] += 1
-        if self._retraces[key] == _MANY_TRACES:
-            warnings.warn(
-                f"The model has been traced {_MANY_TRACES} times, the last because {change} had changed. If a number "
-                "moves often, keep it in a tensor and change that in place, or read it with self.now in a loss.",
-                stacklevel=2,
+    def note_change(self, key: Hashable, change: str, work: float) -> None:
+        """The program with this key is to be traced again, because of this change.
+
+        `work` measures all that programs like it have done so far, in units that each repay about one trace.
+
+        Raises:
+            UntraceableError: It changes so often that torch is faster.
+        """
+        history = self._retraces.setdefault(key, deque(maxlen=_MANY_TRACES))
+        is_first_time = len(history) == _MANY_TRACES - 1
+        history.append(work)
+        advice = "Keep a number that moves in a tensor and change that in place, or read it with self.now in a loss"
+        if len(history) == _MANY_TRACES and work - history[0] < _MANY_TRACES / 2 and not self._is_required:
+            raise UntraceableError(f"{change} changes so often that tracing costs more than it saves. {advice}")
+        if is_first_time:
+            message = (
+                f"The model has been traced {_MANY_TRACES} times, the last because {change} had changed. {advice}."
             )
+            warnings.warn(message, stacklevel=2)
 
     def refresh(self) -> None:
         super().refresh()
@@ -209,7 +235,10 @@ class FusedRunner(Runner):
     def keep_actors_true(self) -> None:
         """Trace again those actors whose Python has changed. Without a `refresh`, only the user's code can have."""
         for greedy, actor in self._actors.items():
-            if self.engine == "fused" and (greedy not in self._traces or self._is_stale(greedy)):
+            if self.engine == "torch":
+                return
+            is_stale = greedy not in self._traces or self._is_stale(greedy)
+            if is_stale or self._traces[greedy].storing_program is not getattr(actor.current, "program", None):
                 actor.hand_over(self._make_actor(greedy))
 
     def _is_stale(self, key: Hashable) -> bool:
@@ -217,14 +246,18 @@ class FusedRunner(Runner):
         if trace.edits_seen == self.edits and not trace.watch.has_users_code:
             return False
         trace.edits_seen = self.edits
-        if (change := trace.watch.change()) is not None:
-            self.note_change(key, change)
+        if (change := trace.change()) is not None:
             del self._traces[key]
+            try:
+                self.note_change(key, change, self.policy.version)
+            except UntraceableError as error:
+                self.give_up(str(error))
         return change is not None
 
     def _traced(self, key: Hashable, function: Named, ahead: int) -> RowTrace | None:
         """None if the policy has to run on torch."""
-        if self.engine == "fused" and (key not in self._traces or self._is_stale(key)):
+        is_stale = key not in self._traces or self._is_stale(key)
+        if self.engine == "fused" and is_stale:
             try:
                 trace = RowTrace(self.policy, function, ahead)
                 if trace.convolution_work > _LARGE_CONVOLUTIONS and not self._is_required:
@@ -241,7 +274,7 @@ class FusedRunner(Runner):
         trace = self._traced(greedy, functools.partial(_acting_results, greedy), 0)
         if trace is None:
             return super()._make_actor(greedy)
-        return FusedActor(self.policy._conduct, greedy, trace.storing_program())
+        return FusedActor(self.policy._conduct, greedy, trace.storing_program)
 
     def each_row(self, function: RowFunction, table: Table, rows: Array, ahead: int = 0) -> list[Array]:
         trace = self._traced((function, ahead), functools.partial(_numbered_results, function), ahead)
@@ -252,6 +285,6 @@ class FusedRunner(Runner):
     def check(self, table: Table, rows: Array) -> None:
         """Hold every program that is in use to eager torch, on the first of these real rows."""
         for key, trace in list(self._traces.items()):
-            is_current = isinstance(key, bool) or not self._is_stale(key)
+            is_current = key in self._traces and (isinstance(key, bool) or not self._is_stale(key))
             if is_current and (difference := trace.mismatch(table, rows[:_CHECKED_ROWS])):
                 raise checking.mismatch_error("policy", difference)

@@ -11,8 +11,7 @@ from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.optimiser import FusedOptimiser
 from rollick.engines.fused.steps import Shared, StepTrace, StretchyTrace, checking_run
 from rollick.engines.fused.stretching import RigidError, sizes_around
-from rollick.engines.fused.watch import equal
-from rollick.engines.interface import SOME_VALUE, Learner, Phase, Tallies
+from rollick.engines.interface import Learner, Phase, Tallies
 from rollick.engines.optimisers import diverged
 from rollick.engines.sources import Listed, Source
 from rollick.kernels.instructions import DONE, NOT_FINITE, STOPPED
@@ -24,6 +23,7 @@ from rollick.sampling.fused import failure
 CHECK_EVERY = 10_000
 """The gradient steps of a program between two checks against eager torch."""
 
+_STEPS_FOR_A_TRACE = 20  # torch takes about as long for these as tracing does
 _MOST_KINDS, _MOST_BYTES = 300, 1 << 29
 
 
@@ -135,9 +135,9 @@ class FusedEngine:
         variants = self._variants.pop(key, None)
         if variants is not None:
             for trace in variants.traces.values():
-                if change := self._change(learner, trace):
+                if change := trace.change(learner, self._runner.edits):
                     learner._ready_to_update()
-                    self._runner.note_change(key, change)
+                    self._runner.note_change(key, change, learner.num_updates / _STEPS_FOR_A_TRACE)
                     variants = None
                     break
         if variants is None:
@@ -145,16 +145,6 @@ class FusedEngine:
             self._make_room()
         self._variants[key] = variants  # the latest used comes last
         return variants
-
-    def _change(self, learner: Learner, trace: StepTrace) -> str | None:
-        for name, value in trace.settings.items():
-            now = getattr(learner._settings, name)
-            if not (now is not None if value is SOME_VALUE else equal(value, now)):
-                return name
-        if trace.edits_seen == self._runner.edits and not trace.watch.has_users_code:
-            return None
-        trace.edits_seen = self._runner.edits
-        return trace.watch.change()
 
     def _make_room(self) -> None:
         """Forget the programs that have gone unused for longest. Sizes of minibatch may vary without end."""

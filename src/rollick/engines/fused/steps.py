@@ -19,7 +19,8 @@ from rollick.engines.fused.inputs import ORDER, REPLAY, ColumnAddress, Inputs
 from rollick.engines.fused.optimiser import FusedOptimiser
 from rollick.engines.fused.stretching import Stretchy
 from rollick.engines.fused.tracer import CHECKING, Tracer
-from rollick.engines.fused.watch import trace_watched
+from rollick.engines.fused.tracing import trace_watched
+from rollick.engines.fused.watch import equal
 from rollick.engines.interface import SOME_VALUE, Learner, Phase, Step, Tallies
 from rollick.engines.sources import Listed, Source
 from rollick.experience.linking import CLOCK, TableLink
@@ -71,6 +72,9 @@ class _EagerStep(Step):
     def note_setting(self, name: str, value: Any) -> None:
         if value is not SOME_VALUE or name not in self.settings:
             self.settings[name] = value
+
+    def note_assignment(self, name: str) -> None:
+        raise UntraceableError(f"running it changes the setting {name}")
 
     def now(self, name: str) -> Tensor:
         self.moving.add(name)
@@ -183,7 +187,7 @@ class StepTrace:
 
     Attributes:
         watch: Tells when the Python that it froze has changed.
-        periods, moving, settings: As in `_EagerStep`.
+        periods, moving: As in `_EagerStep`.
         unchecked_steps: How many it has taken since its last check. Before the first, infinitely many.
         has_met_other_rows: Whether a check is on other rows than those that it was traced on.
     """
@@ -191,16 +195,29 @@ class StepTrace:
     def __init__(self, learner: Learner, phase: Phase, shared: Shared, source: Source, number: int) -> None:
         self._phase, self._shared = phase, shared
         roots = {"policy": learner.policy, "self": learner}
+        hooks = [name for name in HOOKS if callable(vars(learner).get(name, callable))]
         with LOCK:
-            (self._graph, step), self.watch = trace_watched(lambda: self._trace(learner, source, number), roots, HOOKS)
+            (self._graph, step), self.watch = trace_watched(lambda: self._trace(learner, source, number), roots, hooks)
         if self.watch.names(learner, "num_updates"):
             raise UntraceableError("it reads num_updates, which changes within an update. self.every would do")
         self._results: dict[str, Value] = step.results
-        self.periods, self.moving, self.settings = step.periods, step.moving, step.settings
-        self.edits_seen = -1
+        self.periods, self.moving, self._settings = step.periods, step.moving, step.settings
+        self._within_settings = self.watch.widened(step.settings)
+        self._edits_seen = -1
         self.unchecked_steps = math.inf
         self.has_met_other_rows = False
         self._programs: dict[int, _Ready] = {}
+
+    def change(self, learner: Learner, edits: int) -> str | None:
+        """What has changed since the trace. `edits` counts the chances that the user's other code has had."""
+        for name, value in self._settings.items():
+            now = getattr(learner._settings, name)
+            if not (now is not None if value is SOME_VALUE else equal(value, now)):
+                return name
+        if edits == self._edits_seen and not self.watch.has_users_code:
+            return None
+        self._edits_seen = edits
+        return self.watch.change() or self._within_settings.change()
 
     def _call(self, learner: Learner, source: Source, rows: Rows, run: EagerRun, step: Step) -> None:
         with keeping_modes(learner.policy), torch.inference_mode(False), torch.enable_grad():

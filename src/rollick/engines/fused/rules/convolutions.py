@@ -164,7 +164,6 @@ def _max_pool_backward(call: Call, slope: Value, x: Value, *options: Any) -> Val
 
 @rule(
     *(f"{name}{end}" for end in ("", "_backward") for name in ("avg_pool2d", "_adaptive_avg_pool2d")),
-    *(f"{kind}_pad2d{end}" for end in ("", "_backward") for kind in ("reflection", "replication")),
 )
 def _separable(call: Call, x: Value, *options: Any) -> Value:
     """An operation that is one matrix applied to each plane's rows and another to its columns.

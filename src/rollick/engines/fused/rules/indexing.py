@@ -12,7 +12,14 @@ from rollick.engines.fused.arrays import Places, along, concatenate, padded
 from rollick.engines.fused.graph import LARGEST_EXACT, UntraceableError, Value, broadcast_shape
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
 
-_REPEATING = ("reflection_pad1d", "replication_pad1d", "upsample_nearest1d", "upsample_nearest2d")
+_REPEATING = (
+    "reflection_pad1d",
+    "replication_pad1d",
+    "reflection_pad2d",
+    "replication_pad2d",
+    "upsample_nearest1d",
+    "upsample_nearest2d",
+)
 
 
 @rule("cat")
