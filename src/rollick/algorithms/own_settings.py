@@ -1,5 +1,6 @@
 """Settings that a user's algorithm declares as attributes of its class."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -32,6 +33,8 @@ def setting(default: T, help: str = "", *, check: Callable[[Any], bool] | None =
         of_type = checks.scheduled(checks.real(-math.inf, infinite=True))
 
     def checked(name: str, value: Any) -> Any:
+        if value is default and isinstance(default, dict | list | set):
+            value = copy.deepcopy(default)  # or else all models would share it
         value = of_type(name, value)
         if check is not None and not callable(value) and not check(value):
             raise ConfigError(f"{name}={value!r:.80} fails the check of that setting. {help}".strip())
