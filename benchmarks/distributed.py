@@ -14,7 +14,7 @@ import gymnasium
 
 import rollick
 from rollick import PPO, Sampler, Steps
-from rollick.sampling.ray import private_nodes
+from rollick.sampling.backends.ray import private_nodes
 
 # Ray reads these when it is imported. Without cluster support, it listens on loopback only.
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
@@ -145,16 +145,16 @@ def messages():
     ):
         with PPO(policy, env, backend="ray", n_workers=1, **settings) as model:
             sampler = model.learn(1)._sampler
-            backend, sizes, take = sampler._storage.backend, [], sampler._storage.backend._take
+            backend, sizes, take = sampler.storage.backend, [], sampler.storage.backend._take
             backend._take = lambda answer, slabs, sizes=sizes, take=take: (
                 sizes.append(len(answer)) or take(answer, slabs)
             )
             order, weights = (
-                len(cloudpickle.dumps([t.tail() for t in sampler._storage.tables])),
+                len(cloudpickle.dumps([t.tail() for t in sampler.storage.tables])),
                 len(backend._packed[0]),
             )
             started, busy = time.perf_counter(), time.process_time()
-            rollouts = [sampler._collect(sampler._lineup.actors, model._bound(), keep=False) for _ in range(3)]
+            rollouts = [sampler.collect_with(sampler.actor_set.actors, model._bound(), keep=False) for _ in range(3)]
             wall, busy = (time.perf_counter() - started) / 3, (time.process_time() - busy) / 3
             learning = 1 / rate(lambda model=model, rollouts=rollouts: bool(model.update(rollouts[-1])))
         print(f"{env}: weights {weights:,} bytes, order {order:,}, piece {sizes[-1]:,} for {rollouts[-1].steps:,} rows")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import rollick
-from rollick.integrations.config import presets
+from rollick.experiments.config import presets
 
 EPISODES = 100
 _POINTS = 50

@@ -8,7 +8,7 @@ import timeit
 import gymnasium
 import numpy as np
 
-from rollick.kernels.memory import aligned
+from rollick.kernels.pointers import aligned
 from rollick.kernels.product import FROM_ZERO, product
 from rollick.machine import usable_cores
 

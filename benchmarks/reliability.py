@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from rollick import DQN, PPO, Callback, EnvError
+from rollick.persistence.folder import Folder
 from rollick.training import checkpoints
-from rollick.training.folder import Folder
 
 
 class Gauge(Callback):

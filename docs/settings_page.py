@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import rollick
-from rollick.integrations.config.values import spelt
+from rollick import catalogue
+from rollick.experiments.config.values import spelt
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
@@ -18,7 +19,7 @@ Stable-Baselines3 has keep its name, default and meaning. One marked * may be as
 
 
 def takers(algorithms):
-    return "every algorithm" if len(algorithms) == len(rollick._ALGORITHMS) else ", ".join(algorithms)
+    return "every algorithm" if len(algorithms) == len(catalogue.ALGORITHMS) else ", ".join(algorithms)
 
 
 def defaults(fields):
@@ -57,9 +58,9 @@ def refusals(classes):
 
 
 def page():
-    algorithms = {name: getattr(rollick, name) for name in rollick._ALGORITHMS}
-    own = {name: kind._settings_class for name, kind in algorithms.items()}
-    policies = {name: kind._policy_class._settings_class for name, kind in algorithms.items()}
+    algorithms = {name: getattr(rollick, name) for name in catalogue.ALGORITHMS}
+    own = {name: kind.settings_class for name, kind in algorithms.items()}
+    policies = {name: kind.policy_base.settings_class for name, kind in algorithms.items()}
     return "".join([INTRODUCTION, *tables(own, "Settings of"), *tables(policies, "`policy_kwargs` of"), refusals(own)])
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and the
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
+
+# Ray reads these when it is imported. Without cluster support, it listens on loopback only.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (or a busy machine starves the actors)
 
 # Seeded, and with no deadline, since a first call may compile a kernel.
 settings.register_profile(
@@ -20,3 +26,17 @@ settings.load_profile("rollick")
 def _in_own_folder(tmp_path, monkeypatch):
     """No test leaves files in the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    """The `ray` module, joined to a cluster of its own with four CPUs, whose workers can import the toys."""
+    import ray
+
+    from rollick.sampling.backends.ray import private_nodes
+
+    with pytest.MonkeyPatch.context() as patch, private_nodes():
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+    yield ray
+    ray.shutdown()

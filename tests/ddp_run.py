@@ -58,7 +58,7 @@ def trainer(**options):
 def outcome(model, run, **more):
     counters = {"steps": model.num_timesteps, "updates": model.num_updates, "reward_factor": model._rewards.factor}
     metrics = {name: float(value) for name, value in run.callback_metrics.items()}
-    return {"weights": model.policy._weights(), "metrics": metrics} | counters | more
+    return {"weights": model.policy.copy_of_weights(), "metrics": metrics} | counters | more
 
 
 def cases(rank):
@@ -104,7 +104,7 @@ def cases(rank):
         run.fit(AgentModule(model, steps_per_epoch=48), ckpt_path=path)
         yield (
             name,
-            outcome(model, run, rows=len(model.replay_buffer), first=model.replay_buffer._table["obs"][0].copy()),
+            outcome(model, run, rows=len(model.replay_buffer), first=model.replay_buffer.table["obs"][0].copy()),
         )
 
 

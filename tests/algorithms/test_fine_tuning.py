@@ -101,7 +101,7 @@ def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(engine, n_ste
         for _ in range(4):
             rollout, kls = sampler.collect(model.policy, Steps(n_steps)), []
             for env, rows in enumerate(rollout):
-                for obs, t, stored in zip(rows["obs"], rows["t"], rows[model.policy._state], strict=True):
+                for obs, t, stored in zip(rows["obs"], rows["t"], rows[model.policy.state_column], strict=True):
                     hidden, states[env] = old.memory.rnn(torch.tensor(obs)[None], states[env] if t else None)
                     now = model.policy.actor(torch.tensor(stored[:6]))
                     kls.append(kl_divergence(Categorical(logits=old.actor(hidden[0])), Categorical(logits=now)).item())
@@ -122,10 +122,12 @@ def test_a_recurrent_reference_keeps_its_own_state_across_rollouts(engine, n_ste
 def test_the_warm_up_changes_only_the_critic(engine, kind, policy, shape, trained):
     options = SMALL | {"policy_kwargs": shape, "n_steps": 16, "normalize": True, "ent_coef": 0.1}
     model = kind(policy, "Pendulum-v1", value_warmup_steps=20, engine=engine, **options)
-    before = model.policy._weights()
+    before = model.policy.copy_of_weights()
 
     def changed():
-        return {name.split(".")[0] for name, now in model.policy._weights().items() if (now != before[name]).any()}
+        return {
+            name.split(".")[0] for name, now in model.policy.copy_of_weights().items() if (now != before[name]).any()
+        }
 
     model.learn(16).save("agent.zip")
     model = kind.load("agent.zip", "Pendulum-v1", policy_kwargs=shape).learn(16)
@@ -137,7 +139,7 @@ def test_the_warm_up_changes_only_the_critic(engine, kind, policy, shape, traine
 @ENGINES
 def test_the_reference_is_saved_and_can_be_dropped(engine):
     model = PPO("MlpPolicy", "CartPole-v1", n_steps=32, reference_kl_coef=LinearSchedule(1), engine=engine, **SMALL)
-    first = model.policy._weights()
+    first = model.policy.copy_of_weights()
     model.learn(64).save("agent.zip")
     loaded = PPO.load("agent.zip", "CartPole-v1")
     np.testing.assert_equal(loaded._state()["fine_tuning"]["reference"]["weights"], first)

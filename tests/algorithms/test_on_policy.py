@@ -32,7 +32,7 @@ def targets(model, env, *bounds):
     """The value targets of a rollout."""
     script = iter(bounds)
     with Sampler(env) as sampler:
-        table = sampler.collect(model.policy, lambda rollout: next(script, None))._tables[0]
+        table = sampler.collect(model.policy, lambda rollout: next(script, None)).tables[0]
     return model._with_targets(table, table.rows()).returns.tolist()
 
 
@@ -101,10 +101,10 @@ def test_either_half_of_normalisation(normalize, obs, reward):
 def test_schedules_get_the_share_that_remains(engine):
     asked = []
     model = PPO("MlpPolicy", Counter, n_steps=8, engine=engine, learning_rate=lambda left: asked.append(left) or 0.0)
-    before = model.policy._weights()
+    before = model.policy.copy_of_weights()
     model.learn(32)
     assert list(dict.fromkeys(asked)) == [0.75, 0.5, 0.25, 0]
-    np.testing.assert_equal(model.policy._weights(), before)
+    np.testing.assert_equal(model.policy.copy_of_weights(), before)
     with pytest.raises(ConfigError, match=r"clip_range\(0\)=-1"):
         PPO("MlpPolicy", Counter, n_steps=8, engine=engine, clip_range=lambda left: left or -1).learn(8)
 
@@ -151,10 +151,10 @@ def test_a_fresh_model_refuses_the_rows_of_an_actor_that_followed_it():
 @ENGINES
 def test_a_loss_that_is_not_finite_stops_before_its_step(engine):
     model = PPO("MlpPolicy", lambda: Script(([0, 1], [1e38], "both")), n_steps=8, engine=engine)
-    before = model.policy._weights()
+    before = model.policy.copy_of_weights()
     with pytest.raises(RollickError, match="NaN or infinite at update 1"):
         model.learn(8)
-    np.testing.assert_equal(model.policy._weights(), before)
+    np.testing.assert_equal(model.policy.copy_of_weights(), before)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_trpo_stays_in_its_region(policy, engine):
     )
     with Sampler("CartPole-v1", seed=0) as sampler:
         rollout = sampler.collect(model.policy, Steps(128))
-    table = rollout._tables[0]
+    table = rollout.tables[0]
 
     def chances():
         batch = next(model._minibatches(model._with_targets(table, table.rows()), 128, None))
@@ -198,7 +198,7 @@ class FirstRatio(Callback):
     """Before each update, the policy must give every row the probability and the value that it was acted on with."""
 
     def on_rollout_end(self, rollout):
-        model, table = self.model, rollout._tables[0]
+        model, table = self.model, rollout.tables[0]
         data = model._with_targets(table, table.rows())
         with torch.no_grad():
             for minibatch in model._minibatches(data, 7, np.random.default_rng(0)):
@@ -225,10 +225,10 @@ def test_every_option_with_every_other_on_every_backend(algorithm, policy, obser
 
     settings = settings | {"n_envs": 3, "n_steps": 12, "views": VIEWS, "normalize": True, "seed": 0, "n_workers": 2}
     with algorithm(policy, make, backend=backend, **settings) as model:
-        before = model.policy._weights()
+        before = model.policy.copy_of_weights()
         model.learn(100, FirstRatio())
     assert model.engine == settings.get("engine", "torch" if algorithm is TRPO and "Lstm" in policy else "fused")
-    after = model.policy._weights()
+    after = model.policy.copy_of_weights()
     assert all(
         np.isfinite(after[name]).all() and (after[name] != before[name]).any() for name in after if after[name].size
     )

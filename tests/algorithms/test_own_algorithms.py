@@ -101,7 +101,7 @@ def test_a_run_resumes_exactly_and_on_another_backend(kind):
         resumed.learn(256, checkpoint_dir="run")
     assert resumed.engine == "fused"
     assert resumed.num_updates == whole.num_updates > 0
-    np.testing.assert_equal(resumed.policy._weights(), whole.policy._weights())
+    np.testing.assert_equal(resumed.policy.copy_of_weights(), whole.policy.copy_of_weights())
 
 
 @pytest.mark.parametrize("kind", [Weighted, DiscreteSAC])
@@ -111,7 +111,7 @@ def test_lightning_trains_as_the_torch_engine_does(kind):
     Trainer(max_epochs=99, enable_model_summary=False, **quiet).fit(AgentModule(model, total_timesteps=128))
     alone.learn(128)
     assert model.num_updates == alone.num_updates > 0
-    np.testing.assert_equal(model.policy._weights(), alone.policy._weights())
+    np.testing.assert_equal(model.policy.copy_of_weights(), alone.policy.copy_of_weights())
 
 
 def test_own_settings_are_checked_and_saved():
@@ -171,7 +171,7 @@ def test_an_augmented_batch_does_not_stand_in_for_the_plain_one(engine):
 
     models = [kind("MlpPolicy", "CartPole-v1", engine=engine, seed=0).learn(10) for kind in (Augmenting, A2C)]
     assert models[0].logger.name_to_value["train/spread"] == pytest.approx(0, abs=1e-6)
-    np.testing.assert_equal(*(model.policy._weights() for model in models))
+    np.testing.assert_equal(*(model.policy.copy_of_weights() for model in models))
 
 
 @pytest.mark.parametrize(

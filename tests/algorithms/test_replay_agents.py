@@ -168,10 +168,10 @@ def test_divergence_stops_before_the_weights_are_spoilt(kind, engine):
     for name, parameter in model.policy.named_parameters():
         if "target" in name:
             parameter.data.fill_(3e38)
-    before = model.policy._weights()
+    before = model.policy.copy_of_weights()
     with pytest.raises(RollickError, match="NaN or infinite at update 1,"):
         model.learn(20)
-    np.testing.assert_equal(model.policy._weights(), before)
+    np.testing.assert_equal(model.policy.copy_of_weights(), before)
 
 
 @pytest.mark.parametrize(

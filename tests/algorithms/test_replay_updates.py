@@ -104,7 +104,7 @@ def assert_engines_agree(name, settings):
                 np.testing.assert_allclose(own, value, atol=1e-4 * abs(value).max(), err_msg=f"{parameter} {key}")
     for key, value in expected["weights"].items():
         np.testing.assert_allclose(got["weights"][key], value, atol=1e-5, err_msg=key)
-    np.testing.assert_allclose(fused.replay_buffer._ring.tree, reference.replay_buffer._ring.tree, rtol=1e-3)
+    np.testing.assert_allclose(fused.replay_buffer.ring.tree, reference.replay_buffer.ring.tree, rtol=1e-3)
 
 
 def paired(ours, theirs):
@@ -186,7 +186,7 @@ def test_torch_updates_are_those_of_sb3(name, settings, monkeypatch):
 def noises_of(model, step):
     """What that gradient step drew for the next action, and then for the fresh one."""
     buffer = model.replay_buffer
-    rows = Rows(buffer._table, {ROWS: model._drawn.rows}, torch.device("cpu"), step_key=mix(buffer._key, step))
+    rows = Rows(buffer.table, {ROWS: model._drawn.rows}, torch.device("cpu"), step_key=mix(buffer.key, step))
     return [rows.normal(1, StepNoise(purpose)) for purpose in (1, 2)]
 
 

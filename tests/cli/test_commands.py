@@ -17,6 +17,7 @@ import pytest
 from toys import Counter, assert_same_weights
 
 import rollick
+from rollick import catalogue
 from rollick.cli import main
 
 QUICK = "--no-preset --n-steps 16 --n-epochs 1 --steps 32 --seed 0 --eval-episodes 0"
@@ -86,7 +87,7 @@ def test_the_command_gives_the_weights_of_the_same_call_in_python_and_its_settin
     assert_same_weights(model, rollick.load("b/agent.zip"))
 
 
-@pytest.mark.parametrize("algo", rollick._ALGORITHMS)
+@pytest.mark.parametrize("algo", catalogue.ALGORITHMS)
 def test_every_algorithm_trains(run, algo):
     env = "Pendulum-v1" if algo in ("SAC", "TD3", "DDPG") else "CartPole-v1"
     own = "--n-steps 16" if algo in ("PPO", "A2C", "TRPO") else "--learning-starts 24 --buffer-size 99 --batch-size 8"

@@ -12,7 +12,7 @@ from rollick.engines.fused.assembly import update_program
 from rollick.engines.fused.graph import Graph
 from rollick.engines.fused.optimiser import FusedOptimiser, obstacle_in
 from rollick.engines.fused.tracer import Tracer
-from rollick.engines.optimisers import Recipe
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError
 from rollick.kernels import lanes
 from rollick.kernels.instructions import DONE
@@ -20,24 +20,24 @@ from rollick.kernels.optimisers import RATE
 from rollick.kernels.program import Linked
 
 RECIPES = [
-    Recipe(Adam, {}),
-    Recipe(Adam, {"betas": (0.5, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
-    Recipe(Adam, {"betas": (0.0, 0.0), "eps": 1e-2, "amsgrad": False, "foreach": True}),
-    Recipe(Adam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
-    Recipe(AdamW, {}),
-    Recipe(AdamW, {"betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.5}),
-    Recipe(RAdam, {}),
-    Recipe(RAdam, {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
-    Recipe(RAdam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
-    Recipe(RAdam, {"betas": (0.9, 0.5)}),  # its variance is never tractable
-    Recipe(RMSprop, {}),
-    Recipe(RMSprop, {"alpha": 0.8, "eps": 1e-2, "weight_decay": 0.3}),
-    Recipe(RMSprop, {"momentum": 0.7, "centered": False}),
-    Recipe(SGD, {}),
-    Recipe(SGD, {"weight_decay": 0.3, "dampening": 0.5}),
-    Recipe(SGD, {"momentum": 0.9}),
-    Recipe(SGD, {"momentum": 0.8, "dampening": 0.4, "weight_decay": 0.1}),
-    Recipe(SGD, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+    OptimiserSpec(Adam, {}),
+    OptimiserSpec(Adam, {"betas": (0.5, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
+    OptimiserSpec(Adam, {"betas": (0.0, 0.0), "eps": 1e-2, "amsgrad": False, "foreach": True}),
+    OptimiserSpec(Adam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    OptimiserSpec(AdamW, {}),
+    OptimiserSpec(AdamW, {"betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.5}),
+    OptimiserSpec(RAdam, {}),
+    OptimiserSpec(RAdam, {"betas": (0.7, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
+    OptimiserSpec(RAdam, {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+    OptimiserSpec(RAdam, {"betas": (0.9, 0.5)}),  # its variance is never tractable
+    OptimiserSpec(RMSprop, {}),
+    OptimiserSpec(RMSprop, {"alpha": 0.8, "eps": 1e-2, "weight_decay": 0.3}),
+    OptimiserSpec(RMSprop, {"momentum": 0.7, "centered": False}),
+    OptimiserSpec(SGD, {}),
+    OptimiserSpec(SGD, {"weight_decay": 0.3, "dampening": 0.5}),
+    OptimiserSpec(SGD, {"momentum": 0.9}),
+    OptimiserSpec(SGD, {"momentum": 0.8, "dampening": 0.4, "weight_decay": 0.1}),
+    OptimiserSpec(SGD, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
 ]
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.kind.__name__}{recipe.options}")
 
@@ -150,11 +150,11 @@ def test_these_options_are_no_obstacle(recipe):
 @pytest.mark.parametrize(
     ("recipe", "words"),
     [
-        (Recipe(Adam, {"amsgrad": True}), "amsgrad"),
-        (Recipe(SGD, {"maximize": True}), "maximize"),
-        (Recipe(RMSprop, {"centered": True}), "centered"),
-        (Recipe(torch.optim.Adagrad, {}), "none of"),
-        (Recipe(type("Mine", (Adam,), {}), {}), "none of"),
+        (OptimiserSpec(Adam, {"amsgrad": True}), "amsgrad"),
+        (OptimiserSpec(SGD, {"maximize": True}), "maximize"),
+        (OptimiserSpec(RMSprop, {"centered": True}), "centered"),
+        (OptimiserSpec(torch.optim.Adagrad, {}), "none of"),
+        (OptimiserSpec(type("Mine", (Adam,), {}), {}), "none of"),
     ],
 )
 def test_what_the_kernel_would_ignore_is_an_obstacle(recipe, words):
@@ -164,12 +164,12 @@ def test_what_the_kernel_would_ignore_is_an_obstacle(recipe, words):
 @pytest.mark.parametrize(
     "recipe",
     [
-        Recipe(Adam, {"betas": (0.9, 1.0)}),
-        Recipe(Adam, {"betas": 0.9}),
-        Recipe(AdamW, {"weight_decay": -1}),
-        Recipe(RMSprop, {"eps": -1e-8}),
-        Recipe(SGD, {"momentum": -0.1}),
-        Recipe(SGD, {"nesterov": True}),
+        OptimiserSpec(Adam, {"betas": (0.9, 1.0)}),
+        OptimiserSpec(Adam, {"betas": 0.9}),
+        OptimiserSpec(AdamW, {"weight_decay": -1}),
+        OptimiserSpec(RMSprop, {"eps": -1e-8}),
+        OptimiserSpec(SGD, {"momentum": -0.1}),
+        OptimiserSpec(SGD, {"nesterov": True}),
     ],
 )
 def test_options_that_torch_rejects_are_errors(recipe):

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from rollick.engines.fused import schedule
 from rollick.engines.fused.optimiser import FusedOptimiser
-from rollick.engines.optimisers import Recipe
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.kernels import lanes
 from rollick.kernels.instructions import DONE
 from rollick.kernels.optimisers import RATE
@@ -176,7 +176,7 @@ class Training:
         batch = [make() for make in batch_makers(plan, rows)]
         parameters = list(self._network.parameters())
         self._compiled = Compiled(with_derivatives(lambda: loss_of(self._network, losses, *batch), parameters, 1))
-        self._optimiser = FusedOptimiser(self._network.named_parameters(), Recipe(torch.optim.Adam, {}))
+        self._optimiser = FusedOptimiser(self._network.named_parameters(), OptimiserSpec(torch.optim.Adam, {}))
         self._optimiser.rule[RATE] = 0.01
         graph, tracer = self._compiled.graph, self._compiled.tracer
         gradients = [value.contiguous() for value in self._compiled.values[1:]]

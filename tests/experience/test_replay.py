@@ -126,8 +126,8 @@ class Naive:
 
 
 def restored(buffer, **options):
-    fresh, own = ReplayBuffer(buffer.capacity, **options), buffer._table.layout
-    fresh._restore(copy.deepcopy(buffer._state()), Layout(own.spec, own.extras))
+    fresh, own = ReplayBuffer(buffer.capacity, **options), buffer.table.layout
+    fresh.restore(copy.deepcopy(buffer.state_dict()), Layout(own.spec, own.extras))
     return fresh
 
 
@@ -254,10 +254,10 @@ def test_a_restored_buffer_draws_what_the_first_would():
 )
 def test_a_damaged_state_is_refused(name, place, value):
     buffer = filled(Counter(), 20, capacity=8, prioritized=True)
-    state, layout = copy.deepcopy(buffer._state()), buffer._table.layout
+    state, layout = copy.deepcopy(buffer.state_dict()), buffer.table.layout
     state[name][place] = value
     with pytest.raises(ValueError, match=r"counts don't match|broadcast"):
-        buffer._restore(state, layout)
+        buffer.restore(state, layout)
     assert len(buffer) == 0
 
 

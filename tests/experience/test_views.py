@@ -87,7 +87,7 @@ def test_a_policy_cannot_look_further_back_than_was_kept():
     [("-5:0:2", (-5, -3, -1)), ("-1:+1", (-1, 0, 1)), ([0, -2, 1], (0, -2, 1)), (np.int64(-1), (-1,)), ("0:0", (0,))],
 )
 def test_shifts(shift, shifts):
-    assert View("obs", shift)._shifts == shifts
+    assert View("obs", shift).shifts == shifts
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_views_of_nested_columns_and_of_their_parts():
 
 def naive(view, episode, t):
     """The entries of a view at step `t`, and their validity. `episode` has a list of what is known of each column."""
-    column, shifts = view.column, view._shifts
+    column, shifts = view.column, view.shifts
     if column == "next_obs":
         column, shifts = "obs", [shift + 1 for shift in shifts]
     series = episode[column]
@@ -168,7 +168,7 @@ def naive(view, episode, t):
     valid = [0 <= t + shift < len(series) for shift in shifts]
     nearest = [series[min(max(t + shift, 0), len(series) - 1)] if series else None for shift in shifts]
     entries = [value if real or repeats else constant for value, real in zip(nearest, valid, strict=True)]
-    return (entries, valid) if view._has_time_axis else (entries[0], valid[0])
+    return (entries, valid) if view.has_time_axis else (entries[0], valid[0])
 
 
 class Diarist(Script):
@@ -244,7 +244,7 @@ def test_acting_and_training_see_the_reference(views, first, second, cuts):
                     batch, place = acted[trajectory["call"][row]], trajectory["place"][row]
                     for name, view in views.items():
                         assert entries(trajectory, name, row) == env.expected(view, obs), view
-                        assert (name in batch) == (max(view._shifts) < (view.column == "obs"))
+                        assert (name in batch) == (max(view.shifts) < (view.column == "obs"))
                         if name in batch:
                             assert entries(batch, name, place) == env.expected(view, obs), view
 
@@ -287,17 +287,17 @@ def test_a_policy_sees_the_reference_in_acting_training_and_predict(own_views, l
 @given(by_name(views_of(["obs", "mask"], 0) | views_of(["action", "reward", "next_obs", "obs/dials"], -1)), CUTS)
 def test_the_fused_engine_reads_views_as_torch_does(views, cuts):
     def values(policy, batch):
-        return [policy._values(batch)]
+        return [policy.state_values(batch)]
 
     actions = spaces.Tuple((spaces.Box(-1, 1, (1,)), spaces.MultiDiscrete([2, 3], start=[0, 5])))
     model = PPO("MlpPolicy", Strict(NESTED, actions, "info"), views=views, engine="fused", seed=0)
     with model, Sampler(lambda: Strict(NESTED, actions, "info"), 2, backend="inline", seed=1) as sampler:
         for bounds in cuts:
-            table = sampler.collect(model.policy, hook_of([*bounds, Steps(1)]))._tables[0]
-            rows, read = table.rows(), model.policy._reader(table)
+            table = sampler.collect(model.policy, hook_of([*bounds, Steps(1)])).tables[0]
+            rows, read = table.rows(), model.policy.batch_reader(table)
             with torch.no_grad():
-                now, then = (model.policy._values(read(rows, ahead)).numpy() for ahead in (0, 1))
+                now, then = (model.policy.state_values(read(rows, ahead)).numpy() for ahead in (0, 1))
             np.testing.assert_allclose(table["value"][rows], now, atol=1e-4)
-            (following,) = model.policy._runner.each_row(values, table, rows, ahead=1)
+            (following,) = model.policy.runner.each_row(values, table, rows, ahead=1)
             np.testing.assert_allclose(following, then, atol=1e-4)
     assert model.engine == "fused"

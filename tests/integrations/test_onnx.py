@@ -134,11 +134,11 @@ def assert_like_predict(model, world, run, inputs, n_envs, steps=25):
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_acts_as_predict_does_for_any_batch(case, capfd):
     model = make(*CASES[case])
-    before = model.policy._weights()
+    before = model.policy.copy_of_weights()
     capfd.readouterr()
     export(model, "agent.onnx")
     assert capfd.readouterr() == ("", "")
-    np.testing.assert_equal(model.policy._weights(), before)
+    np.testing.assert_equal(model.policy.copy_of_weights(), before)
     onnx.checker.check_model("agent.onnx", full_check=True)
     assert [path.name for path in Path().iterdir()] == ["agent.onnx"]
     assert b"graph.py" not in Path("agent.onnx").read_bytes()

@@ -120,14 +120,14 @@ def test_state_dependent_noise_and_squashing(policy, use_sde, shape):
 
 def assert_same_updates(fused, plain, env, n_updates, share):
     """Both learn from the fused model's rollouts. Their metrics and the changes of their weights must agree."""
-    before = fused.policy._weights()
+    before = fused.policy.copy_of_weights()
     with Sampler(env, 3, backend="inline", seed=0) as sampler:
         for _ in range(n_updates):
             rollout = sampler.collect(fused.policy, Steps(20))
             expected, found = completed(plain._learn_from(rollout, edited=True)), fused.update(rollout)
             assert found.gradient_steps == expected.gradient_steps
             assert found.metrics == pytest.approx(expected.metrics, rel=share, abs=1e-5)
-    ours, theirs = fused.policy._weights(), plain.policy._weights()
+    ours, theirs = fused.policy.copy_of_weights(), plain.policy.copy_of_weights()
     for name in ours:
         assert (theirs[name] != before[name]).any() or not ours[name].size, name
         assert_close(ours[name] - before[name], theirs[name] - before[name], name, share)
@@ -202,12 +202,12 @@ def test_optimiser_steps(problem, batch_size, optimiser):
     # The slope of a ReLU jumps, so the engines' last bits could send two long runs apart.
     options["policy_kwargs"] |= optimiser | {"activation_fn": torch.nn.Tanh}
     fused, plain = twins(PPO, env, options, n_epochs=2, batch_size=batch_size, clip_range=10.0)
-    before = fused.policy._weights()
+    before = fused.policy.copy_of_weights()
     with Sampler(env, 3, backend="inline", seed=0) as sampler:
         for _ in range(2):
             rollout = sampler.collect(fused.policy, Steps(min(steps, 3 * batch_size)))
             assert fused.update(rollout).gradient_steps == plain.update(rollout).gradient_steps
-    ours, theirs = fused.policy._weights(), plain.policy._weights()
+    ours, theirs = fused.policy.copy_of_weights(), plain.policy.copy_of_weights()
     for name in ours:
         assert_close(ours[name] - before[name], theirs[name] - before[name], name, 1e-2)
 

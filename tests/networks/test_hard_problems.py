@@ -50,6 +50,6 @@ def test_an_lstm_solves_cartpole_with_the_velocities_hidden():
 def test_masked_ppo_learns_taxi():
     settings = {"n_envs": 16, "n_steps": 128, "batch_size": 256, "n_epochs": 4, "ent_coef": 0.01, "backend": "inline"}
     model = PPO("MlpPolicy", "Taxi-v4", learning_rate=LinearSchedule(3e-3), normalize="reward", seed=0, **settings)
-    assert model.learn(160_000).policy._spec.masked
+    assert model.learn(160_000).policy.space_spec.masked
     # The best policy earns about 7.9, and a random one about -200.
     assert rollick.evaluate(model, "Taxi-v4", 200, seed=1, n_envs=10, deterministic=False).mean > 5

@@ -24,8 +24,8 @@ def collect(model, env, steps, n_envs=None):
 
 
 def features_of(model, rollout):
-    table = rollout._tables[0]
-    return model.policy.encoder(model.policy.inputs(model.policy._reader(table)(table.rows())))
+    table = rollout.tables[0]
+    return model.policy.encoder(model.policy.inputs(model.policy.batch_reader(table)(table.rows())))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -48,7 +48,7 @@ def test_padding_reaches_neither_outputs_nor_gradients(kind, layers):
 
 def test_every_row_is_trained_once_in_chunks_that_start_anew_with_each_episode():
     model = PPO("MlpLstmPolicy", Counter, max_seq_len=3, policy_kwargs={"lstm_hidden_size": 4})
-    table = collect(model, lambda: Counter(7), 17, n_envs=2)._tables[0]
+    table = collect(model, lambda: Counter(7), 17, n_envs=2).tables[0]
     data, chunks = model._with_targets(table, table.rows()), []
     for minibatch in model._minibatches(data, 34, np.random.default_rng(0)):
         obs, state = minibatch["obs"][:, 0], minibatch["last_state_16"]
@@ -179,7 +179,7 @@ def test_an_extractor_of_the_users_is_seeded_saved_and_asked_for_at_loading(engi
     options = {"features_extractor_class": Noisy, "share_features_extractor": False}
     settings = {"n_steps": 16, "policy_kwargs": options, "engine": engine, "seed": 0}
     first, second = (PPO("MlpPolicy", "Pendulum-v1", **settings).learn(32) for _ in "ab")
-    np.testing.assert_equal(first.policy._weights(), second.policy._weights())
+    np.testing.assert_equal(first.policy.copy_of_weights(), second.policy.copy_of_weights())
     first.save("agent")
     with pytest.raises(CheckpointError, match=r"features_extractor_class.*Noisy"):
         PPO.load("agent")

@@ -62,8 +62,8 @@ def test_targets_come_from_the_present_network():
         for tower, bias in ((model.policy.actor, [0, np.log(3)]), (model.policy.critic, [10])):
             tower[-1].weight.data.zero_()
             tower[-1].bias.data.numpy()[:] = bias
-        model.policy._sync()
-        table = rollout._tables[0]
+        model.policy.take_in_edits()
+        table = rollout.tables[0]
         data = model._with_targets(table, table.rows(), lagging=True)
     # The last TD error is 9 + 9 - 10 = 8. V-trace weighs each step by 1/2: 4, then 0.45 * 4, then 0.45 * 1.8.
     np.testing.assert_allclose(data.returns, [10.81, 11.8, 14], rtol=1e-5)
@@ -137,7 +137,7 @@ def test_central_batches_are_fixed_whatever_the_workers(env):
             assert_same_weights(local, model.learn(150))
             maps = [
                 m.path
-                for link in model._sampler._storage.backend.links
+                for link in model._sampler.storage.backend.links
                 for m in psutil.Process(link.process.pid).memory_maps()
             ]
         assert not any("libtorch" in path for path in maps)
@@ -160,7 +160,7 @@ def test_asynchronous_central_inference_keeps_each_streams_memory():
             self.server = self.model._run.feed.server
 
         def on_rollout_end(self, rollout):
-            table = rollout._tables[0]  # unrolled from the stored states, the policy gives what was stored
+            table = rollout.tables[0]  # unrolled from the stored states, the policy gives what was stored
             _, log_prob = self.model._reassess(table, table.rows())
             np.testing.assert_allclose(log_prob, table["log_prob"][table.rows()], atol=1e-6)
 

@@ -34,7 +34,7 @@ def test_it_trains_to_the_same_bits_as_exchanges_do(case, meddles, monkeypatch):
         assert not calls
         with algorithm(policy, env, n_envs=2, backend=backend, seed=0, **settings) as model:
             model.learn(1500, Meddler() if meddles else None)
-            found.append((model.policy._weights(), model.ep_info_buffer, model.num_timesteps))
+            found.append((model.policy.copy_of_weights(), model.ep_info_buffer, model.num_timesteps))
     assert calls
     np.testing.assert_equal(*found)
 
@@ -63,4 +63,4 @@ def test_a_failure_names_its_step_and_ends_the_sampler():
     model = A2C("MlpPolicy", make, seed=0)
     with np.errstate(divide="ignore"), pytest.raises(EnvError, match="at step 42: the reward is -inf"):
         model.learn(90)
-    assert model._sampler._closed
+    assert model._sampler.is_closed

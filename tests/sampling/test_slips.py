@@ -77,7 +77,7 @@ def test_a_hook_that_collects_nothing():
 
 def test_rows_of_another_policy_or_of_greedy_actions():
     with PPO("MlpPolicy", Counter) as model, PPO("MlpPolicy", Counter) as other, Sampler(Counter) as sampler:
-        for actor in (other.policy, model._as_actor(deterministic=True)):
+        for actor in (other.policy, model.as_actor(deterministic=True)):
             with pytest.raises(ConfigError, match="only from its own actions"):
                 model.update(sampler.collect(actor, Steps(4)))
 

@@ -54,7 +54,7 @@ def test_thousands_of_actions(algorithm, engine):
         # A fresh policy is close to uniform over the legal options.
         np.testing.assert_allclose(trajectory["log_prob"], -np.log(trajectory["mask"].sum(1)), atol=0.01)
         model.learn(128)
-    assert all(np.isfinite(array).all() for array in model.policy._weights().values())
+    assert all(np.isfinite(array).all() for array in model.policy.copy_of_weights().values())
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])

@@ -9,8 +9,8 @@ from toys import Counter, assert_same_weights
 
 import rollick
 from rollick import A2C, DQN, PPO, Callback, ConfigError, Evaluator, KeepBest, StopOnReward, StopOnTime
+from rollick.persistence.agents import CODEC
 from rollick.training import stopping
-from rollick.training.saving import CODEC
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 0}
 

@@ -29,7 +29,7 @@ def test_predict_takes_the_actions_that_the_sampler_takes(policy, settings):
 
     model = PPO(policy, make, n_steps=32, n_epochs=1, normalize=True, learning_rate=0.01, seed=0, **settings).learn(32)
     with Sampler(make, 3, backend="inline", seed=1) as sampler:
-        rollout = sampler.collect(model._as_actor(deterministic=True), Steps(30))
+        rollout = sampler.collect(model.as_actor(deterministic=True), Steps(30))
     names = ("obs", "action", "mask", "reward", "t")
     columns = optree.tree_map(lambda *streams: np.stack(streams, 1), *({n: t[n] for n in names} for t in rollout))
     for streams in (slice(None), 1):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rollick import checks
-from rollick.algorithms.batches import RolloutBatch
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
-from rollick.engines.optimisers import Recipe
+from rollick.engines.optimisers import OptimiserSpec
+from rollick.learning.batches import RolloutBatch
 from rollick.settings import setting
 
 
@@ -26,20 +26,20 @@ class A2CSettings(PolicyGradientSettings):
 class A2C(PolicyGradient):
     """Advantage actor-critic, with SB3's settings and defaults: one gradient step on each whole rollout."""
 
-    _algorithm = "A2C"
-    _settings_class = A2CSettings
-    _default_log_interval = 100
+    algorithm_name = "A2C"
+    settings_class = A2CSettings
+    default_log_interval = 100
 
     def _check_settings(self, has_memory: bool) -> None:
         super()._check_settings(has_memory)
         if self._chosen_recipe().kind is not torch.optim.RMSprop:
             self._settings.require_defaults(["rms_prop_eps"], "RMSprop")
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self) -> OptimiserSpec:
         asked = self._policy_settings.optimizer_class
         if asked is torch.optim.RMSprop or (self._settings.use_rms_prop and asked is not torch.optim.Adam):
-            return Recipe(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
-        return Recipe(torch.optim.Adam, {"eps": 1e-5})
+            return OptimiserSpec(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
+        return OptimiserSpec(torch.optim.Adam, {"eps": 1e-5})
 
     def _passes(self, n_rows: int) -> tuple[int, int]:
         return 1, n_rows

@@ -12,22 +12,22 @@ from torch import Tensor, nn
 
 from rollick import checks
 from rollick.algorithms.own_settings import with_own_settings
-from rollick.engines.eager import TorchEngine
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.engine import FusedEngine
 from rollick.engines.fused.graph import UntraceableError
 from rollick.engines.fused.optimiser import FusedOptimiser
 from rollick.engines.fused.steps import HOOKS
-from rollick.engines.interface import SOME_VALUE, Phase, Step, Tallies
-from rollick.engines.optimisers import Recipe, TorchOptimiser
-from rollick.engines.sources import Source
+from rollick.engines.optimisers import OptimiserSpec, TorchOptimiser
+from rollick.engines.torch_engine import TorchEngine
 from rollick.errors import ConfigError, RollickError, suggest
+from rollick.learning.minibatches import Minibatches
+from rollick.learning.ranks import SINGLE_RANK
+from rollick.learning.steps import SOME_VALUE, Phase, Step, Tallies
 from rollick.networks.running import Runner
 from rollick.networks.targets import Target
 from rollick.seeding import Purpose, derive
-from rollick.training.agent import MEASURES_OF_PROGRESS, Agent
 from rollick.training.callbacks import Stepwise
-from rollick.training.team import ALONE
+from rollick.training.model import MEASURES_OF_PROGRESS, Model
 
 _ATTRIBUTES = {"policy", "logger", "num_updates", "replay_buffer", *MEASURES_OF_PROGRESS}
 _STEP_METHODS = {*HOOKS, "now", "record", "minimize", "every", "stop_if", "outputs", "normalized", "entropy_weight"}
@@ -55,7 +55,7 @@ def single(what: str, value: Any) -> Tensor:
     return value.reshape(())
 
 
-class Algorithm(Agent):
+class Algorithm(Model):
     """An algorithm is a source of minibatches, networks, and losses.
 
     For one of your own, derive from `OnPolicyAlgorithm` or `OffPolicyAlgorithm`, which are the two sources, and define
@@ -66,25 +66,25 @@ class Algorithm(Agent):
     """
 
     _called_hooks: ClassVar[tuple[str, ...]] = ("loss", "train_step")
-    _team = ALONE
+    _team = SINGLE_RANK
     _engine: FusedEngine | TorchEngine
     _only: Sequence[nn.Parameter] | None = None  # while set, `minimize` trains none but these
 
     def __init_subclass__(cls) -> None:
         if _is_users(cls):
-            if not hasattr(cls, "_settings_class"):
+            if not hasattr(cls, "settings_class"):
                 raise TypeError(
                     f"{cls.__name__} needs a source of minibatches. Derive it from rollick.OnPolicyAlgorithm or "
                     "rollick.OffPolicyAlgorithm, which are both a rollick.Algorithm."
                 )
             own = with_own_settings(cls, _ATTRIBUTES.union(*map(dir, cls.__bases__)))
             if own is not None:
-                cls._settings_class = own  # type: ignore[assignment]
+                cls.settings_class = own  # type: ignore[assignment]
             if own is not None or _defined_by_user(cls) & {*HOOKS, "build", "parameter_groups"}:
-                cls._changes_training = True
+                cls.changes_training = True
             cls._warn_of_unused_members()
-            if not hasattr(cls, "_algorithm"):
-                cls._algorithm = cls.__name__
+            if not hasattr(cls, "algorithm_name"):
+                cls.algorithm_name = cls.__name__
         super().__init_subclass__()
 
     @classmethod
@@ -96,7 +96,7 @@ class Algorithm(Agent):
             warnings.warn(
                 f"{cls.__name__} defines {unused[-1]}, which its base never calls. Define {wanted}.", stacklevel=4
             )
-        for name in cls._settings_class.fields().keys() & vars(cls).keys():
+        for name in cls.settings_class.fields().keys() & vars(cls).keys():
             if not isinstance(vars(cls)[name], dataclasses.Field):
                 remedy = f"For another default, write {name} = rollick.setting(...)."
                 warnings.warn(
@@ -196,10 +196,10 @@ class Algorithm(Agent):
         return is_set
 
     @abstractmethod
-    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
+    def _rehearsals(self) -> Iterator[tuple[Phase, Minibatches]]:
         """Each kind of gradient step that an update takes, with made-up rows to trace it on."""
 
-    def _group_recipe(self, group: str) -> Recipe:
+    def _group_recipe(self, group: str) -> OptimiserSpec:
         return self._chosen_recipe()
 
     def _add_networks(self) -> None:
@@ -213,7 +213,7 @@ class Algorithm(Agent):
         self._added = [name for name, own in self.policy.named_parameters() if own.requires_grad and own not in before]
 
     def _set_up(self) -> None:
-        runner, names = self.policy._runner, {own: name for name, own in self.policy.named_parameters()}
+        runner, names = self.policy.runner, {own: name for name, own in self.policy.named_parameters()}
         groups = {}
         for group, parameters in self.parameter_groups().items():
             chosen = set(parameters)
@@ -233,7 +233,7 @@ class Algorithm(Agent):
         self._is_settled = False
 
     def _present_engine(self) -> FusedEngine | TorchEngine:
-        if self.policy._runner.engine == "torch" and isinstance(self._engine, FusedEngine):
+        if self.policy.runner.engine == "torch" and isinstance(self._engine, FusedEngine):
             self._engine = self._engine.on_torch()
         return self._engine
 
@@ -243,7 +243,7 @@ class Algorithm(Agent):
 
     def _settled_runner(self) -> Runner:
         # This waits until it is needed, since a subclass's constructor may yet set what its loss reads.
-        runner: Runner = self.policy._runner
+        runner: Runner = self.policy.runner
         if not self._is_settled and self._step is None:
             runner.actor(False)
             engine = self._present_engine()
@@ -256,7 +256,7 @@ class Algorithm(Agent):
         return runner
 
     def _give_up(self, error: UntraceableError) -> None:
-        runner: FusedRunner = self.policy._runner
+        runner: FusedRunner = self.policy.runner
         try:
             runner.give_up(f"the update can't be compiled: {error}")
         except ConfigError as refusal:
@@ -266,14 +266,14 @@ class Algorithm(Agent):
 
     def _leave_fused_engine(self, reason: str) -> None:
         """Go on with torch, whether or not the fused engine could."""
-        if self.policy._runner.engine == "fused":
-            self.policy._runner.give_up(reason, is_expected=True)
+        if self.policy.runner.engine == "fused":
+            self.policy.runner.give_up(reason, is_expected=True)
 
     def _module_seed(self) -> int:
         """What torch's generators are seeded with for the next gradient steps, on the torch engine."""
         return derive(self._settings.seed, Purpose.MODULES, self.num_updates)
 
-    def _take_steps(self, phase: Phase, source: Source) -> Stepwise[int]:
+    def _take_steps(self, phase: Phase, source: Minibatches) -> Stepwise[int]:
         """Take the source's gradient steps, up to one that stops, and return how many were completed."""
         engine = self._present_engine()
         if isinstance(engine, FusedEngine):

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from rollick import checks
 from rollick.algorithms.algorithm import single
-from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.off_policy import OffPolicyAlgorithm, OffPolicySettings
 from rollick.errors import ConfigError
 from rollick.experience.table import Table
 from rollick.kernels import acting
-from rollick.networks.action_noise import Noise, NormalActionNoise, OrnsteinUhlenbeckActionNoise, check_noise
+from rollick.learning.batches import ReplayBatch
+from rollick.networks.action_noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise, check_noise
 from rollick.settings import setting
 from rollick.spaces.spec import Spec
-from rollick.training.agent import Share, unfit_actions
 from rollick.training.callbacks import Stepwise, Update
+from rollick.training.model import NewRows, unfit_actions
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 
@@ -35,7 +35,7 @@ class ContinuousSettings(OffPolicySettings):
         if (self.noise_type is None) != (self.noise_std is None) or (self.noise_type and self.action_noise):
             raise ConfigError("Give either action_noise, or both noise_type and noise_std.")
 
-    def noise(self) -> Noise | None:
+    def noise(self) -> ActionNoise | None:
         return self.action_noise if self.noise_type is None else _NOISES[self.noise_type](0.0, self.noise_std)  # type: ignore[no-any-return]
 
 
@@ -49,7 +49,7 @@ class Continuous(OffPolicyAlgorithm):
     def actor_loss(self, batch: ReplayBatch) -> Tensor: ...
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
-        return {"critic": self.policy._critic_parameters(), "actor": self.policy._actor_parameters()}
+        return {"critic": self.policy.critic_parameters(), "actor": self.policy.actor_parameters()}
 
     def _step_group(self, group: str, loss: Tensor) -> None:
         loss = single(f"The result of {group}_loss", loss)
@@ -64,15 +64,15 @@ class Continuous(OffPolicyAlgorithm):
 
     def _check_spec(self, spec: Spec) -> None:
         if spec.action.n_options or any(leaf.dtype.kind != "f" for leaf in spec.action.tree.leaves):
-            raise unfit_actions(self._algorithm, "a Box action space of floats", spec)
+            raise unfit_actions(self.algorithm_name, "a Box action space of floats", spec)
         if not spec.action.bounded:
-            raise unfit_actions(self._algorithm, "finite bounds on its actions", spec)
+            raise unfit_actions(self.algorithm_name, "finite bounds on its actions", spec)
 
     def _set_exploration(self) -> None:
-        self.policy._conduct.knobs[acting.EPSILON] = self._warming_up
+        self.policy.action_head.acting_state[acting.EPSILON] = self._warming_up
 
-    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
-        columns = self.policy._conduct.columns
+    def _update(self, table: Table, share: NewRows) -> Stepwise[Update]:
+        columns = self.policy.action_head.columns
         if "noise" in columns and "noise" not in table.layout.extras:  # another actor's rows, which had no such noise
             table = copy.copy(table)
             table.include({"noise": columns["noise"]})

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import ContinuousSettings
 from rollick.algorithms.td3 import TD3
+from rollick.learning.batches import ReplayBatch
 from rollick.networks.continuous import OneCriticPolicy
 
 
@@ -19,9 +19,9 @@ class DDPGSettings(ContinuousSettings):
 class DDPG(TD3):
     """DDPG, with SB3's settings and defaults: `TD3` with one critic, no delay and no noise on the next action."""
 
-    _algorithm = "DDPG"
-    _settings_class = DDPGSettings
-    _policy_class = OneCriticPolicy
+    algorithm_name = "DDPG"
+    settings_class = DDPGSettings
+    policy_base = OneCriticPolicy
 
     def _smoothed(self, action: Tensor, batch: ReplayBatch) -> Tensor:
         return action

@@ -13,14 +13,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.off_policy import OffPolicyAlgorithm, OffPolicySettings
 from rollick.errors import ConfigError
 from rollick.kernels import acting
+from rollick.learning.batches import ReplayBatch
 from rollick.networks.q_policy import QPolicy
 from rollick.settings import setting
 from rollick.spaces.spec import Spec
-from rollick.training.agent import Share, unfit_actions
+from rollick.training.model import NewRows, unfit_actions
 
 _edge = checks.optional(checks.real(-math.inf))
 
@@ -70,14 +70,14 @@ class DQN(OffPolicyAlgorithm):
         exploration_rate: The present chance of a random action. If you set it, that holds until the next update.
     """
 
-    _algorithm = "DQN"
-    _settings_class = DQNSettings
-    _policy_class = QPolicy
-    _moving_properties: ClassVar = {"exploration_rate": operator.attrgetter("exploration_rate")}  # as in `Policy`
+    algorithm_name = "DQN"
+    settings_class = DQNSettings
+    policy_base = QPolicy
+    moving_properties: ClassVar = {"exploration_rate": operator.attrgetter("exploration_rate")}  # as in `Policy`
 
     def _check_spec(self, spec: Spec) -> None:
         if not isinstance(spec.action_space, spaces.Discrete):
-            raise unfit_actions(self._algorithm, "a Discrete action space", spec)
+            raise unfit_actions(self.algorithm_name, "a Discrete action space", spec)
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
         return {"q_net": super().parameter_groups()["policy"]}
@@ -89,11 +89,11 @@ class DQN(OffPolicyAlgorithm):
 
     @property
     def exploration_rate(self) -> float:
-        return float(self.policy._conduct.knobs[acting.EPSILON])
+        return float(self.policy.action_head.acting_state[acting.EPSILON])
 
     @exploration_rate.setter
     def exploration_rate(self, rate: float) -> None:
-        self.policy._conduct.knobs[acting.EPSILON] = self.policy._runner.epsilon = checks.share(
+        self.policy.action_head.acting_state[acting.EPSILON] = self.policy.runner.epsilon = checks.share(
             "exploration_rate", rate
         )
 
@@ -101,11 +101,11 @@ class DQN(OffPolicyAlgorithm):
         s, done, policy = self._settings, 1 - self._progress, self.policy
         first, last = s.exploration_initial_eps, s.exploration_final_eps
         rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        policy._runner.epsilon = rate
+        policy.runner.epsilon = rate
         rate = 1.0 if self._warming_up else rate
-        self.logger.name_to_value["rollout/exploration_rate"] = policy._conduct.knobs[acting.EPSILON] = rate
+        self.logger.name_to_value["rollout/exploration_rate"] = policy.action_head.acting_state[acting.EPSILON] = rate
 
-    def _after_steps(self, share: Share) -> None:
+    def _after_steps(self, share: NewRows) -> None:
         s, n_envs = self._settings, share.n_envs
         interval = (s.target_update_interval // n_envs or 1) * n_envs
         before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
@@ -134,17 +134,17 @@ class DQN(OffPolicyAlgorithm):
         """
         policy = self.policy
         with torch.no_grad():
-            outputs, mask = policy._outputs(batch.next, target=True), batch.next.get("mask")
-            ranks = policy.q_values(batch.next) if self.double_q else policy._expectation(outputs)
+            outputs, mask = policy.network_outputs(batch.next, target=True), batch.next.get("mask")
+            ranks = policy.q_values(batch.next) if self.double_q else policy.expected_values(outputs)
             best = (ranks if mask is None else ranks.masked_fill(~mask, -math.inf)).argmax(1, keepdim=True)
             following = _of_option(outputs, best)
-        chosen = _of_option(policy._outputs(batch, target=False), batch.actions)
+        chosen = _of_option(policy.network_outputs(batch, target=False), batch.actions)
 
         if self.n_atoms == 1:
             errors = chosen[:, 0] - (batch.rewards + batch.discounts * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
         else:
-            self._record_range(batch.rewards + batch.discounts * policy._expectation(following[:, None])[:, 0])
+            self._record_range(batch.rewards + batch.discounts * policy.expected_values(following[:, None])[:, 0])
             target = project(following.softmax(1), batch.rewards, batch.discounts, policy.support)
             errors = losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
         batch.set_errors(errors)

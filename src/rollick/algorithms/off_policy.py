@@ -9,25 +9,25 @@ import torch
 
 from rollick import checks
 from rollick.algorithms.algorithm import Algorithm, in_training
-from rollick.algorithms.batches import ReplayBatch
 from rollick.engines.fused.rehearsal import made_up_rows
-from rollick.engines.interface import Phase
-from rollick.engines.optimisers import Recipe
-from rollick.engines.sources import Replayed, Source
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.experience.replay import ReplayBuffer
 from rollick.experience.table import Table
 from rollick.kernels import replay
+from rollick.learning.batches import ReplayBatch
+from rollick.learning.minibatches import Minibatches, ReplayedMinibatches
+from rollick.learning.ranks import SINGLE_RANK
+from rollick.learning.settings import ModelSettings
+from rollick.learning.steps import Phase
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.policy import Policy
 from rollick.sampling.bounds import Bound, Episodes, Steps
 from rollick.seeding import Purpose, derive
 from rollick.settings import setting
-from rollick.training.agent import Share
 from rollick.training.callbacks import Stepwise, Update
-from rollick.training.settings import AgentSettings
-from rollick.training.team import ALONE
+from rollick.training.model import NewRows
 
 
 def _frequency(name: str, value: Any) -> int | tuple[int, str]:
@@ -40,9 +40,9 @@ def _frequency(name: str, value: Any) -> int | tuple[int, str]:
 
 
 @dataclasses.dataclass(kw_only=True)
-class OffPolicySettings(AgentSettings):
+class OffPolicySettings(ModelSettings):
     refused: ClassVar[Mapping[str, str]] = {
-        **AgentSettings.refused,
+        **ModelSettings.refused,
         **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"), "there is one buffer, which has all options"),
         "optimize_memory_usage": "each observation is always stored once",
         "max_seq_len": "memory is for PPO, A2C and TRPO",
@@ -93,50 +93,50 @@ class OffPolicyAlgorithm(Algorithm):
         replay_buffer: The `ReplayBuffer`. It is part of a checkpoint, and not of a saved agent.
     """
 
-    _settings_class: ClassVar[type[OffPolicySettings]] = OffPolicySettings
-    _policy_class: ClassVar[type[Policy]] = ActorCritic
-    _default_log_interval = 4
-    _replays = True
+    settings_class: ClassVar[type[OffPolicySettings]] = OffPolicySettings
+    policy_base: ClassVar[type[Policy]] = ActorCritic
+    default_log_interval = 4
+    uses_replay = True
 
-    def _after_steps(self, share: Share) -> None:
+    def _after_steps(self, share: NewRows) -> None:
         """What goes by environment steps, before the gradient steps."""
         return
 
     def _check_settings(self, has_memory: bool) -> None:
         if has_memory:
             raise ConfigError(
-                f"{self._algorithm} can't train a policy with memory. Use frame_stack or views with it, or else PPO, "
-                "A2C or TRPO."
+                f"{self.algorithm_name} can't train a policy with memory. Use frame_stack or views with it, or else "
+                "PPO, A2C or TRPO."
             )
 
     def _ready_to_update(self) -> None:
         wrapper = vec_normalize_in(self._env)
         if wrapper is not None and wrapper.training and (wrapper.norm_obs or wrapper.norm_reward):
             raise ConfigError(
-                f"{self._algorithm} can't train under a VecNormalize whose statistics change: the replay buffer would "
-                "hold values that older ones had scaled. Leave that wrapper out and make the model with "
+                f"{self.algorithm_name} can't train under a VecNormalize whose statistics change: the replay buffer "
+                "would hold values that older ones had scaled. Leave that wrapper out and make the model with "
                 "normalize=True, or freeze it with training=False."
             )
         super()._ready_to_update()
 
-    def _recipe(self) -> Recipe:
-        return Recipe(torch.optim.Adam, {})
+    def _recipe(self) -> OptimiserSpec:
+        return OptimiserSpec(torch.optim.Adam, {})
 
     def _set_up(self) -> None:
         super()._set_up()
-        s, views = self._settings, self.policy._conduct.views
+        s, views = self._settings, self.policy.action_head.views
         self.replay_buffer = ReplayBuffer(
             s.buffer_size, n_steps=s.n_steps, gamma=s.gamma, views=views, prioritized=s.prioritized_replay,
             alpha=s.prioritized_replay_alpha, seed=s.seed,
         )  # fmt: skip
-        self.replay_buffer._require_room(self.policy._layout)
+        self.replay_buffer.require_room(self.policy.record_layout)
         self._drawn = replay.blank_draw(s.batch_size)
         self._credit = 0.0  # the fraction of an update that is owed
         self._own_bound = Steps(s.train_freq) if isinstance(s.train_freq, int) else Episodes(s.train_freq[0])
 
     def _reseed(self, seed: int) -> None:
         super()._reseed(seed)
-        self.replay_buffer._key = derive(seed, Purpose.REPLAY)
+        self.replay_buffer.key = derive(seed, Purpose.REPLAY)
 
     def _bound(self) -> Bound:
         return self._own_bound
@@ -148,10 +148,10 @@ class OffPolicyAlgorithm(Algorithm):
     def _warming_up(self) -> bool:
         return self.num_updates == 0 and self.num_timesteps < self._settings.learning_starts
 
-    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
+    def _update(self, table: Table, share: NewRows) -> Stepwise[Update]:
         s, buffer, team, policy = self._settings, self.replay_buffer, self._team, self.policy
-        conduct = policy._conduct
-        buffer._add(table, share.streams, share.player, conduct.columns)
+        action_head = policy.action_head
+        buffer.add_rows(table, share.streams, share.player, action_head.columns)
         if s.normalize:
             rows = table.rows(share.player)
             with team.pooling(self._rewards), team.pooling(policy.inputs):
@@ -159,27 +159,27 @@ class OffPolicyAlgorithm(Algorithm):
                 policy.inputs.absorb(table, rows)
         share = team.pool(share)
         self._after_steps(share)
-        has_rows = len(buffer) if team is ALONE else team.gather(len(buffer)).all()
+        has_rows = len(buffer) if team is SINGLE_RANK else team.gather(len(buffer)).all()
         n_updates = self._updates_due(share) if self.num_timesteps > s.learning_starts and has_rows else 0
         if not n_updates:
             return Update(0, {})
-        terms = buffer._terms
+        terms = buffer.terms
         terms[replay.GAMMA] = s.gamma
         if s.prioritized_replay:
             terms[replay.BETA] = 1 - (1 - s.prioritized_replay_beta0) * self._progress
         if s.normalize:
             terms[replay.REWARD_FACTOR], terms[replay.REWARD_LIMIT] = self._rewards.factor, self._rewards.limit
-        before, key = self.num_updates, buffer._key ^ team.rank
+        before, key = self.num_updates, buffer.key ^ team.rank
         yield from self._take_steps(
-            _TRAINING, Replayed(buffer._table, buffer._ring, terms, self._drawn, n_updates, key, ReplayBatch)
+            _TRAINING, ReplayedMinibatches(buffer.table, buffer.ring, terms, self._drawn, n_updates, key, ReplayBatch)
         )
-        conduct.count_update()
+        action_head.count_update()
         metrics = {f"train/{name}": mean for name, mean in self._recorded_means().items()}
         metrics["train/learning_rate"] = self._now("learning_rate")
         metrics["train/n_updates"] = self.num_updates
         return Update(self.num_updates - before, metrics)
 
-    def _updates_due(self, share: Share) -> int:
+    def _updates_due(self, share: NewRows) -> int:
         s, bound = self._settings, self._own_bound
         if s.updates_per_step is not None or s.gradient_steps == -1:
             self._credit += share.steps * (1 if s.updates_per_step is None else s.updates_per_step)
@@ -192,11 +192,11 @@ class OffPolicyAlgorithm(Algorithm):
         self._credit -= due
         return due
 
-    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
-        table, _ = made_up_rows(self.policy._layout, 2, self.policy._spec.masked)
+    def _rehearsals(self) -> Iterator[tuple[Phase, Minibatches]]:
+        table, _ = made_up_rows(self.policy.record_layout, 2, self.policy.space_spec.masked)
         counts = np.zeros(3, np.int64)
         counts[[replay.SIZE, replay.FILLED]] = 2, 1
         ring = replay.blank_ring()._replace(records=table.records, finals=table.finals, counts=counts)
-        terms = self.replay_buffer._terms.copy()
+        terms = self.replay_buffer.terms.copy()
         terms[replay.N_STEPS] = 1
-        yield _TRAINING, Replayed(table, ring, terms, self._drawn, 1, 0, ReplayBatch)
+        yield _TRAINING, ReplayedMinibatches(table, ring, terms, self._drawn, 1, 0, ReplayBatch)

@@ -11,28 +11,28 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.algorithms.algorithm import Algorithm, in_training
-from rollick.algorithms.batches import RolloutBatch
 from rollick.engines.fused.rehearsal import made_up_rows
-from rollick.engines.interface import Phase
-from rollick.engines.optimisers import Recipe
-from rollick.engines.sources import Listed, Source
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError
 from rollick.experience.pieces import traces
 from rollick.experience.returns import advantages
 from rollick.experience.rollout import Rollout, breaks, chunk_lengths
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
+from rollick.learning.batches import RolloutBatch
+from rollick.learning.minibatches import ListedMinibatches, Minibatches
+from rollick.learning.settings import ModelSettings
+from rollick.learning.steps import Phase
 from rollick.networks.actor_critic import ActorCritic
-from rollick.networks.batches import ROWS, Rows, Tensors
+from rollick.networks.batches import ROWS, PolicyBatch, Rows
 from rollick.networks.distributions import Distribution
 from rollick.sampling.bounds import Bound, Steps, check_bound
 from rollick.sampling.sampler import check_placement
 from rollick.seeding import Purpose, derive, generator
 from rollick.settings import setting
 from rollick.spaces.tree import Array
-from rollick.training.agent import Share
 from rollick.training.callbacks import Stepwise, Update
-from rollick.training.settings import AgentSettings
+from rollick.training.model import NewRows
 
 _ROWS_AT_ONCE = 1024
 _steps = functools.lru_cache(16)(Steps)  # the sampler knows a bound that it has just met by its identity
@@ -40,9 +40,9 @@ _step_key = functools.lru_cache(16)(lambda seed, rank: derive(seed, Purpose.MODU
 
 
 @dataclasses.dataclass(kw_only=True)
-class OnPolicySettings(AgentSettings):
+class OnPolicySettings(ModelSettings):
     refused: ClassVar[Mapping[str, str]] = {
-        **AgentSettings.refused,
+        **ModelSettings.refused,
         **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs"), "workers write straight into the rollout"),
     }
 
@@ -110,8 +110,8 @@ def _train_step(model: Algorithm, batch: RolloutBatch) -> None:
     model.train_step(batch)
 
 
-def _values(policy: ActorCritic, batch: Tensors) -> list[Tensor]:
-    return [policy._values(batch)]
+def _values(policy: ActorCritic, batch: PolicyBatch) -> list[Tensor]:
+    return [policy.state_values(batch)]
 
 
 TRAINING = Phase(_train_step, in_training)
@@ -125,8 +125,8 @@ class OnPolicyAlgorithm(Algorithm):
     share.
     """
 
-    _settings_class: ClassVar[type[OnPolicySettings]] = EpochSettings
-    _policy_class = ActorCritic
+    settings_class: ClassVar[type[OnPolicySettings]] = EpochSettings
+    policy_base = ActorCritic
     _actor_is_held = False  # the present update must leave the policy's actions as they are
 
     def outputs(self, batch: RolloutBatch) -> tuple[Distribution, Tensor]:
@@ -137,8 +137,8 @@ class OnPolicyAlgorithm(Algorithm):
         """The advantages with mean 0 and deviation 1 if `normalize_advantage` is on, and else as they are."""
         return standardised(advantages) if self.normalize_advantage else advantages
 
-    def _recipe(self) -> Recipe:
-        return Recipe(torch.optim.Adam, {"eps": 1e-5})
+    def _recipe(self) -> OptimiserSpec:
+        return OptimiserSpec(torch.optim.Adam, {"eps": 1e-5})
 
     def _passes(self, n_rows: int) -> tuple[int, int]:
         """The epochs of an update on that many rows, and the rows in a minibatch."""
@@ -161,7 +161,7 @@ class OnPolicyAlgorithm(Algorithm):
 
     def _made_up_experience(self, size: int) -> Experience:
         """As many rows as a minibatch of that size has at most, to trace a step on."""
-        table, rows = made_up_rows(self.policy._layout, size, self.policy._spec.masked)
+        table, rows = made_up_rows(self.policy.record_layout, size, self.policy.space_spec.masked)
         return Experience(table, rows, *np.random.default_rng(0).standard_normal((3, size), np.float32))
 
     def _usual_rows(self) -> int:
@@ -169,7 +169,7 @@ class OnPolicyAlgorithm(Algorithm):
         bound = self._bound()
         return int(bound.n * (self.n_envs or 1)) if isinstance(bound, Steps) else 64
 
-    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
+    def _rehearsals(self) -> Iterator[tuple[Phase, Minibatches]]:
         size = min(self._usual_rows(), self._passes(self._usual_rows())[1])
         yield TRAINING, next(self._sources(self._made_up_experience(size), size, None))
 
@@ -181,8 +181,12 @@ class OnPolicyAlgorithm(Algorithm):
         return _steps(self._settings.n_steps) if self._settings.bound is None else self._settings.bound
 
     def _check_rollout(self, rollout: Rollout, player: int) -> None:
-        (actor, group, _), needed, is_game = rollout._players[player], self.policy._conduct, rollout._cast.is_game
-        table = rollout._tables[group]
+        (actor, group, _), needed, is_game = (
+            rollout.players[player],
+            self.policy.action_head,
+            rollout.agent_groups.is_game,
+        )
+        table = rollout.tables[group]
         rows = table.rows(player if is_game else None)
         if is_game:  # a trajectory's first row may have been open at the last cut
             rows = rows[rows % table.capacity > table.history]
@@ -197,15 +201,15 @@ class OnPolicyAlgorithm(Algorithm):
             pairs = (value, table["value"][rows]), (log_prob, table["log_prob"][rows])
             is_own = all(np.allclose(*pair, rtol=0.01, atol=0.01) for pair in pairs)
         if not is_own or actor.greedy:
-            raise ConfigError(f"{self._algorithm} learns only from its own actions. Collect with model.policy.")
+            raise ConfigError(f"{self.algorithm_name} learns only from its own actions. Collect with model.policy.")
         versions = set(table["policy_version"][rows].tolist())
         if versions - {self.policy.version}:
             raise ConfigError(
                 f"The rollout is of policy version {min(versions)}, and the model is at {self.policy.version}. "
-                f"{self._algorithm} learns only from its present policy, so collect anew after every update."
+                f"{self.algorithm_name} learns only from its present policy, so collect anew after every update."
             )
 
-    def _update(self, table: Table, share: Share) -> Stepwise[Update]:
+    def _update(self, table: Table, share: NewRows) -> Stepwise[Update]:
         rows, before = table.rows(share.player), self.num_updates
         self._team.pool(share)
         if not self._team.gather(len(rows)).all():
@@ -224,11 +228,11 @@ class OnPolicyAlgorithm(Algorithm):
         if not self._actor_is_held:
             with self._team.pooling(self.policy.inputs):
                 self.policy.inputs.absorb(table, new)
-        self.policy._conduct.count_update()
+        self.policy.action_head.count_update()
         variance = _variance(data.returns)
         metrics |= {"explained_variance": 1 - _variance(data.returns - data.value) / variance if variance else np.nan}
         metrics |= {"learning_rate": self._now("learning_rate"), "n_updates": self.num_updates}
-        if self.policy._spec.action.n_reals:
+        if self.policy.space_spec.action.n_reals:
             log_std = self.policy.log_std if self.policy.sde is None else self.policy.sde.log_std
             metrics["std"] = np.exp(log_std.detach().cpu().numpy()).mean()
         return Update(self.num_updates - before, {f"train/{name}": float(value) for name, value in metrics.items()})
@@ -242,7 +246,7 @@ class OnPolicyAlgorithm(Algorithm):
         # The actor stored the value of every state that it acted in. Only those that end a run are left to compute.
         next_value, unseen = np.concatenate([value[1:], value[:1]]), ends & ~terminated
         if len(last := rows[unseen]):
-            next_value[unseen] = self.policy._runner.each_row(_values, table, last, ahead=1)[0]
+            next_value[unseen] = self.policy.runner.each_row(_values, table, last, ahead=1)[0]
         if lagging:
             log_ratio = log_prob - table["log_prob"][rows]
             advantage, returns = traces(reward, value, next_value, terminated, ends, log_ratio, s.gamma, s.gae_lambda)
@@ -272,11 +276,11 @@ class OnPolicyAlgorithm(Algorithm):
 
     def _epochs(
         self, data: Experience, n_epochs: int, size: int, shuffler: np.random.Generator | None
-    ) -> Iterator[Listed]:
+    ) -> Iterator[ListedMinibatches]:
         """Learners that train in step all take as many minibatches as the one with most rows, by going round again."""
         n, own = len(data.rows), -(-len(data.rows) // size)
         count = int(self._team.gather(own).max())
-        if count == own and (n % size == 0 or n < size) and not self.policy._is_recurrent:
+        if count == own and (n % size == 0 or n < size) and not self.policy.has_recurrent_state:
             orders = [self._order(data, size, shuffler)[0] for _ in range(n_epochs)]
             yield self._listed(data, np.concatenate(orders), min(size, n), None)  # they all go in one call
             return
@@ -289,7 +293,9 @@ class OnPolicyAlgorithm(Algorithm):
                     if source.n_steps:
                         yield source
 
-    def _sources(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> Iterator[Listed]:
+    def _sources(
+        self, data: Experience, size: int, shuffler: np.random.Generator | None
+    ) -> Iterator[ListedMinibatches]:
         """One epoch: its full minibatches, and then any smaller one."""
         order, opens = self._order(data, size, shuffler)
         by_entry = None
@@ -301,7 +307,7 @@ class OnPolicyAlgorithm(Algorithm):
             if len(part):
                 yield self._listed(data, part, min(size, len(part)), by_entry)
 
-    def _listed(self, data: Experience, order: Array, size: int, opens: Array | None) -> Listed:
+    def _listed(self, data: Experience, order: Array, size: int, opens: Array | None) -> ListedMinibatches:
         columns = {ROWS: data.rows, "advantage": data.advantage, "returns": data.returns, "value": data.value}
         columns |= data.further
         if opens is not None:
@@ -309,13 +315,15 @@ class OnPolicyAlgorithm(Algorithm):
         s, bound = self._settings, self._bound()
         is_regular = isinstance(bound, Steps) and len(data.rows) % bound.n == 0
         varies = not is_regular and size != getattr(s, "batch_size", None)
-        return Listed(data.table, columns, order, size, _step_key(s.seed, self._team.rank), RolloutBatch, varies)
+        return ListedMinibatches(
+            data.table, columns, order, size, _step_key(s.seed, self._team.rank), RolloutBatch, varies
+        )
 
     def _order(self, data: Experience, size: int, shuffler: np.random.Generator | None) -> tuple[Array, Array | None]:
         """An epoch's order of the rows. A recurrent policy gets whole chunks in random order, cut where a minibatch is
         full, and the second array marks the row that opens each."""
         n = len(data.rows)
-        if not self.policy._is_recurrent:
+        if not self.policy.has_recurrent_state:
             return np.arange(n) if shuffler is None else shuffler.permutation(n), None
         lengths = chunk_lengths(data.rows, data.table["t"], self._settings.max_seq_len)
         chunks = np.arange(len(lengths)) if shuffler is None else shuffler.permutation(len(lengths))

@@ -45,7 +45,7 @@ def setting(default: T, help: str = "", *, check: Callable[[Any], bool] | None =
 
 def with_own_settings(algorithm: Any, reserved: set[str]) -> type[settings.Settings] | None:
     """The class of an algorithm's settings, if its body declares any. None may have a `reserved` name."""
-    base, fields = algorithm._settings_class, []
+    base, fields = algorithm.settings_class, []
     for name, field in vars(algorithm).items():
         if not isinstance(field, dataclasses.Field):
             continue

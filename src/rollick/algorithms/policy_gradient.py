@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from rollick import checks
 from rollick.algorithms.algorithm import single
-from rollick.algorithms.batches import RolloutBatch
 from rollick.algorithms.on_policy import TRAINING, Experience, OnPolicyAlgorithm, OnPolicySettings
-from rollick.algorithms.reference import Reference, blank_columns, divergence
-from rollick.engines.interface import Phase
 from rollick.errors import ConfigError
+from rollick.learning.batches import RolloutBatch
+from rollick.learning.reference import Reference, blank_columns, divergence
+from rollick.learning.settings import rate
+from rollick.learning.steps import Phase
 from rollick.networks.distributions import Distribution
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
-from rollick.training.settings import rate
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.batches import RolloutBatch
 from rollick.algorithms.on_policy import Experience
 from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from rollick.learning.batches import RolloutBatch
+from rollick.networks.names import resolve_policy
 from rollick.settings import setting
-from rollick.training.building import resolve_policy
 from rollick.training.callbacks import Stepwise
 
 _width = checks.scheduled(checks.positive)
@@ -33,11 +33,11 @@ class PPO(PolicyGradient):
     """Proximal policy optimisation, with SB3's settings and defaults. With an LSTM or GRU, `n_steps` and `batch_size`
     are 128 by default, as in sb3-contrib."""
 
-    _algorithm = "PPO"
-    _settings_class = PPOSettings
+    algorithm_name = "PPO"
+    settings_class = PPOSettings
 
     def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
-        if resolve_policy(policy, self._policy_class)[2] is not None:  # the defaults of sb3-contrib's RecurrentPPO
+        if resolve_policy(policy, self.policy_base)[2] is not None:  # the defaults of sb3-contrib's RecurrentPPO
             settings = {"batch_size": 128} | ({"n_steps": 128} if settings.get("bound") is None else {}) | settings
         super().__init__(policy, env, **settings)
 

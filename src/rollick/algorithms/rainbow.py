@@ -27,5 +27,5 @@ class RainbowSettings(DQNSettings):
 class Rainbow(DQN):
     """`DQN` with all of its options on: double Q, dueling, priorities, 3-step returns, noisy layers and C51."""
 
-    _algorithm = "Rainbow"
-    _settings_class = RainbowSettings
+    algorithm_name = "Rainbow"
+    settings_class = RainbowSettings

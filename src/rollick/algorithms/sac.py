@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import Continuous, ContinuousSettings
-from rollick.engines.optimisers import Recipe
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.kernels import acting
+from rollick.learning.batches import ReplayBatch
 from rollick.networks.continuous import SquashedPolicy
 from rollick.settings import setting
 
@@ -57,9 +57,9 @@ class SACSettings(ContinuousSettings):
 class SAC(Continuous):
     """Soft actor-critic, with SB3's settings and defaults."""
 
-    _algorithm = "SAC"
-    _settings_class = SACSettings
-    _policy_class = SquashedPolicy
+    algorithm_name = "SAC"
+    settings_class = SACSettings
+    policy_base = SquashedPolicy
 
     def entropy_weight(self) -> Tensor:
         """The present weight of the entropy, learnt or given, as a tensor of one number without a gradient."""
@@ -94,7 +94,7 @@ class SAC(Continuous):
         _, log_prob = self.fresh_action(batch)
         self._step_group("actor", self.actor_loss(batch))
         if self._learns_weight:
-            aim = -policy._spec.action.n_reals if self.target_entropy == "auto" else self.target_entropy
+            aim = -policy.space_spec.action.n_reals if self.target_entropy == "auto" else self.target_entropy
             self._step_group("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + aim)).mean())
         if self.every(self.target_update_interval):
             policy.critic_target.follow(policy.critic, self.now("tau"))
@@ -109,8 +109,8 @@ class SAC(Continuous):
     def _learns_weight(self) -> bool:
         return isinstance(self._settings.ent_coef, str)
 
-    def _group_recipe(self, group: str) -> Recipe:
-        return Recipe(torch.optim.Adam, {}) if group == "ent_coef" else super()._group_recipe(group)
+    def _group_recipe(self, group: str) -> OptimiserSpec:
+        return OptimiserSpec(torch.optim.Adam, {}) if group == "ent_coef" else super()._group_recipe(group)
 
     def _set_up(self) -> None:
         super()._set_up()
@@ -118,4 +118,4 @@ class SAC(Continuous):
             self.policy.log_ent_coef.data.fill_(math.log(float(self._settings.ent_coef[5:] or 1)))
 
     def _set_exploration(self) -> None:
-        self.policy._conduct.knobs[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup
+        self.policy.action_head.acting_state[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rollick import checks
-from rollick.algorithms.batches import ReplayBatch
 from rollick.algorithms.continuous import Continuous, ContinuousSettings
+from rollick.learning.batches import ReplayBatch
 from rollick.networks.continuous import DeterministicPolicy
 from rollick.settings import setting
 
@@ -24,9 +24,9 @@ class TD3Settings(ContinuousSettings):
 class TD3(Continuous):
     """TD3, with SB3's settings and defaults. As there, it explores only through the action noise that you give."""
 
-    _algorithm = "TD3"
-    _settings_class: ClassVar[type[ContinuousSettings]] = TD3Settings
-    _policy_class = DeterministicPolicy
+    algorithm_name = "TD3"
+    settings_class: ClassVar[type[ContinuousSettings]] = TD3Settings
+    policy_base = DeterministicPolicy
 
     def critic_loss(self, batch: ReplayBatch) -> Tensor:
         """The squared errors from `reward + discount * min Q_target(next, a)`, where a is the target's, with noise."""
@@ -38,7 +38,7 @@ class TD3(Continuous):
     def actor_loss(self, batch: ReplayBatch) -> Tensor:
         """The mean of `-Q(state, actor(state))`, by the first critic."""
         policy = self.policy
-        return -policy.critic(policy._encoded(batch), policy.action(batch), count=1).mean()  # type: ignore[no-any-return]
+        return -policy.critic(policy.encoded_inputs(batch), policy.action(batch), count=1).mean()  # type: ignore[no-any-return]
 
     def train_step(self, batch: ReplayBatch) -> None:
         """A step of the critics. Every `policy_delay` steps, one of the actor too, and the targets follow."""

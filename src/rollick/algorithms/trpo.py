@@ -12,13 +12,13 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.algorithms.algorithm import in_training, single
-from rollick.algorithms.batches import RolloutBatch
 from rollick.algorithms.on_policy import Experience, OnPolicyAlgorithm, OnPolicySettings
 from rollick.engines.fused.graph import UntraceableError
-from rollick.engines.interface import Phase
 from rollick.engines.optimisers import diverged
-from rollick.engines.sources import Listed, Source
 from rollick.errors import ConfigError
+from rollick.learning.batches import RolloutBatch
+from rollick.learning.minibatches import ListedMinibatches, Minibatches
+from rollick.learning.steps import Phase
 from rollick.settings import setting
 from rollick.training.callbacks import Stepwise
 
@@ -67,7 +67,7 @@ def _in_evaluation(model: "TRPO") -> None:
 def _actor_phase(method: Callable[["TRPO", RolloutBatch], None]) -> Phase:
     def step(model: "TRPO", batch: RolloutBatch) -> None:
         # Conjugate gradients and a KL of 0.01 need more digits than mixed precision has.
-        with _twice_differentiable(model.policy._is_recurrent), torch.autocast(batch.device.type, enabled=False):
+        with _twice_differentiable(model.policy.has_recurrent_state), torch.autocast(batch.device.type, enabled=False):
             method(model, batch)
 
     return Phase(step, _in_evaluation, counts=False)
@@ -76,8 +76,8 @@ def _actor_phase(method: Callable[["TRPO", RolloutBatch], None]) -> Phase:
 class TRPO(OnPolicyAlgorithm):
     """Trust region policy optimisation, with sb3-contrib's settings and defaults."""
 
-    _algorithm = "TRPO"
-    _settings_class = TRPOSettings
+    algorithm_name = "TRPO"
+    settings_class = TRPOSettings
     _search: _Search | None = None
     _called_hooks = ("critic_loss", "actor_loss")
 
@@ -88,7 +88,7 @@ class TRPO(OnPolicyAlgorithm):
 
     def critic_loss(self, batch: RolloutBatch) -> Tensor:
         """The mean squared error of the values."""
-        return (self.policy._values(batch) - batch.returns).square().mean()  # type: ignore[no-any-return]
+        return (self.policy.state_values(batch) - batch.returns).square().mean()  # type: ignore[no-any-return]
 
     def _searching(self) -> _Search:
         if self._search is None or self._search.start.device != self.policy.device:
@@ -164,14 +164,14 @@ class TRPO(OnPolicyAlgorithm):
     _BEGIN, _SOLVE, _MEASURE, _TRY = map(_actor_phase, (_begin, _solve, _measure, _try))
     _CRITIC = Phase(_step_critic, in_training)
 
-    def _sample(self, data: Experience, shuffler: np.random.Generator | None) -> Listed:
+    def _sample(self, data: Experience, shuffler: np.random.Generator | None) -> ListedMinibatches:
         """The rows of the actor's update, as one minibatch."""
         size = -(-len(data.rows) // self._settings.sub_sampling_factor)
         source = next(self._sources(data, size, shuffler))
         return dataclasses.replace(source, order=source.order[:size])
 
-    def _rehearsals(self) -> Iterator[tuple[Phase, Source]]:
-        if self.policy._is_recurrent:
+    def _rehearsals(self) -> Iterator[tuple[Phase, Minibatches]]:
+        if self.policy.has_recurrent_state:
             raise UntraceableError("TRPO needs the second derivative of an LSTM or GRU, which the compiler lacks")
         self._searching()
         sample = self._sample(self._made_up_experience(self._usual_rows()), None)
@@ -187,7 +187,7 @@ class TRPO(OnPolicyAlgorithm):
         yield from self._descend(self._CRITIC, data, s.n_critic_updates, s.batch_size, shuffler)
         return metrics | self._recorded_means()
 
-    def _step_actor(self, sample: Listed) -> Stepwise[dict[str, float]]:
+    def _step_actor(self, sample: ListedMinibatches) -> Stepwise[dict[str, float]]:
         """The natural gradient step, shortened until it gains and stays in the region."""
         s, search = self._settings, self._searching()
 

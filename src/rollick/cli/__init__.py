@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-import rollick
+from rollick import catalogue
 from rollick.cli import commands
 from rollick.errors import ConfigError, RollickError
 
 app = App(
     name="rollick",
     help="Train reinforcement-learning agents, and look at what they do.",
-    version=rollick.__version__,
+    version=catalogue.VERSION,
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,

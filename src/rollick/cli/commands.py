@@ -63,8 +63,8 @@ def train(
         dry_run: Print the resolved settings as JSON, and train nothing.
         imports: Import this module first, and let the settings file name its wrappers. May be repeated.
     """
-    from rollick.integrations import runs
-    from rollick.integrations.config.plan import resolve, step_count
+    from rollick.experiments import runs
+    from rollick.experiments.config.plan import resolve, step_count
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
     options = [(name, value) for name, value in named.items() if value is not None] + _pairs(settings)
@@ -112,7 +112,7 @@ def evaluate(
         env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
         imports: Import this module first. May be repeated.
     """
-    from rollick.integrations import runs, trials
+    from rollick.experiments import runs, trials
 
     path, folder = runs.find_agent(agent)
     plan = runs.find_env(folder, env, env_kwargs, imports or ())
@@ -148,7 +148,7 @@ def play(
         env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
         imports: Import this module first. May be repeated.
     """
-    from rollick.integrations import playing, runs, trials
+    from rollick.experiments import playing, runs, trials
 
     path, folder = runs.find_agent(agent)
     plan, model = runs.find_env(folder, env, env_kwargs, imports or ()), rollick.load(path)
@@ -169,7 +169,7 @@ def plot(
         out: A .png, .svg or .pdf file to write.
         title: By default the environment, where all runs have the same.
     """
-    from rollick.integrations import plotting
+    from rollick.experiments import plotting
 
     curves = plotting.gather(runs or [Path("runs")], metric)
     plotting.draw(curves, metric, out, title)
@@ -185,7 +185,8 @@ def export(agent: Path, /, *, out: Path | None = None) -> None:
         agent: A run's folder, or an agent's file.
         out: The .onnx file to write. By default it lies beside the agent's.
     """
-    from rollick.integrations import onnx, runs
+    from rollick.experiments import runs
+    from rollick.integrations import onnx
 
     path, _ = runs.find_agent(agent)
     out = out or path.with_suffix(".onnx")
@@ -219,7 +220,7 @@ def match(
         env_kwargs: Arguments of the environment, as in "dict(board_size=9)", beside those of the run.
         imports: Import this module first. May be repeated.
     """
-    from rollick.integrations import runs
+    from rollick.experiments import runs
 
     found = [(name, None) if name == "random" else runs.find_agent(Path(name)) for name in (first, second)]
     plan = runs.find_env(found[0][1] or found[1][1], env, env_kwargs, imports or ())
@@ -239,7 +240,7 @@ def check(
         env_kwargs: Arguments of the environment, as in "dict(g=9.81)".
         imports: Import this module first. May be repeated.
     """
-    from rollick.integrations import runs
+    from rollick.experiments import runs
 
     findings = rollick.check(runs.find_env(None, env, env_kwargs, imports or ()).given, steps, seed)
     say(findings)

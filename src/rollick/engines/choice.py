@@ -7,7 +7,7 @@ from torch import nn
 
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.optimiser import obstacle_in
-from rollick.engines.optimisers import Recipe
+from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError
 from rollick.networks.policy import Policy
 from rollick.networks.running import Runner
@@ -33,11 +33,11 @@ def choose_device(asked: str, policy: Policy) -> torch.device:
     return device
 
 
-def choose_runner(asked: str, policy: Policy, recipe: Recipe, device: torch.device) -> Runner:
+def choose_runner(asked: str, policy: Policy, optimiser: OptimiserSpec, device: torch.device) -> Runner:
     """What runs the policy, for the setting `engine`. A fused one may yet give up, when a trace fails."""
     if asked == "torch":
         return Runner(policy, "it was asked for")
     runner = FusedRunner(policy, is_required=asked == "fused")
-    if obstacle := obstacle_in(recipe) or (None if device.type == "cpu" else f"the device is {device}"):
+    if obstacle := obstacle_in(optimiser) or (None if device.type == "cpu" else f"the device is {device}"):
         runner.give_up(obstacle)
     return runner

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from rollick.errors import ConfigError, RollickError
-from rollick.training.team import ALONE
+from rollick.learning.ranks import SINGLE_RANK
 
 State = dict[str, dict[str, Any]]
 _MOMENTS = ("exp_avg", "exp_avg_sq", "square_avg", "momentum_buffer")
 
 
-class Recipe(NamedTuple):
+class OptimiserSpec(NamedTuple):
     kind: Any
     options: Mapping[str, Any]
 
@@ -28,17 +28,17 @@ def diverged(updates: int) -> RollickError:
 
 
 class TorchOptimiser:
-    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe) -> None:
+    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], spec: OptimiserSpec) -> None:
         self.named = dict(named)
         self.parameters = list(self.named.values())
-        self.team = ALONE
-        options = dict(recipe.options)
-        if recipe.kind is torch.optim.Adam and not {"foreach", "fused", "differentiable"} & set(options):
+        self.ranks = SINGLE_RANK
+        options = dict(spec.options)
+        if spec.kind is torch.optim.Adam and not {"foreach", "fused", "differentiable"} & set(options):
             options["fused"] = self.parameters[0].device.type in ("cpu", "cuda") or None
         try:
-            self.inner = recipe.kind(self.parameters, lr=1.0, **options)
+            self.inner = spec.kind(self.parameters, lr=1.0, **options)
         except (TypeError, ValueError) as error:
-            raise ConfigError(f"The optimiser can't be made with optimizer_kwargs={recipe.options}: {error}") from None
+            raise ConfigError(f"The optimiser can't be made with optimizer_kwargs={spec.options}: {error}") from None
 
     def step(self, loss: Tensor, rate: float, updates: int, max_norm: float = math.inf, only: Any = None) -> None:
         """One step down `loss`, for all parameters or `only` some. `updates` numbers the step in an error."""
@@ -46,7 +46,7 @@ class TorchOptimiser:
         trained = [parameter for parameter in (self.parameters if only is None else only) if parameter.requires_grad]
         if not trained:  # the user has frozen this whole network
             return
-        value, scale = self.team.backward(loss, trained)
+        value, scale = self.ranks.backward(loss, trained)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if not gradients:
             return
@@ -58,7 +58,7 @@ class TorchOptimiser:
             torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
         for group in self.inner.param_groups:
             group["lr"] = rate
-        self.team.step(self.inner)
+        self.ranks.step(self.inner)
 
     def state(self) -> State:
         return {

@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.envs.vectors import Infos, adapt
 from rollick.errors import BadValueError
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY, SOUND, close_rows
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 from rollick.spaces.tree import Array, numeric
 
@@ -31,7 +31,7 @@ class BatchedDriver(Driver):
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
         except Exception as error:
             raise failure("batch", "in its first reset", error) from None
-        self.cast = Cast(vector.size, {None: self.spec})
+        self.agent_groups = AgentGroups(vector.size, {None: self.spec})
         # In next-step mode, the members whose next call only resets them.
         self._resetting = np.zeros(vector.size, bool)
         self._actions = [np.zeros((vector.size, *leaf.shape), leaf.dtype) for leaf in self.spec.action.tree.leaves]
@@ -44,12 +44,12 @@ class BatchedDriver(Driver):
         self.calling(0)
         self._restart(lambda: self.vector.reset(start if isinstance(start, int) else None))
 
-    def restore(self, memories: Sequence[Memory]) -> list[str]:
-        problems, table = super().restore(memories), self.recorders[0].table
+    def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
+        problems, table = super().restore(snapshots), self.recorders[0].table
         self._resetting = table["_state"][table.waiting_rows()] == EMPTY
         return problems
 
-    def _redo(self, i: int, memory: Memory, real: list[Table]) -> str | None:
+    def _redo(self, i: int, snapshot: EnvSnapshot, real: list[Table]) -> str | None:
         return "it is batched, so its members can't repeat their episodes one by one"
 
     def _restart(self, reset: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rollick.envs.journal import Journal, Memory
+from rollick.envs.journal import EnvSnapshot, Journal
+from rollick.envs.player_map import PlayerMap
 from rollick.envs.recorder import InfoKeys, Recorder
-from rollick.envs.seating import Seating
 from rollick.envs.states import Generators, OwnState, same
 from rollick.errors import BadValueError, ConfigError, EnvError, RollickError
 from rollick.experience.layout import Layout
@@ -19,7 +19,7 @@ from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY
 from rollick.seeding import env_seed
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 from rollick.spaces.tree import Array
 
 Act = Callable[[int, int, Array], None]
@@ -61,7 +61,7 @@ class Driver(ABC):
             to the same one. A parent process reads them to tell which environment hung or crashed.
     """
 
-    cast: Cast
+    agent_groups: AgentGroups
 
     def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview, n_agents: int = 1) -> None:
         self.envs, self.first, self.options, self.pulse = envs, first, options, pulse
@@ -70,7 +70,7 @@ class Driver(ABC):
         limits = [0 if own.is_offered else options.action_log_limit for own in self.own_states]
         self.journals = [Journal(n_agents, limit) for limit in limits]
         self.recorders: list[Recorder] = []
-        self.seating = Seating()
+        self.player_map = PlayerMap()
         self.endings: list[Ending] = []
         self.steps = 0
         self.cancelled = False
@@ -78,12 +78,12 @@ class Driver(ABC):
         self.tick = 0
 
     def attach(self, tables: Sequence[Table], info_keys: InfoKeys | None = None) -> None:
-        given, agents = self.options.fallback_action, self.cast.agents
+        given, agents = self.options.fallback_action, self.agent_groups.agents
         actions = [given.get(agent) if fallback_by_agent(given, agents) else given for agent in agents]
         keys = self.options.info_keys if info_keys is None else info_keys
         self.recorders = [
             Recorder(table, keys, [actions[agent] for agent in members])
-            for table, members in zip(tables, self.cast.members, strict=True)
+            for table, members in zip(tables, self.agent_groups.members, strict=True)
         ]
 
     def calling(self, env: int) -> None:
@@ -92,7 +92,7 @@ class Driver(ABC):
 
     def run(self, act: Act, steps: float, quota: Sequence[float] | None) -> None:
         """Step each environment `steps` times, or until it has met its `quota` of episode ends."""
-        self.quota = [math.inf] * self.cast.n_envs if quota is None else list(quota)
+        self.quota = [math.inf] * self.agent_groups.n_envs if quota is None else list(quota)
         self.tick = 0
         while self.tick < steps and (quota is None or max(self.quota) > 0) and not self.cancelled:
             ahead = steps - self.tick
@@ -108,26 +108,26 @@ class Driver(ABC):
         if outcome := recorder.outcome(row, info, monitored):
             self.endings.append(Ending(self.tick, self.first + env, None, *outcome, 0, outcome[1]))
 
-    def remember(self) -> list[Memory]:
-        memories = []
+    def remember(self) -> list[EnvSnapshot]:
+        snapshots = []
         for i, (journal, own) in enumerate(zip(self.journals, self.own_states, strict=True)):
             self.calling(i)
             try:
-                memories.append(journal.tell(self.generators[i].get(), own.get() if own.is_offered else None))
+                snapshots.append(journal.tell(self.generators[i].get(), own.get() if own.is_offered else None))
             except Exception as error:
                 raise failure(self.first + i, "in get_state()", error) from None
-        return memories
+        return snapshots
 
-    def restore(self, memories: Sequence[Memory]) -> list[str]:
+    def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
         """Bring the environments to where the tables have them. One that can't be starts afresh, and is named."""
         problems, real = [], self.recorders
         scratch = [Table.empty(Layout(r.spec), len(r.table.records), _REDONE_AT_ONCE + 1, 0) for r in real]
-        for i, memory in enumerate(memories):
-            if memory.own_state is not None:
-                problem = self._set_state(i, memory)
+        for i, snapshot in enumerate(snapshots):
+            if snapshot.own_state is not None:
+                problem = self._set_state(i, snapshot)
             else:
                 self.attach(scratch, info_keys={})
-                problem = self._redo(i, memory, [recorder.table for recorder in real])
+                problem = self._redo(i, snapshot, [recorder.table for recorder in real])
                 self.recorders = real
             if problem is not None:
                 problems.append(f"environment {self.first + i}: {problem}")
@@ -138,30 +138,30 @@ class Driver(ABC):
 
     def cursor_rows(self, env: int) -> list[tuple[Recorder, int]]:
         """The row that comes next in each of an environment's streams."""
-        places = [self.cast.stream(env, agent) for agent in range(len(self.cast.agents))]
+        places = [self.agent_groups.stream(env, agent) for agent in range(len(self.agent_groups.agents))]
         return [(r := self.recorders[g], s * r.table.capacity + int(r.table.cursors[s])) for g, s in places]
 
-    def _set_state(self, i: int, memory: Memory) -> str | None:
+    def _set_state(self, i: int, snapshot: EnvSnapshot) -> str | None:
         if not self.own_states[i].is_offered:
             return "it no longer has get_state and set_state"
         self.calling(i)
-        self.journals[i].open(None, memory.moves)
+        self.journals[i].open(None, snapshot.moves)
         try:
-            kept = self.own_states[i].set(memory.own_state)
-            self.generators[i].set(memory.random_state)
+            kept = self.own_states[i].set(snapshot.own_state)
+            self.generators[i].set(snapshot.random_state)
         except Exception as error:
             raise failure(self.first + i, "in set_state()", error) from None
         return None if kept else "after set_state, its get_state gives another state"
 
-    def _redo(self, i: int, memory: Memory, real: list[Table]) -> str | None:
+    def _redo(self, i: int, snapshot: EnvSnapshot, real: list[Table]) -> str | None:
         """Play the episode again into scratch tables, and see whether it arrives where the `real` ones are."""
-        if memory.start is None:
+        if snapshot.start is None:
             return f"its episode is longer than action_log_limit={self.options.action_log_limit}"
-        logs, used = [np.frombuffer(bytes(log), np.uint8) for log in memory.actions], [0] * len(memory.actions)
+        logs, used = [np.frombuffer(bytes(log), np.uint8) for log in snapshot.actions], [0] * len(snapshot.actions)
         tables = [recorder.table for recorder in self.recorders]
 
         def act(group: int, player: int, rows: Array) -> None:
-            table, members = tables[group], self.cast.members[group]
+            table, members = tables[group], self.agent_groups.members[group]
             for row in rows.tolist():
                 stream, index = divmod(row, table.capacity)
                 agent, place = members[stream % len(members)], table.records[stream, index, table.layout.action_bytes]
@@ -171,20 +171,24 @@ class Driver(ABC):
                 used[agent] += len(place)
 
         try:
-            self.restart(i, memory.start)
-            for done in range(0, memory.moves, _REDONE_AT_ONCE):
+            self.restart(i, snapshot.start)
+            for done in range(0, snapshot.moves, _REDONE_AT_ONCE):
                 for table in tables:
                     table.rewind()
-                self.run(act, min(memory.moves - done, _REDONE_AT_ONCE), [env == i for env in range(self.cast.n_envs)])
+                self.run(
+                    act,
+                    min(snapshot.moves - done, _REDONE_AT_ONCE),
+                    [env == i for env in range(self.agent_groups.n_envs)],
+                )
                 if not self.quota[i]:
                     return "repeating its actions ended the episode early"
         except EnvError as error:
             return f"repeating its actions failed ({str(error).splitlines()[-1]})"
         for agent, (recorder, row) in enumerate(self.cursor_rows(i)):
-            group, stream = self.cast.stream(i, agent)
+            group, stream = self.agent_groups.stream(i, agent)
             if name := _difference(recorder.table, row, real[group], int(real[group].waiting_rows()[stream])):
                 return f"repeating its actions led to another {name}"
-        return None if same(self.generators[i].get(), memory.random_state) else "its random state came out different"
+        return None if same(self.generators[i].get(), snapshot.random_state) else "its random state came out different"
 
     def reset(self) -> None:
         """Give up the running episodes, and start fresh ones."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import flags, scalar
 from rollick.envs.single import unpack_reset
 from rollick.errors import BadValueError, ConfigError
@@ -21,7 +21,7 @@ from rollick.experience.rollout import Ending
 from rollick.kernels.noise import mix
 from rollick.kernels.records import EMPTY, HEADER_BYTES, OPEN, WAITING
 from rollick.seeding import env_seed
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 
 
@@ -58,14 +58,14 @@ class GameDriver(Driver):
         for game in self.games:
             self.calling(game.index)
             try:
-                cast = self._find_cast(game, self._reset(game, game.seed))
+                agent_groups = self._find_cast(game, self._reset(game, game.seed))
             except Exception as error:
                 raise failure(first + game.index, "in its first reset", error) from None
             if game.index == 0:
-                self.cast = cast
-            self.cast.require(cast, f"Environment {first + game.index}")
-            game.streams = [cast.stream(game.index, agent) for agent in range(len(cast.agents))]
-        self._places = {name: agent for agent, name in enumerate(self.cast.agents)}
+                self.agent_groups = agent_groups
+            self.agent_groups.require(agent_groups, f"Environment {first + game.index}")
+            game.streams = [agent_groups.stream(game.index, agent) for agent in range(len(agent_groups.agents))]
+        self._places = {name: agent for agent, name in enumerate(self.agent_groups.agents)}
 
     @abstractmethod
     def _reset(self, game: Game, seed: int) -> tuple[Mapping[Hashable, Any], Mapping[Hashable, Any]]:
@@ -79,7 +79,7 @@ class GameDriver(Driver):
     def _move(self, game: Game, actions: dict[Hashable, Any]) -> bool:
         """Step the environment, and `_see` what follows. False if the game is over."""
 
-    def _find_cast(self, game: Game, opening: tuple[Mapping[Hashable, Any], Mapping[Hashable, Any]]) -> Cast:
+    def _find_cast(self, game: Game, opening: tuple[Mapping[Hashable, Any], Mapping[Hashable, Any]]) -> AgentGroups:
         (observations, infos), specs = opening, {}
         in_infos = {name for name, info in infos.items() if isinstance(info, Mapping) and MASK_KEY in info}
         for name in game.env.possible_agents:
@@ -91,7 +91,7 @@ class GameDriver(Driver):
             given = game.masks is not None or name in in_infos or (bool(in_infos) and name not in observations)
             masked = has_mask(spec.observation_space) or (given and spec.action.n_options > 0)
             specs[name] = Spec(spec.observation_space, spec.action_space, masked)
-        return Cast(len(self.envs), specs)
+        return AgentGroups(len(self.envs), specs)
 
     def begin(self) -> None:
         for game in self.games:
@@ -104,8 +104,8 @@ class GameDriver(Driver):
         game.number = self._stored_number(game) + 1
         self._start(game, start if isinstance(start, int) else game.seed)
 
-    def restore(self, memories: Sequence[Memory]) -> list[str]:
-        problems = super().restore(memories)
+    def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
+        problems = super().restore(snapshots)
         for game in self.games:
             rows = self.cursor_rows(game.index)
             states = [(recorder.table["_state"][row], recorder.table["terminated"][row]) for recorder, row in rows]
@@ -119,7 +119,7 @@ class GameDriver(Driver):
         return int(recorder.table["episode"][row])
 
     def _seat(self, game: Game) -> None:
-        game.seats = self.seating.in_game(len(game.streams), self.first + game.index, game.number)
+        game.seats = self.player_map.in_game(len(game.streams), self.first + game.index, game.number)
 
     def _start(self, game: Game, seed: int) -> None:
         for recorder, row in self.cursor_rows(game.index):
@@ -200,7 +200,7 @@ class GameDriver(Driver):
             game.waiting.append(agent)
 
     def _still_open(self, game: Game) -> list[Hashable]:
-        rows = zip(self.cast.agents, self.cursor_rows(game.index), strict=True)
+        rows = zip(self.agent_groups.agents, self.cursor_rows(game.index), strict=True)
         return [name for name, (recorder, row) in rows if recorder.table["_state"][row] != EMPTY]
 
     def _require_flags(self, game: Game, present: Collection[Hashable]) -> None:
@@ -240,7 +240,7 @@ class GameDriver(Driver):
     def _decide(self, act: Act, games: list[Game]) -> list[dict[Hashable, Any]]:
         """Serve all the streams that wait on one player in one batch. Returns each game's actions."""
         batches: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
-        names, chosen = self.cast.agents, list[dict[Hashable, Any]]()
+        names, chosen = self.agent_groups.agents, list[dict[Hashable, Any]]()
         for place, game in enumerate(games):
             chosen.append({})
             for agent in sorted(game.waiting):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rollick.spaces.tree import Array
 
 
-class Memory(NamedTuple):
+class EnvSnapshot(NamedTuple):
     """An environment at the end of a bound. It holds only what a file can."""
 
     start: int | Mapping[str, Any] | None  # the seed of the reset, or the random state before it; None if not logged
@@ -16,7 +16,7 @@ class Memory(NamedTuple):
     random_state: Mapping[str, Any]
     own_state: Any  # from an environment that has `get_state`
 
-    def after(self, earlier: "Memory | None") -> "Memory":
+    def after(self, earlier: "EnvSnapshot | None") -> "EnvSnapshot":
         """The whole memory, given the one that was reported last. That one is used up."""
         if earlier is None or not any(self.known):
             return self
@@ -45,8 +45,8 @@ class Journal:
             if self.moves > self._limit:
                 self.open(None, self.moves)
 
-    def tell(self, random_state: Mapping[str, Any], own_state: Any) -> Memory:
+    def tell(self, random_state: Mapping[str, Any], own_state: Any) -> EnvSnapshot:
         """What is new since the last call, so that a long episode isn't sent again at every bound."""
         known, self._told = self._told, [len(log) for log in self._actions]
         news = [log[first:] for log, first in zip(self._actions, known, strict=True)]
-        return Memory(self._start, self.moves, news, known, random_state, own_state)
+        return EnvSnapshot(self._start, self.moves, news, known, random_state, own_state)

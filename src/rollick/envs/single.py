@@ -8,14 +8,14 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar
 from rollick.envs.source import descends_from
 from rollick.errors import BadValueError
 from rollick.kernels.binding import OBJECT, bind
 from rollick.kernels.intake import GOES_ON, IDS, UNSOUND, UNUSUAL, WRITTEN, Intake, take_reset, take_step
 from rollick.seeding import env_seed
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 from rollick.spaces.tree import Array
 
@@ -57,13 +57,13 @@ class SingleDriver(Driver):
             try:
                 obs, info = unpack_reset(self._reset_env(i, env_seed(options.seed, first + i)))
                 masked = has_mask(env.observation_space) or MASK_KEY in info or self._methods[i] is not None
-                cast = Cast(len(envs), {None: Spec(env.observation_space, env.action_space, masked)})
+                agent_groups = AgentGroups(len(envs), {None: Spec(env.observation_space, env.action_space, masked)})
                 self._openings.append(copy.deepcopy((obs, {MASK_KEY: info[MASK_KEY]} if MASK_KEY in info else {})))
             except Exception as error:
                 raise failure(first + i, "in its first reset", error) from None
             if i == 0:
-                self.cast = cast
-            self.cast.require(cast, f"Environment {first + i}")
+                self.agent_groups = agent_groups
+            self.agent_groups.require(agent_groups, f"Environment {first + i}")
 
     def begin(self) -> None:
         span = self.recorders[0].table.layout.action_bytes
@@ -72,13 +72,13 @@ class SingleDriver(Driver):
             self._start_episode(i, self.recorders[0].abandon(i), opening=opening)
         self._openings = []
 
-    def remember(self) -> list[Memory]:
+    def remember(self) -> list[EnvSnapshot]:
         self._write_journals()
         return super().remember()
 
-    def restore(self, memories: Sequence[Memory]) -> list[str]:
+    def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
         self._n_actions[:] = 0
-        return super().restore(memories)
+        return super().restore(snapshots)
 
     def restart(self, i: int, start: int | Mapping[str, Any] | None) -> None:
         self._start_episode(i, self.recorders[0].abandon(i), start)

@@ -67,7 +67,7 @@ class Features:
     """
 
     def __init__(self, layout: Layout, views: Mapping[str, View], images: Images, scale_pixels: bool) -> None:
-        covered = any(view.column == "obs" and 0 in view._shifts for view in views.values())
+        covered = any(view.column == "obs" and 0 in view.shifts for view in views.values())
         self.views = ({} if covered else {"obs": View("obs")}) | dict(views)
         self.fields: list[Field] = []
         self.width = 0
@@ -84,7 +84,7 @@ class Features:
                 )
                 scale = 1 / 255 if scale_pixels and pixels and (is_image or axes == 3) else 1.0
                 path = leaf.path[len(reader.below) :]
-                field = Field(name, index, leaf, path, len(view._shifts), is_image, scale, self.width)
+                field = Field(name, index, leaf, path, len(view.shifts), is_image, scale, self.width)
                 self.fields.append(field)
                 self.width += field.width
         if not (self.width or self.has_images):

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.kernels import records
-from rollick.kernels.memory import TYPE_CODES
+from rollick.kernels.pointers import TYPE_CODES
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array, Leaf, Tree, path_name
 

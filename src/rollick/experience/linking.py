@@ -8,7 +8,7 @@ from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View
 from rollick.kernels import batches
-from rollick.kernels.memory import TYPE_CODES
+from rollick.kernels.pointers import TYPE_CODES
 from rollick.kernels.program import Linked
 
 # The ports that every program may have.

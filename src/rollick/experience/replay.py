@@ -35,7 +35,7 @@ class ReplayBuffer:
         seed: Decides the draws. None draws one.
     """
 
-    _moving_properties: ClassVar = {"len": len}  # for the fused engine to watch
+    moving_properties: ClassVar = {"len": len}  # for the fused engine to watch
 
     def __init__(
         self,
@@ -58,10 +58,10 @@ class ReplayBuffer:
                 )
         self._prioritized = checks.flag("prioritized", prioritized)
         n_steps, gamma = checks.whole()("n_steps", n_steps), checks.share("gamma", gamma)
-        self._terms = np.array([n_steps, gamma, 1, np.inf, checks.real()("alpha", alpha), 1])
+        self.terms = np.array([n_steps, gamma, 1, np.inf, checks.real()("alpha", alpha), 1])
         if alpha != DEFAULT_ALPHA and not prioritized:
             raise ConfigError(f"alpha={alpha!r} has an effect only with prioritized=True. Leave it out.")
-        self._key = derive(fresh_seed() if seed is None else checks.whole(0)("seed", seed), Purpose.REPLAY)
+        self.key = derive(fresh_seed() if seed is None else checks.whole(0)("seed", seed), Purpose.REPLAY)
         self._draws = 0
         self.reset()
 
@@ -70,33 +70,33 @@ class ReplayBuffer:
 
     def reset(self) -> None:
         """Forget all rows. The next rollout gives the buffer its shape anew."""
-        self._table: Any = None
-        self._ring: Any = None
+        self.table: Any = None
+        self.ring: Any = None
         self._source: Layout | None = None  # of the rows that `_append` is bound for
         self._append: Any = None
 
     def __len__(self) -> int:
         """The rows that can be drawn."""
-        return 0 if self._ring is None else self._ring.counts.item(replay.SIZE)
+        return 0 if self.ring is None else self.ring.counts.item(replay.SIZE)
 
     @property
     def nbytes(self) -> int:
         """The memory set aside so far. The system gives it as rows arrive, and each episode's end adds a row."""
-        return 0 if self._ring is None else sum(part.nbytes for part in self._ring[:-1])
+        return 0 if self.ring is None else sum(part.nbytes for part in self.ring[:-1])
 
     def add(self, rollout: Rollout) -> None:
         """Append a rollout's rows. Rollouts that follow each other in a sampler join up."""
         if not isinstance(rollout, Rollout):
             raise checks.refuse("rollout", rollout, "what Sampler.collect returns")
-        if len(rollout._tables) > 1:
+        if len(rollout.tables) > 1:
             raise ConfigError("The rollout's agents have different spaces, and a buffer holds one kind of row.")
-        table = rollout._tables[0]
-        kept = rollout._extras if self._ring is None else self._table.layout.extras
-        if lacking := [name for name in kept if name not in rollout._extras]:
+        table = rollout.tables[0]
+        kept = rollout.extra_columns if self.ring is None else self.table.layout.extras
+        if lacking := [name for name in kept if name not in rollout.extra_columns]:
             raise ConfigError(f"The replay buffer keeps the columns {lacking}, which the rollout's actor didn't write.")
-        if self._ring is None:
+        if self.ring is None:
             self._require_distinct_names({*RESERVED, *kept})
-        self._add(table, np.arange(len(table.records)), None, rollout._extras)
+        self.add_rows(table, np.arange(len(table.records)), None, rollout.extra_columns)
 
     def sample(self, batch_size: int, beta: float = 1.0) -> dict[str, Any]:
         """Draw rows, with replacement.
@@ -108,13 +108,13 @@ class ReplayBuffer:
             "weight" is the importance weight for `beta`, at most 1, and "index" is for `update_priorities`.
         """
         drawn = replay.blank_draw(checks.whole()("batch_size", batch_size))
-        terms = self._terms.copy()  # a model scales the rewards of its own draws, and these stay raw
+        terms = self.terms.copy()  # a model scales the rewards of its own draws, and these stay raw
         terms[[replay.BETA, replay.REWARD_FACTOR, replay.REWARD_LIMIT]] = checks.share("beta", beta), 1, np.inf
         if not len(self):
             raise ConfigError("The replay buffer is empty. Add a rollout first.")
-        replay.draw(self._ring, mix(self._key, self._draws), terms, drawn)
+        replay.draw(self.ring, mix(self.key, self._draws), terms, drawn)
         self._draws += 1
-        table, batch = self._table, {}
+        table, batch = self.table, {}
         for name in readable(table.layout):
             of_last = name in ("next_obs", "next_mask", "terminated", "truncated")
             batch[name] = Reader(View(name), table.layout).read(table, drawn.last if of_last else drawn.rows)[0]
@@ -123,68 +123,68 @@ class ReplayBuffer:
         for name, view in self._views.items():
             reader = Reader(view, table.layout)
             batch[name], batch[f"{name}_valid"] = reader.read(table, drawn.rows)
-            if view._known_before_acting:
+            if view.known_before_acting:
                 batch[f"next_{name}"], batch[f"next_{name}_valid"] = reader.read(table, drawn.last, ahead=1)
         reward, discount, weight = (column.astype(np.float32) for column in drawn[2:])
         return batch | {"reward": reward, "discount": discount, "weight": weight, "index": drawn.rows}
 
     def update_priorities(self, index: Any, errors: Any) -> None:
         """Set the priorities of drawn rows from their errors. Call it before the next `add`."""
-        if not self._prioritized or self._ring is None:
+        if not self._prioritized or self.ring is None:
             raise ConfigError("There are no priorities to update. Make the buffer with prioritized=True, and add rows.")
         try:
             rows, errors = numeric(index, "index"), numeric(errors, "errors")
         except BadValueError as error:
             raise ConfigError(f"The priorities can't be set: {error}.") from None
-        if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((rows >= 0) & (rows < len(self._table["t"]))).all():
+        if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((rows >= 0) & (rows < len(self.table["t"]))).all():
             raise checks.refuse("index", index, "the 'index' of a sample")
         if errors.shape != rows.shape or not np.isfinite(errors).all():
             raise ConfigError(f"errors must be {len(rows)} finite numbers, one for each index, but is {errors!r:.80}.")
-        replay.prioritise(self._ring, rows.astype(np.int64), errors.astype(np.float64), self._terms[replay.ALPHA])
+        replay.prioritise(self.ring, rows.astype(np.int64), errors.astype(np.float64), self.terms[replay.ALPHA])
 
     # The rest is for the library's own algorithms.
 
-    def _require_room(self, layout: Layout, finals: int = 0) -> None:
+    def require_room(self, layout: Layout, finals: int = 0) -> None:
         nbytes = self.capacity * (layout.width + 32 * self._prioritized) + finals * layout.width
         what = f"A replay buffer of {self.capacity:,} rows" + f" and {finals:,} final observations" * bool(finals)
         require_memory(nbytes, what, "Lower buffer_size, or the capacity")
 
     def _allocate(self, layout: Layout, streams: int) -> None:
-        self._require_room(layout)
+        self.require_room(layout)
         for view in self._views.values():
             Reader(view, layout)
         history = history_for(self._views.values())
         slots = max(self.capacity // streams, 1) + history + 1
-        self._table = table = Table.empty(layout, streams, slots, 0)
+        self.table = table = Table.empty(layout, streams, slots, 0)
         tree = np.zeros(2 << (streams * slots - 1).bit_length() if self._prioritized else 0)
         tree[:1] = 1
         counts, free = np.zeros(3, np.int64), np.zeros(0, np.int64)
-        self._ring = replay.Ring(table.records, table.finals, table.cursors, counts, free, tree, history)
+        self.ring = replay.Ring(table.records, table.finals, table.cursors, counts, free, tree, history)
 
-    def _add(self, table: Table, streams: Array, player: int | None, extras: Collection[str]) -> None:
+    def add_rows(self, table: Table, streams: Array, player: int | None, extras: Collection[str]) -> None:
         """Append one player's rows in some of a table's streams. The first call says which `extras` are kept."""
-        if self._ring is None:
+        if self.ring is None:
             kept = {name: column for name, column in table.layout.extras.items() if name in extras}
             self._allocate(Layout(table.layout.spec, kept), len(streams))
-        if len(streams) != len(self._ring.cursors):
+        if len(streams) != len(self.ring.cursors):
             raise ConfigError(
-                f"The replay buffer has a ring for each of {len(self._ring.cursors)} streams, but the rollout has "
+                f"The replay buffer has a ring for each of {len(self.ring.cursors)} streams, but the rollout has "
                 f"{len(streams)}. Keep the number of environments and of the model's seats in a game, or empty it "
                 "first with replay_buffer.reset()."
             )
-        if table.n_finals and table.n_finals > self._ring.counts.item(replay.N_FREE):
+        if table.n_finals and table.n_finals > self.ring.counts.item(replay.N_FREE):
             self._grow_finals(table.n_finals)
-        if table.history < self._ring.history:
+        if table.history < self.ring.history:
             self._require_past(table, streams)
         rows = streams, -1 if player is None else player, table.records, table.finals, table.cursors, table.history
         if self._source is not table.layout:
             self._copying, self._source, self._append = self._spans(table.layout), table.layout, None
         if self._append is None:
-            self._append = bind(replay.append, (self._ring, *self._copying), *rows)
+            self._append = bind(replay.append, (self.ring, *self._copying), *rows)
         self._append(*rows)
 
     def _spans(self, source: Layout) -> tuple[Array, int]:
-        own: Layout = self._table.layout
+        own: Layout = self.table.layout
         own.spec.require(source.spec, "The rollout", "A replay buffer holds one kind of row.")
         spans = [[0, 0, HEADER_BYTES]]
         for name in ["obs", "action", *(["mask"] if own.spec.masked else []), *own.extras]:
@@ -200,45 +200,45 @@ class ReplayBuffer:
     def _require_distinct_names(self, columns: set[str]) -> None:
         names = [*columns, "discount", "weight", "index"]
         for name, view in self._views.items():
-            names += [name, f"{name}_valid"] + [f"next_{name}", f"next_{name}_valid"] * view._known_before_acting
+            names += [name, f"{name}_valid"] + [f"next_{name}", f"next_{name}_valid"] * view.known_before_acting
         for name in names:
             if names.count(name) > 1:
                 raise ConfigError(f"A sample would have two entries named {name!r}. Rename the view or the column.")
 
     def _grow_finals(self, needed: int) -> None:
-        ring, had = self._ring, self._ring.finals.shape[1]
+        ring, had = self.ring, self.ring.finals.shape[1]
         added = max(needed, had // 2, 16)
-        self._require_room(self._table.layout, had + added)
-        self._table.finals = np.concatenate([ring.finals, np.zeros((1, added, ring.finals.shape[2]), np.uint8)], axis=1)
+        self.require_room(self.table.layout, had + added)
+        self.table.finals = np.concatenate([ring.finals, np.zeros((1, added, ring.finals.shape[2]), np.uint8)], axis=1)
         free = np.concatenate([np.arange(had, had + added), ring.free])
         ring.counts[replay.N_FREE] += added
-        self._ring, self._append = ring._replace(finals=self._table.finals, free=free), None
+        self.ring, self._append = ring._replace(finals=self.table.finals, free=free), None
 
     def _require_past(self, table: Table, streams: Array) -> None:
-        first, awaited = streams * table.capacity + table.history, self._table.waiting_rows()
-        joins = self._table["_state"][awaited] == WAITING
+        first, awaited = streams * table.capacity + table.history, self.table.waiting_rows()
+        joins = self.table["_state"][awaited] == WAITING
         for name in ("_key", "_position", "t"):
-            joins &= self._table[name][awaited] == table[name][first]
+            joins &= self.table[name][awaited] == table[name][first]
         if (~joins & (table["t"][first] > table.history) & (table["_state"][first] == CLOSED)).any():
             raise ConfigError(
                 "The rollout begins in the middle of an episode whose earlier steps the buffer's views need. Give the "
                 "Sampler the same views, or add every rollout in order."
             )
 
-    def _state(self) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any] | None:
         """Windows on the ring, not copies."""
-        if self._ring is None:
+        if self.ring is None:
             return None
-        ring, layout = self._ring, self._table.layout
+        ring, layout = self.ring, self.table.layout
         used = [stream[: ring.counts[replay.FILLED]] for stream in ring.records]
         own = {"records": used, "extras": list(layout.extras), "masked": layout.spec.masked, "draws": self._draws}
         return dict(ring._asdict()) | own
 
-    def _restore(self, state: Mapping[str, Any], layout: Layout) -> None:
-        """Take back what `_state` gave. If that isn't sound, the buffer is left empty."""
+    def restore(self, state: Mapping[str, Any], layout: Layout) -> None:
+        """Take back what `state_dict` gave. If that isn't sound, the buffer is left empty."""
         self.reset()
         self._allocate(layout, len(state["records"]))
-        table, ring = self._table, self._ring
+        table, ring = self.table, self.ring
         self.reset()
         ring.cursors[:], ring.counts[:], ring.tree[:] = state["cursors"], state["counts"], state["tree"]
         if state["history"] != ring.history:
@@ -248,7 +248,7 @@ class ReplayBuffer:
         table.finals = np.array(state["finals"], np.uint8).reshape(1, -1, layout.width)
         ring = ring._replace(finals=table.finals, free=np.array(state["free"], np.int64))
         _check_restored(table, ring)
-        self._table, self._ring, self._draws = table, ring, int(state["draws"])
+        self.table, self.ring, self._draws = table, ring, int(state["draws"])
 
 
 def _check_restored(table: Table, ring: replay.Ring) -> None:

@@ -11,7 +11,7 @@ from rollick.errors import BadValueError, ConfigError, suggest
 from rollick.experience.layout import DERIVED
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, readable
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 from rollick.spaces.tree import Array
 
 
@@ -59,9 +59,9 @@ class Trajectory:
 
     def __init__(self, rollout: "Rollout", env: int, agent: int) -> None:
         self.env = env
-        self.agent = rollout._cast.agents[agent]
-        group, self._stream = rollout._cast.stream(env, agent)
-        self._rollout, self._table = rollout, rollout._tables[group]
+        self.agent = rollout.agent_groups.agents[agent]
+        group, self._stream = rollout.agent_groups.stream(env, agent)
+        self._rollout, self._table = rollout, rollout.tables[group]
 
     def __len__(self) -> int:
         return int(self._table.cursors[self._stream]) - self._table.history
@@ -77,8 +77,8 @@ class Trajectory:
     def keys(self) -> list[str]:
         """The names of the columns and views."""
         layout, rollout = self._table.layout, self._rollout
-        stored = [name for name in readable(layout) if name not in layout.extras or name in rollout._extras]
-        views = [name for name, view in rollout._views.items() if view.use != "acting" and view._root in stored]
+        stored = [name for name in readable(layout) if name not in layout.extras or name in rollout.extra_columns]
+        views = [name for name, view in rollout.views.items() if view.use != "acting" and view.root in stored]
         return list(dict.fromkeys(stored + views))
 
     def __contains__(self, name: object) -> bool:
@@ -124,10 +124,10 @@ class Trajectory:
 
     def _view(self, name: str) -> View | None:
         if name not in self:
-            limited = name in self._rollout._views
+            limited = name in self._rollout.views
             hint = "That view is limited to acting." if limited else suggest(name, self.keys())
             raise KeyError(f"The trajectory has no column or view {name!r}. {hint}")
-        return View(name) if name in DERIVED else self._rollout._views.get(name)
+        return View(name) if name in DERIVED else self._rollout.views.get(name)
 
     def _read(self, view: View) -> tuple[Any, Array]:
         return Reader(view, self._table.layout).read(self._table, self._rows(view.every))
@@ -165,23 +165,29 @@ class Rollout(Sequence[Trajectory]):
 
     def __init__(
         self,
-        cast: Cast,
+        agent_groups: AgentGroups,
         tables: list[Table],
         views: Mapping[str, View],
         extras: Collection[str],
         players: Sequence[Player] = (),
     ) -> None:
-        self._cast, self._tables, self._views, self._extras, self._players = cast, tables, views, extras, players
-        self._endings: list[Ending] = []
-        self._seen: list[Array] | None = None  # in an asynchronous run, the cursors up to which rows are drawn again
+        self.agent_groups, self.tables, self.views, self.extra_columns, self.players = (
+            agent_groups,
+            tables,
+            views,
+            extras,
+            players,
+        )
+        self.endings: list[Ending] = []
+        self.seen: list[Array] | None = None  # in an asynchronous run, the cursors up to which rows are drawn again
         self.steps = 0
 
     @property
     def episodes(self) -> list[Episode]:
-        return [ending.episode for ending in self._endings]
+        return [ending.episode for ending in self.endings]
 
     def __len__(self) -> int:
-        return self._cast.n_envs * len(self._cast.agents)
+        return self.agent_groups.n_envs * len(self.agent_groups.agents)
 
     def __repr__(self) -> str:
         return f"Rollout(trajectories={len(self)}, steps={self.steps}, episodes={len(self.episodes)})"
@@ -193,4 +199,4 @@ class Rollout(Sequence[Trajectory]):
     def __getitem__(self, index: int | slice) -> Trajectory | list[Trajectory]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        return Trajectory(self, *divmod(range(len(self))[index], len(self._cast.agents)))
+        return Trajectory(self, *divmod(range(len(self))[index], len(self.agent_groups.agents)))

@@ -40,38 +40,38 @@ class View:
     pad: float | Literal["repeat"] | None = None
     every: int = 1
     use: Literal["acting", "training"] | None = None
-    _shifts: tuple[int, ...] = field(init=False, repr=False)
-    _has_time_axis: bool = field(init=False, repr=False)
+    shifts: tuple[int, ...] = field(init=False, repr=False)
+    has_time_axis: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not (self.column and isinstance(self.column, str | tuple) and isinstance(self.column[0], str)):
             raise checks.refuse("column", self.column, "a column's name, or a tuple of a name and keys")
-        object.__setattr__(self, "_shifts", _parse_shift(self.shift))
-        object.__setattr__(self, "_has_time_axis", not isinstance(self.shift, numbers.Integral))
+        object.__setattr__(self, "shifts", _parse_shift(self.shift))
+        object.__setattr__(self, "has_time_axis", not isinstance(self.shift, numbers.Integral))
         object.__setattr__(self, "every", checks.whole()("every", self.every))
         checks.optional(checks.one_of("acting", "training"))("use", self.use)
         named = isinstance(self.pad, str | None) and self.pad in (None, "repeat")
         if not (named or (isinstance(self.pad, numbers.Real) and math.isfinite(self.pad))):
             raise checks.refuse("pad", self.pad, "a finite number or 'repeat'")
-        if self.use == "acting" and not self._known_before_acting:
-            raise ConfigError(f"{self} can't serve acting: {self._why_not_acting}")
+        if self.use == "acting" and not self.known_before_acting:
+            raise ConfigError(f"{self} can't serve acting: {self.why_not_acting}")
 
     @property
-    def _root(self) -> str:
+    def root(self) -> str:
         return self.column.split("/")[0] if isinstance(self.column, str) else str(self.column[0])
 
     @property
-    def _known_before_acting(self) -> bool:
-        return max(self._shifts) <= (0 if self._root in _KNOWN_BEFORE_ACTING else -1)
+    def known_before_acting(self) -> bool:
+        return max(self.shifts) <= (0 if self.root in _KNOWN_BEFORE_ACTING else -1)
 
     @property
-    def _why_not_acting(self) -> str:
-        latest = 0 if self._root in _KNOWN_BEFORE_ACTING else -1
-        return f"{self._root!r} at shift {max(self._shifts)} isn't known before the action. Use shifts up to {latest}."
+    def why_not_acting(self) -> str:
+        latest = 0 if self.root in _KNOWN_BEFORE_ACTING else -1
+        return f"{self.root!r} at shift {max(self.shifts)} isn't known before the action. Use shifts up to {latest}."
 
     @property
-    def _for_acting(self) -> bool:
-        return self.use != "training" and self._known_before_acting
+    def for_acting(self) -> bool:
+        return self.use != "training" and self.known_before_acting
 
 
 def _parse_shift(shift: Any) -> tuple[int, ...]:
@@ -104,7 +104,7 @@ def named_views(name: str, value: Any) -> dict[str, View]:
 
 def history_for(all_views: Iterable[View]) -> int:
     """The rows before a cut that these views can reach."""
-    return max([0, *(-min(view._shifts) for view in all_views)])
+    return max([0, *(-min(view.shifts) for view in all_views)])
 
 
 class Reader:
@@ -112,10 +112,10 @@ class Reader:
 
     def __init__(self, view: View, layout: Layout, only: int | None = None) -> None:
         self.view = view
-        self.stored = DERIVED.get(view._root, view._root)
+        self.stored = DERIVED.get(view.root, view.root)
         if self.stored not in layout.columns or self.stored.startswith("_"):
             raise ConfigError(
-                f"{view} reads the unknown column {view._root!r}. {suggest(view._root, readable(layout))} A column "
+                f"{view} reads the unknown column {view.root!r}. {suggest(view.root, readable(layout))} A column "
                 "that the actor writes is declared with columns={name: initial value}, and one from info with "
                 "info_keys={name: initial value}."
             )
@@ -125,13 +125,13 @@ class Reader:
         self.indices = [i for i, leaf in enumerate(column.tree.leaves) if leaf.path[:depth] == self.below]
         self.indices = self.indices if only is None else [only]
         self.offsets = layout.offsets[self.stored]
-        self.shifts = np.array(view._shifts, np.int64) + (view._root in DERIVED)  # `next_obs` is `obs`, one step on
+        self.shifts = np.array(view.shifts, np.int64) + (view.root in DERIVED)  # `next_obs` is `obs`, one step on
         self.timing = views.OBSERVED if self.stored in _KNOWN_BEFORE_ACTING else views.RESULT
         repeats = view.pad == "repeat" or (view.pad is None and self.stored == "obs")
-        earlier_only = view._known_before_acting and self.timing != views.OBSERVED
+        earlier_only = view.known_before_acting and self.timing != views.OBSERVED
         self.padding = views.CONSTANT if not repeats else views.REPEAT_EARLIER if earlier_only else views.REPEAT
         self.constants = {i: self._constant(i) for i in self.indices}
-        self._direct = view._shifts == (0,) and not view._has_time_axis and view._root not in DERIVED
+        self._direct = view.shifts == (0,) and not view.has_time_axis and view.root not in DERIVED
 
     def read(self, table: Table, rows: Array, ahead: int = 0) -> tuple[Any, Array]:
         """The view's nested value for `rows`, or one step `ahead` of them, and which entries are real."""
@@ -143,7 +143,7 @@ class Reader:
             stored = table.leaves(self.stored)
             return {i: stored[i][rows] for i in self.indices}, np.ones(len(rows), bool)
         valid = np.empty((len(rows), len(self.shifts)), bool)
-        lead = valid.shape if self.view._has_time_axis else valid.shape[:1]
+        lead = valid.shape if self.view.has_time_axis else valid.shape[:1]
         arrays = {}
         for i, constant in self.constants.items():
             arrays[i] = out = np.empty(lead + constant.shape, constant.dtype)
@@ -181,7 +181,7 @@ def readable(layout: Layout) -> list[str]:
     return stored + [name for name, base in DERIVED.items() if base in stored]
 
 
-class Batch(dict[str, Any]):
+class ActingBatch(dict[str, Any]):
     """What an actor is given: `"obs"`, `"mask"` where there is one, and each view, with a row per stream."""
 
     def __init__(self, table: Table, rows: Array, readers: Mapping[str, Reader], ahead: int = 0) -> None:
@@ -217,5 +217,5 @@ class Batch(dict[str, Any]):
 
 def acting_readers(layout: Layout, all_views: Mapping[str, View]) -> dict[str, Reader]:
     plain = {name: View(name) for name in ("obs", "mask") if name in layout.columns}
-    acting = {name: view for name, view in all_views.items() if view._for_acting}
+    acting = {name: view for name, view in all_views.items() if view.for_acting}
     return {name: Reader(view, layout) for name, view in (plain | acting).items()}

@@ -18,7 +18,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-import rollick
+from rollick import catalogue
 from rollick.errors import CheckpointError
 from rollick.spaces.tree import Array
 
@@ -58,7 +58,7 @@ def atomically(path: Path) -> Iterator[IO[bytes]]:
 
 def write(path: Path, kind: str, content: Any, arrays: list[Array]) -> None:
     """`content` is JSON that refers to `arrays` by their places in the list."""
-    manifest = {"format": f"rollick-{kind}", "format_version": FORMAT_VERSION, "written_by": rollick.__version__}
+    manifest = {"format": f"rollick-{kind}", "format_version": FORMAT_VERSION, "written_by": catalogue.VERSION}
     manifest |= {"arrays": [[array.dtype.name, array.shape] for array in arrays], "content": content}
     with atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         checksums = {}
@@ -141,7 +141,7 @@ def _read_members(
         raise DamagedFileError(f"{path} is not a Rollick file: its {MANIFEST} is something else's.")
     if manifest["format_version"] > FORMAT_VERSION:
         raise CheckpointError(
-            f"{path} has the newer format {manifest['format_version']}, and Rollick {rollick.__version__} reads up "
+            f"{path} has the newer format {manifest['format_version']}, and Rollick {catalogue.VERSION} reads up "
             f"to format {FORMAT_VERSION}. Upgrade Rollick."
         )
     checksums = json.loads(archive.read(CHECKSUMS))

@@ -1,1 +1,5 @@
-"""Bridges to other libraries, and the work behind the commands. Only the names in a module's `__all__` are public."""
+"""Bridges to other libraries. Only the names in a module's `__all__` are public."""
+
+from rollick.integrations import aliases
+
+__path__.extend(aliases.__path__)

@@ -25,7 +25,7 @@ Place = tuple[str, int]
 
 
 class _Batch(dict[str, Any]):
-    """What a policy uses of `Tensors` when it acts greedily."""
+    """What a policy uses of `PolicyBatch` when it acts greedily."""
 
     opens, device = None, _CPU
 
@@ -36,7 +36,7 @@ class _Batch(dict[str, Any]):
         return self.validity[name]
 
 
-class Graph(nn.Module):
+class ExportedPolicy(nn.Module):
     """The state is float32: the step within the episode, and then the latest values of each leaf that a view reads.
 
     Attributes:
@@ -49,11 +49,11 @@ class Graph(nn.Module):
         self.policy: Any = copy.deepcopy(policy).cpu().requires_grad_(False)
         if (sde := getattr(self.policy, "sde", None)) is not None:
             sde.sample = lambda *_: None
-        spec, layout = policy._spec, policy._layout
+        spec, layout = policy.space_spec, policy.record_layout
         self.fallback = None if fallback_action is None or not spec.masked else spec.action.mask_of(fallback_action)
-        seen = policy.inputs.features.views | ({"obs": View("obs")} if policy._is_custom else {})
+        seen = policy.inputs.features.views | ({"obs": View("obs")} if policy.is_users_class else {})
         seen |= {
-            name: view for name, view in policy._conduct.views.items() if view._for_acting and view._root != "noise"
+            name: view for name, view in policy.action_head.views.items() if view.for_acting and view.root != "noise"
         }
         self.readers = {name: Reader(view, layout) for name, view in seen.items()}
         self.leaves = {(name, i): leaf for name, c in layout.columns.items() for i, leaf in enumerate(c.tree.leaves)}
@@ -84,7 +84,7 @@ class Graph(nn.Module):
         return tuple(torch.from_numpy(np.ones((n, *shape), dtype)) for shape, dtype in self.inputs.values())
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        given, spec, n = dict(zip(self.inputs, values, strict=True)), self.policy._spec, values[0].shape[0]
+        given, spec, n = dict(zip(self.inputs, values, strict=True)), self.policy.space_spec, values[0].shape[0]
         batch, mask = _Batch(), self._opened(given[MASK_KEY]) if spec.masked else None
         t = given["state"][:, 0].long() if "state" in given else torch.zeros(n, dtype=torch.int64)
         now: dict[Place, Tensor] = {("t", 0): t}
@@ -110,7 +110,7 @@ class Graph(nn.Module):
         for name, reader in self.readers.items():
             batch[name], batch.validity[name] = self._view(reader, now, past, t)
 
-        result = self.policy._act(batch, True)
+        result = self.policy.acting_outputs(batch, True)
         stored, actions = self._decide(result.outputs, mask)
         if "state" not in given:
             return tuple(actions)
@@ -126,7 +126,7 @@ class Graph(nn.Module):
     def _opened(self, mask: Tensor) -> Tensor:
         if self.fallback is None:
             return mask
-        blocks = mask.split([count for _, count in self.policy._spec.action.choices], dim=1)
+        blocks = mask.split([count for _, count in self.policy.space_spec.action.choices], dim=1)
         stuck = torch.cat([(block.float().sum(1, keepdim=True) == 0).expand_as(block) for block in blocks], dim=1)
         return mask | (stuck & torch.tensor(self.fallback))
 
@@ -134,7 +134,7 @@ class Graph(nn.Module):
         self, reader: Reader, now: dict[Place, Tensor], past: dict[Place, Tensor], t: Tensor
     ) -> tuple[Any, Tensor]:
         n, ages = t.shape[0], torch.tensor(-reader.shifts)
-        valid, lead = ages <= t[:, None], (n, len(ages)) if reader.view._has_time_axis else (n,)
+        valid, lead = ages <= t[:, None], (n, len(ages)) if reader.view.has_time_axis else (n,)
         leaves = {}
         for i in reader.indices:
             place = reader.stored, i
@@ -153,11 +153,11 @@ class Graph(nn.Module):
 
     def _decide(self, outputs: Tensor, mask: Tensor | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Each leaf of the action as a view sees it, and as the environment takes it."""
-        spec, n = self.policy._spec.action, outputs.shape[0]
+        spec, n = self.policy.space_spec.action, outputs.shape[0]
         scores, reals = outputs[:, : spec.n_options], outputs[:, spec.n_options : spec.n_options + spec.n_reals]
         scores = scores if mask is None else scores.masked_fill(~mask, -np.inf)
         low, high = (torch.tensor(bound.astype(np.float32)) for bound in (spec.low, spec.high))
-        if self.policy._conduct.squashed or self.policy._kind == acting.UNSQUASHED:
+        if self.policy.action_head.squashed or self.policy.head_kind == acting.UNSQUASHED:
             reals = low + 0.5 * (reals.tanh() + 1) * (high - low)
         stored, taken, option, real = [], [], 0, 0
         for leaf in spec.tree.leaves:

@@ -13,19 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import rollick
-from rollick import checks
+from rollick import catalogue, checks
+from rollick.compat.names import refuse_vec_normalize
 from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
-from rollick.integrations.graph import Graph
-from rollick.sb3.names import refuse_vec_normalize
-from rollick.training.agent import Agent
+from rollick.integrations.graph import ExportedPolicy
+from rollick.training.model import Model
 
 __all__ = ["export"]
 _OPSET = 18
 
 
-def export(model: Agent, path: str | os.PathLike[str]) -> None:
+def export(model: Model, path: str | os.PathLike[str]) -> None:
     """Write one file, with the weights in it. The first axis of every input and output is the batch, of any size.
 
     Inputs: "obs", or for a nested one "obs/KEY/..." for each part; "action_mask", if the model was trained with one;
@@ -33,12 +32,12 @@ def export(model: Agent, path: str | os.PathLike[str]) -> None:
     Outputs: "action" or "action/KEY/...", as the environment takes it; and "next_state".
     """
     target = Path(checks.path("path", path))
-    if not isinstance(model, Agent):
+    if not isinstance(model, Model):
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
     refuse_vec_normalize(model, "An ONNX graph")
-    graph = Graph(model.policy, model.fallback_action).eval()
+    graph = ExportedPolicy(model.policy, model.fallback_action).eval()
     examples = graph.examples(3)
     graph(*examples)  # a fault of the policy's own shows as itself here
     try:
@@ -61,7 +60,7 @@ def export(model: Agent, path: str | os.PathLike[str]) -> None:
     del proto.graph.value_info[:]
     for part in (proto.graph, *proto.graph.node, *proto.graph.input, *proto.graph.output, *proto.graph.initializer):
         del part.metadata_props[:]  # stack traces, with the paths of this machine
-    proto.producer_name, proto.producer_version = "rollick", rollick.__version__
+    proto.producer_name, proto.producer_version = "rollick", catalogue.VERSION
     with atomically(target) as file:
         file.write(proto.SerializeToString())
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from rollick.kernels.binding import unpack
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import address_of, load, store
+from rollick.kernels.pointers import address_of, load, store
 from rollick.kernels.records import record
 from rollick.spaces.tree import Array
 

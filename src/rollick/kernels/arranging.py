@@ -5,7 +5,7 @@ import numpy as np
 from rollick.kernels import simd
 from rollick.kernels.instructions import BAD_INDEX, DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined
-from rollick.kernels.memory import floats, load, load_number, store
+from rollick.kernels.pointers import floats, load, load_number, store
 from rollick.kernels.product import transpose
 from rollick.kernels.simd import SHORT
 

@@ -6,8 +6,8 @@ from rollick.kernels import replay
 from rollick.kernels.binding import unpacker
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import F32, F64, U8, array_at, floats, load, load_number, store, store_number
 from rollick.kernels.noise import mix, uniform
+from rollick.kernels.pointers import F32, F64, U8, array_at, floats, load, load_number, store, store_number
 from rollick.kernels.records import KEY, POSITION
 from rollick.kernels.views import source
 from rollick.spaces.tree import Array

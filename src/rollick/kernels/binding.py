@@ -15,7 +15,7 @@ from numba import extending, types
 from numba.core import cgutils
 
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import address_of, intrinsic
+from rollick.kernels.pointers import address_of, intrinsic
 from rollick.spaces.tree import Array
 
 _ROOM = 4096

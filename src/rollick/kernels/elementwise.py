@@ -12,7 +12,7 @@ from rollick.kernels import simd
 from rollick.kernels.formulas import FORMULAS, Vector
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import floats, intrinsic, load, store
+from rollick.kernels.pointers import floats, intrinsic, load, store
 from rollick.kernels.simd import SHORT
 
 FORMULA_NUMBERS = {name: number for number, name in enumerate(FORMULAS)}

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import F64, load, load_number, store_number
 from rollick.kernels.noise import normal, uniform
+from rollick.kernels.pointers import F64, load, load_number, store_number
 from rollick.spaces.tree import Array
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 ABSENT = -1
 
 
-class Head(NamedTuple):
+class HeadLayout(NamedTuple):
     """Where the parts of an action lie among the outputs and in a record."""
 
     choices: Array  # [choices, 5]: first option, options, byte offset, type code, first value
@@ -58,7 +58,7 @@ def log_partition(at: int, mask: int, logits: Array, first: int, count: int) -> 
 
 
 @kernel
-def draw_choices(at: int, head: Head, logits: Array, key: int, greedy: bool) -> float:
+def draw_choices(at: int, head: HeadLayout, logits: Array, key: int, greedy: bool) -> float:
     """Store the action's choices in the record at `at`, and return their log-probability."""
     choices, log_prob = head.choices, 0.0
     for c in range(len(choices)):
@@ -80,20 +80,20 @@ def draw_choices(at: int, head: Head, logits: Array, key: int, greedy: bool) -> 
 
 
 @kernel
-def store_real(at: int, head: Head, j: int, action: float) -> None:
+def store_real(at: int, head: HeadLayout, j: int, action: float) -> None:
     if head.reals[j, 1] > F64:  # an integer Box
         action = min(max(np.rint(action), head.bounds[0, j]), head.bounds[1, j])
     store_number(at + head.reals[j, 0], head.reals[j, 1], action)
 
 
 @kernel
-def from_unit(head: Head, j: int, unit: float) -> float:
+def from_unit(head: HeadLayout, j: int, unit: float) -> float:
     """Map [-1, 1] to the bounds of real number `j`."""
     return float(head.bounds[0, j] + 0.5 * (unit + 1) * (head.bounds[1, j] - head.bounds[0, j]))
 
 
 @kernel
-def stored_unit(at: int, head: Head, j: int) -> float:
+def stored_unit(at: int, head: HeadLayout, j: int) -> float:
     """Real number `j` of the stored action, as the environment got it, mapped from its bounds to [-1, 1]."""
     low, high = head.bounds[0, j], head.bounds[1, j]
     action = min(max(load_number(at + head.reals[j, 0], head.reals[j, 1], 0), low), high)
@@ -101,7 +101,7 @@ def stored_unit(at: int, head: Head, j: int) -> float:
 
 
 @kernel
-def draw_reals(at: int, head: Head, mean: Array, log_std: Array, noise: Array, key: int, greedy: bool) -> float:
+def draw_reals(at: int, head: HeadLayout, mean: Array, log_std: Array, noise: Array, key: int, greedy: bool) -> float:
     """Store the action's real numbers, and return their log-density. An empty `noise` is drawn here."""
     log_prob = 0.0
     for j in range(len(head.reals)):
@@ -119,7 +119,7 @@ def draw_reals(at: int, head: Head, mean: Array, log_std: Array, noise: Array, k
 
 
 @kernel
-def choose_by_value(at: int, head: Head, values: Array, key: int, epsilon: float) -> float:
+def choose_by_value(at: int, head: HeadLayout, values: Array, key: int, epsilon: float) -> float:
     """Store the best legal option, or with probability `epsilon` any legal one. Returns the sum of the values."""
     count, options, total = head.choices[0, 1], 0, 0.0
     for option in range(count):

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from rollick.kernels.jit import called_by_address
-from rollick.kernels.memory import intrinsic
+from rollick.kernels.pointers import intrinsic
 
 KERNEL, REPEATS, FIRST_OPERAND, FIRST_NUMBER, WORDS = 0, 1, 2, 18, 32
 MOST_OPERANDS = (FIRST_NUMBER - FIRST_OPERAND) // 2

@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from rollick.kernels.binding import id_of, unpack
 from rollick.kernels.jit import kernel, per_row, with_gil
-from rollick.kernels.memory import address_of, intrinsic, load, move, prefetch, store
+from rollick.kernels.pointers import address_of, intrinsic, load, move, prefetch, store
 from rollick.kernels.records import REWARD, TERMINATED, TRUNCATED, begin_episode, close_row, record
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array

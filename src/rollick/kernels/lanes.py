@@ -18,7 +18,7 @@ from numba.core import cgutils
 
 from rollick.kernels.instructions import DONE, REPEATS, WORDS, perform
 from rollick.kernels.jit import kernel, per_row
-from rollick.kernels.memory import address_of, intrinsic
+from rollick.kernels.pointers import address_of, intrinsic
 from rollick.machine import usable_cores
 from rollick.spaces.tree import Array
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
-from rollick.kernels.memory import array_at, floats, load, store
+from rollick.kernels.pointers import array_at, floats, load, store
 from rollick.spaces.tree import Array
 
 ADAM, RADAM, RMSPROP, SGD = range(4)

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from rollick.kernels import acting, actions, batches, binding, intake, lanes, noise, records, replay, returns, views
-from rollick.kernels.heads import Head
+from rollick.kernels.heads import HeadLayout
 from rollick.kernels.instructions import OPERATIONS
 from rollick.kernels.jit import cache_folder, specialised
 from rollick.kernels.program import kernel_address
@@ -22,10 +22,14 @@ def _jobs() -> Iterator[Callable[[], object]]:
     table, flags, ints, grid = (np.zeros((1,) * n, kind) for n, kind in ((3, "u1"), (2, "?"), (1, "i8"), (2, "i8")))
     doubles, matrix, singles, raw = np.zeros(1), np.zeros((1, 1)), np.zeros((1, 1), "f4"), np.zeros(1, "u1")
     cube, ring, drawn = np.zeros((1, 1, 1), "i8"), replay.blank_ring(), replay.blank_draw(1)
-    head = Head(grid, grid, matrix, matrix, 0, 0, 0, 0, False)
+    head = HeadLayout(grid, grid, matrix, matrix, 0, 0, 0, 0, False)
     taking = intake.Intake(table, ints, ints, grid, ints, 0, ints, 0, 0, table, ints, 0)
     bound: list[Any] = [
-        (acting.act, acting.Performer(table, False, doubles, head, grid, ints, ints, singles, singles, singles), ints),
+        (
+            acting.act,
+            acting.ActingProgram(table, False, doubles, head, grid, ints, ints, singles, singles, singles),
+            ints,
+        ),
         (intake.take_step, taking, 0, binding.OBJECT),
         (intake.take_reset, taking, 0, binding.OBJECT),
         (actions.clip_rows, (table, 0, matrix), ints, singles),

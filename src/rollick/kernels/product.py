@@ -9,7 +9,7 @@ import numpy as np
 from rollick.kernels import simd
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
-from rollick.kernels.memory import load, store
+from rollick.kernels.pointers import load, store
 from rollick.kernels.simd import LANES, LONG_VECTORS, PANEL_ROWS, SHORT, WIDE
 
 FROM_ZERO = -1

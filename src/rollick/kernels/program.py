@@ -10,7 +10,7 @@ import numpy as np
 from rollick.kernels import arranging, batches, elementwise, optimisers, product, recurrent, reducing  # noqa: F401
 from rollick.kernels.instructions import FIRST_NUMBER, FIRST_OPERAND, KERNEL, OPERATIONS
 from rollick.kernels.jit import entry_point
-from rollick.kernels.memory import aligned
+from rollick.kernels.pointers import aligned
 from rollick.spaces.tree import Array
 
 # What an operand's address counts from: memory that all rows share, memory with a copy for each row, or an array.

@@ -7,7 +7,7 @@ through all streams: `stream * capacity + index`. Every record starts with the h
 import numpy as np
 
 from rollick.kernels.jit import kernel, per_row
-from rollick.kernels.memory import F16, F32, F64, address_of, load, load_number, move, store
+from rollick.kernels.pointers import F16, F32, F64, address_of, load, load_number, move, store
 from rollick.spaces.tree import Array
 
 HEADER = {

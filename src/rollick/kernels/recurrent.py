@@ -15,7 +15,7 @@ import numpy as np
 from rollick.kernels.formulas import TANH_DENOMINATOR, TANH_NUMERATOR
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
-from rollick.kernels.memory import array_at, floats, move
+from rollick.kernels.pointers import array_at, floats, move
 from rollick.kernels.product import FROM_ZERO, product
 from rollick.kernels.simd import multiply_add
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import reduction
-from rollick.kernels.memory import array_at, floats, store
+from rollick.kernels.pointers import array_at, floats, store
 
 REDUCTIONS = ("sum", "prod", "max", "argmax")
 _SUM, _PRODUCT, _MAX, _ARGMAX = range(4)

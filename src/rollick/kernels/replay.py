@@ -10,8 +10,8 @@ import numpy as np
 
 from rollick.kernels.binding import unpack
 from rollick.kernels.jit import kernel, per_row
-from rollick.kernels.memory import load, move, prefetch, store
 from rollick.kernels.noise import mix, uniform
+from rollick.kernels.pointers import load, move, prefetch, store
 from rollick.kernels.records import (
     CLOSED,
     EMPTY,

@@ -7,7 +7,7 @@ from numba import config, types
 from numba.core import cgutils, codegen
 
 from rollick.kernels.jit import VECTOR_WIDTH
-from rollick.kernels.memory import intrinsic
+from rollick.kernels.pointers import intrinsic
 
 _FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _OWN_LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollick.kernels.jit import kernel, per_row
-from rollick.kernels.memory import address_of, load, move
+from rollick.kernels.pointers import address_of, load, move
 from rollick.kernels.records import CLOSED, EMPTY, FINAL, POSITION, STATE, T, neighbour, record
 from rollick.spaces.tree import Array
 

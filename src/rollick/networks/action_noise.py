@@ -30,12 +30,12 @@ class OrnsteinUhlenbeckActionNoise:
     initial_noise: Any = None
 
 
-Noise = NormalActionNoise | OrnsteinUhlenbeckActionNoise
+ActionNoise = NormalActionNoise | OrnsteinUhlenbeckActionNoise
 
 
-def check_noise(name: str, value: Any) -> Noise | None:
+def check_noise(name: str, value: Any) -> ActionNoise | None:
     """SB3's classes of the same names pass too."""
-    if value is None or isinstance(value, Noise):
+    if value is None or isinstance(value, ActionNoise):
         return value
     if type(value).__module__.startswith("stable_baselines3."):
         if descends_from(value, "NormalActionNoise"):
@@ -45,8 +45,8 @@ def check_noise(name: str, value: Any) -> Noise | None:
     raise checks.refuse(name, value, "a NormalActionNoise or an OrnsteinUhlenbeckActionNoise")
 
 
-def noise_table(noise: Noise, n_reals: int) -> Array:
-    """The `action_noise` of a `Head`."""
+def noise_table(noise: ActionNoise, n_reals: int) -> Array:
+    """The `action_noise` of a `HeadLayout`."""
     table = np.zeros((5, n_reals))
     for row, (name, value) in zip(table, _ordered(noise), strict=False):
         try:
@@ -63,6 +63,6 @@ def noise_table(noise: Noise, n_reals: int) -> Array:
     return table
 
 
-def _ordered(noise: Noise) -> list[tuple[str, Any]]:
+def _ordered(noise: ActionNoise) -> list[tuple[str, Any]]:
     names = ("mean", "sigma", "initial_noise", "theta", "dt")
     return [(name, getattr(noise, name)) for name in names if hasattr(noise, name)]

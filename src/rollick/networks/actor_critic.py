@@ -15,7 +15,7 @@ from rollick.errors import ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.views import View
 from rollick.kernels import acting
-from rollick.networks.batches import Tensors
+from rollick.networks.batches import PolicyBatch
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings, architecture, factory
@@ -48,8 +48,8 @@ class ActorCriticSettings(PolicySettings):
 class ActorCritic(Policy):
     """The base of a custom policy for PPO, A2C and TRPO: override `build_memory` and `remember`."""
 
-    _settings_class = ActorCriticSettings
-    _kind = acting.DISTRIBUTION
+    settings_class = ActorCriticSettings
+    head_kind = acting.DISTRIBUTION
 
     def __init__(self, plan: Blueprint) -> None:
         settings, action, use_sde = plan.settings, plan.spec.action, getattr(plan.algorithm, "use_sde", False)
@@ -62,11 +62,11 @@ class ActorCritic(Policy):
         if plan.memory:
             width = state_width(plan.memory, settings.lstm_hidden_size, settings.n_lstm_layers)
             width *= 2 if settings.enable_critic_lstm else 1
-            self._state = f"state_{width}"  # so that policies with states of other widths can play in one game
-            self.columns = {self._state: np.zeros(width, np.float32)}
-            self.views = {f"last_{self._state}": View(self._state, -1)}
+            self.state_column = f"state_{width}"  # so that policies with states of other widths can play in one game
+            self.columns = {self.state_column: np.zeros(width, np.float32)}
+            self.views = {f"last_{self.state_column}": View(self.state_column, -1)}
         super().__init__(plan, columns)
-        self._conduct.squashed = settings.squash_output
+        self.action_head.squashed = settings.squash_output
 
         self.encoder = self._make_encoder()
         self.critic_encoder = None if settings.share_features_extractor else self._make_encoder()
@@ -102,7 +102,7 @@ class ActorCritic(Policy):
             self.critic_memory = Recurrent(*shape) if s.enable_critic_lstm else nn.Linear(*shape[1:3])
         return int(s.lstm_hidden_size)
 
-    def remember(self, features: Pair, batch: Tensors) -> tuple[Pair, dict[str, Tensor]]:
+    def remember(self, features: Pair, batch: PolicyBatch) -> tuple[Pair, dict[str, Tensor]]:
         """Turn the encoder's features into those of the heads, and give the declared columns' values.
 
         `batch` holds `"obs"`, `"mask"` and every view. In training the columns are not used.
@@ -111,10 +111,10 @@ class ActorCritic(Policy):
             return features, {}
         critic = getattr(self, "critic_memory", None)
         memories = [self.memory, critic] if isinstance(critic, Recurrent) else [self.memory]
-        jobs = zip(memories, features, batch[f"last_{self._state}"].chunk(len(memories), dim=1), strict=False)
+        jobs = zip(memories, features, batch[f"last_{self.state_column}"].chunk(len(memories), dim=1), strict=False)
         if getattr(batch, "opens", None) is None:
             outputs, states = zip(*(memory.step(x, state) for memory, x, state in jobs), strict=True)
-            columns = {self._state: torch.cat(states, dim=1)}
+            columns = {self.state_column: torch.cat(states, dim=1)}
         else:
             outputs, columns = tuple(memory(x, state, batch.opens) for memory, x, state in jobs), {}
         if len(outputs) == 2:
@@ -126,21 +126,21 @@ class ActorCritic(Policy):
         """The width of what `features` returns."""
         return self.encoder.features_dim
 
-    def features(self, batch: Tensors) -> Tensor:
+    def features(self, batch: PolicyBatch) -> Tensor:
         """What the encoder makes of each row, `[B, n_features]`, for further networks to read."""
-        return self.encoder(self._encoded(batch))  # type: ignore[no-any-return]
+        return self.encoder(self.encoded_inputs(batch))  # type: ignore[no-any-return]
 
-    def _trunk(self, batch: Tensors) -> tuple[Pair, dict[str, Tensor]]:
+    def _trunk(self, batch: PolicyBatch) -> tuple[Pair, dict[str, Tensor]]:
         encoded = self.inputs(batch)
         features = self.encoder(encoded)
         return self.remember(
             (features, features if self.critic_encoder is None else self.critic_encoder(encoded)), batch
         )
 
-    def _values(self, batch: Tensors) -> Tensor:
+    def state_values(self, batch: PolicyBatch) -> Tensor:
         return self.critic(self._trunk(batch)[0][1])[:, 0]  # type: ignore[no-any-return]
 
-    def _heads(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
+    def _heads(self, batch: PolicyBatch) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
         (latent, features), columns = self._trunk(batch)
         *hidden, last = self.actor
         for layer in hidden:
@@ -148,24 +148,26 @@ class ActorCritic(Policy):
         log_std = self.log_std[None] if self.sde is None else self.sde(latent.detach())
         return last(latent), log_std, self.critic(features)[:, 0], latent, columns
 
-    def forward(self, batch: Tensors) -> tuple[Distribution, Tensor]:
+    def forward(self, batch: PolicyBatch) -> tuple[Distribution, Tensor]:
         """The distribution of each row's action, and each row's value."""
         outputs, log_std, values, _, _ = self._heads(batch)
-        return Distribution(self._spec.action, outputs, log_std, batch.get("mask"), self._conduct.squashed), values
+        return Distribution(
+            self.space_spec.action, outputs, log_std, batch.get("mask"), self.action_head.squashed
+        ), values
 
-    def __call__(self, batch: Tensors) -> tuple[Distribution, Tensor]:
+    def __call__(self, batch: PolicyBatch) -> tuple[Distribution, Tensor]:
         outputs: tuple[Distribution, Tensor] = super().__call__(batch)
-        if isinstance(batch, Tensors) and torch.is_grad_enabled():  # for a loss and its further terms to share
+        if isinstance(batch, PolicyBatch) and torch.is_grad_enabled():  # for a loss and its further terms to share
             batch.keep(self, outputs)
         return outputs
 
-    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         outputs, log_std, values, latent, columns = self._heads(batch)
         noise = None if self.sde is None or greedy else self.sde.sample(latent, batch)
         return Outputs(outputs, log_std, noise, columns | {"value": values.float()})
 
     @property
-    def _is_recurrent(self) -> bool:
+    def has_recurrent_state(self) -> bool:
         return self._recurrent is not None
 
 

@@ -52,7 +52,7 @@ class StepNoise(NamedTuple):
     purpose: int
 
 
-Origin = ViewOrigin | ColumnOrigin | StreamNoise | StepNoise
+TensorOrigin = ViewOrigin | ColumnOrigin | StreamNoise | StepNoise
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
@@ -81,13 +81,13 @@ class Rows:
     ahead: int = 0
     version: int = 0
     step_key: int = 0
-    observer: Callable[[Tensor, Origin], None] | None = None
+    observer: Callable[[Tensor, TensorOrigin], None] | None = None
     purposes: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def __len__(self) -> int:
         return len(self.columns[self.numbers])
 
-    def _tensor(self, array: Array, origin: Origin) -> Tensor:
+    def _tensor(self, array: Array, origin: TensorOrigin) -> Tensor:
         tensor = to_tensor(array, self.device)
         if self.observer is not None:
             self.observer(tensor, origin)
@@ -128,7 +128,7 @@ class Rows:
         return self._tensor(out.astype(np.float32), noise)
 
 
-class Tensors(dict[str, Any]):
+class PolicyBatch(dict[str, Any]):
     """What a policy is given: `"obs"`, `"mask"` where there is one, and each view, in the types they are stored in.
 
     Attributes:
@@ -147,7 +147,7 @@ class Tensors(dict[str, Any]):
         if unknown := [name for name in values if name not in self]:
             raise ConfigError(f"The networks read no {unknown[0]!r} from this batch. {suggest(unknown[0], self)}")
         for name, reader in self._readers.items() if "obs" in values else ():
-            if name not in values and reader.view.column == "obs" and 0 in reader.view._shifts:
+            if name not in values and reader.view.column == "obs" and 0 in reader.view.shifts:
                 raise ConfigError(f"The networks read the observation from the view {name!r}. Replace that.")
         twin = copy.copy(self)
         twin.update(values)

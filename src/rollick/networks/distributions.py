@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rollick.kernels.heads import HALF_LOG_TAU
-from rollick.networks.batches import StreamNoise, Tensors
+from rollick.networks.batches import PolicyBatch, StreamNoise
 from rollick.spaces.actions import ActionSpec
 
 Actions = Tensor | tuple[Tensor, Tensor]
@@ -108,7 +108,7 @@ class StateDependentNoise(nn.Module):
         """The log deviation of the noise, `[B, reals]`."""
         return 0.5 * torch.log(latent**2 @ self.std() ** 2 + 1e-6)
 
-    def sample(self, latent: Tensor, batch: Tensors) -> Tensor:
+    def sample(self, latent: Tensor, batch: PolicyBatch) -> Tensor:
         """Each stream has its own matrix, until the period is over or the policy has been updated."""
         draws = batch.rows.normal(self.shape[0] * self.shape[1], StreamNoise(0, self.period, by_version=True))
         matrices = draws.to(latent).unflatten(1, self.shape) * self.std()

@@ -18,11 +18,11 @@ from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, named_views
 from rollick.kernels import acting
-from rollick.networks.batches import ROWS, Rows, Tensors
+from rollick.networks.batches import ROWS, PolicyBatch, Rows
 from rollick.networks.encoders import Encoder, UserEncoder
 from rollick.networks.inputs import Inputs
 from rollick.networks.running import Runner
-from rollick.sampling.fused import Conduct, PolicyActor
+from rollick.sampling.policy_actor import ActionHead, PolicyActor
 from rollick.settings import Settings, setting
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -96,15 +96,15 @@ class Policy(nn.Module):
     reads. Unlike the agent's views, these aren't added to the encoder's input.
     """
 
-    _settings_class: ClassVar[type[PolicySettings]]
-    _moving_properties: ClassVar = {"version": operator.attrgetter("version")}  # for the fused engine to watch
-    _kind: int
+    settings_class: ClassVar[type[PolicySettings]]
+    moving_properties: ClassVar = {"version": operator.attrgetter("version")}  # for the fused engine to watch
+    head_kind: int
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
 
     def __init__(self, plan: Blueprint, own_columns: Mapping[str, Column]) -> None:
         super().__init__()
-        self._spec, self._settings = plan.spec, plan.settings
+        self.space_spec, self._settings = plan.spec, plan.settings
         self.observation_space, self.action_space = plan.spec.observation_space, plan.spec.action_space
         columns = {name: Column.declared(name, initial) for name, initial in self.columns.items()}
         views = named_views("views", self.views)
@@ -114,12 +114,12 @@ class Policy(nn.Module):
                 raise ConfigError(f"The name {name!r} is used twice among the columns and views. Rename one.")
         columns = {name: dataclasses.replace(c, is_policys=True) for name, c in (columns | dict(own_columns)).items()}
         views |= plan.views
-        self._layout = Layout(plan.spec, columns)
+        self.record_layout = Layout(plan.spec, columns)
         for name, view in views.items():
-            Reader(view, self._layout)
+            Reader(view, self.record_layout)
             _check_feeds_policy(name, view)
         fed = {name: view for name, view in plan.views.items() if view.use != "training"}
-        features = Features(self._layout, fed, plan.images, self._settings.normalize_images)
+        features = Features(self.record_layout, fed, plan.images, self._settings.normalize_images)
         if plan.images == "grids" and not features.has_images:
             raise ConfigError(f"A Cnn policy needs an image, and {self.observation_space} has none. Use 'MlpPolicy'.")
         self.inputs = Inputs(features, plan.algorithm.normalizes("obs"))
@@ -127,9 +127,9 @@ class Policy(nn.Module):
             warnings.warn(
                 "normalize='obs' has no effect: discrete parts and images are never normalised.", stacklevel=2
             )
-        self._conduct = Conduct(plan.spec, columns, views, np.zeros(acting.N_KNOBS))
-        self._conduct.knobs[acting.KIND] = self._kind
-        self._runner = Runner(self, "it was asked for")
+        self.action_head = ActionHead(plan.spec, columns, views, np.zeros(acting.ACTING_STATE_SIZE))
+        self.action_head.acting_state[acting.KIND] = self.head_kind
+        self.runner = Runner(self, "it was asked for")
 
     @property
     def device(self) -> torch.device:
@@ -138,14 +138,14 @@ class Policy(nn.Module):
     @property
     def version(self) -> int:
         """The number of updates that made these weights. Every row carries it as `policy_version`."""
-        return int(self._conduct.knobs[acting.POLICY_VERSION])
+        return int(self.action_head.acting_state[acting.POLICY_VERSION])
 
     @version.setter
     def version(self, version: int) -> None:
-        self._conduct.knobs[acting.POLICY_VERSION] = version
+        self.action_head.acting_state[acting.POLICY_VERSION] = version
 
     @property
-    def _is_custom(self) -> bool:
+    def is_users_class(self) -> bool:
         return not type(self).__module__.startswith("rollick.")
 
     @property
@@ -154,42 +154,42 @@ class Policy(nn.Module):
         fields = self.inputs.features.fields
         return self._settings.features_extractor_class is None and len(fields) == 1 and fields[0].is_image
 
-    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         raise NotImplementedError
 
     def _make_encoder(self) -> Encoder | UserEncoder:
         kind, options = self._settings.features_extractor_class, self._settings.features_extractor_kwargs
         return Encoder(self.inputs, options) if kind is None else UserEncoder(self.inputs, kind, options)
 
-    def _reader(self, table: Table) -> Callable[..., Tensors]:
+    def batch_reader(self, table: Table) -> Callable[..., PolicyBatch]:
         """A function from row numbers, and `ahead`, to the policy's batch for acting on them."""
-        readers, device = self._readers(table.layout), self.device
-        return lambda rows, ahead=0: Tensors(Rows(table, {ROWS: rows}, device, ROWS, ahead, self.version), readers)
+        readers, device = self.view_readers(table.layout), self.device
+        return lambda rows, ahead=0: PolicyBatch(Rows(table, {ROWS: rows}, device, ROWS, ahead, self.version), readers)
 
-    def _readers(self, layout: Layout, training: bool = False) -> dict[str, Reader]:
+    def view_readers(self, layout: Layout, training: bool = False) -> dict[str, Reader]:
         """Those of all views in a batch for acting, or for training."""
         views = {"mask": View("mask")} if layout.spec.masked else {}
         # A subclass may read the observation itself, even where the encoder takes it from a stack.
-        views |= {"obs": View("obs")} if self._is_custom else {}
+        views |= {"obs": View("obs")} if self.is_users_class else {}
         views |= self.inputs.features.views | {
-            k: v for k, v in self._conduct.views.items() if training or v._for_acting
+            k: v for k, v in self.action_head.views.items() if training or v.for_acting
         }
         return {name: Reader(view, layout) for name, view in views.items()}
 
-    def _weights(self) -> dict[str, Array]:
+    def copy_of_weights(self) -> dict[str, Array]:
         """A copy of the `state_dict`, in NumPy."""
         return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
 
-    def _set_weights(self, weights: Mapping[str, Array]) -> None:
+    def restore_weights(self, weights: Mapping[str, Array]) -> None:
         self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-        self._sync()
+        self.take_in_edits()
 
-    def _as_actor(self, deterministic: bool = False) -> PolicyActor:
-        return self._runner.actor(deterministic)
+    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+        return self.runner.actor(deterministic)
 
-    def _encoded(self, batch: Tensors) -> list[Tensor]:
+    def encoded_inputs(self, batch: PolicyBatch) -> list[Tensor]:
         """The encoders' input, worked out once for a batch."""
-        if not isinstance(batch, Tensors):  # a plain dict will do, outside training
+        if not isinstance(batch, PolicyBatch):  # a plain dict will do, outside training
             return self.inputs(batch)
         encoded: list[Tensor] | None = batch.recall(self.inputs)
         if encoded is None:
@@ -197,14 +197,14 @@ class Policy(nn.Module):
             batch.keep(self.inputs, encoded)
         return encoded
 
-    def _sync(self) -> None:
+    def take_in_edits(self) -> None:
         """Take in whatever was done to the module from outside."""
-        self._runner.refresh()
+        self.runner.refresh()
 
 
 def _check_feeds_policy(name: str, view: View) -> None:
-    if view.use != "training" and not view._known_before_acting:
-        raise ConfigError(f"The view {name!r} feeds the policy, but {view._why_not_acting}")
+    if view.use != "training" and not view.known_before_acting:
+        raise ConfigError(f"The view {name!r} feeds the policy, but {view.why_not_acting}")
     if view.use == "acting" or view.every != 1:
         raise ConfigError(
             f"The view {name!r} has use='acting' or every={view.every}, but a policy must see the same at every row, "

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from rollick.kernels import acting
 from rollick.kernels.noise import mix
-from rollick.networks.batches import StreamNoise, Tensors
+from rollick.networks.batches import PolicyBatch, StreamNoise
 from rollick.networks.encoders import dense_stack
 from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings
 from rollick.networks.targets import Target
 
-Noise = Callable[[int, int], Tensor] | None
+LayerNoise = Callable[[int, int], Tensor] | None
 """Gives a noisy layer, by its index, that many standard normal numbers for each row. None turns noise off."""
 
 
@@ -37,7 +37,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self.encoder, self.layers, self.n_options, self.n_atoms = encoder, layers, n_options, n_atoms
 
-    def forward(self, encoded: list[Tensor], mask: Tensor | None, noise: Noise) -> Tensor:
+    def forward(self, encoded: list[Tensor], mask: Tensor | None, noise: LayerNoise) -> Tensor:
         """`[B, options, atoms]`: each option's value, or the logits of its distribution."""
         x = self.encoder(encoded)
         for index, layer in enumerate(self.layers):
@@ -55,8 +55,8 @@ class QNetwork(nn.Module):
 
 
 class QPolicy(Policy):
-    _settings_class = PolicySettings
-    _kind = acting.VALUES_OF_OPTIONS
+    settings_class = PolicySettings
+    head_kind = acting.VALUES_OF_OPTIONS
     support: Tensor
 
     def __init__(self, plan: Blueprint) -> None:
@@ -71,25 +71,27 @@ class QPolicy(Policy):
             low, high = s.value_range(self.inputs.features.has_images)
             self.register_buffer("support", torch.linspace(low, high, s.n_atoms))
 
-    def _expectation(self, outputs: Tensor) -> Tensor:
+    def expected_values(self, outputs: Tensor) -> Tensor:
         """The options' values, `[B, options]`, from a `QNetwork`'s outputs."""
         return outputs[..., 0] if outputs.shape[2] == 1 else outputs.softmax(2) @ self.support
 
-    def _outputs(self, batch: Tensors, target: bool) -> Tensor:
+    def network_outputs(self, batch: PolicyBatch, target: bool) -> Tensor:
         """A `QNetwork`'s, in training. Noisy layers draw anew at every call."""
 
         def noise(layer: int, n: int) -> Tensor:
             return torch.randn(len(batch.rows), n, device=batch.device)
 
         network = self.q_net_target.net if target else self.q_net
-        return network(self._encoded(batch), batch.get("mask"), noise)  # type: ignore[no-any-return]
+        return network(self.encoded_inputs(batch), batch.get("mask"), noise)  # type: ignore[no-any-return]
 
-    def q_values(self, batch: Tensors, target: bool = False) -> Tensor:
+    def q_values(self, batch: PolicyBatch, target: bool = False) -> Tensor:
         """The value of every option, legal or not, `[B, options]`: by the online network, or by the target."""
-        return self._expectation(self._outputs(batch, target))
+        return self.expected_values(self.network_outputs(batch, target))
 
-    def _act(self, batch: Tensors, greedy: bool) -> Outputs:
+    def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         def noise(layer: int, n: int) -> Tensor:
             return batch.rows.normal(n, StreamNoise(mix(0, layer)))
 
-        return Outputs(self._expectation(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)))
+        return Outputs(
+            self.expected_values(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise))
+        )

@@ -11,15 +11,15 @@ from rollick.envs.recorder import write_column
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.table import Table
 from rollick.kernels import acting
-from rollick.networks.batches import Tensors
+from rollick.networks.batches import PolicyBatch
 from rollick.sampling.actors import Acting
-from rollick.sampling.fused import LiveActor, PolicyActor
+from rollick.sampling.policy_actor import LiveActor, PolicyActor
 from rollick.spaces.tree import Array
 
 if TYPE_CHECKING:
     from rollick.networks.policy import Policy
 
-RowFunction = Callable[[Any, Tensors], Sequence[Tensor]]
+RowFunction = Callable[[Any, PolicyBatch], Sequence[Tensor]]
 """Takes a policy and a batch, and returns `[rows, ...]` tensors in which each row depends on its own alone."""
 
 WRITTEN_BY_DECIDE = frozenset({"log_prob", "draw", "noise"})
@@ -35,23 +35,23 @@ class TorchActor(PolicyActor):
     batch_invariant = False
 
     def __init__(self, policy: "Policy", greedy: bool) -> None:
-        super().__init__(policy._conduct, greedy)
+        super().__init__(policy.action_head, greedy)
         self.policy = policy
         self.on_cpu = policy.device.type == "cpu"
 
-    def bind_with(self, table: Table, knobs: Array) -> Acting:
-        policy, head, read = self.policy, self.conduct.head(table.layout), self.policy._reader(table)
+    def bind_with(self, table: Table, acting_state: Array) -> Acting:
+        policy, head, read = self.policy, self.action_head.layout_in(table.layout), self.policy.batch_reader(table)
         expected = set(self.columns) - WRITTEN_BY_DECIDE
 
         def act(rows: Array) -> int:
             if policy.training:
                 policy.eval()
             with torch.inference_mode():
-                outputs, log_std, noise, columns = policy._act(read(rows), self.greedy)
+                outputs, log_std, noise, columns = policy.acting_outputs(read(rows), self.greedy)
                 scores = _floats(outputs)
                 spread = scores if log_std is None else _floats(log_std)
                 offsets = _NO_NOISE if noise is None else _floats(noise)
-            unsound = acting.decide(table.records, rows, self.greedy, knobs, head, scores, spread, offsets)
+            unsound = acting.decide(table.records, rows, self.greedy, acting_state, head, scores, spread, offsets)
             try:
                 if columns.keys() != expected:
                     raise BadValueError(f"it returns {sorted(columns)}, but declares {sorted(expected)}")
@@ -105,7 +105,7 @@ class Runner:
 
     def each_row(self, function: RowFunction, table: Table, rows: Array, ahead: int = 0) -> list[Array]:
         """A function's results in float32 for some rows, at least one, or for the states that follow them."""
-        read, blocks = self.policy.eval()._reader(table), []
+        read, blocks = self.policy.eval().batch_reader(table), []
         with torch.no_grad():
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 batch = read(rows[first : first + _ROWS_AT_ONCE], ahead)

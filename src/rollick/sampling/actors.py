@@ -12,7 +12,7 @@ from rollick.envs.recorder import write_column
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.table import Table
-from rollick.experience.views import Batch, View, acting_readers
+from rollick.experience.views import ActingBatch, View, acting_readers
 from rollick.kernels.records import SOUND, first_unsound
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -60,9 +60,9 @@ class Actor(ABC):
 
 
 class FunctionActor(Actor):
-    """A user's function from a `Batch` to actions, or to a mapping with "action" and further columns."""
+    """A user's function from a `ActingBatch` to actions, or to a mapping with "action" and further columns."""
 
-    def __init__(self, function: Callable[[Batch], Any]) -> None:
+    def __init__(self, function: Callable[[ActingBatch], Any]) -> None:
         self.function = function
         self._warned = False
 
@@ -72,7 +72,7 @@ class FunctionActor(Actor):
         keys = actions.template if isinstance(actions.template, dict) else {}
 
         def act(rows: Array) -> None:
-            result = self.function(Batch(table, rows.copy(), readers))
+            result = self.function(ActingBatch(table, rows.copy(), readers))
             extras = {}
             if isinstance(result, Mapping) and "action" in result:
                 # A Dict action may itself have a part named "action".
@@ -133,7 +133,7 @@ class RandomActor(Actor):
         whole = np.repeat([leaf.dtype.kind != "f" for leaf in boxes], [leaf.size for leaf in boxes]) if boxes else 0
 
         def act(rows: Array) -> None:
-            batch = Batch(table, rows, {})
+            batch = ActingBatch(table, rows, {})
             scores, reals = np.split(batch.uniform(spec.n_options + spec.n_reals), [spec.n_options], axis=1)
             normal = batch.normal(spec.n_reals)
             beyond = np.where(spec.low > -np.inf, spec.low + abs(normal), spec.high - abs(normal))
@@ -165,8 +165,8 @@ def as_actor(actor: Any, deterministic: bool = False) -> Actor:
         return RandomActor()
     if isinstance(actor, Actor):
         return actor
-    if hasattr(actor, "_as_actor") and not isinstance(actor, type):
-        return actor._as_actor(deterministic)  # type: ignore[no-any-return]
+    if hasattr(actor, "as_actor") and not isinstance(actor, type):
+        return actor.as_actor(deterministic)  # type: ignore[no-any-return]
     if not callable(actor) or isinstance(actor, type):
         raise checks.refuse("actor", actor, "a model's policy, a function from a batch to its actions, or 'random'")
     return FunctionActor(actor)

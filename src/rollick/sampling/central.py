@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from rollick.errors import ConfigError
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY
-from rollick.sampling.lineup import Lineup, Stage
-from rollick.spaces.cast import Cast
+from rollick.sampling.actor_set import ActorDispatcher, ActorSet
+from rollick.spaces.groups import AgentGroups
 
 
 @dataclass
@@ -21,23 +21,23 @@ class _Request:
     error: Exception | None = None
 
 
-class Server:
+class InferenceServer:
     """A request is the window of rows that the policy's views read, so recurrent state stays with its stream.
 
     Attributes:
         batches, requests: How many have been served.
     """
 
-    def __init__(self, cast: Cast, tables: Sequence[Table], deadline: float) -> None:
-        self._cast, self._deadline = cast, deadline
+    def __init__(self, agent_groups: AgentGroups, tables: Sequence[Table], deadline: float) -> None:
+        self.agent_groups, self._deadline = agent_groups, deadline
         self._windows = [Table.empty(t.layout, len(t.records), t.history + 1, t.history) for t in tables]
         self._queue: list[_Request] = []
         self._changed = threading.Condition()
         self._clients = self.batches = self.requests = 0
 
-    def publish(self, lineup: Lineup) -> None:
+    def publish(self, actor_set: ActorSet) -> None:
         """The learner goes on changing its weights, so a copy acts."""
-        self._stage = Stage(copy.deepcopy(lineup), self._cast)
+        self._dispatcher = ActorDispatcher(copy.deepcopy(actor_set), self.agent_groups)
 
     @contextlib.contextmanager
     def client(self) -> Iterator[None]:
@@ -75,11 +75,11 @@ class Server:
         places = [
             (table, window, slice(request.env * len(members), request.env * len(members) + len(table.records)))
             for request in batch
-            for table, window, members in zip(request.tables, self._windows, self._cast.members, strict=True)
+            for table, window, members in zip(request.tables, self._windows, self.agent_groups.members, strict=True)
         ]
         for table, window, span in places:
             window.records[span] = table.tail().records
-        self._stage.serve(self._windows)
+        self._dispatcher.serve(self._windows)
         for table, window, span in places:
             if window.layout.extras != table.layout.extras:
                 raise ConfigError("A player returns columns of its own, which needs inference='local'.")

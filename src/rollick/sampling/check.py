@@ -9,14 +9,14 @@ from gymnasium import spaces
 
 from rollick import checks
 from rollick.envs.driver import Options
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Recorder
 from rollick.envs.source import factories
 from rollick.errors import EnvError
 from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED
+from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.actors import RandomActor
-from rollick.sampling.lineup import Lineup
 from rollick.sampling.sampler import ACTION_LOG_LIMIT
 from rollick.sampling.worker import Assignment, Job, Worker
 from rollick.spaces.tree import path_name
@@ -51,7 +51,7 @@ class _Leg(NamedTuple):
     """Some steps: where they began, and what they wrote."""
 
     tails: list[Table]
-    memories: dict[int, Memory]
+    snapshots: dict[int, EnvSnapshot]
     rows: list[bytes]
     seconds: float
     steps: int
@@ -101,9 +101,9 @@ def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any 
 def _play(
     assignment: Assignment, steps: int, n_legs: int, start: _Leg | None = None, problems: dict[Any, str] | None = None
 ) -> list[_Leg]:
-    worker, legs, memories = Worker(assignment), [], dict[int, Memory]()
+    worker, legs, snapshots = Worker(assignment), [], dict[int, EnvSnapshot]()
     try:
-        worker.cast_players(Lineup([RandomActor()], [{}]))
+        worker.set_actors(ActorSet([RandomActor()], [{}]))
         for _ in range(n_legs):
             tails = [table.tail() for table in (worker.tables if start is None else start.tails)]
             worker.attach([tail.copy() for tail in tails])
@@ -111,7 +111,7 @@ def _play(
                 _inspect_types(recorder, problems)
             # The reset makes sure that a later leg starts in an episode that no seed began, however long episodes are.
             jobs = (
-                Job(steps // 2, restore=start and start.memories),
+                Job(steps // 2, restore=start and start.snapshots),
                 Job(reset=True),
                 Job(steps - steps // 2, remember=True),
             )
@@ -127,9 +127,9 @@ def _play(
                     _inspect_bounds(whole, problems)
             seconds = sum(report.seconds - report.acting_seconds for report in reports[::2])
             legs.append(
-                _Leg(tails, copy.deepcopy(memories), rows, seconds, sum(r.steps for r in reports), reports[0].problems)
+                _Leg(tails, copy.deepcopy(snapshots), rows, seconds, sum(r.steps for r in reports), reports[0].problems)
             )
-            memories = {env: memory.after(memories.get(env)) for env, memory in enumerate(reports[-1].memories)}
+            snapshots = {env: snapshot.after(snapshots.get(env)) for env, snapshot in enumerate(reports[-1].snapshots)}
     except BaseException as error:
         worker.close(after=error)
         raise

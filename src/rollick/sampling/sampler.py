@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from rollick import checks
 from rollick.envs.driver import Options, fallback_by_agent
-from rollick.envs.journal import Memory
-from rollick.envs.seating import ONE_PLAYER, Seating
+from rollick.envs.journal import EnvSnapshot
+from rollick.envs.player_map import ONE_PLAYER, PlayerMap
 from rollick.envs.single import SingleDriver
 from rollick.envs.source import Given, factories
 from rollick.errors import ConfigError, RollickError
@@ -21,20 +21,20 @@ from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views
 from rollick.kernels.preparing import prepare_kernels
 from rollick.machine import usable_cores
+from rollick.sampling.actor_set import ActorDispatcher, ActorSet, place, require_agents, reseat, seat
 from rollick.sampling.actors import Actor, FunctionActor, ServedActor, as_actor
-from rollick.sampling.auto import Choice, Scouts
-from rollick.sampling.backend import Backend
+from rollick.sampling.auto import Choice, Probe
+from rollick.sampling.backends.base import Backend
+from rollick.sampling.backends.inline import InlineBackend
+from rollick.sampling.backends.process import ProcessBackend
+from rollick.sampling.backends.ray import RayBackend, check_options
+from rollick.sampling.backends.thread import ThreadBackend
 from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps, check_bound
-from rollick.sampling.inline import InlineBackend
-from rollick.sampling.lineup import Lineup, Stage, place, require_agents, reseat, seat
-from rollick.sampling.process import ProcessBackend
-from rollick.sampling.ray import RayBackend, check_options
 from rollick.sampling.shortcut import Shortcut
 from rollick.sampling.storage import Storage
-from rollick.sampling.thread import ThreadBackend
 from rollick.sampling.worker import Assignment, Job, Report
 from rollick.seeding import fresh_seed
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 
 BACKENDS: dict[str, Callable[[Sequence[Assignment]], Backend]] = {
     "inline": InlineBackend,
@@ -46,7 +46,7 @@ check_backend = checks.one_of("auto", *BACKENDS)
 check_inference = checks.one_of("auto", "local", "central")
 ACTION_LOG_LIMIT = 100_000
 
-_LAST_USER: dict[int, weakref.ref["Sampler"]] = {}
+_LAST_USER: dict[int, Callable[[], "Sampler | None"]] = {}
 """The sampler that stepped each user-made instance last. Any other must reset it before going on."""
 
 
@@ -72,7 +72,7 @@ class Sampler:
         inference: Where the actor runs: "local" in each worker, or "central" in this process, for all at once.
             "auto" is central for a policy on an accelerator.
         ray_options: The cluster's `address`, the seconds to `wait` for it, and what each worker needs: `num_cpus`,
-            `num_gpus`, `memory`, `resources` and `runtime_env`.
+            `num_gpus`, `snapshot`, `resources` and `runtime_env`.
 
     Attributes:
         backend: The backend in use. It is "auto" until that has chosen, and `backend_reason` then says why.
@@ -129,49 +129,49 @@ class Sampler:
             self.backend, self.backend_reason = "inline", "there is one worker, or instances that are the user's"
 
         prepare_kernels()
-        self._expected_steps: float | None = None  # of the whole run, where the caller knows them
-        self._lineup = self._for_workers = Lineup([], [])
+        self.expected_steps: float | None = None  # of the whole run, where the caller knows them
+        self.actor_set = self._for_workers = ActorSet([], [])
         self._players: list[Player] = []
-        self._central: Stage | None = None
+        self._central: ActorDispatcher | None = None
         self._all_views, self._visible = self._views, set[str]()
         self._hook: Hook | None = None
         self._holds_rows = False
         self._shortcut: tuple[Sequence[Actor], Bound, Shortcut] | None = None
-        self._storage: Storage | None = None
-        self._scouts: Scouts | None = None
+        self.storage: Storage | None = None
+        self._probe: Probe | None = None
         self._live: list[Backend] = []
         self._finalizer = weakref.finalize(self, _close_all, self._live)
         try:
             if self.backend == "auto":
-                self._scouts = Scouts(self._whole)
-                self._adopt(self._scouts.backend, len(made))
+                self._probe = Probe(self._whole)
+                self._adopt(self._probe.backend, len(made))
             else:
                 self._start(Choice(self.backend, self.n_workers or self._default_workers(), self.backend_reason))
-            for spec in self._cast.groups:
+            for spec in self.agent_groups.groups:
                 layout = Layout(spec, self._declared())
                 for view in self._views.values():
                     Reader(view, layout)
-            if fallback_by_agent(fallback_action, self._cast.agents):
-                require_agents(self._cast, list(fallback_action), "fallback_action")
-            if fallback_action is not None and not any(spec.masked for spec in self._cast.groups):
+            if fallback_by_agent(fallback_action, self.agent_groups.agents):
+                require_agents(self.agent_groups, list(fallback_action), "fallback_action")
+            if fallback_action is not None and not any(spec.masked for spec in self.agent_groups.groups):
                 raise ConfigError("fallback_action is given, but the environment has no action mask. Leave it out.")
         except BaseException as error:
-            self._abort(error)
+            self.abort(error)
             raise
 
     @property
     def n_envs(self) -> int:
-        return self._cast.n_envs
+        return self.agent_groups.n_envs
 
     @property
     def observation_space(self) -> Any:
         """The space of one environment's (first) agent."""
-        return self._cast.groups[0].observation_space
+        return self.agent_groups.groups[0].observation_space
 
     @property
     def action_space(self) -> Any:
         """The space of one environment's (first) agent."""
-        return self._cast.groups[0].action_space
+        return self.agent_groups.groups[0].action_space
 
     def collect(self, actor: Any, bound: Bound) -> Rollout:
         """Step the environments with `actor` up to `bound`, going on from where the last call stopped.
@@ -182,65 +182,101 @@ class Sampler:
             bound: `Steps(n)`, `Episodes(n)`, or a hook. A hook is called with the rollout so far, at first
                 empty, and answers with the next bound, `Reset()`, or None to stop.
         """
-        players, seating = [actor], ONE_PLAYER
+        players, player_map = [actor], ONE_PLAYER
         if isinstance(actor, Mapping):  # a model and its policy are one player
-            players, seating = seat(
-                self._cast, {k: as_actor(v) if hasattr(v, "_as_actor") else v for k, v in actor.items()}
+            players, player_map = seat(
+                self.agent_groups, {k: as_actor(v) if hasattr(v, "as_actor") else v for k, v in actor.items()}
             )
-        return self._collect(list(map(as_actor, players)), check_bound("bound", bound), True, seating=seating)
+        return self.collect_with(list(map(as_actor, players)), check_bound("bound", bound), True, player_map=player_map)
 
     def reset(self) -> None:
         """Start fresh episodes, and call the `reset()` of the last hook, if it has one."""
         self._require_open()
-        if self._storage is not None:
-            self._rewind(self._storage)
-            self._dispatch(self._storage, self._rollout([]), Job(reset=True))
+        if self.storage is not None:
+            self._rewind(self.storage)
+            self._dispatch(self.storage, self._rollout([]), Job(reset=True))
         if hasattr(self._hook, "reset"):
             self._hook.reset()  # type: ignore[union-attr]
 
     def close(self) -> None:
         """Stop the workers, and close the environments that the sampler made. Rollouts stay readable."""
-        self._storage = self._scouts = self._shortcut = None
+        self.storage = self._probe = self._shortcut = None
         self._finalizer()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.close() if error is None else self._abort(error)
+        self.close() if error is None else self.abort(error)
 
     # The rest is for the library's own loop.
 
     @property
-    def _closed(self) -> bool:
+    def is_closed(self) -> bool:
         return not self._finalizer.alive
 
     def _rollout(self, tables: list[Table]) -> Rollout:
-        return Rollout(self._cast, tables, self._all_views, self._visible, self._players)
+        return Rollout(self.agent_groups, tables, self._all_views, self._visible, self._players)
 
-    def _ready(self, actors: Sequence[Actor], seating: Seating, bound: Bound | Job) -> Storage:
+    @property
+    def acts_centrally(self) -> bool:
+        """Whether the present actors run in this process, for all workers at once."""
+        return self._central is not None
+
+    @property
+    def kept_history(self) -> float:
+        """How many earlier steps of the running episodes are kept. It is infinite before any actor has played."""
+        if self.storage is None or not self.actor_set.actors:
+            return math.inf
+        return self.storage.tables[0].history
+
+    @property
+    def n_factories(self) -> int:
+        """How many environment objects there are. A batched environment counts as one."""
+        return self._whole.total
+
+    def local_envs(self) -> list[Any] | None:
+        """The environments, or None if they are in other processes. An open choice of backend falls to inline."""
+        if self._probe is not None:
+            self._probe = None
+            self._live.pop().close()
+            self._start(Choice("inline", self.n_workers or 1, "the script uses the environments themselves"))
+        backend = self._live[-1]
+        if not isinstance(backend, InlineBackend):
+            return None
+        return [env for worker in backend.workers for env in worker.envs]
+
+    def share_instances(self, envs: Sequence[Any]) -> None:
+        """The script has these instances too. From now on, reset them if somebody else stepped them last."""
+        self._instances = [id(env) for env in envs]
+
+    def disown(self) -> None:
+        """Never close the workers from here. After a fork, they belong to the parent process."""
+        self._finalizer.detach()
+
+    def prepare(self, actors: Sequence[Actor], player_map: PlayerMap, bound: Bound | Job) -> Storage:
         """The storage, with no rows in it, and fit for these actors."""
-        lineup = self._lineup
-        if self._storage is None or actors != lineup.actors or seating != lineup.seating:
+        actor_set = self.actor_set
+        if self.storage is None or actors != actor_set.actors or player_map != actor_set.player_map:
             self._require_open()
-            self._take_on(actors, seating, bound)
-        assert self._storage is not None
-        self._rewind(self._storage)
-        return self._storage
+            self._take_on(actors, player_map, bound)
+        assert self.storage is not None
+        self._rewind(self.storage)
+        return self.storage
 
-    def _collect(
+    def collect_with(
         self,
         actors: Sequence[Actor],
         bound: Bound | Job,
         keep: bool,
         each_step: Callable[[Rollout], bool] | None = None,
-        seating: Seating = ONE_PLAYER,
+        player_map: PlayerMap = ONE_PLAYER,
     ) -> Rollout:
         """Unless the rollout is to `keep`, the next collection overwrites it.
 
         With `each_step`, workers come back after every step, and the collection stops when it returns False.
         """
-        storage = self._ready(actors, seating, bound)
+        storage = self.prepare(actors, player_map, bound)
         rollout = self._rollout(storage.tables)
         if not self._stepped_last():
             self._dispatch(storage, rollout, Job(reset=True))
@@ -255,21 +291,21 @@ class Sampler:
                 self._extend(storage, rollout, bound, each_step)
         finally:
             if keep or is_hook:
-                rollout._extras = set(self._visible)
-                rollout._tables = storage.release(seen=is_hook or each_step is not None)
+                rollout.extra_columns = set(self._visible)
+                rollout.tables = storage.release(seen=is_hook or each_step is not None)
                 self._holds_rows = False
         return rollout
 
-    def _collect_again(self, actors: Sequence[Actor], bound: Bound, seating: Seating) -> Rollout:
-        """`_collect` for a loop that keeps no rollout, and whose players are the same lists every time."""
+    def collect_again(self, actors: Sequence[Actor], bound: Bound, player_map: PlayerMap) -> Rollout:
+        """`collect_with` for a loop that keeps no rollout, and whose players are the same lists every time."""
         shortcut = self._shortcut
         if shortcut is not None and shortcut[0] is actors and shortcut[1] is bound and self._stepped_last():
             try:
                 return shortcut[2].collect()
             except BaseException as error:
-                self._abort(error)
+                self.abort(error)
                 raise
-        rollout, storage = self._collect(actors, bound, False, seating=seating), self._storage
+        rollout, storage = self.collect_with(actors, bound, False, player_map=player_map), self.storage
         assert storage is not None
         # Only a function or an info key can bring a new column, for which the table would have to move.
         is_fixed = not (self._info_keys or self._central or any(isinstance(a, FunctionActor) for a in actors))
@@ -308,11 +344,11 @@ class Sampler:
                 central.seconds = 0.0
                 central.serve(storage.tables)
                 storage.timing[:] = (
-                    seconds + central.seconds * len(storage.backend.casts) for seconds in storage.timing
+                    seconds + central.seconds * len(storage.backend.worker_groups) for seconds in storage.timing
                 )
             reports = storage.exchange(self._for_workers, job, rollout)
         except BaseException as error:
-            self._abort(error)  # some environments have stepped and some haven't, so there is no way on
+            self.abort(error)  # some environments have stepped and some haven't, so there is no way on
             raise
         for key in self._instances:
             _LAST_USER[key] = weakref.ref(self)
@@ -329,54 +365,58 @@ class Sampler:
         if missing := set(self._columns) - written:
             raise ConfigError(f"The columns {sorted(missing)} are declared, but the actor doesn't return them.")
 
-    def _take_on(self, actors: Sequence[Actor], seating: Seating, bound: Bound | Job) -> None:
+    def _take_on(self, actors: Sequence[Actor], player_map: PlayerMap, bound: Bound | Job) -> None:
         """Get ready for other actors than the last collection's."""
-        lineup = Lineup(actors, [self._views if isinstance(a, FunctionActor) else a.views for a in actors], seating)
-        players, columns = place(self._cast, lineup, self._declared())
+        actor_set = ActorSet(
+            actors, [self._views if isinstance(a, FunctionActor) else a.views for a in actors], player_map
+        )
+        players, columns = place(self.agent_groups, actor_set, self._declared())
         named = [(name, view) for actor in actors for name, view in actor.views.items()]
         for name, view in named:
             if self._views.get(name, view) != view:
                 raise ConfigError(f"The sampler and the policy have different views named {name!r}. Rename one.")
         central = self._inference == "central" or (self._inference == "auto" and not all(a.on_cpu for a in actors))
-        if self._scouts is not None:
+        if self._probe is not None:
             per_bound = self.n_envs * (bound.n if isinstance(bound, Steps) else 200)
             try:
-                expected = self._expected_steps or 100 * per_bound
-                choice = self._scouts.choose(lineup, self.n_workers, per_bound, expected, central)
-                self._scouts = None
+                expected = self.expected_steps or 100 * per_bound
+                choice = self._probe.choose(actor_set, self.n_workers, per_bound, expected, central)
+                self._probe = None
                 self._live.pop().close()
                 self._start(choice)
             except BaseException as error:
-                self._abort(error)
+                self.abort(error)
                 raise
-        storage = self._storage
+        storage = self.storage
         assert storage is not None
         if not any(isinstance(actor, FunctionActor) for actor in actors):
             self._check_columns({name for actor in actors for name in actor.columns})
         self._rewind(storage)
         storage.require(columns, history_for([*self._views.values(), *(view for _, view in named)]))
-        if self._cast.is_game:
-            reseat(self._cast, storage.tables, self._lineup, lineup)
-        self._lineup, self._players = lineup, players
-        self._central = Stage(lineup, self._cast) if central else None
-        self._for_workers = Lineup([ServedActor()] * len(actors), [{}] * len(actors), seating) if central else lineup
+        if self.agent_groups.is_game:
+            reseat(self.agent_groups, storage.tables, self.actor_set, actor_set)
+        self.actor_set, self._players = actor_set, players
+        self._central = ActorDispatcher(actor_set, self.agent_groups) if central else None
+        self._for_workers = (
+            ActorSet([ServedActor()] * len(actors), [{}] * len(actors), player_map) if central else actor_set
+        )
         # Trajectories yield a policy's view too, unless two players mean different things by its name.
         agreed = {name: view for name, view in named if all(v == view for n, v in named if n == name)}
         self._all_views = self._views | agreed
         self._visible = {*self._info_keys, *(name for group in columns for name in group)}
 
-    def _whereabouts(self) -> tuple[list[Table], dict[int, Memory]]:
+    def snapshot(self) -> tuple[list[Table], dict[int, EnvSnapshot]]:
         """A copy of all that the streams go on from, and of what brings the environments back there."""
-        assert self._storage is not None
-        self._dispatch(self._storage, self._rollout([]), Job(0, remember=True))
-        return [table.tail() for table in self._storage.tables], copy.deepcopy(self._storage.backend.memories)
+        assert self.storage is not None
+        self._dispatch(self.storage, self._rollout([]), Job(0, remember=True))
+        return [table.tail() for table in self.storage.tables], copy.deepcopy(self.storage.backend.snapshots)
 
-    def _go_back(self, tables: list[Table], memories: Mapping[int, Memory]) -> None:
-        """Go on from `_whereabouts`, whose tables have this sampler's layouts and history."""
-        assert self._storage is not None
-        self._storage.replace(tables)
+    def restore(self, tables: list[Table], snapshots: Mapping[int, EnvSnapshot]) -> None:
+        """Go on from `snapshot`, whose tables have this sampler's layouts and history."""
+        assert self.storage is not None
+        self.storage.replace(tables)
         self._holds_rows = False
-        self._dispatch(self._storage, self._rollout([]), Job(0, restore=memories))
+        self._dispatch(self.storage, self._rollout([]), Job(0, restore=snapshots))
 
     def _declared(self) -> dict[str, Column]:
         return self._columns | {key: column for key, column in self._info_keys.items() if column is not None}
@@ -393,16 +433,18 @@ class Sampler:
         ]
         backend = BACKENDS[choice.backend](shares)
         self._adopt(backend, None)
-        self._storage = Storage(backend)
+        self.storage = Storage(backend)
         for key in self._instances:
             _LAST_USER[key] = weakref.ref(self)
 
     def _adopt(self, backend: Backend, n_envs: int | None) -> None:
         self._live.append(backend)
-        first = backend.casts[0]
-        self._cast = Cast(n_envs or sum(cast.n_envs for cast in backend.casts), first.specs)
-        for cast, index in zip(backend.casts, backend.firsts, strict=True):
-            first.require(cast, f"Environment {index}")
+        first = backend.worker_groups[0]
+        self.agent_groups = AgentGroups(
+            n_envs or sum(agent_groups.n_envs for agent_groups in backend.worker_groups), first.specs
+        )
+        for agent_groups, index in zip(backend.worker_groups, backend.firsts, strict=True):
+            first.require(agent_groups, f"Environment {index}")
 
     def _rewind(self, storage: Storage) -> None:
         self._shortcut = None
@@ -417,10 +459,16 @@ class Sampler:
         if not self._finalizer.alive:
             raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
 
-    def _abort(self, error: BaseException) -> None:
-        self._storage = self._scouts = self._shortcut = None
+    def abort(self, error: BaseException) -> None:
+        self.storage = self._probe = self._shortcut = None
         if self._finalizer.detach():
             _close_all(self._live, error)
+
+
+def note_stepped_elsewhere(envs: Sequence[Any]) -> None:
+    """The script has stepped these instances itself, so a sampler must reset them before it goes on."""
+    for env in envs:
+        _LAST_USER[id(env)] = lambda: None
 
 
 def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_options: Mapping[str, Any]) -> None:

@@ -22,17 +22,17 @@ class Shortcut:
 
     def collect(self) -> Rollout:
         started, storage, rollout = time.perf_counter(), self._storage, self._rollout
-        driver, stage, table = self._worker.driver, self._worker.stage, storage.tables[0]
+        driver, dispatcher, table = self._worker.driver, self._worker.dispatcher, storage.tables[0]
         finals = driver.recorders[0].finals = []
         driver.steps = driver.tick = 0
-        rollout._endings = driver.endings = []
-        stage.seconds = 0.0
+        rollout.endings = driver.endings = []
+        dispatcher.seconds = 0.0
         table.rewind()
         while driver.tick < self._steps:
-            driver.play(stage.act, self._steps - driver.tick)
+            driver.play(dispatcher.act, self._steps - driver.tick)
         driver.pulse[0], rollout.steps = IDLE, driver.steps
         for stream, index, final in finals:
             table.keep_final(stream * table.capacity + index, final)
-        storage.timing[0] += stage.seconds
+        storage.timing[0] += dispatcher.seconds
         storage.timing[1] += time.perf_counter() - started
         return rollout

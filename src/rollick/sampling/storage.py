@@ -12,8 +12,8 @@ from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column, Layout
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table, convert
-from rollick.sampling.backend import Backend
-from rollick.sampling.lineup import Lineup
+from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.backends.base import Backend
 from rollick.sampling.worker import Job, Report
 
 _FIRST_CAPACITY = 32  # for a bound in episodes, whose length nobody knows
@@ -40,14 +40,14 @@ class Storage:
         """Whether the workers' slabs are windows on the tables."""
         return bool(self._handed)
 
-    def exchange(self, lineup: Lineup, job: Job, rollout: Rollout) -> list[Report]:
+    def exchange(self, actor_set: ActorSet, job: Job, rollout: Rollout) -> list[Report]:
         """Have every worker do the job. `rollout` is the one that holds these tables."""
         steps = 0 if job.reset else int(job.steps if job.quota is None else min(job.steps, _FIRST_CAPACITY))
         if not self._handed or steps > self._room:
             self.reserve(steps)
         self._room, before = 0, [table.cursors.copy() for table in self.tables]
         try:
-            reports = self.backend.run(lineup, job)
+            reports = self.backend.run(actor_set, job)
         except BaseException:
             # A hook may hold the rollout, which keeps the bounds that were finished. The rest may not even be here.
             for table, cursors in zip(self.tables, before, strict=True):
@@ -66,7 +66,7 @@ class Storage:
                 self._keep_finals(worker, report.finals)
             endings += report.endings
         if endings:
-            rollout._endings += sorted(endings, key=_WHEN_AND_WHERE)
+            rollout.endings += sorted(endings, key=_WHEN_AND_WHERE)
         return reports
 
     def replace(self, tables: list[Table]) -> None:
@@ -110,7 +110,7 @@ class Storage:
 
     def _keep_finals(self, worker: int, finals: list[list[Final]]) -> None:
         envs_before = self.backend.firsts[worker] - self.backend.firsts[0]
-        for table, members, own in zip(self.tables, self.backend.casts[worker].members, finals, strict=True):
+        for table, members, own in zip(self.tables, self.backend.worker_groups[worker].members, finals, strict=True):
             first = envs_before * len(members)
             for stream, index, final in own:
                 if index >= table.history:  # or else the row is an earlier rollout's

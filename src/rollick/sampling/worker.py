@@ -12,7 +12,7 @@ import numpy as np
 from rollick.envs.batched import BatchedDriver
 from rollick.envs.driver import IDLE, Driver, Options, failure
 from rollick.envs.games import ParallelDriver, TurnDriver
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
 from rollick.envs.single import SingleDriver
 from rollick.envs.source import Factory, Given, descends_from, is_batched, is_env
@@ -22,10 +22,10 @@ from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels import noise, records
 from rollick.kernels.jit import specialised
+from rollick.sampling.actor_set import ActorDispatcher, ActorSet
 from rollick.sampling.actors import ServedActor
-from rollick.sampling.lineup import Lineup, Stage
 from rollick.seeding import Purpose, derive
-from rollick.spaces.cast import Cast
+from rollick.spaces.groups import AgentGroups
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Job(NamedTuple):
     steps: float = math.inf
     quota: Sequence[float] | None = None  # for every environment of the sampler
     reset: bool = False
-    restore: Mapping[int, Memory] | None = None  # first bring the environments back, each from its memory
+    restore: Mapping[int, EnvSnapshot] | None = None  # first bring the environments back, each from its memory
     remember: bool = False
 
 
@@ -63,7 +63,7 @@ class Report(NamedTuple):
     written: list[set[str]]  # for each player, the columns that it turned out to write
     acting_seconds: float
     seconds: float
-    memories: list[Memory]
+    snapshots: list[EnvSnapshot]
     problems: list[str]  # why environments couldn't be brought back
 
 
@@ -80,9 +80,9 @@ class Worker:
             _compile_ahead()
         try:
             self.driver = self._build()
-            self.cast: Cast = self.driver.cast
-            self.cast_players(Lineup([], []))
-            self.attach([self._first_table(group) for group in range(len(self.cast.groups))])
+            self.agent_groups: AgentGroups = self.driver.agent_groups
+            self.set_actors(ActorSet([], []))
+            self.attach([self._first_table(group) for group in range(len(self.agent_groups.groups))])
             self.driver.begin()
         except BaseException as error:
             self.close(after=error)
@@ -118,23 +118,25 @@ class Worker:
         return kinds.pop()(self.envs, first, options, self._pulse)
 
     def _first_table(self, group: int) -> Table:
-        streams = [(env, agent) for env in range(self.cast.n_envs) for agent in self.cast.members[group]]
-        table = Table.empty(Layout(self.cast.groups[group]), len(streams), 1, 0)
+        streams = [
+            (env, agent) for env in range(self.agent_groups.n_envs) for agent in self.agent_groups.members[group]
+        ]
+        table = Table.empty(Layout(self.agent_groups.groups[group]), len(streams), 1, 0)
         seed, first = self.assignment.options.seed, self.assignment.first
         table["_key"][:] = np.array([derive(seed, Purpose.STREAM, first + env, agent) for env, agent in streams])
         return table
 
     def attach(self, tables: list[Table]) -> None:
-        self.tables = self.stage.tables = tables
+        self.tables = self.dispatcher.tables = tables
         self.driver.attach(tables)
 
-    def cast_players(self, lineup: Lineup) -> None:
-        self.stage = Stage(lineup, self.cast, self.assignment.first)
-        self.stage.tables, self.driver.seating = self.tables, lineup.seating
+    def set_actors(self, actor_set: ActorSet) -> None:
+        self.dispatcher = ActorDispatcher(actor_set, self.agent_groups, self.assignment.first)
+        self.dispatcher.tables, self.driver.player_map = self.tables, actor_set.player_map
 
     def run(self, job: Job) -> Report:
-        driver, stage, first, started = self.driver, self.stage, self.assignment.first, time.perf_counter()
-        driver.steps, driver.endings, stage.seconds, problems = 0, [], 0.0, []
+        driver, dispatcher, first, started = self.driver, self.dispatcher, self.assignment.first, time.perf_counter()
+        driver.steps, driver.endings, dispatcher.seconds, problems = 0, [], 0.0, []
         finals: list[list[Final]] = []
         for recorder in driver.recorders:
             recorder.finals = []
@@ -146,10 +148,12 @@ class Worker:
         else:
             # Actions that the parent chose for episodes that are now lost must not be taken.
             steps = (
-                0 if problems and any(isinstance(actor, ServedActor) for actor in stage.lineup.actors) else job.steps
+                0
+                if problems and any(isinstance(actor, ServedActor) for actor in dispatcher.actor_set.actors)
+                else job.steps
             )
-            driver.run(stage.act, steps, job.quota and job.quota[first : first + self.cast.n_envs])
-        memories = driver.remember() if job.remember else []
+            driver.run(dispatcher.act, steps, job.quota and job.quota[first : first + self.agent_groups.n_envs])
+        snapshots = driver.remember() if job.remember else []
         self._pulse[0] = IDLE
         seconds = time.perf_counter() - started
         return Report(
@@ -157,10 +161,10 @@ class Worker:
             driver.endings,
             finals,
             driver.quota,
-            stage.written,
-            stage.seconds,
+            dispatcher.written,
+            dispatcher.seconds,
             seconds,
-            memories,
+            snapshots,
             problems,
         )
 

@@ -63,11 +63,11 @@ class Leaf:
         if self.dtype.kind == "f" or array.dtype == self.dtype:
             return array
         with np.errstate(invalid="ignore"):
-            cast = array.astype(self.dtype)
-        if (cast != array).any():
-            name, found = path_name(root, self.path), array[cast != array].flat[0]
+            agent_groups = array.astype(self.dtype)
+        if (agent_groups != array).any():
+            name, found = path_name(root, self.path), array[agent_groups != array].flat[0]
             raise BadValueError(f"{name} holds {found}, which its type {self.dtype} can't represent")
-        return cast
+        return agent_groups
 
 
 def numeric(value: Any, root: str, path: Path = ()) -> Array:

@@ -54,8 +54,8 @@ class _Unbuilt:
 
 
 def expose(algorithm: Any) -> None:
-    if "_settings_class" in vars(algorithm):
-        for name in algorithm._settings_class.fields():
+    if "settings_class" in vars(algorithm):
+        for name in algorithm.settings_class.fields():
             setattr(algorithm, name, _Setting(name))
         for name in _BUILT:
             setattr(algorithm, name, _Unbuilt(name))

@@ -9,7 +9,7 @@ from rollick.errors import ConfigError
 from rollick.experience.rollout import Episode, Rollout
 
 if TYPE_CHECKING:
-    from rollick.training.agent import Agent
+    from rollick.training.model import Model
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Callback:
         model: The model whose `learn` is running.
     """
 
-    model: "Agent"
+    model: "Model"
 
     def __init_subclass__(cls) -> None:
         """A misspelt event would never be called."""

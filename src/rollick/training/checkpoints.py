@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from rollick.envs.journal import Memory
+from rollick.envs.journal import EnvSnapshot
 from rollick.errors import CheckpointError, ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Episode
@@ -20,17 +20,17 @@ from rollick.experience.views import history_for
 from rollick.files.codec import describe
 from rollick.kernels import records
 from rollick.kernels.acting import EPSILON
+from rollick.persistence import agents as saving
+from rollick.persistence.agents import CODEC
 from rollick.spaces.tree import Array
-from rollick.training import saving
 from rollick.training.callbacks import Callback
 from rollick.training.loop import Run
-from rollick.training.saving import CODEC
 
 if TYPE_CHECKING:
-    from rollick.training.agent import Agent
+    from rollick.training.model import Model
 
 
-class Snapshot(NamedTuple):
+class Checkpoint(NamedTuple):
     """JSON, and the arrays that it refers to. A replay buffer's are not copies, so they hold until the next update."""
 
     content: dict[str, Any]
@@ -47,7 +47,7 @@ class Origin:
         newest: The snapshot, until it has been restored.
     """
 
-    def __init__(self, newest: Snapshot | None = None) -> None:
+    def __init__(self, newest: Checkpoint | None = None) -> None:
         self.newest = newest
         self.sampler_seed: int | None = None if newest is None else newest.content["seeds"]["sampler"]
 
@@ -55,7 +55,7 @@ class Origin:
         """The context of the whole run."""
         return contextlib.nullcontext()
 
-    def plan(self, model: "Agent", first: int, steps: int) -> int:
+    def plan(self, model: "Model", first: int, steps: int) -> int:
         """The step at which the run is to end."""
         return first + steps
 
@@ -84,9 +84,9 @@ def terms_of(run: Run) -> dict[str, Any]:
     """What makes two runs the same run, under the names that an error gives them."""
     sampler, env = run.sampler, run.model._env
     terms: dict[str, Any] = {"the environment": env if isinstance(env, str) else None, "n_envs": sampler.n_envs}
-    terms |= {"the players": run.roster.names}
-    terms |= {"the masked agents": [agent for agent, spec in sampler._cast.specs.items() if spec.masked]}
-    for index, (model, _) in enumerate(run.roster.learners):
+    terms |= {"the players": run.players_of_run.names}
+    terms |= {"the masked agents": [agent for agent, spec in sampler.agent_groups.specs.items() if spec.masked]}
+    for index, (model, _) in enumerate(run.players_of_run.learners):
         own = saving.identity(model)
         own.setdefault("subclass", None)
         for name, value in own.pop("settings").items():
@@ -97,21 +97,24 @@ def terms_of(run: Run) -> dict[str, Any]:
     return terms
 
 
-def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
+def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Checkpoint:
     """`terms` are those that the run began with, since callbacks may change settings."""
     arrays: list[Array] = []
     latest = terms_of(run)
-    tables, memories = run.sampler._whereabouts() if run.feed is None else run.feed.whereabouts()
+    tables, snapshots = run.sampler.snapshot() if run.feed is None else run.feed.snapshot()
     streams = [{name: table.leaves(name) for name in table.layout.columns} for table in tables]
     content: dict[str, Any] = {
-        "learners": [saving.encode(model, arrays) for model, _ in run.roster.learners],
+        "learners": [saving.encode(model, arrays) for model, _ in run.players_of_run.learners],
         "terms": CODEC.encode(terms or latest, arrays, lenient=True),
         "latest_terms": CODEC.encode(latest, arrays, lenient=True),
-        "seeds": {"sampler": run.sampler.seed, "learners": [model._settings.seed for model, _ in run.roster.learners]},
+        "seeds": {
+            "sampler": run.sampler.seed,
+            "learners": [model._settings.seed for model, _ in run.players_of_run.learners],
+        },
         "torch": _torch_setting(run),
         "streams": CODEC.encode(streams, arrays),
-        "environments": CODEC.encode([memories[env]._asdict() for env in sorted(memories)], arrays),
-        "training": CODEC.encode([training_state(model) for model, _ in run.roster.learners], arrays),
+        "environments": CODEC.encode([snapshots[env]._asdict() for env in sorted(snapshots)], arrays),
+        "training": CODEC.encode([training_state(model) for model, _ in run.players_of_run.learners], arrays),
         "loop": CODEC.encode(
             {name: getattr(run, name) for name in _COUNTS} | {"returns": {k: list(v) for k, v in run.returns.items()}},
             arrays,
@@ -123,22 +126,24 @@ def capture(run: Run, terms: Mapping[str, Any] | None = None) -> Snapshot:
             content["callbacks"].append([_name(keeper), CODEC.encode(copy.deepcopy(keeper.state_dict()), arrays)])
         except TypeError as error:
             raise CheckpointError(f"The state_dict of {describe(keeper)} can't be stored: {error}.") from error
-    return Snapshot(content, arrays)
+    return Checkpoint(content, arrays)
 
 
-def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> None:
+def restore(run: Run, snapshot: Checkpoint, source: object = "The checkpoint") -> None:
     """Put a run that has not started where the snapshot's was. `source` names the snapshot in errors."""
     with _fitting(source):
-        for (model, _), seed in zip(run.roster.learners, snapshot.content["seeds"]["learners"], strict=False):
+        for (model, _), seed in zip(run.players_of_run.learners, snapshot.content["seeds"]["learners"], strict=False):
             if model._seed_was_drawn:
                 model._reseed(seed)
         began, learners = snapshot.part("terms"), CODEC.decode(snapshot.content["learners"], snapshot.arrays)
         _require_same(run, began, snapshot.part("latest_terms"), learners, source)
         tables = _tables(run, snapshot.part("streams"))
-        memories = [Memory(**stored) for stored in snapshot.part("environments")]
-        if len(memories) != run.sampler._whole.total:
-            raise ValueError(f"it has {len(memories)} environments or batches, not {run.sampler._whole.total}")
-        for (model, _), saved, training in zip(run.roster.learners, learners, snapshot.part("training"), strict=True):
+        snapshots = [EnvSnapshot(**stored) for stored in snapshot.part("environments")]
+        if len(snapshots) != run.sampler.n_factories:
+            raise ValueError(f"it has {len(snapshots)} environments or batches, not {run.sampler.n_factories}")
+        for (model, _), saved, training in zip(
+            run.players_of_run.learners, learners, snapshot.part("training"), strict=True
+        ):
             for name, value in saved["identity"]["settings"].items():
                 changeable = model._settings.fields()[name].metadata["live"] and name not in model._settings.placement
                 if changeable and not any(saving.missing_in(value, name)):
@@ -151,7 +156,7 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
         for agent, returns in loop["returns"].items():
             run.returns[agent].extend(returns)
         states, workers = snapshot.part("callbacks"), snapshot.content["torch"]
-    run.sampler._go_back(tables, dict(enumerate(memories)))
+    run.sampler.restore(tables, dict(enumerate(snapshots)))
     run.restored = True
     if workers != _torch_setting(run):
         before, now = (
@@ -169,9 +174,9 @@ def restore(run: Run, snapshot: Snapshot, source: object = "The checkpoint") -> 
             warnings.warn(f"{source} holds the state of a {name}, and this run has none to take it.", stacklevel=2)
 
 
-def undo(run: Run, snapshot: Snapshot) -> None:
+def undo(run: Run, snapshot: Checkpoint) -> None:
     """Take the learners back from the middle of an update to what they had learnt at the snapshot."""
-    for (model, _), saved in zip(run.roster.learners, snapshot.part("learners"), strict=True):
+    for (model, _), saved in zip(run.players_of_run.learners, snapshot.part("learners"), strict=True):
         model._restore(saved["state"])
 
 
@@ -190,7 +195,7 @@ def _fitting(source: object) -> Iterator[None]:
 def _keepers(run: Run) -> list[Any]:
     """The callbacks and the hook that have a state."""
     keepers = []
-    for keeper in (*run.callbacks, run.roster.bound()):
+    for keeper in (*run.callbacks, run.players_of_run.bound()):
         gives, takes = (getattr(type(keeper), name, None) not in (None, getattr(Callback, name)) for name in _METHODS)
         if gives != takes:
             raise ConfigError(f"{describe(keeper)} has only one of {' and '.join(_METHODS)}. A resume needs both.")
@@ -205,9 +210,9 @@ def _name(keeper: Any) -> str:
 def _torch_setting(run: Run) -> str | None:
     """What decides the last bits on the torch engine, apart from the settings."""
     sampler = run.sampler
-    if all(actor.batch_invariant for actor in run.roster.actors):
+    if all(actor.batch_invariant for actor in run.players_of_run.actors):
         return None
-    batches = "central batches" if sampler._central is not None else f"{sampler.n_workers} {sampler.backend} workers"
+    batches = "central batches" if sampler.acts_centrally else f"{sampler.n_workers} {sampler.backend} workers"
     return f"{batches} and {torch.get_num_threads()} threads on {run.model.device.type}"
 
 
@@ -246,12 +251,12 @@ def _require_same(
 
 
 def _tables(run: Run, stored: list[dict[str, list[Array]]]) -> list[Table]:
-    assert run.sampler._storage is not None
+    assert run.sampler.storage is not None
     tables = []
-    for present, columns in zip(run.sampler._storage.tables, stored, strict=True):
+    for present, columns in zip(run.sampler.storage.tables, stored, strict=True):
         streams = len(present.records)
         history = len(columns["t"][0]) // streams - 1
-        if history < max(history_for(actor.views.values()) for actor in run.roster.actors):
+        if history < max(history_for(actor.views.values()) for actor in run.players_of_run.actors):
             raise ValueError(f"it holds only {history} earlier steps of each stream")
         table = Table.empty(present.layout, streams, history + 1, history)
         for name in table.layout.columns.keys() & columns.keys():
@@ -276,28 +281,28 @@ def _require_sound(table: Table, observed: Array, acted: Array) -> None:
 def training_state(model: Any) -> dict[str, Any]:
     """What a run needs of a learner, and a saved agent doesn't."""
     state = {"recent": list(map(tuple, model._recent)), "pool": model._pool and model._pool.state()}
-    state["epsilon"] = [float(model.policy._conduct.knobs[EPSILON]), float(model.policy._runner.epsilon)]
+    state["epsilon"] = [float(model.policy.action_head.acting_state[EPSILON]), float(model.policy.runner.epsilon)]
     state["frozen"] = [name for name, parameter in model.policy.named_parameters() if not parameter.requires_grad]
-    if model._replays:
-        state |= {"replay": model.replay_buffer._state(), "credit": model._credit}
+    if model.uses_replay:
+        state |= {"replay": model.replay_buffer.state_dict(), "credit": model._credit}
     return state
 
 
 def restore_training(model: Any, state: Mapping[str, Any]) -> None:
     model._recent.clear()
     model._recent.extend(Episode(*fields) for fields in state["recent"])
-    model.policy._conduct.knobs[EPSILON], model.policy._runner.epsilon = state["epsilon"]
+    model.policy.action_head.acting_state[EPSILON], model.policy.runner.epsilon = state["epsilon"]
     for name, parameter in model.policy.named_parameters():
         parameter.requires_grad_(name not in state["frozen"])
-    model.policy._sync()
+    model.policy.take_in_edits()
     if model._pool is not None:
         model._pool.restore(state["pool"])
-    if model._replays:
+    if model.uses_replay:
         buffer, replay, model._credit = model.replay_buffer, state["replay"], float(state["credit"])
         if replay is None:
             buffer.reset()
             return
-        columns = {name: model.policy._conduct.columns[name] for name in replay["extras"]}
-        buffer._restore(replay, Layout(replace(model.policy._spec, masked=replay["masked"]), columns))
-        closed = np.flatnonzero(buffer._table["_state"] == records.CLOSED)
-        _require_sound(buffer._table, closed[:0], closed)
+        columns = {name: model.policy.action_head.columns[name] for name in replay["extras"]}
+        buffer.restore(replay, Layout(replace(model.policy.space_spec, masked=replay["masked"]), columns))
+        closed = np.flatnonzero(buffer.table["_state"] == records.CLOSED)
+        _require_sound(buffer.table, closed[:0], closed)

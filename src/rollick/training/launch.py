@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollick import checks
+from rollick.compat.callbacks import Adapter
 from rollick.errors import ConfigError, RollickError
-from rollick.training import saving
+from rollick.persistence import agents as saving
+from rollick.persistence.folder import Folder
 from rollick.training.callbacks import Callback
 from rollick.training.checkpoints import Origin
-from rollick.training.folder import Folder
 from rollick.training.loop import Run
-from rollick.training.roster import Roster
-from rollick.training.sb3_callback import Adapter
+from rollick.training.players import RunPlayers
 
 if TYPE_CHECKING:
-    from rollick.training.agent import Agent
+    from rollick.training.model import Model
 
 
 def checkpoint_folder(path: Any, every: Any) -> Folder | None:
@@ -28,7 +28,7 @@ def checkpoint_folder(path: Any, every: Any) -> Folder | None:
 
 @contextlib.contextmanager
 def running(
-    model: "Agent",
+    model: "Model",
     total_timesteps: int,
     callback: Any = None,
     log_interval: int | None = -1,
@@ -41,13 +41,13 @@ def running(
     """A run that has started, for the caller to take the rounds of. Give an `origin` if it is to be captured."""
     checkpoints, origin = origin is not None, origin or Origin()
     steps, callbacks = checks.whole()("total_timesteps", total_timesteps), as_callbacks(callback)
-    interval = model._default_log_interval if log_interval == -1 else log_interval
+    interval = model.default_log_interval if log_interval == -1 else log_interval
     interval = checks.optional(checks.whole())("log_interval", interval)
     fresh = checks.flag("reset_num_timesteps", reset_num_timesteps)
     with contextlib.ExitStack() as stack:
         _require_idle(model)
         if checks.flag("progress_bar", progress_bar):
-            from rollick.training.progress import Progress  # rich takes a while to import
+            from rollick.training.progress_bar import Progress  # rich takes a while to import
 
             callbacks.append(stack.enter_context(contextlib.closing(Progress())))
         first = 0 if fresh else model.num_timesteps
@@ -57,8 +57,8 @@ def running(
         sampler = model._open_sampler(origin.sampler_seed if resumes else None)
         for own in callbacks:
             own._prepare(sampler)
-        roster = Roster(model, sampler._cast, players, sampler.seed)
-        learners = [learner for learner, _ in roster.learners]
+        players_of_run = RunPlayers(model, sampler.agent_groups, players, sampler.seed)
+        learners = [learner for learner, _ in players_of_run.learners]
         for learner in learners:
             _require_idle(learner)
             saving.require_code(learner)
@@ -66,14 +66,14 @@ def running(
         for learner in learners if fresh else ():
             learner.num_timesteps = 0
             learner._recent.clear()
-        sampler._expected_steps = steps
-        run = Run(roster, sampler, total - first, callbacks, interval)
+        sampler.expected_steps = steps
+        run = Run(players_of_run, sampler, total - first, callbacks, interval)
         origin.resume(run)
         for learner in learners:
-            settings, name = learner._settings, learner._algorithm
-            stack.enter_context(learner.logger._during_run(settings, name, tb_log_name, fresh and not resumes))
+            settings, name = learner._settings, learner.algorithm_name
+            stack.enter_context(learner.logger.during_run(settings, name, tb_log_name, fresh and not resumes))
             if resumes:
-                learner.logger._rewind(learner.num_timesteps)
+                learner.logger.rewind(learner.num_timesteps)
             if settings.verbose:
                 print(f"{name} runs on the {learner.engine} engine: {learner.engine_reason}.")
                 print(
@@ -101,6 +101,6 @@ def as_callbacks(given: Any) -> list[Callback]:
     return callbacks
 
 
-def _require_idle(model: "Agent") -> None:
+def _require_idle(model: "Model") -> None:
     if model._run is not None:
         raise RollickError("This model's learn is already running.")

@@ -1,7 +1,6 @@
 """The one loop of every algorithm: collect a rollout, hand it to the learners, report."""
 
 import collections
-import math
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -9,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Ending, Rollout
 from rollick.experience.views import history_for
+from rollick.sampling.asynchronous import AsyncCollector
 from rollick.sampling.bounds import Bound
-from rollick.sampling.feed import Feed
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback, Stepwise, listeners
-from rollick.training.roster import Roster
+from rollick.training.players import RunPlayers
 
 if TYPE_CHECKING:
-    from rollick.training.agent import Agent
+    from rollick.training.model import Model
 
 _EVENTS = ("training_start", "rollout_start", "step", "episode_end", "rollout_end", "update", "training_end")
 _MOST_IDLE_ROUNDS = 10
@@ -33,11 +32,16 @@ class Run:
     """
 
     def __init__(
-        self, roster: Roster, sampler: Sampler, steps: int, callbacks: list[Callback], log_interval: int | None
+        self,
+        players_of_run: RunPlayers,
+        sampler: Sampler,
+        steps: int,
+        callbacks: list[Callback],
+        log_interval: int | None,
     ) -> None:
-        self.roster, self.sampler, self.callbacks = roster, sampler, callbacks
-        self.model: Agent = roster.learners[0][0]
-        self._totals = [(model, model.num_timesteps + steps) for model, _ in roster.learners]
+        self.players_of_run, self.sampler, self.callbacks = players_of_run, sampler, callbacks
+        self.model: Model = players_of_run.learners[0][0]
+        self._totals = [(model, model.num_timesteps + steps) for model, _ in players_of_run.learners]
         self.total = self._totals[0][1]
         self.stopping = self.restored = False
         self.phase = "between"
@@ -45,7 +49,7 @@ class Run:
         self.returns: dict[Hashable, collections.deque[float]] = collections.defaultdict(
             lambda: collections.deque(maxlen=self.model._settings.stats_window_size)
         )
-        self.feed: Feed | None = None
+        self.feed: AsyncCollector | None = None
         self._log_interval = log_interval
         self._heard = {event: listeners(callbacks, f"on_{event}") for event in _EVENTS}
         self._collecting = self._learning = 0.0
@@ -56,10 +60,10 @@ class Run:
         for callback in callbacks:
             callback.model = self.model
         # Games that other players began may lack the history that these read.
-        kept = sampler._storage.tables[0].history if sampler._storage and sampler._lineup.actors else math.inf
-        if any(history_for(actor.views.values()) > kept for actor in roster.actors):
+        kept = sampler.kept_history
+        if any(history_for(actor.views.values()) > kept for actor in players_of_run.actors):
             sampler.reset()
-        self._timing = sampler._ready(roster.actors, roster.seating, roster.bound()).timing
+        self._timing = sampler.prepare(players_of_run.actors, players_of_run.player_map, players_of_run.bound()).timing
         self._begin_timing()
 
     def start(self, checkpoints: bool = False) -> None:
@@ -72,9 +76,9 @@ class Run:
         self._emit(self._heard["training_start"])
         if self._asynchronous:
             s = self.model._settings
-            if self.sampler._central is None:
+            if not self.sampler.acts_centrally:
                 s.require_defaults(["inference_deadline"], "central inference")
-            self.feed = Feed(self.sampler, s.max_staleness, s.max_reuse, s.inference_deadline, checkpoints)
+            self.feed = AsyncCollector(self.sampler, s.max_staleness, s.max_reuse, s.inference_deadline, checkpoints)
 
     @property
     def is_over(self) -> bool:
@@ -102,12 +106,12 @@ class Run:
         heard = self._heard
         if heard["rollout_start"] and not self._emit(heard["rollout_start"]):
             return
-        self.phase, started, bound = "collecting", time.perf_counter(), self.roster.bound()
+        self.phase, started, bound = "collecting", time.perf_counter(), self.players_of_run.bound()
         # A rollout that a callback has seen may still be held, so its memory isn't used again.
         shown = bool(heard["step"] or heard["rollout_end"])
         rollout = self._collect(bound, shown)
         self._collecting += time.perf_counter() - started
-        for ending in rollout._endings:
+        for ending in rollout.endings:
             self._note(ending)
         if self._cut_short:
             return
@@ -118,7 +122,7 @@ class Run:
             self._emit(heard["rollout_end"], rollout)
 
         self.phase, started, updates = "learning", time.perf_counter(), []
-        for model, player in self.roster.learners:
+        for model, player in self.players_of_run.learners:
             updates.append((yield from model._learn_from(rollout, shown or callable(bound), bound, player)))
             model.logger.name_to_value.update(updates[-1].metrics)
             if model._pool is not None:
@@ -141,9 +145,11 @@ class Run:
             rollout = self.feed.draw(self.model.policy.version, self.model._settings.n_steps)
         elif shown:
             watcher = self._each_step if self._heard["step"] else None
-            rollout = self.sampler._collect(self.roster.actors, bound, True, watcher, self.roster.seating)
+            rollout = self.sampler.collect_with(
+                self.players_of_run.actors, bound, True, watcher, self.players_of_run.player_map
+            )
         else:
-            rollout = self.sampler._collect_again(self.roster.actors, bound, self.roster.seating)
+            rollout = self.sampler.collect_again(self.players_of_run.actors, bound, self.players_of_run.player_map)
         self._advance(rollout.steps - self._counted)
         return rollout
 
@@ -162,7 +168,7 @@ class Run:
         self.episodes += ending.moves is not None
         if episode.agent is not None:
             self.returns[episode.agent].append(episode.reward)
-        for model, player in self.roster.learners:
+        for model, player in self.players_of_run.learners:
             if player == ending.player:
                 model._recent.append(episode)
         if self._heard["episode_end"]:
@@ -175,8 +181,8 @@ class Run:
             if (answer.item() if getattr(answer, "shape", None) == () else answer) is False:
                 self.stopping = True
         if methods and not all(getattr(getattr(method, "__self__", None), "_reads_only", False) for method in methods):
-            for model, _ in self.roster.learners:
-                model.policy._sync()  # they may have changed weights
+            for model, _ in self.players_of_run.learners:
+                model.policy.take_in_edits()  # they may have changed weights
         return not self.stopping
 
     def _begin_timing(self) -> None:
@@ -184,7 +190,7 @@ class Run:
         self._timing[:] = 0.0, 0.0
 
     def _dump(self) -> None:
-        for model, _ in self.roster.learners:
+        for model, _ in self.players_of_run.learners:
             model.logger.dump(model.num_timesteps)
 
     def record(self) -> None:
@@ -206,7 +212,7 @@ class Run:
             if (server := self.feed.server) is not None:
                 shared["rollout/workers_per_batch"] = server.requests / server.batches
         shared |= {f"rollout/ep_rew_mean/{agent}": sum(own) / len(own) for agent, own in self.returns.items()}
-        for model, _ in self.roster.learners:
+        for model, _ in self.players_of_run.learners:
             values = shared | {"time/total_timesteps": model.num_timesteps}
             if recent := model._recent:
                 values["rollout/ep_rew_mean"] = sum(episode.reward for episode in recent) / len(recent)

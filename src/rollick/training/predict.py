@@ -23,18 +23,20 @@ from rollick.spaces.tree import Array, numeric
 
 class Predictor:
     def __init__(self, policy: Policy, seed: int, fallback_action: Any = None) -> None:
-        self._policy, self._spec, self._fallback_action = policy, policy._spec, fallback_action
+        self._policy, self._spec, self._fallback_action = policy, policy.space_spec, fallback_action
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
-        self._layout = Layout(replace(policy._spec, masked=policy._spec.action.n_options > 0), policy._conduct.columns)
-        views = [view for view in policy._conduct.views.values() if view._for_acting]
-        counts = any(view._root in ("t", "episode") for view in views)  # these go on from the row before
+        self._layout = Layout(
+            replace(policy.space_spec, masked=policy.space_spec.action.n_options > 0), policy.action_head.columns
+        )
+        views = [view for view in policy.action_head.views.values() if view.for_acting]
+        counts = any(view.root in ("t", "episode") for view in views)  # these go on from the row before
         self._history = max(history_for(views), int(counts))
-        self._needs_state = counts or history_for(view for view in views if view._root != "noise") > 0
-        self._reads_reward = any(view._root == "reward" for view in views)
+        self._needs_state = counts or history_for(view for view in views if view.root != "noise") > 0
+        self._reads_reward = any(view.root == "reward" for view in views)
         self._key, self._rows_served = derive(seed, Purpose.PREDICT), 0
         self._table = Table.empty(self._layout, 0, 1, 0)
         self._acting: dict[bool, Acting] = {}
-        self._knobs = policy._conduct.knobs.copy()  # those of collection may be set for a warm-up
+        self._acting_state = policy.action_head.acting_state.copy()  # those of collection may be set for a warm-up
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
@@ -59,13 +61,13 @@ class Predictor:
             return action, table.records[:, 1:].copy() if self._history else None
 
     def _actor(self, deterministic: bool) -> Acting:
-        actor = self._policy._as_actor(deterministic)  # this also takes in edits to the weights
-        self._knobs[acting.EPSILON], self._knobs[acting.POLICY_VERSION] = (
-            self._policy._runner.epsilon,
+        actor = self._policy.as_actor(deterministic)  # this also takes in edits to the weights
+        self._acting_state[acting.EPSILON], self._acting_state[acting.POLICY_VERSION] = (
+            self._policy.runner.epsilon,
             self._policy.version,
         )
         if deterministic not in self._acting:
-            self._acting[deterministic] = actor.bind_with(self._table, self._knobs)
+            self._acting[deterministic] = actor.bind_with(self._table, self._acting_state)
         return self._acting[deterministic]
 
     def _unpack(self, obs: Any, masks: Any) -> tuple[tuple[int, ...], list[Array], Any]:

@@ -18,7 +18,7 @@ from rollick.engines.fused import checking
 from rollick.engines.fused.assembly import row_program
 from rollick.engines.fused.eager import LOCK, EagerRun
 from rollick.engines.fused.graph import Graph, Op, UntraceableError
-from rollick.engines.fused.inputs import Inputs
+from rollick.engines.fused.inputs import StepInputs
 from rollick.engines.fused.rehearsal import made_up_rows
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
@@ -29,13 +29,13 @@ from rollick.experience.table import Table
 from rollick.kernels import batches, lanes
 from rollick.kernels.instructions import DONE
 from rollick.kernels.program import Linked, Program
-from rollick.networks.batches import ROWS, Rows, Tensors
+from rollick.networks.batches import ROWS, PolicyBatch, Rows
 from rollick.networks.policy import Policy
 from rollick.networks.running import WRITTEN_BY_DECIDE, RowFunction, Runner, TorchActor
-from rollick.sampling.fused import LOG_STD, NOISE, OUTPUTS, ROWS_AT_ONCE, FusedActor, PolicyActor, failure
+from rollick.sampling.policy_actor import LOG_STD, NOISE, OUTPUTS, ROWS_AT_ONCE, FusedActor, PolicyActor, failure
 from rollick.spaces.tree import Array
 
-Named = Callable[[Any, Tensors], Mapping[str, Tensor]]
+Named = Callable[[Any, PolicyBatch], Mapping[str, Tensor]]
 
 _COLUMN = "the column "  # how the names of results begin that are to be stored
 _CHECKED_ROWS = 3
@@ -55,9 +55,9 @@ def keeping_modes(policy: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _acting_results(greedy: bool, policy: Policy, batch: Tensors) -> dict[str, Tensor]:
-    outputs, log_std, noise, columns = policy._act(batch, greedy)
-    declared = {name: own for name, own in policy._conduct.columns.items() if name not in WRITTEN_BY_DECIDE}
+def _acting_results(greedy: bool, policy: Policy, batch: PolicyBatch) -> dict[str, Tensor]:
+    outputs, log_std, noise, columns = policy.acting_outputs(batch, greedy)
+    declared = {name: own for name, own in policy.action_head.columns.items() if name not in WRITTEN_BY_DECIDE}
     if columns.keys() != declared.keys():
         raise UntraceableError(f"it returns the columns {sorted(columns)}, but declares {sorted(declared)}")
     for name, tensor in columns.items():
@@ -72,7 +72,7 @@ def _acting_results(greedy: bool, policy: Policy, batch: Tensors) -> dict[str, T
     return results if noise is None else results | {NOISE: noise}
 
 
-def _numbered_results(function: RowFunction, policy: Policy, batch: Tensors) -> dict[str, Tensor]:
+def _numbered_results(function: RowFunction, policy: Policy, batch: PolicyBatch) -> dict[str, Tensor]:
     return {f"result {index}": tensor for index, tensor in enumerate(function(policy, batch))}
 
 
@@ -86,7 +86,7 @@ class RowTrace:
     def __init__(self, policy: Policy, function: Named, ahead: int) -> None:
         self._policy, self._function, self._ahead = policy, function, ahead
         self.edits_seen = -1
-        table, rows = made_up_rows(policy._layout, _CHECKED_ROWS, masked=policy._spec.action.n_options > 0)
+        table, rows = made_up_rows(policy.record_layout, _CHECKED_ROWS, masked=policy.space_spec.action.n_options > 0)
         with LOCK:
             (graph, self._shapes), self.watch = trace_watched(lambda: self._trace(table, rows[:1]), {"policy": policy})
         self.convolution_work = graph.convolution_work
@@ -112,15 +112,15 @@ class RowTrace:
     def _call(self, run: EagerRun, rows: Rows) -> Mapping[str, Tensor]:
         policy = self._policy
         with keeping_modes(policy), torch.inference_mode(False), torch.no_grad():
-            readers = policy.eval()._readers(rows.table.layout)
-            return run.call(lambda: self._function(policy, Tensors(rows, readers)))
+            readers = policy.eval().view_readers(rows.table.layout)
+            return run.call(lambda: self._function(policy, PolicyBatch(rows, readers)))
 
     def _rows(self, table: Table, numbers: Array) -> Rows:
         return Rows(table, {ROWS: numbers}, torch.device("cpu"), ahead=self._ahead, version=self._policy.version)
 
     def _trace(self, table: Table, numbers: Array) -> tuple[Graph, dict[str, tuple[int, ...]]]:
         graph, rows = Graph(by_row=True), self._rows(table, numbers)
-        inputs = Inputs(rows, None)
+        inputs = StepInputs(rows, None)
         inputs.tracer = tracer = Tracer(graph, inputs)
         results = self._call(tracer, rows)
         for name, tensor in results.items():
@@ -157,7 +157,7 @@ class RowTrace:
 
         def eager(jitter: np.random.Generator | None = None) -> dict[str, Array]:
             own = self._rows(table, rows)
-            results = self._call(EagerRun(Inputs(own, None), jitter), own)
+            results = self._call(EagerRun(StepInputs(own, None), jitter), own)
             return {name: tensor.detach().float().numpy() for name, tensor in results.items()}
 
         with LOCK:
@@ -170,7 +170,9 @@ class RowTrace:
 
     def require_separate_rows(self) -> None:
         """Check it on made-up rows, one by one and then together."""
-        table, rows = made_up_rows(self._policy._layout, _CHECKED_ROWS, self._policy._spec.action.n_options > 0)
+        table, rows = made_up_rows(
+            self._policy.record_layout, _CHECKED_ROWS, self._policy.space_spec.action.n_options > 0
+        )
         if self.mismatch(table, rows) is None:
             return
         for row in rows:
@@ -274,7 +276,7 @@ class FusedRunner(Runner):
         trace = self._traced(greedy, functools.partial(_acting_results, greedy), 0)
         if trace is None:
             return super()._make_actor(greedy)
-        return FusedActor(self.policy._conduct, greedy, trace.storing_program)
+        return FusedActor(self.policy.action_head, greedy, trace.storing_program)
 
     def each_row(self, function: RowFunction, table: Table, rows: Array, ahead: int = 0) -> list[Array]:
         trace = self._traced((function, ahead), functools.partial(_numbered_results, function), ahead)

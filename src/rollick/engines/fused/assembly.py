@@ -10,7 +10,7 @@ from rollick.engines.fused.graph import Buffer, Graph, Op, Operand
 from rollick.engines.fused.schedule import Schedule, Task, best_schedule, in_sequence, needed
 from rollick.kernels import lanes
 from rollick.kernels.instructions import FIRST_NUMBER, MOST_OPERANDS, REPEATS, WORDS
-from rollick.kernels.memory import aligned
+from rollick.kernels.pointers import aligned
 from rollick.kernels.program import FIRST_ARRAY, ROWS, SHARED, Port, Program
 from rollick.spaces.tree import Array
 

@@ -6,19 +6,19 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 
-from rollick.engines.eager import TorchEngine
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.optimiser import FusedOptimiser
 from rollick.engines.fused.steps import Shared, StepTrace, StretchyTrace, checking_run
 from rollick.engines.fused.stretching import RigidError, sizes_around
-from rollick.engines.interface import Learner, Phase, Tallies
 from rollick.engines.optimisers import diverged
-from rollick.engines.sources import Listed, Source
+from rollick.engines.torch_engine import TorchEngine
 from rollick.kernels.instructions import DONE, NOT_FINITE, STOPPED
 from rollick.kernels.lanes import Threads
 from rollick.kernels.optimisers import RATE
+from rollick.learning.minibatches import ListedMinibatches, Minibatches
+from rollick.learning.steps import Learner, Phase, Tallies
 from rollick.networks.batches import ROWS
-from rollick.sampling.fused import failure
+from rollick.sampling.policy_actor import failure
 
 CHECK_EVERY = 10_000
 """The gradient steps of a program between two checks against eager torch."""
@@ -57,20 +57,20 @@ class FusedEngine:
         """The engine that goes on from here with torch."""
         return TorchEngine({name: own.on_torch() for name, own in self.optimisers.items()}, self.tallies)
 
-    def rehearse(self, learner: Learner, phase: Phase, source: Source) -> None:
+    def rehearse(self, learner: Learner, phase: Phase, source: Minibatches) -> None:
         """Trace a phase on made-up rows: its first step, and one at which all its periods end.
 
         Raises:
             UntraceableError: It can't be compiled.
         """
-        source = replace(source, size_varies=False) if isinstance(source, Listed) else source
+        source = replace(source, size_varies=False) if isinstance(source, ListedMinibatches) else source
         variants = self._variants_for(learner, phase, source)
         self._traced(learner, phase, source, variants, 0)
         self._traced(learner, phase, source, variants, math.lcm(*variants.periods) - 1)
         for trace in variants.traces.values():
             trace.has_met_other_rows = True
 
-    def run(self, learner: Learner, phase: Phase, source: Source) -> int:
+    def run(self, learner: Learner, phase: Phase, source: Minibatches) -> int:
         """Take the source's steps, up to one that stops, and return how many were completed.
 
         Raises:
@@ -106,7 +106,7 @@ class FusedEngine:
                 raise failure(status)
         return done
 
-    def _spans(self, learner: Learner, phase: Phase, source: Source) -> list[tuple[StepTrace, int]]:
+    def _spans(self, learner: Learner, phase: Phase, source: Minibatches) -> list[tuple[StepTrace, int]]:
         """The traces for the source's steps in turn, each with how many it takes."""
         variants, start = self._variants_for(learner, phase, source), learner.num_updates
         if not variants.periods and variants.traces:
@@ -126,7 +126,7 @@ class FusedEngine:
             if variants.periods is periods:  # or else a trace has found a further one
                 return spans
 
-    def _variants_for(self, learner: Learner, phase: Phase, source: Source) -> _Variants:
+    def _variants_for(self, learner: Learner, phase: Phase, source: Minibatches) -> _Variants:
         """Those that still hold."""
         sizes = sizes_around(source.size) if source.size_varies else None
         if sizes is not None and (phase, sizes) in self._rigid:
@@ -153,11 +153,13 @@ class FusedEngine:
             oldest = next(iter(sizes))
             del sizes[oldest], self._variants[oldest]
 
-    def _traced(self, learner: Learner, phase: Phase, source: Source, variants: _Variants, number: int) -> StepTrace:
+    def _traced(
+        self, learner: Learner, phase: Phase, source: Minibatches, variants: _Variants, number: int
+    ) -> StepTrace:
         """The trace for the step that has `number` others before it."""
         trace = variants.traces.get(variants.key(number))
         if trace is None:
-            if variants.sizes is not None and isinstance(source, Listed):
+            if variants.sizes is not None and isinstance(source, ListedMinibatches):
                 trace = StretchyTrace(learner, phase, self._shared, source, number, variants.sizes)
             else:
                 trace = StepTrace(learner, phase, self._shared, source, number)

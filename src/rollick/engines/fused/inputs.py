@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rollick.engines.fused.graph import LARGEST_EXACT, Graph, Op, UntraceableError, Value
 from rollick.engines.fused.tracer import CHECKING, Tracer
-from rollick.engines.sources import Listed, Replayed, Source
 from rollick.experience.linking import CLOCK, ROW_NUMBERS, TABLE, ReadPlan
 from rollick.experience.views import View
 from rollick.kernels import batches
-from rollick.kernels.memory import F64
 from rollick.kernels.noise import mix
-from rollick.networks.batches import ColumnOrigin, Origin, Rows, StepNoise, StreamNoise, ViewOrigin
+from rollick.kernels.pointers import F64
+from rollick.learning.minibatches import ListedMinibatches, Minibatches, ReplayedMinibatches
+from rollick.networks.batches import ColumnOrigin, Rows, StepNoise, StreamNoise, TensorOrigin, ViewOrigin
 
 REPLAY, ORDER = "replay", "order"
 """The ports of the packed replay ring, and of the address of a listed source's order."""
@@ -31,14 +31,14 @@ class ColumnAddress(NamedTuple):
     name: str
 
 
-class Inputs:
+class StepInputs:
     """Makes the random numbers of one run of a function, and tells a tracer where those and the batch come from.
 
     Args:
         source: Where an update's minibatches come from. Without one, the program acts row by row.
     """
 
-    def __init__(self, rows: Rows, source: Source | None) -> None:
+    def __init__(self, rows: Rows, source: Minibatches | None) -> None:
         self.tracer: Tracer | None = None
         self._rows, self._source = rows, source
         self._draws = 0
@@ -50,7 +50,7 @@ class Inputs:
         assert self.tracer is not None
         return self.tracer.graph
 
-    def _bind(self, tensor: Tensor, origin: Origin) -> None:
+    def _bind(self, tensor: Tensor, origin: TensorOrigin) -> None:
         if self.tracer is None or not tensor.numel():
             return
         if isinstance(origin, ViewOrigin):
@@ -114,7 +114,7 @@ class Inputs:
             return graph.port(ROW_NUMBERS, 2, per_row=True).reshape(1, 2)
         column = source.columns[name]
         size = column.nbytes // len(column) // 4
-        if isinstance(source, Listed):
+        if isinstance(source, ListedMinibatches):
             inputs = [graph.port(ColumnAddress(name), 2).operand(), graph.port(ORDER, 2).operand()]
             numbers = [source.size, 0, source.size, size]
             return graph.compute("feed", (source.size, size), inputs, numbers, 2.0 * source.size * size, 0, first=1)
@@ -127,7 +127,7 @@ class Inputs:
 
     def _column(self, name: str) -> Value:
         entries = self._entries(name)
-        if not isinstance(self._source, Replayed):
+        if not isinstance(self._source, ReplayedMinibatches):
             return entries
         count = self._source.size
         return self._graph.compute("convert", (count,), [entries.operand(2)], [count, F64], count, axis=0)

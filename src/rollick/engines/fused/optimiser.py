@@ -9,10 +9,10 @@ from torch import nn
 
 from rollick import checks
 from rollick.engines.fused.graph import Op, Value
-from rollick.engines.optimisers import Recipe, State, TorchOptimiser
+from rollick.engines.optimisers import OptimiserSpec, State, TorchOptimiser
 from rollick.errors import ConfigError
 from rollick.kernels import optimisers as kernels
-from rollick.kernels.memory import aligned
+from rollick.kernels.pointers import aligned
 from rollick.spaces.tree import Array
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled_weight_decay": False}
@@ -28,18 +28,18 @@ _OFF_BY_DEFAULT = ("amsgrad", "centered", "maximize")
 _OF_TORCH_ALONE = ("foreach", "fused")  # they choose among torch's implementations
 
 
-def obstacle_in(recipe: Recipe) -> str | None:
+def obstacle_in(spec: OptimiserSpec) -> str | None:
     """Why the fused engine can't take these steps."""
-    if recipe.kind not in _KINDS:
+    if spec.kind not in _KINDS:
         return f"the optimiser is none of {', '.join(kind.__name__ for kind in _KINDS)}"
-    used = {name for name, value in recipe.options.items() if not (name in _OFF_BY_DEFAULT and value is False)}
-    other = used - {*_KINDS[recipe.kind][1], *_OF_TORCH_ALONE}
+    used = {name for name, value in spec.options.items() if not (name in _OFF_BY_DEFAULT and value is False)}
+    other = used - {*_KINDS[spec.kind][1], *_OF_TORCH_ALONE}
     return f"the optimiser has the options {sorted(other)}" if other else None
 
 
-def _rule(recipe: Recipe) -> Array:
-    kind, defaults = _KINDS[recipe.kind]
-    options, rule = defaults | dict(recipe.options), np.zeros(kernels.RULE_SIZE)
+def _rule(spec: OptimiserSpec) -> Array:
+    kind, defaults = _KINDS[spec.kind]
+    options, rule = defaults | dict(spec.options), np.zeros(kernels.RULE_SIZE)
     share = checks.real(0, 1 - 1e-9)
     if "betas" in options:
         if not (isinstance(options["betas"], list | tuple) and len(options["betas"]) == 2):
@@ -48,7 +48,7 @@ def _rule(recipe: Recipe) -> Array:
     else:
         rule[kernels.BETA1] = checks.real()("momentum", options["momentum"])
         rule[kernels.BETA2] = share("alpha", options.get("alpha", 0))
-    is_decoupled = recipe.kind is torch.optim.AdamW or options.get("decoupled_weight_decay")
+    is_decoupled = spec.kind is torch.optim.AdamW or options.get("decoupled_weight_decay")
     rule[kernels.SHRINK if is_decoupled else kernels.DECAY] = checks.real()("weight_decay", options["weight_decay"])
     rule[kernels.KIND] = kind
     rule[kernels.EPSILON] = checks.real()("eps", options.get("eps", 0))
@@ -74,10 +74,10 @@ class FusedOptimiser:
         rule: As in `kernels.optimisers`. The engine writes the learning rate there.
     """
 
-    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], recipe: Recipe) -> None:
+    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], spec: OptimiserSpec) -> None:
         self.named = dict(named)
-        self.rule = _rule(recipe)
-        self._recipe = recipe
+        self.rule = _rule(spec)
+        self._spec = spec
         self._moments = {
             name: _Moments(aligned(*parameter.shape), aligned(*parameter.shape), aligned(16).view(np.int64)[:1])
             for name, parameter in self.named.items()
@@ -101,7 +101,7 @@ class FusedOptimiser:
 
     def on_torch(self) -> TorchOptimiser:
         """The optimiser that goes on from here on the torch engine."""
-        optimiser = TorchOptimiser(self.named.items(), self._recipe)
+        optimiser = TorchOptimiser(self.named.items(), self._spec)
         optimiser.restore(self.state())
         return optimiser
 

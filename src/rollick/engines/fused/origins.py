@@ -11,9 +11,9 @@ from typing import Any
 import numpy
 import torch
 
-import rollick
+from rollick import catalogue
 
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, numpy, rollick))
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, numpy, catalogue))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _LIBRARY_MODULES = frozenset({"torch", "numpy", "rollick", "gymnasium", "optree", "numba", *sys.stdlib_module_names})
 

@@ -15,20 +15,20 @@ from rollick.engines.fused.arrays import concatenate, squared_norm, total
 from rollick.engines.fused.assembly import update_program
 from rollick.engines.fused.eager import LOCK, EagerRun
 from rollick.engines.fused.graph import Graph, Op, UntraceableError, Value
-from rollick.engines.fused.inputs import ORDER, REPLAY, ColumnAddress, Inputs
+from rollick.engines.fused.inputs import ORDER, REPLAY, ColumnAddress, StepInputs
 from rollick.engines.fused.optimiser import FusedOptimiser
 from rollick.engines.fused.stretching import Stretchy
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
 from rollick.engines.fused.watch import equal
-from rollick.engines.interface import SOME_VALUE, Learner, Phase, Step, Tallies
-from rollick.engines.sources import Listed, Source
 from rollick.experience.linking import CLOCK, TableLink
 from rollick.kernels import batches, binding, lanes
 from rollick.kernels.instructions import NOT_FINITE, STOPPED
 from rollick.kernels.noise import mix
 from rollick.kernels.optimisers import RATE
 from rollick.kernels.program import Linked
+from rollick.learning.minibatches import ListedMinibatches, Minibatches
+from rollick.learning.steps import SOME_VALUE, Learner, Phase, Step, Tallies
 from rollick.networks.batches import Rows
 from rollick.spaces.tree import Array
 
@@ -54,7 +54,7 @@ class _EagerStep(Step):
         settings: The values of the settings that it read.
     """
 
-    def __init__(self, learner: Learner, shared: Shared, number: int, inputs: Inputs) -> None:
+    def __init__(self, learner: Learner, shared: Shared, number: int, inputs: StepInputs) -> None:
         self.results: dict[str, Any] = {}
         self.periods: set[int] = set()
         self.moving: set[str] = set()
@@ -165,13 +165,13 @@ class _Ready:
         self._columns = [(port.name, linked.port(port, np.int64)[0]) for port in addresses]
         self._ring: object = None
 
-    def run(self, threads: lanes.Threads, source: Source, first: int, count: int, number: int) -> tuple[int, int]:
+    def run(self, threads: lanes.Threads, source: Minibatches, first: int, count: int, number: int) -> tuple[int, int]:
         """Take `count` steps from the source's minibatch `first`, after `number` others of the whole run."""
         self._table.point_at(source.table)
         if len(self._clock):
             self._clock[batches.SEED] = source.key
             self._clock[batches.STEPS_BEFORE] = number
-        if isinstance(source, Listed):
+        if isinstance(source, ListedMinibatches):
             self._order[:] = binding.address(source.order) + 8 * first * source.size
             for name, port in self._columns:
                 port[0] = binding.address(source.columns[name])
@@ -192,7 +192,7 @@ class StepTrace:
         has_met_other_rows: Whether a check is on other rows than those that it was traced on.
     """
 
-    def __init__(self, learner: Learner, phase: Phase, shared: Shared, source: Source, number: int) -> None:
+    def __init__(self, learner: Learner, phase: Phase, shared: Shared, source: Minibatches, number: int) -> None:
         self._phase, self._shared = phase, shared
         roots = {"policy": learner.policy, "self": learner}
         hooks = [name for name in HOOKS if callable(vars(learner).get(name, callable))]
@@ -219,14 +219,14 @@ class StepTrace:
         self._edits_seen = edits
         return self.watch.change() or self._within_settings.change()
 
-    def _call(self, learner: Learner, source: Source, rows: Rows, run: EagerRun, step: Step) -> None:
+    def _call(self, learner: Learner, source: Minibatches, rows: Rows, run: EagerRun, step: Step) -> None:
         with keeping_modes(learner.policy), torch.inference_mode(False), torch.enable_grad():
             self._phase.mode(learner)
             run.call(lambda: step.take(self._phase, learner, source.make_batch(rows, learner.policy)))
 
-    def _trace(self, learner: Learner, source: Source, number: int) -> tuple[Graph, _EagerStep]:
+    def _trace(self, learner: Learner, source: Minibatches, number: int) -> tuple[Graph, _EagerStep]:
         graph, rows = Graph(), _rows(source, 0, number)
-        inputs = Inputs(rows, source)
+        inputs = StepInputs(rows, source)
         inputs.tracer = Tracer(graph, inputs)
         step = _TracedStep(learner, self._shared, number, inputs)
         self._call(learner, source, rows, inputs.tracer, step)
@@ -244,17 +244,17 @@ class StepTrace:
         return sum(4 * ready.linked.program.sizes[0] for ready in self._programs.values())
 
     def eager(
-        self, learner: Learner, source: Source, index: int, number: int, jitter: np.random.Generator | None = None
+        self, learner: Learner, source: Minibatches, index: int, number: int, jitter: np.random.Generator | None = None
     ) -> tuple[dict[str, Array], list[Array]]:
         """Torch's results for one minibatch, and the memory that the last of them stand for. It changes nothing."""
         rows = _rows(source, index, number)
-        inputs = Inputs(rows, source)
+        inputs = StepInputs(rows, source)
         run, step = EagerRun(inputs, jitter), _EagerStep(learner, self._shared, number, inputs)
         self._call(learner, source, rows, run, step)
         results = {name: tensor.float().numpy() for name, tensor in step.results.items()}
         return results | _stored([after for _, after in run.changes]), [memory for memory, _ in run.changes]
 
-    def check(self, learner: Learner, source: Source, index: int, number: int, run: Callable[[], Linked]) -> None:
+    def check(self, learner: Learner, source: Minibatches, index: int, number: int, run: Callable[[], Linked]) -> None:
         """Hold the program to eager torch on one minibatch, with a learning rate of zero, and undo all that it did.
 
         `run` takes that one step, and returns the program that took it.
@@ -293,7 +293,13 @@ class StretchyTrace(StepTrace):
     """
 
     def __init__(
-        self, learner: Learner, phase: Phase, shared: Shared, source: Listed, number: int, sizes: tuple[int, int, int]
+        self,
+        learner: Learner,
+        phase: Phase,
+        shared: Shared,
+        source: ListedMinibatches,
+        number: int,
+        sizes: tuple[int, int, int],
     ) -> None:
         *smaller, largest = (replace(source, order=np.resize(source.order, size), size=size) for size in sizes)
         graphs = [StepTrace(learner, phase, shared, own, number)._graph for own in smaller]
@@ -306,7 +312,7 @@ class StretchyTrace(StepTrace):
         return self._programs[0]
 
 
-def checking_run(ready: _Ready, threads: lanes.Threads, source: Source, index: int, number: int) -> Linked:
+def checking_run(ready: _Ready, threads: lanes.Threads, source: Minibatches, index: int, number: int) -> Linked:
     """Take one step that stops at nothing, and sets no priority."""
     flag = ready.linked.port(CHECKING, np.int64)
     flag[:] = 1
@@ -321,6 +327,6 @@ def _stored(arrays: list[Array]) -> dict[str, Array]:
     return {f"stored tensor {index + 1} that it changes": array for index, array in enumerate(arrays)}
 
 
-def _rows(source: Source, index: int, number: int) -> Rows:
+def _rows(source: Minibatches, index: int, number: int) -> Rows:
     key = mix(source.key, number)
     return Rows(source.table, source.minibatch(index, key), torch.device("cpu"), step_key=key)

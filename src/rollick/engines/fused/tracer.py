@@ -23,7 +23,7 @@ from rollick.engines.fused.graph import LARGEST_EXACT, Graph, Op, Shape, Untrace
 from rollick.engines.fused.origins import LineKeeper
 from rollick.engines.fused.rules import RULES, Call
 from rollick.kernels.instructions import INVALID
-from rollick.kernels.memory import TYPE_CODES
+from rollick.kernels.pointers import TYPE_CODES
 
 T = TypeVar("T")
 

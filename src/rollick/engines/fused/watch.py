@@ -231,7 +231,7 @@ class Watch:
 
     def _visit_properties(self, label: str, owner: Any) -> None:
         """The library's classes list those that change during a run, by the name that code would have for each."""
-        for name, read in getattr(type(owner), "_moving_properties", {}).items():
+        for name, read in getattr(type(owner), "moving_properties", {}).items():
             self._properties.append((name, f"{label}.{name}", functools.partial(read, owner)))
 
     def _visit_container(self, label: str, container: Any) -> None:

@@ -9,16 +9,16 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from rollick import checks
+from rollick.compat.names import refuse_vec_normalize
 from rollick.errors import ConfigError
-from rollick.integrations.lightning.ranks import Ranks
-from rollick.sb3.names import refuse_vec_normalize
+from rollick.evaluation.episodes import evaluate
+from rollick.integrations.lightning.ranks import TrainerRanks
 from rollick.seeding import Purpose, derive
 from rollick.spaces.tree import Array
-from rollick.training.agent import Agent
-from rollick.training.evaluation import evaluate
+from rollick.training.model import Model
 
 
-class Minibatches:
+class StepCounter:
     """The training loader. Lightning reads ahead, and a minibatch can't be drawn before the last one has been learnt
     from. So this only counts, and the module draws the rows and ends the epoch."""
 
@@ -26,7 +26,7 @@ class Minibatches:
         return itertools.count()
 
 
-class Trial:
+class EpisodeLoader:
     """Episodes to play: the loader of a validation or a test, and its one batch. No `env` means the model's."""
 
     def __init__(self, env: Any, n_episodes: int, seed: int, deterministic: bool) -> None:
@@ -35,10 +35,10 @@ class Trial:
     def __len__(self) -> int:
         return 1
 
-    def __iter__(self) -> Iterator["Trial"]:
+    def __iter__(self) -> Iterator["EpisodeLoader"]:
         yield self
 
-    def play(self, model: Agent, ranks: Ranks, stage: str) -> Array:
+    def play(self, model: Model, ranks: TrainerRanks, stage: str) -> Array:
         """`[2, episodes]`: the returns and the lengths, of which each rank plays its share."""
         env = model._env if self.env is None else self.env
         if env is None:
@@ -82,17 +82,17 @@ class EnvDataModule(LightningDataModule):
         self.seed: int = checks.whole(0)("seed", seed)
         self.deterministic = checks.flag("deterministic", deterministic)
 
-    def train_dataloader(self) -> Minibatches:
-        return Minibatches()
+    def train_dataloader(self) -> StepCounter:
+        return StepCounter()
 
-    def val_dataloader(self) -> Trial:
+    def val_dataloader(self) -> EpisodeLoader:
         return self._loader(self.val, self.seed)
 
-    def test_dataloader(self) -> Trial:
+    def test_dataloader(self) -> EpisodeLoader:
         return self._loader(self.test, self.seed + 1)
 
-    def _loader(self, env: Any, seed: int) -> Trial:
-        return Trial(self.train if env is None else env, self.n_episodes, seed, self.deterministic)
+    def _loader(self, env: Any, seed: int) -> EpisodeLoader:
+        return EpisodeLoader(self.train if env is None else env, self.n_episodes, seed, self.deterministic)
 
 
 def refuse_loader(batch: Any) -> ConfigError:

@@ -17,13 +17,13 @@ from torch import Tensor
 from rollick import checks
 from rollick.errors import CheckpointError, ConfigError
 from rollick.integrations.lightning import states
-from rollick.integrations.lightning.data import EnvDataModule, Minibatches, Trial, refuse_loader
-from rollick.integrations.lightning.ranks import Ranks
+from rollick.integrations.lightning.data import EnvDataModule, EpisodeLoader, StepCounter, refuse_loader
+from rollick.integrations.lightning.ranks import TrainerRanks
+from rollick.learning.ranks import SINGLE_RANK
 from rollick.sampling.bounds import Steps
 from rollick.training import checkpoints
-from rollick.training.agent import Agent
 from rollick.training.callbacks import Stepwise
-from rollick.training.team import ALONE
+from rollick.training.model import Model
 
 _STEPS_PER_EPOCH = 1000
 
@@ -38,16 +38,16 @@ class AgentModule(LightningModule):
         steps_per_epoch: The environment steps in an epoch. By default one rollout, and 1,000 if `model` is off-policy.
     """
 
-    def __init__(self, model: Agent, total_timesteps: int | None = None, steps_per_epoch: int | None = None) -> None:
+    def __init__(self, model: Model, total_timesteps: int | None = None, steps_per_epoch: int | None = None) -> None:
         super().__init__()
-        if not isinstance(model, Agent):
+        if not isinstance(model, Model):
             raise checks.refuse("model", model, "a model, such as PPO('MlpPolicy', env)")
         if model._settings.engine == "fused":
             raise ConfigError("Lightning trains on the torch engine, and the model has engine='fused'. Leave that out.")
         self.model: Any = model
         self.total_timesteps = checks.optional(checks.whole())("total_timesteps", total_timesteps)
         self.steps_per_epoch = checks.optional(checks.whole())("steps_per_epoch", steps_per_epoch)
-        if self.steps_per_epoch is None and model._replays:
+        if self.steps_per_epoch is None and model.uses_replay:
             self.steps_per_epoch = _STEPS_PER_EPOCH
         self.automatic_optimization = False
         if "policy" in vars(model):
@@ -67,13 +67,13 @@ class AgentModule(LightningModule):
         if trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
             raise checks.refuse("precision", trainer.precision, "'32-true', '16-mixed' or 'bf16-mixed'")
         if self._home != os.getpid() and model._sampler is not None:  # after a fork, the workers are the parent's
-            model._sampler._finalizer.detach()
+            model._sampler.disown()
             model._sampler = None
         data = trainer.datamodule  # type: ignore[attr-defined]
         env = data.train if isinstance(data, EnvDataModule) else None
         if env is not None and env is not model._env and (stage == "fit" or "policy" not in vars(model)):
             model.set_env(env)
-        self.policy, self._ranks, self._resumed = model.policy, Ranks(self, model), None
+        self.policy, self._ranks, self._resumed = model.policy, TrainerRanks(self, model), None
         if stage == "fit" or trainer.strategy.root_device.type != "cpu":
             model._leave_fused_engine("Lightning trains the model")
         if stage == "fit":
@@ -105,13 +105,13 @@ class AgentModule(LightningModule):
         present: Any = getattr(self.trainer, "callbacks", ())
         return [] if any(isinstance(callback, _Cleanup) for callback in present) else [_Cleanup()]
 
-    def train_dataloader(self) -> Minibatches:
-        return Minibatches()
+    def train_dataloader(self) -> StepCounter:
+        return StepCounter()
 
-    def val_dataloader(self) -> Trial:
+    def val_dataloader(self) -> EpisodeLoader:
         return EnvDataModule().val_dataloader()
 
-    def test_dataloader(self) -> Trial:
+    def test_dataloader(self) -> EpisodeLoader:
         return EnvDataModule().test_dataloader()
 
     def on_fit_start(self) -> None:
@@ -130,7 +130,7 @@ class AgentModule(LightningModule):
         for holder in (model, *model._optimisers.values()):
             name = "_team" if holder is model else "team"
             setattr(holder, name, ranks)
-            stack.callback(setattr, holder, name, ALONE)
+            stack.callback(setattr, holder, name, SINGLE_RANK)
         left = self._budget() - (0 if fresh else model.num_timesteps)
         self._run = stack.enter_context(model._running(max(left, 1), reset_num_timesteps=fresh, origin=origin))
         self._work: Stepwise[None] | None = None
@@ -250,7 +250,7 @@ class AgentModule(LightningModule):
         if self._work is not None:
             with self._own_random():
                 self._work.close()
-            self.model.policy._conduct.count_update()
+            self.model.policy.action_head.count_update()
             self._work = None
 
     def on_train_epoch_end(self) -> None:
@@ -280,8 +280,8 @@ class AgentModule(LightningModule):
     def _follow_device(self) -> None:
         """Lightning moves the policy and replaces its weights, and actors remember where they were."""
         model = self.model
-        model.policy._runner.forget_actors()
-        model.policy._sync()
+        model.policy.runner.forget_actors()
+        model.policy.take_in_edits()
         vars(model).update(device=model.policy.device)
         model._make_predictor()
 
@@ -294,14 +294,14 @@ class AgentModule(LightningModule):
     def on_test_start(self) -> None:
         self._follow_device()
 
-    def validation_step(self, batch: Trial, batch_idx: int) -> None:
+    def validation_step(self, batch: EpisodeLoader, batch_idx: int) -> None:
         self._play(batch, "val")
 
-    def test_step(self, batch: Trial, batch_idx: int) -> None:
+    def test_step(self, batch: EpisodeLoader, batch_idx: int) -> None:
         self._play(batch, "test")
 
-    def _play(self, trial: Trial, stage: str) -> None:
-        if not isinstance(trial, Trial):
+    def _play(self, trial: EpisodeLoader, stage: str) -> None:
+        if not isinstance(trial, EpisodeLoader):
             raise refuse_loader(trial)
         returns, lengths = trial.play(self.model, self._ranks, stage)
         self._log(f"{stage}/ep_rew_mean", returns.mean())
@@ -320,14 +320,14 @@ class AgentModule(LightningModule):
         states.restore_agent(self.model, stored["agent"])
         self._resumed = stored
 
-    def _resume(self, stored: Mapping[str, Any]) -> checkpoints.Snapshot | None:
+    def _resume(self, stored: Mapping[str, Any]) -> checkpoints.Checkpoint | None:
         """This rank's whole run, if the checkpoint has it. Otherwise the environments start afresh."""
         owners, ranks, self._resumed = stored.get("ranks", []), self._ranks, None
         if len(owners) == ranks.size:
             if owners[ranks.rank]["whole"]:
                 return states.snapshot(owners[ranks.rank])
             checkpoints.restore_training(self.model, states.unpack(owners[ranks.rank]))
-        elif self.model._replays:
+        elif self.model.uses_replay:
             raise CheckpointError(
                 f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
                 "on as many, or begin anew from AgentModule.load_from_checkpoint."
@@ -371,7 +371,7 @@ class AgentModule(LightningModule):
                 self.policy = model.policy
             model._restore(agent["state"])
         result = super().load_state_dict({k: v for k, v in state_dict.items() if k != states.KEY}, *args, **kwargs)
-        self.model.policy._sync()
+        self.model.policy.take_in_edits()
         return result
 
 

@@ -1,4 +1,4 @@
-"""A Lightning trainer's ranks as a `Team`."""
+"""A Lightning trainer's ranks as a `RankGroup`."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,18 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
+from rollick.learning.ranks import RankGroup
 from rollick.spaces.tree import Array
-from rollick.training.agent import Agent, Share
-from rollick.training.team import Team
+from rollick.training.model import Model, NewRows
 
 
-class Ranks(Team):
+class TrainerRanks(RankGroup):
     """
     Attributes:
         loss: That of the latest gradient step.
     """
 
-    def __init__(self, module: LightningModule, model: Agent) -> None:
+    def __init__(self, module: LightningModule, model: Model) -> None:
         self._module, self._model, self._strategy = module, model, module.trainer.strategy
         self.rank, self.size = module.trainer.global_rank, module.trainer.world_size
         self.loss: Tensor | None = None
@@ -38,7 +38,7 @@ class Ranks(Team):
     def mean(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size
 
-    def pool(self, share: Share) -> Share:
+    def pool(self, share: NewRows) -> NewRows:
         model, run = self._model, self._model._run
         assert run is not None
         steps, episodes, n_envs = map(int, self.gather(share.steps, share.episodes, share.n_envs).sum(axis=0))

@@ -11,10 +11,11 @@ import torch
 
 from rollick.errors import CheckpointError
 from rollick.files import archive
+from rollick.persistence import agents as saving
 from rollick.spaces.tree import Array
-from rollick.training import checkpoints, saving
-from rollick.training.agent import Agent
+from rollick.training import checkpoints
 from rollick.training.loop import Run
+from rollick.training.model import Model
 
 KEY = "rollick"
 
@@ -37,17 +38,17 @@ def unpack(packed: Mapping[str, Any]) -> Any:
     return saving.CODEC.decode(*_opened(packed))
 
 
-def pack_agent(model: Agent) -> dict[str, Any]:
+def pack_agent(model: Model) -> dict[str, Any]:
     """What all ranks have in common."""
     return pack({"identity": saving.identity(model), "state": model._state()})
 
 
-def restore_agent(model: Agent, packed: Mapping[str, Any]) -> None:
+def restore_agent(model: Model, packed: Mapping[str, Any]) -> None:
     agent = unpack(packed)
-    if agent["identity"]["algorithm"] != model._algorithm:
+    if agent["identity"]["algorithm"] != model.algorithm_name:
         raise CheckpointError(
             f"The checkpoint holds a {agent['identity']['algorithm']} agent, and the module a "
-            f"{model._algorithm}. Make the same model as in the run that saved it."
+            f"{model.algorithm_name}. Make the same model as in the run that saved it."
         )
     try:
         model._restore(agent["state"])
@@ -57,40 +58,40 @@ def restore_agent(model: Agent, packed: Mapping[str, Any]) -> None:
         model._reseed(agent["identity"]["settings"]["seed"])
 
 
-def open_agent(packed: Mapping[str, Any]) -> Agent:
+def open_agent(packed: Mapping[str, Any]) -> Model:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "agent.zip")
         archive.write(path, "agent", *_opened(packed))
         return saving.load(path)
 
 
-def pack_rank(model: Agent, run: Run | None) -> dict[str, Any]:
+def pack_rank(model: Model, run: Run | None) -> dict[str, Any]:
     """What is a rank's own. Between two rounds that is its whole run, environments included."""
     sampler = model._sampler
-    is_latest = run is not None and run.sampler is sampler and sampler._lineup.actors == run.roster.actors
-    if run is not None and is_latest and run.phase == "between" and not run.sampler._closed:
+    is_latest = run is not None and run.sampler is sampler and sampler.actor_set.actors == run.players_of_run.actors
+    if run is not None and is_latest and run.phase == "between" and not run.sampler.is_closed:
         return _packed(*checkpoints.capture(run)) | {"whole": True}
     return pack(checkpoints.training_state(model)) | {"whole": False}
 
 
-def snapshot(packed: Mapping[str, Any]) -> checkpoints.Snapshot:
+def snapshot(packed: Mapping[str, Any]) -> checkpoints.Checkpoint:
     """The run of a rank that was packed whole."""
-    return checkpoints.Snapshot(*_opened(packed))
+    return checkpoints.Checkpoint(*_opened(packed))
 
 
-def pickled(model: Agent) -> bytes:
+def pickled(model: Model) -> bytes:
     """For a process that Lightning starts, and never for a file. It has the user's code too, but no workers."""
     built = None
     if "policy" in vars(model):
         trained = [parameter.requires_grad for parameter in model.policy.parameters()]
-        built = model.policy._spec, model._state(), checkpoints.training_state(model), trained
+        built = model.policy.space_spec, model._state(), checkpoints.training_state(model), trained
     made = type(model), model._policy_given, model._settings.as_dict(), model._env, model._seed_was_drawn
     return bytes(cloudpickle.dumps((*made, built)))
 
 
-def unpickled(data: bytes) -> Agent:
+def unpickled(data: bytes) -> Model:
     kind, policy, settings, env, drawn, built = cloudpickle.loads(data)
-    model: Agent = kind(policy, None, **settings)
+    model: Model = kind(policy, None, **settings)
     model._env, model._seed_was_drawn = env, drawn
     if built is not None:
         spec, state, training, trained = built

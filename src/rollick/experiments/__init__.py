@@ -1,0 +1,1 @@
+"""The work behind the commands: settings files, run folders, evaluation, videos and plots."""

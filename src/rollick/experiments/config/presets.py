@@ -1,0 +1,121 @@
+"""Tuned settings for well-known environments. Each serves all versions of its environment.
+
+The numbers are those of RL Baselines3 Zoo (github.com/DLR-RM/rl-baselines3-zoo), except where a comment says otherwise.
+"""
+
+import copy
+import re
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rollick.learning.schedules import LinearSchedule as Linear
+
+
+class Preset(NamedTuple):
+    name: str
+    policy: str
+    total_timesteps: int
+    settings: dict[str, Any]
+
+
+_PRESETS: dict[tuple[str, str], Preset] = {}
+
+
+def find(algorithm: str, env_id: str) -> Preset | None:
+    """The preset for an environment's id, or for "Atari"."""
+    return copy.deepcopy(_PRESETS.get((algorithm, re.sub(r"-v\d+$", "", env_id))))
+
+
+def names(algorithm: str) -> list[str]:
+    return [name for owner, name in _PRESETS if owner == algorithm]
+
+
+def _add(algorithms: str, envs: str, steps: float, policy: str = "MlpPolicy", **settings: Any) -> None:
+    for algorithm in algorithms.split():
+        for name in envs.split():
+            _PRESETS[algorithm, name] = Preset(name, policy, int(steps), settings)
+
+
+_LANDERS = "LunarLander LunarLanderContinuous"
+_WIDE = {"net_arch": [256, 256]}
+
+# fmt: off
+_add("PPO", "CartPole", 1e5, n_envs=8, n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8,
+     learning_rate=Linear(1e-3), clip_range=Linear(0.2))
+_add("PPO", "Acrobot", 1e6, normalize=True, n_envs=16, n_steps=256, n_epochs=4, gae_lambda=0.94)
+_add("PPO", "MountainCar", 1e6, normalize=True, n_envs=16, n_steps=16, n_epochs=4, gae_lambda=0.98)
+_add("PPO", "MountainCarContinuous", 2e4, normalize=True, n_steps=8, batch_size=256, gamma=0.9999, gae_lambda=0.9,
+     learning_rate=7.77e-5, clip_range=0.1, ent_coef=0.00429, vf_coef=0.19, max_grad_norm=5, use_sde=True,
+     policy_kwargs={"log_std_init": -3.29, "ortho_init": False})
+_add("PPO", "Pendulum", 1e5, n_envs=4, n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4)
+_add("PPO", _LANDERS, 1e6, n_envs=16, n_steps=1024, n_epochs=4, gamma=0.999, gae_lambda=0.98, ent_coef=0.01)
+_add("PPO", "BipedalWalker", 5e6, normalize=True, n_envs=32, gamma=0.999, clip_range=0.18)
+_add("PPO", "Swimmer", 1e6, normalize=True, n_envs=4, n_steps=1024, batch_size=256, gamma=0.9999, gae_lambda=0.98,
+     learning_rate=6e-4)
+_add("PPO", "Ant", 1e6, normalize=True)
+# CleanRL's (github.com/vwxyzjn/cleanrl): the defaults, with normalisation and a falling learning rate.
+_add("PPO", "HalfCheetah Hopper Walker2d Pusher", 1e6, normalize=True, learning_rate=Linear(3e-4))
+_add("PPO", "InvertedPendulum", 1e6, normalize=True, n_steps=32, n_epochs=5, gamma=0.999, gae_lambda=0.9,
+     learning_rate=2.22425e-4, clip_range=0.4, ent_coef=1.37976e-7, vf_coef=0.19816, max_grad_norm=0.3)
+_add("PPO", "InvertedDoublePendulum", 1e6, normalize=True, n_steps=128, batch_size=512, gamma=0.98, gae_lambda=0.8,
+     learning_rate=1.55454e-4, clip_range=0.4, ent_coef=1.05057e-6, vf_coef=0.695929)
+_add("PPO", "Reacher", 1e6, normalize=True, n_steps=512, batch_size=32, n_epochs=5, gamma=0.9, gae_lambda=1.0,
+     learning_rate=1.04019e-4, clip_range=0.3, ent_coef=7.52585e-8, vf_coef=0.950368, max_grad_norm=0.9)
+_HUMANOID = _WIDE | {"activation_fn": nn.ReLU, "log_std_init": -2, "ortho_init": False}
+_add("PPO", "Humanoid", 1e7, normalize=True, n_steps=512, batch_size=256, n_epochs=5, gamma=0.95, gae_lambda=0.9,
+     learning_rate=3.56987e-5, clip_range=0.3, ent_coef=0.00238306, vf_coef=0.431892, max_grad_norm=2,
+     policy_kwargs=_HUMANOID)
+_add("PPO", "HumanoidStandup", 1e7, normalize=True, n_steps=512, batch_size=32, n_epochs=20, gae_lambda=0.9,
+     learning_rate=2.55673e-5, clip_range=0.3, ent_coef=3.62109e-6, vf_coef=0.430793, max_grad_norm=0.7,
+     policy_kwargs=_HUMANOID)
+_add("PPO", "Atari", 1e7, "CnnPolicy", n_envs=8, n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01,
+     learning_rate=Linear(2.5e-4), clip_range=Linear(0.1))
+
+_add("A2C", "CartPole", 5e5, n_envs=8)
+_add("A2C", "Acrobot", 5e5, normalize=True, n_envs=16)
+_add("A2C", "MountainCar", 1e6, normalize=True, n_envs=16)
+_add("A2C", "MountainCarContinuous", 1e5, normalize=True, n_envs=4, n_steps=100, use_sde=True, sde_sample_freq=16,
+     policy_kwargs={"ortho_init": False})
+_add("A2C", "Pendulum", 1e6, normalize=True, n_envs=8, n_steps=8, gamma=0.9, gae_lambda=0.9, vf_coef=0.4,
+     learning_rate=Linear(7e-4), use_sde=True, policy_kwargs={"log_std_init": -2, "ortho_init": False})
+_add("A2C", "LunarLander", 2e5, n_envs=8, gamma=0.995, learning_rate=Linear(8.3e-4), ent_coef=1e-5)
+
+_add("TRPO", "CartPole", 1e5, n_envs=2, n_steps=512, batch_size=512, gae_lambda=0.98, cg_damping=1e-3,
+     n_critic_updates=20)
+_add("TRPO", "Acrobot", 1e5, normalize=True, n_envs=2, n_steps=1024)
+_add("TRPO", "MountainCar", 1e5, normalize=True, n_envs=2, n_steps=1024, n_critic_updates=20)
+_add("TRPO", "MountainCarContinuous", 5e4, normalize=True, n_envs=2, use_sde=True, sde_sample_freq=4)
+_add("TRPO", "Pendulum", 1e5, n_envs=2, n_steps=1024, gamma=0.9, n_critic_updates=15, use_sde=True, sde_sample_freq=4)
+_add("TRPO", "LunarLander", 2e5, n_envs=2, n_steps=512, gae_lambda=0.98, cg_damping=0.01, n_critic_updates=15)
+
+_add("DQN", "CartPole", 5e4, learning_rate=2.3e-3, batch_size=64, buffer_size=100_000, learning_starts=1000,
+     train_freq=256, gradient_steps=128, target_update_interval=10, exploration_fraction=0.16,
+     exploration_final_eps=0.04, policy_kwargs=_WIDE)
+_add("DQN", "MountainCar", 1.2e5, learning_rate=4e-3, batch_size=128, buffer_size=10_000, learning_starts=1000,
+     gamma=0.98, train_freq=16, gradient_steps=8, target_update_interval=600, exploration_fraction=0.2,
+     exploration_final_eps=0.07, policy_kwargs=_WIDE)
+_add("DQN", "Acrobot LunarLander", 1e5, learning_rate=6.3e-4, batch_size=128, buffer_size=50_000, learning_starts=0,
+     gradient_steps=-1, target_update_interval=250, exploration_fraction=0.12, exploration_final_eps=0.1,
+     policy_kwargs=_WIDE)
+_add("DQN", "Atari", 1e7, "CnnPolicy", buffer_size=100_000, learning_starts=100_000, target_update_interval=1000,
+     exploration_final_eps=0.01)
+
+_add("SAC", "Pendulum", 2e4, learning_rate=1e-3)
+_add("SAC", "MountainCarContinuous", 5e4, batch_size=512, buffer_size=50_000, learning_starts=0, gamma=0.9999, tau=0.01,
+     train_freq=32, gradient_steps=32, ent_coef=0.1, use_sde=True,
+     policy_kwargs={"net_arch": [64, 64], "log_std_init": -3.67})
+_add("SAC", "LunarLanderContinuous", 5e5, learning_rate=Linear(7.3e-4), learning_starts=10_000, tau=0.01,
+     policy_kwargs={"net_arch": [400, 300]})
+_add("SAC", "BipedalWalker", 5e5, learning_rate=7.3e-4, buffer_size=300_000, learning_starts=10_000, gamma=0.98,
+     tau=0.02, train_freq=64, gradient_steps=64, use_sde=True,
+     policy_kwargs={"net_arch": [400, 300], "log_std_init": -3})
+_add("SAC", "Ant HalfCheetah Hopper Walker2d", 1e6, learning_starts=10_000)
+_add("SAC", "Humanoid", 2e6, learning_starts=10_000)
+_add("SAC", "Swimmer", 1e6, learning_starts=10_000, gamma=0.999)
+
+# The Zoo's numbers for TD3 serve DDPG here too.
+_add("TD3 DDPG", "Pendulum", 2e4, buffer_size=200_000, learning_starts=10_000, gamma=0.98, train_freq=(1, "episode"),
+     gradient_steps=-1, noise_type="normal", noise_std=0.1)
+_add("TD3 DDPG", "MountainCarContinuous", 3e5, noise_type="ornstein-uhlenbeck", noise_std=0.5)
+# fmt: on

@@ -1,0 +1,1 @@
+"""Other names for the modules of `rollick.experiments.config`."""

@@ -1,0 +1,7 @@
+"""Another name for `rollick.experiments.config.files`."""
+
+import sys
+
+from rollick.experiments.config import files
+
+sys.modules[__name__] = files

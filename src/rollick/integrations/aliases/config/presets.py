@@ -1,0 +1,7 @@
+"""Another name for `rollick.experiments.config.presets`."""
+
+import sys
+
+from rollick.experiments.config import presets
+
+sys.modules[__name__] = presets

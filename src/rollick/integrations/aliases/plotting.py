@@ -1,0 +1,7 @@
+"""Another name for `rollick.experiments.plotting`."""
+
+import sys
+
+from rollick.experiments import plotting
+
+sys.modules[__name__] = plotting

@@ -1,0 +1,7 @@
+"""Another name for `rollick.compat.files`."""
+
+import sys
+
+from rollick.compat import files
+
+sys.modules[__name__] = files

@@ -1,0 +1,7 @@
+"""Another name for `rollick.experiments.trials`."""
+
+import sys
+
+from rollick.experiments import trials
+
+sys.modules[__name__] = trials

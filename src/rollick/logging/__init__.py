@@ -1,0 +1,1 @@
+"""Metrics, and the formats that they are written in."""

@@ -1,0 +1,1 @@
+"""Saved agents, and folders of checkpoints."""
