@@ -19,7 +19,7 @@ Maker = Callable[[], Tensor]
 """Makes an input from torch's global generator, with the same shape and strides at every call."""
 
 
-class Noise:
+class OutsideRandomSource:
     """Random numbers in memory from outside, so that a test can draw them anew between runs."""
 
     def __init__(self) -> None:
@@ -49,8 +49,8 @@ class Compiled:
 
     def __init__(self, function: Callable[[], object]) -> None:
         self.graph = Graph()
-        self.noise = Noise()
-        self.tracer = tracer = Tracer(self.graph, self.noise)
+        self.source = OutsideRandomSource()
+        self.tracer = tracer = Tracer(self.graph, self.source)
         self.values = tracer.call(lambda: [checking.keep(tracer.value(own)) for own in tensors_in(function())])
 
     def link(self, rows: int = 1) -> Linked:
@@ -71,7 +71,7 @@ class CompiledByRow:
 
     def __init__(self, function: Callable[[Tensor], Tensor], row: Tensor) -> None:
         graph = Graph(by_row=True)
-        tracer = Tracer(graph, Noise())
+        tracer = Tracer(graph, OutsideRandomSource())
         batch = row[None].clone()
         tracer.bind(batch, graph.port("input", batch.numel(), per_row=True).reshape(*batch.shape))
         with torch.no_grad():

@@ -19,7 +19,7 @@ LOWER = torch.tensor([[1.0, 0], [-2, 0.5]])
 def fresh(function):
     """The results of a function's program, with other random numbers than it was traced with."""
     compiled = Compiled(function)
-    compiled.noise.redraw()
+    compiled.source.redraw()
     return compiled.run()
 
 
@@ -151,7 +151,7 @@ def test_permutations():
     compiled, orders = Compiled(lambda: torch.randperm(3)), []
     linked = compiled.link()
     for _ in range(600):
-        compiled.noise.redraw()
+        compiled.source.redraw()
         orders += compiled.run(linked)
     assert (np.sort(orders) == [0, 1, 2]).all()
     assert_moments(np.array(orders), 1, 2 / 3)

@@ -60,7 +60,7 @@ def test_accuracy(name):
     np.testing.assert_allclose(found, function(x.double()), rtol=relative, atol=absolute)
 
 
-def test_bounded_functions_stay_within_their_bounds():
+def test_bounded_functions_stay_within_their_limits():
     x = both_signs(40)
     tanh, erf, sigmoid = Compiled(lambda: (x.tanh(), x.erf(), x.sigmoid())).run()
     assert max(abs(tanh).max(), abs(erf).max(), sigmoid.max()) <= 1

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -16,7 +17,8 @@ from torch import distributions as dist
 from torch import nn
 from torch.nn import functional as F
 
-from rollick.engines.fused.rules import RULES
+from rollick.engines.fused import rules
+from rollick.engines.fused.rules import RULES, pointwise
 from rollick.kernels.instructions import BAD_INDEX, INVALID
 from rollick.networks import recurrent
 
@@ -657,6 +659,14 @@ def test_operation(name):
 
 def test_the_cases_reach_every_rule():
     assert set(RULES) - set().union(*map(rules_of_checked, CASES)) == set()
+
+
+def test_the_example_of_a_new_rule_works():
+    start, end = rules.__doc__.index("def _sinc"), rules.__doc__.index("It is built from")
+    example = textwrap.dedent(rules.__doc__[rules.__doc__.rindex("\n", 0, start) : end])
+    with mock.patch.dict(RULES):
+        exec(example, vars(pointwise).copy())
+        assert_agrees(torch.sinc, normal(3, 4))
 
 
 LAYOUTS = {

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from compiled import Noise, assert_close
+from compiled import OutsideRandomSource, assert_close
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RAdam, RMSprop
 
@@ -19,7 +19,7 @@ from rollick.kernels.instructions import DONE
 from rollick.kernels.optimisers import RATE
 from rollick.kernels.program import Linked
 
-RECIPES = [
+SPECS = [
     OptimiserSpec(Adam, {}),
     OptimiserSpec(Adam, {"betas": (0.5, 0.9), "eps": 1e-2, "weight_decay": 0.3}),
     OptimiserSpec(Adam, {"betas": (0.0, 0.0), "eps": 1e-2, "amsgrad": False, "foreach": True}),
@@ -39,18 +39,18 @@ RECIPES = [
     OptimiserSpec(SGD, {"momentum": 0.8, "dampening": 0.4, "weight_decay": 0.1}),
     OptimiserSpec(SGD, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
 ]
-each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.kind.__name__}{recipe.options}")
+each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.kind.__name__}{spec.options}")
 
 
 class Race:
     """Two copies of a network that get the same batches. `torch.optim` trains one, and the test the other."""
 
-    def __init__(self, recipe):
+    def __init__(self, spec):
         torch.manual_seed(0)
         self.network = nn.Sequential(nn.Linear(5, 19), nn.Tanh(), nn.Linear(19, 3))
-        self.fused = FusedOptimiser(self.network.named_parameters(), recipe)
+        self.fused = FusedOptimiser(self.network.named_parameters(), spec)
         self._twin = copy.deepcopy(self.network)
-        self._reference = recipe.kind(self._twin.parameters(), lr=1.0, **recipe.options)
+        self._reference = spec.kind(self._twin.parameters(), lr=1.0, **spec.options)
         self._x = torch.randn(16, 5)
         self._steps = 0
 
@@ -73,7 +73,7 @@ class Race:
 
     def fused_steps(self, count, scale=1.0):
         graph = Graph()
-        tracer = Tracer(graph, Noise())
+        tracer = Tracer(graph, OutsideRandomSource())
         trained = {name: parameter for name, parameter in self.fused.named.items() if parameter.requires_grad}
         gradients = tracer.call(lambda: torch.autograd.grad(self._loss(self.network), list(trained.values())))
         values = [tracer.value(gradient).contiguous() for gradient in gradients]
@@ -99,16 +99,16 @@ class Race:
             assert_close(found.detach().numpy(), expected)
 
 
-@each_recipe
-def test_steps_are_those_of_torch(recipe):
-    race = Race(recipe)
+@each_spec
+def test_steps_are_those_of_torch(spec):
+    race = Race(spec)
     race.fused_steps(15)
     race.fused_steps(10, scale=0.1)
 
 
-@each_recipe
-def test_a_frozen_parameter_neither_decays_nor_counts_steps(recipe):
-    race = Race(recipe)
+@each_spec
+def test_a_frozen_parameter_neither_decays_nor_counts_steps(spec):
+    race = Race(spec)
     before = race.network[0].weight.clone()
     race.freeze_first_layer(True)
     race.fused_steps(6)
@@ -120,35 +120,35 @@ def test_a_frozen_parameter_neither_decays_nor_counts_steps(recipe):
         race.fused_steps(4)
 
 
-@each_recipe
-def test_state_goes_to_the_torch_engine_and_back(recipe):
-    race = Race(recipe)
+@each_spec
+def test_state_goes_to_the_torch_engine_and_back(spec):
+    race = Race(spec)
     for _ in range(2):
         race.torch_steps(3)
         race.fused_steps(4)
 
 
-@pytest.mark.parametrize("recipe", RECIPES[::3], ids=lambda recipe: recipe.kind.__name__)
-def test_a_restored_optimiser_goes_on_with_the_same_bits(recipe):
+@pytest.mark.parametrize("spec", SPECS[::3], ids=lambda spec: spec.kind.__name__)
+def test_a_restored_optimiser_goes_on_with_the_same_bits(spec):
     weights = []
     for is_restored in (False, True):
-        race = Race(recipe)
+        race = Race(spec)
         race.fused_steps(7)
         if is_restored:
-            state, race.fused = race.fused.state(), FusedOptimiser(race.network.named_parameters(), recipe)
+            state, race.fused = race.fused.state(), FusedOptimiser(race.network.named_parameters(), spec)
             race.fused.restore(state)
         race.fused_steps(3)
         weights.append(nn.utils.parameters_to_vector(race.network.parameters()))
     assert torch.equal(*weights)
 
 
-@each_recipe
-def test_these_options_are_no_obstacle(recipe):
-    assert obstacle_in(recipe) is None
+@each_spec
+def test_these_options_are_no_obstacle(spec):
+    assert obstacle_in(spec) is None
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words"),
+    ("spec", "words"),
     [
         (OptimiserSpec(Adam, {"amsgrad": True}), "amsgrad"),
         (OptimiserSpec(SGD, {"maximize": True}), "maximize"),
@@ -157,12 +157,12 @@ def test_these_options_are_no_obstacle(recipe):
         (OptimiserSpec(type("Mine", (Adam,), {}), {}), "none of"),
     ],
 )
-def test_what_the_kernel_would_ignore_is_an_obstacle(recipe, words):
-    assert words in obstacle_in(recipe)
+def test_what_the_kernel_would_ignore_is_an_obstacle(spec, words):
+    assert words in obstacle_in(spec)
 
 
 @pytest.mark.parametrize(
-    "recipe",
+    "spec",
     [
         OptimiserSpec(Adam, {"betas": (0.9, 1.0)}),
         OptimiserSpec(Adam, {"betas": 0.9}),
@@ -172,8 +172,8 @@ def test_what_the_kernel_would_ignore_is_an_obstacle(recipe, words):
         OptimiserSpec(SGD, {"nesterov": True}),
     ],
 )
-def test_options_that_torch_rejects_are_errors(recipe):
+def test_options_that_torch_rejects_are_errors(spec):
     with pytest.raises((ValueError, TypeError)):
-        recipe.kind([nn.Parameter(torch.ones(1))], **recipe.options)
+        spec.kind([nn.Parameter(torch.ones(1))], **spec.options)
     with pytest.raises(ConfigError):
-        FusedOptimiser([], recipe)
+        FusedOptimiser([], spec)

@@ -1,6 +1,16 @@
 """The fused engine: it traces torch functions, lowers them to programs, and runs those in `rollick.kernels`.
 
-In the order of the work: `tracer` records ATen operations, `rules` turn each into those of a `graph`, `schedule`
-shares them out among threads, and `assembly` gives them memory. `tracing`, `watch` and `checking` keep a program true
-to its function. `acting` and `engine` use all of this for a policy and for an update.
+The modules, in the order of the work:
+
+- Trace. `tracer` records ATen operations on top of an `eager` run, and `inputs` says where the batch comes from.
+  `draws` and `rewrites` stand in for torch's random and opaque functions. `origins` finds the user's line for errors.
+- Lower. `rules` turn each ATen operation into the `ops` of a `graph`, with the help of `arrays` and `strides`.
+  To cover a further operation, start at `rules/__init__.py`.
+- Schedule. `schedule` drops dead work, and shares the rest out among threads.
+- Assemble. `allocation` gives the buffers memory, and `assembly` writes the instructions. `stretching` makes one
+  program serve many sizes of minibatch.
+- Guard. `tracing` puts a `watch` on all the Python that `survey` finds, with the user's floats as `moving` inputs.
+  `checking` holds a program to eager torch.
+- Use. `acting` and `row_trace` run a policy, first on the made-up rows of `rehearsal`. `engine`, `steps` and
+  `optimiser` run an update.
 """

@@ -6,18 +6,22 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from rollick.engines.fused.graph import Value
+from rollick.engines.fused.ops import FLOAT_BYTES
 from rollick.errors import RollickError
 from rollick.kernels.program import Linked
 from rollick.spaces.tree import Array
 
 Results = Mapping[str, Array]
 
-_SHARE, _FLOOR = 5e-4, 1e-6
-_JITTERED_RUNS, _MARGIN = 24, 4
+_RELATIVE_TOLERANCE = 5e-4  # of a result's largest entry
+_ABSOLUTE_TOLERANCE = 1e-6
+_LARGEST_SCALE = 1e29  # an illegal option's logit is beyond this, and sets no scale
+_JITTERED_RUNS = 24
+_JITTER_MARGIN = 4  # how many times as far as a jittered run a program may be from torch
 
 
 def keep(value: Value) -> Value:
-    """Have a program keep `value` to its end, for `read`."""
+    """Have a program keep `value` to its end, and return the value to give to `read`."""
     if value.buffer.is_outside:
         value = value.graph.filled(value.shape, value)
     if value.buffer.array is None and value.buffer.port is None:
@@ -30,7 +34,8 @@ def read(linked: Linked, value: Value) -> Array:
     if not value.size:
         return np.zeros(value.shape, np.float32)
     memory = linked.port(value.buffer.port)[0] if value.buffer.array is None else value.buffer.array
-    return as_strided(memory[value.offset :], value.shape, [4 * stride for stride in value.strides]).copy()
+    strides = [FLOAT_BYTES * stride for stride in value.strides]
+    return as_strided(memory[value.offset :], value.shape, strides).copy()
 
 
 def _gap(a: Array, b: Array) -> float:
@@ -46,26 +51,30 @@ def mismatch(found: Results, expected: Results, jittered: Callable[[np.random.Ge
     Rounding may move a result far, as at a kink, or where terms cancel. So a difference passes if torch's own results
     move about as far when `jittered` runs it with other last bits.
     """
-    shapes = [{name: np.shape(array) for name, array in results.items()} for results in (found, expected)]
-    if shapes[0] != shapes[1]:
-        odd = sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()})
-        return f"only one of them has {odd[0]}, or its shapes differ"
+    found_shapes = {name: np.shape(array) for name, array in found.items()}
+    expected_shapes = {name: np.shape(array) for name, array in expected.items()}
+    if found_shapes != expected_shapes:
+        name, _ = min(found_shapes.items() ^ expected_shapes.items())
+        return f"only one of them has {name}, or its shapes differ"
     gaps = {}
     for name, array in expected.items():
-        sizes = np.abs(array[np.abs(array) < 1e29])  # an illegal option's logit sets no scale
-        if (gap := _gap(found[name], array)) > _FLOOR + _SHARE * sizes.max(initial=0):
+        scale = np.abs(array[np.abs(array) < _LARGEST_SCALE]).max(initial=0)
+        gap = _gap(found[name], array)
+        if gap > _ABSOLUTE_TOLERANCE + _RELATIVE_TOLERANCE * scale:
             gaps[name] = gap
     for seed in range(_JITTERED_RUNS):
         if not gaps:
-            return None
+            break
         moved = jittered(np.random.default_rng(seed))
-        gaps = {name: gap for name, gap in gaps.items() if gap > _MARGIN * _gap(moved[name], expected[name])}
-    for name, gap in gaps.items():
-        return f"{name} differs by {gap:.3g}, where its largest entry is {np.abs(expected[name]).max():.3g}"
-    return None
+        gaps = {name: gap for name, gap in gaps.items() if gap > _JITTER_MARGIN * _gap(moved[name], expected[name])}
+    if not gaps:
+        return None
+    name, gap = next(iter(gaps.items()))
+    return f"{name} differs by {gap:.3g}, where its largest entry is {np.abs(expected[name]).max():.3g}"
 
 
 def mismatch_error(what: str, difference: str) -> RollickError:
+    """The error for a compiled "policy" or "update" that failed its check. `difference` is from `mismatch`."""
     return RollickError(
         f"The compiled {what} doesn't agree with torch: {difference}. Either it reads something in Python that has "
         "changed unseen, such as the time, or this is a fault in Rollick. Use engine='torch'."

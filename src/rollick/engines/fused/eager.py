@@ -1,5 +1,6 @@
 """Running a torch function eagerly in the way that its program runs: the ground that tracing and checking share."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollick.engines.fused.draws import DRAWS, Noise
+from rollick.engines.fused.draws import DRAWS, RandomSource
 from rollick.engines.fused.graph import UntraceableError
 from rollick.engines.fused.rewrites import REWRITES
 from rollick.spaces.tree import Array
@@ -28,17 +30,32 @@ _READERS_OF_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_te
 _INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 _SPLITTERS = {torch.tensor_split, Tensor.tensor_split}
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_ROUNDING = 2e-6
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+# A jittered run moves the results of these: sums by a share of their typical size, and the others of their own.
 _SUMS = frozenset({"mm", "addmm", "bmm", "mv", "convolution", "convolution_backward", "native_layer_norm", "unroll"})
 _ROUNDED = frozenset({"sum", "mean", "exp", "log", "tanh", "sigmoid", "_softmax", "_log_softmax", "std", "var"})
+_JITTER_SHARE = 2e-6
+
+
+@contextlib.contextmanager
+def keeping_modes(policy: nn.Module) -> Iterator[None]:
+    """A context after which each module is in training or evaluation mode as it was before."""
+    modes = [(module, module.training) for module in policy.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
 
 
 class Signature(NamedTuple):
-    """
+    """What tracing has to know about an ATen operation.
+
     Attributes:
-        name: The operation's, without its overload.
-        rule: That of the form that returns a new tensor.
+        name: The operation's name, without its overload.
+        rule: The name of its form that returns a new tensor, under which its rule is found.
         written: The place and name of each argument that it writes.
         is_view: Whether it returns an argument's memory, without writing to it.
         is_composite: Whether torch has it only in terms of others. Such a one arrives whole in inference mode.
@@ -52,25 +69,37 @@ class Signature(NamedTuple):
 
 
 @functools.cache
-def signature_of(operation: Any) -> Signature:
-    name, arguments = operation.overloadpacket.__name__, operation._schema.arguments
-    written = tuple((i, own.name) for i, own in enumerate(arguments) if own.alias_info and own.alias_info.is_write)
-    reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith(("resize", "set"))
-    is_view = reshapes or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes") or operation.is_view
+def signature_of(operation: OpOverload) -> Signature:
+    """Read an ATen operation's schema and tags."""
+    name = operation.overloadpacket.__name__
+    arguments = operation._schema.arguments  # noqa: SLF001 (torch has no public form)
+    written = tuple(
+        (place, argument.name)
+        for place, argument in enumerate(arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    )
+    reshapes_in_place = torch.Tag.inplace_view in operation.tags and not name.startswith(("resize", "set"))
     has_kernel = operation.has_kernel_for_dispatch_key
-    is_composite = has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
-    return Signature(name, name.removesuffix("_") if written else name, written, is_view, is_composite)
+    return Signature(
+        name=name,
+        rule=name.removesuffix("_") if written else name,
+        written=written,
+        is_view=reshapes_in_place or name in _UNMARKED_VIEWS or operation.is_view,
+        is_composite=has_kernel(_COMPOSITE) and not has_kernel(torch.DispatchKey.CPU),
+    )
 
 
 def written_by(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call changes."""
     if signature.name == "native_batch_norm":  # its schema doesn't tell
-        return [statistic for statistic in args[3:5] if statistic is not None and args[5]]
-    return list(tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in signature.written]))
+        _x, _weight, _bias, running_mean, running_variance, training, *_ = args
+        return list(tensors_in([running_mean, running_variance])) if training else []
+    arguments = [args[place] if place < len(args) else kwargs.get(name) for place, name in signature.written]
+    return list(tensors_in(arguments))
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    """Those of a tensor, or of nested lists and tuples."""
+def tensors_in(values: object) -> Iterator[Tensor]:
+    """The tensors in nested lists and tuples, or a single tensor itself."""
     if isinstance(values, Tensor):
         yield values
     elif isinstance(values, list | tuple):
@@ -79,7 +108,14 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+    """A number that is the same for all tensors that share a storage, for as long as that lives."""
+    key: int = tensor.untyped_storage()._cdata  # noqa: SLF001 (torch has no public form)
+    return key
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether a tensor is autograd's stand-in for a gradient that it knows is zero. Such a one has no storage."""
+    return tensor._is_zerotensor()  # noqa: SLF001 (torch has no public form)
 
 
 def memory_of(tensor: Tensor) -> Array:
@@ -89,7 +125,7 @@ def memory_of(tensor: Tensor) -> Array:
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
 
 
-def _read_unseen(function: Any, arguments: list[Any]) -> Iterator[Tensor]:
+def _read_unseen(function: Callable[..., Any], arguments: list[Any]) -> Iterator[Tensor]:
     """The tensors whose values a torch function reads without an ATen operation."""
     if function in _ESCAPES:
         yield from tensors_in(arguments)
@@ -98,11 +134,12 @@ def _read_unseen(function: Any, arguments: list[Any]) -> Iterator[Tensor]:
     elif function in _READERS_OF_LISTS:
         yield from tensors_in([argument for argument in arguments if not isinstance(argument, Tensor)])
     elif function in _INDEXERS:
-        parts = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
+        index = arguments[1]
+        parts = index if isinstance(index, tuple) else (index,)
         yield from tensors_in([part for part in parts if not isinstance(part, Tensor)])
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
     """Sees the calls of torch's Python functions, before they become ATen operations."""
 
     def __init__(self, run: "EagerRun") -> None:
@@ -131,11 +168,19 @@ def _has_no_values(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return is_meta or kwargs.get("device") == torch.device("meta")
 
 
+class _SavedStorage(NamedTuple):
+    """The bytes of a storage from outside, in place, and a copy from before the function wrote to them."""
+
+    memory: Array
+    before: Array
+    dtype: torch.dtype
+
+
 class EagerRun(TorchDispatchMode):
     """Runs a function on torch, with the random numbers of its program, and then undoes what it wrote.
 
     Args:
-        noise: Where random numbers come from.
+        source: Where random numbers come from.
         jitter: If given, results that round are moved at random, by about as much as another order of summation would.
 
     Attributes:
@@ -146,44 +191,51 @@ class EagerRun(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else torch imports its own compiler, which takes seconds
 
-    def __init__(self, noise: Noise, jitter: np.random.Generator | None = None) -> None:
+    def __init__(self, source: RandomSource, jitter: np.random.Generator | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.noise = noise
         self.changes: list[tuple[Array, Array]] = []
+        self._source = source
         self._jitter = jitter
         self._made: dict[int, Tensor] = {}  # kept alive, so that no other storage takes their keys
-        self._before: dict[int, tuple[Array, Array, torch.dtype]] = {}
+        self._saved: dict[int, _SavedStorage] = {}
 
     def call(self, function: Callable[[], T]) -> T:
+        """Return what `function` does under this run, and put back the tensors from outside that it wrote."""
         try:
-            with torch.autocast("cpu", enabled=False), _Functions(self), self:
+            with torch.autocast("cpu", enabled=False), _FunctionMode(self), self:
                 return function()
         finally:
-            for memory, before, dtype in self._before.values():
+            for memory, before, dtype in self._saved.values():
                 if dtype is torch.float32:
-                    self.changes.append((memory.view(np.float32), memory.view(np.float32).copy()))
+                    floats = memory.view(np.float32)
+                    self.changes.append((floats, floats.copy()))
                 memory[:] = before
 
     def own(self, tensor: Tensor) -> None:
         """Count a tensor as made within the function."""
         self._made[storage_key(tensor)] = tensor
 
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether a tensor's storage was made within the function."""
+        return storage_key(tensor) in self._made
+
     def refusal(self, reason: object) -> UntraceableError:
         """The error for a function that can't be compiled."""
         return UntraceableError(str(reason))
 
     def escape(self, how: str, tensor: Tensor) -> None:
-        """A tensor's values are about to leave torch."""
+        """Called before the torch function named `how` takes a tensor's values out of torch. Tracers refuse that."""
 
     def note_line(self) -> None:
-        """A torch function is about to be called."""
+        """Called before each torch function, so that a tracer can note the user's line."""
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        signature, kwargs = signature_of(operation), kwargs or {}
-        with torch._C.DisableTorchFunction():
+    def __torch_dispatch__(self, operation: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature = signature_of(operation)
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # noqa: SLF001 (torch has no public form)
             if signature.is_composite:
                 with self:
-                    return operation._op_dk(_COMPOSITE, *args, **kwargs)
+                    return operation._op_dk(_COMPOSITE, *args, **kwargs)  # noqa: SLF001 (likewise)
             if signature.is_view and signature.name != "lift_fresh":
                 return operation(*args, **kwargs)
             if _has_no_values(args, kwargs):
@@ -191,36 +243,47 @@ class EagerRun(TorchDispatchMode):
             if signature.name in DRAWS and kwargs.get("generator") is None:
                 return self._draw(signature.name, args, kwargs)
             for tensor in written_by(signature, args, kwargs):
-                key = storage_key(tensor)
-                if key not in self._made and key not in self._before:
-                    self._before[key] = memory_of(tensor), memory_of(tensor).copy(), tensor.dtype
+                self._save(tensor)
             result = self.perform(operation, signature, args, kwargs)
             if not signature.written:
                 for tensor in tensors_in(result):
-                    if not tensor._is_zerotensor():
+                    if not is_zero_tensor(tensor):
                         self.own(tensor)
             return result
 
+    def _save(self, tensor: Tensor) -> None:
+        """Keep a copy of a storage from outside, before the first write to it."""
+        key = storage_key(tensor)
+        if key not in self._made and key not in self._saved:
+            memory = memory_of(tensor)
+            self._saved[key] = _SavedStorage(memory, memory.copy(), tensor.dtype)
+
     def _draw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the stand-in for a random operation. The operations that it is made of come back to this mode."""
         options = {key: value for key, value in kwargs.items() if value is not None}
         out = options.pop("out", None)
         with self:
-            result = DRAWS[name](self.noise, *args, **options)
+            result = DRAWS[name](self._source, *args, **options)
             if out is None:
                 return result
             if out.shape != result.shape:
                 raise self.refusal(f"it has {name} resize the tensor in out=")
             return out.copy_(result)
 
-    def perform(self, operation: Any, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call an operation that is no view."""
+    def perform(self, operation: OpOverload, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call an operation that is no view and draws nothing, and return its result."""
         result = operation(*args, **kwargs)
-        if self._jitter is not None and signature.name in _SUMS | _ROUNDED:
-            for tensor in tensors_in(result):
-                if tensor.dtype is torch.float32 and tensor.numel():
-                    values = tensor.detach().numpy()
-                    size = abs(values).mean() if signature.name in _SUMS else abs(values)
-                    if signature.name in ("sum", "mean"):  # its terms may cancel
-                        size = operation(args[0].detach().abs().float(), *args[1:], **kwargs).numpy()
-                    values += np.nan_to_num(size, posinf=0) * _ROUNDING * self._jitter.normal(size=values.shape)
+        if self._jitter is None or signature.name not in _SUMS | _ROUNDED:
+            return result
+        for tensor in tensors_in(result):
+            if tensor.dtype is not torch.float32 or not tensor.numel():
+                continue
+            values = tensor.detach().numpy()
+            if signature.name in ("sum", "mean"):  # its terms may cancel
+                size = operation(args[0].detach().abs().float(), *args[1:], **kwargs).numpy()
+            elif signature.name in _SUMS:
+                size = abs(values).mean()
+            else:
+                size = abs(values)
+            values += np.nan_to_num(size, posinf=0) * _JITTER_SHARE * self._jitter.normal(size=values.shape)
         return result

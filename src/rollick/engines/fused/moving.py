@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
@@ -11,19 +11,34 @@ from torch import Tensor
 
 from rollick.spaces.tree import Array
 
-Feed = tuple[Array, Callable[[], float]]
-"""The float32 that a program reads, and what works out its present value."""
+
+class FloatInput(NamedTuple):
+    """A Python float that a program reads afresh at every call.
+
+    Attributes:
+        array: The one float32 that the program reads.
+        compute: Works out the present value, which is to be written there.
+    """
+
+    array: Array
+    compute: Callable[[], float]
 
 
-def _arithmetic(operation: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[["MovingFloat", Any], Any]:
-    def method(self: "MovingFloat", other: Any) -> Any:
+def _arithmetic(
+    operation: Callable[[Any, Any], Any], is_reflected: bool = False
+) -> Callable[["MovingFloat", object], Any]:
+    """The method of `MovingFloat` for a binary operator. With `is_reflected`, the float is its right operand."""
+
+    def method(self: "MovingFloat", other: object) -> Any:
         if isinstance(other, Tensor):
-            return operation(other, self.as_tensor()) if is_reflected else operation(self.as_tensor(), other)
+            tensor = self.as_tensor()
+            return operation(other, tensor) if is_reflected else operation(tensor, other)
         if not isinstance(other, MovingFloat | int | float):
             return NotImplemented
-        others: Callable[[], float] = other.compute if isinstance(other, MovingFloat) else lambda: other
-        left, right = (others, self.compute) if is_reflected else (self.compute, others)
-        return MovingFloat(lambda: operation(left(), right()), self.feeds)
+        compute_other: Callable[[], float] = other.compute if isinstance(other, MovingFloat) else lambda: other
+        if is_reflected:
+            return MovingFloat(lambda: operation(compute_other(), self.compute()), self.inputs)
+        return MovingFloat(lambda: operation(self.compute(), compute_other()), self.inputs)
 
     return method
 
@@ -36,36 +51,43 @@ class MovingFloat:
 
     Args:
         compute: Gives the value, at any later time.
-        feeds: Takes each input that is made.
+        inputs: Takes each input that is made.
     """
 
     __array_ufunc__ = None
 
-    def __init__(self, compute: Callable[[], float], feeds: list[Feed]) -> None:
+    def __init__(self, compute: Callable[[], float], inputs: list[FloatInput]) -> None:
         self.compute = compute
-        self.feeds = feeds
+        self.inputs = inputs
 
     def as_tensor(self) -> Tensor:
+        """A tensor without axes that holds the present value, and that is a new input of the program."""
         number = np.full(1, self.compute(), np.float32)
-        self.feeds.append((number, self.compute))
-        with torch._C._DisableTorchDispatch():  # so that it counts as memory from outside
+        self.inputs.append(FloatInput(number, self.compute))
+        # Unseen by the tracer, so that it counts as memory from outside.
+        with torch._C._DisableTorchDispatch():  # noqa: SLF001 (torch has no public form)
             return torch.from_numpy(number)[0]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given: Any = args, kwargs or {}
-        args, kwargs = optree.tree_map(lambda own: own.as_tensor() if isinstance(own, cls) else own, given)
+        args, kwargs = optree.tree_map(lambda leaf: leaf.as_tensor() if isinstance(leaf, cls) else leaf, given)
         return function(*args, **kwargs)
 
     def __neg__(self) -> "MovingFloat":
-        return MovingFloat(lambda: -self.compute(), self.feeds)
+        return MovingFloat(lambda: -self.compute(), self.inputs)
 
-    def _refuse(self, *others: Any) -> NoReturn:
+    def _refuse(self, *others: object) -> NoReturn:
         raise TypeError("only a Python number will do here")
 
     __bool__ = __eq__ = __ne__ = __hash__ = __repr__ = _refuse
-    __add__, __radd__ = (_arithmetic(operator.add, is_reflected) for is_reflected in (False, True))
-    __sub__, __rsub__ = (_arithmetic(operator.sub, is_reflected) for is_reflected in (False, True))
-    __mul__, __rmul__ = (_arithmetic(operator.mul, is_reflected) for is_reflected in (False, True))
-    __truediv__, __rtruediv__ = (_arithmetic(operator.truediv, is_reflected) for is_reflected in (False, True))
-    __pow__, __rpow__ = (_arithmetic(operator.pow, is_reflected) for is_reflected in (False, True))
+    __add__ = _arithmetic(operator.add)
+    __radd__ = _arithmetic(operator.add, is_reflected=True)
+    __sub__ = _arithmetic(operator.sub)
+    __rsub__ = _arithmetic(operator.sub, is_reflected=True)
+    __mul__ = _arithmetic(operator.mul)
+    __rmul__ = _arithmetic(operator.mul, is_reflected=True)
+    __truediv__ = _arithmetic(operator.truediv)
+    __rtruediv__ = _arithmetic(operator.truediv, is_reflected=True)
+    __pow__ = _arithmetic(operator.pow)
+    __rpow__ = _arithmetic(operator.pow, is_reflected=True)

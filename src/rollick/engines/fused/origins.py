@@ -2,11 +2,11 @@
 
 import bisect
 import functools
+import inspect
 import os
 import sys
 import sysconfig
 from types import FrameType
-from typing import Any
 
 import numpy
 import torch
@@ -20,6 +20,7 @@ _LIBRARY_MODULES = frozenset({"torch", "numpy", "rollick", "gymnasium", "optree"
 
 @functools.cache
 def is_users_file(path: str) -> bool:
+    """Whether a source file belongs to none of Python, torch, NumPy and Rollick."""
     is_standard = path.startswith("<frozen") or (path.startswith(_STANDARD) and "-packages" not in path)
     return not (is_standard or path.startswith(_LIBRARIES))
 
@@ -31,7 +32,7 @@ def is_users_module(name: str | None) -> bool:
 
 def users_line(outermost: FrameType | None) -> str | None:
     """The innermost line of the user's that is running within the call at `outermost`, as "file:number"."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None and frame is not outermost:
         if is_users_file(frame.f_code.co_filename):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -40,22 +41,28 @@ def users_line(outermost: FrameType | None) -> str | None:
 
 
 class LineKeeper:
-    """Knows which line of the user's is running, also while autograd works out that line's gradient."""
+    """Knows which line of the user's is running, also while autograd works out that line's gradient.
+
+    Attributes:
+        outermost: The frame of the call that is traced. Lines outside it don't count.
+    """
 
     def __init__(self) -> None:
-        self.outermost: Any = None
+        self.outermost: FrameType | None = None
         self._nodes: list[int] = []  # the number of the first autograd node that each call may have made
         self._lines: list[str | None] = []
 
     def note(self) -> None:
-        self._nodes.append(torch._C._autograd._get_sequence_nr())
+        """Remember the user's present line as the source of the autograd nodes that torch makes next."""
+        self._nodes.append(torch._C._autograd._get_sequence_nr())  # noqa: SLF001 (torch has no public form)
         self._lines.append(users_line(self.outermost))
 
     def place(self) -> str:
-        """Words to end a sentence with."""
-        node = torch._C._current_autograd_node()
+        """Where the trace is, as words to end a sentence with, such as ", at file:number". They may be none."""
+        node = torch._C._current_autograd_node()  # noqa: SLF001 (torch has no public form)
         if node is None:
             line = users_line(self.outermost)
             return f", at {line}" if line else ""
-        line = self._lines[bisect.bisect(self._nodes, node._sequence_nr()) - 1]
+        number = node._sequence_nr()  # noqa: SLF001 (torch has no public form)
+        line = self._lines[bisect.bisect(self._nodes, number) - 1]
         return f", in the gradient of {line or node.name()}"

@@ -10,10 +10,14 @@ from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED
 from rollick.spaces.tree import Array, Leaf
 
+_STEPS = 2  # of each stream
+_REACH = 2  # how far a made-up number may be from the point of its space that is nearest to zero
+
 
 def made_up_rows(layout: Layout, count: int, masked: bool) -> tuple[Table, Array]:
     """A table of that many streams of two steps, with every option legal, and the first row of each."""
-    table = Table.empty(Layout(replace(layout.spec, masked=masked), layout.extras), count, 2, 0)
+    layout = Layout(replace(layout.spec, masked=masked), layout.extras)
+    table = Table.empty(layout, streams=count, capacity=_STEPS, history=0)
     generator = np.random.default_rng(0)
     for name in ("obs", "action"):
         for leaf, column in zip(table.layout.columns[name].tree.leaves, table.leaves(name), strict=True):
@@ -22,17 +26,22 @@ def made_up_rows(layout: Layout, count: int, masked: bool) -> tuple[Table, Array
         table["mask"][:] = True
     table["_state"][:] = CLOSED
     table["_final"][:] = -1
-    table["_key"][:] = np.arange(2 * count) // 2
-    table["t"][:] = table["_position"][:] = np.arange(2 * count) % 2
-    return table, np.arange(0, 2 * count, 2)
+    streams, steps = np.divmod(np.arange(count * _STEPS), _STEPS)
+    table["_key"][:] = streams
+    table["t"][:] = steps
+    table["_position"][:] = steps
+    return table, np.arange(0, count * _STEPS, _STEPS)
 
 
 def _sample(leaf: Leaf, count: int, generator: np.random.Generator) -> Array:
+    """That many random values within the limits of a leaf's space."""
     shares = generator.random((count, *leaf.shape), np.float32)
     if isinstance(leaf.space, spaces.Box):
-        low, high = leaf.space.low.astype(np.float64), leaf.space.high.astype(np.float64)
-        near = np.clip(0, low, high)
-        low, high = np.maximum(low, near - 2), np.minimum(high, near + 2)
-        return low + shares * (high - low)  # type: ignore[no-any-return]
-    starts, sizes = np.reshape(leaf.categories(), (*leaf.shape, 2)).transpose(-1, *range(len(leaf.shape)))
-    return starts + np.floor(shares * sizes).astype(np.int64)  # type: ignore[no-any-return]
+        low = leaf.space.low.astype(np.float64)
+        high = leaf.space.high.astype(np.float64)
+        nearest = np.clip(0, low, high)
+        low = np.maximum(low, nearest - _REACH)
+        high = np.minimum(high, nearest + _REACH)
+        return np.asarray(low + shares * (high - low))
+    starts, sizes = np.moveaxis(np.reshape(leaf.categories(), (*leaf.shape, 2)), -1, 0)
+    return np.asarray(starts + np.floor(shares * sizes).astype(np.int64))

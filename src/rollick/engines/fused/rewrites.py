@@ -17,29 +17,51 @@ def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     return torch.zeros(*indices.shape, num_classes, dtype=torch.int64).scatter(-1, indices[..., None], 1)
 
 
-def _lstm(x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """`torch.lstm`, one cell after another."""
+def _lstm(
+    x: Tensor, state: Sequence[Tensor] | Tensor, weights: Sequence[Tensor], *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`torch.lstm`, one cell after another. Returns the outputs, and the final hidden and cell states."""
     if isinstance(state, Tensor):
         raise NotImplementedError("it runs an LSTM on a packed sequence")
     has_biases, n_layers, dropout, training, bidirectional, batch_first = options
-    directions, per_cell = 1 + bidirectional, 4 if has_biases else 2
-    if len(weights) != per_cell * directions * n_layers:
+    n_directions = 2 if bidirectional else 1
+    weights_per_cell = 4 if has_biases else 2
+    if len(weights) != weights_per_cell * n_directions * n_layers:
         raise NotImplementedError("it has an LSTM with proj_size")
-    x = x.transpose(0, 1) if batch_first else x
-    finals = []
+    if batch_first:
+        x = x.transpose(0, 1)
+    first_hidden, first_cell = state
+    final_states = []
     for layer in range(n_layers):
-        steps, outputs = (functional.dropout(x, dropout, training) if layer else x).unbind(), []
-        for direction in range(directions):
-            cell = layer * directions + direction
-            own, seen = (state[0][cell], state[1][cell]), []
-            for step in steps[::-1] if direction else steps:
-                own = torch.lstm_cell(step, own, *weights[cell * per_cell : (cell + 1) * per_cell])
-                seen.append(own[0])
-            outputs.append(torch.stack(seen[::-1] if direction else seen))
-            finals.append(own)
+        if layer:
+            x = functional.dropout(x, dropout, training)
+        steps = x.unbind()
+        outputs = []
+        for direction in range(n_directions):
+            index = layer * n_directions + direction
+            cell_weights = weights[index * weights_per_cell : (index + 1) * weights_per_cell]
+            first_state = first_hidden[index], first_cell[index]
+            output, final_state = _run_lstm_cell(steps, first_state, cell_weights, is_reversed=direction == 1)
+            outputs.append(output)
+            final_states.append(final_state)
         x = torch.cat(outputs, dim=2)
-    hidden, cells = (torch.stack(part) for part in zip(*finals, strict=True))
-    return x.transpose(0, 1) if batch_first else x, hidden, cells
+    final_hidden, final_cell = (torch.stack(part) for part in zip(*final_states, strict=True))
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, final_hidden, final_cell
+
+
+def _run_lstm_cell(
+    steps: Sequence[Tensor], state: tuple[Tensor, Tensor], weights: Sequence[Tensor], is_reversed: bool
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """One direction of one layer: its outputs in the order of `steps`, and its final hidden and cell state."""
+    outputs = []
+    for step in reversed(steps) if is_reversed else steps:
+        state = torch.lstm_cell(step, state, *weights)
+        outputs.append(state[0])
+    if is_reversed:
+        outputs.reverse()
+    return torch.stack(outputs), state
 
 
 def _rrelu(
@@ -50,4 +72,9 @@ def _rrelu(
     return x.copy_(result) if inplace else result
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {functional.one_hot: _one_hot, torch.lstm: _lstm, functional.rrelu: _rrelu}
+REWRITES: dict[Callable[..., Any], Callable[..., Any]] = {
+    functional.one_hot: _one_hot,
+    torch.lstm: _lstm,
+    functional.rrelu: _rrelu,
+}
+"""The function to call in place of each of torch's, with the same arguments."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rollick.engines.fused.graph import Buffer, Op, Operand
+from rollick.engines.fused.ops import Buffer, MultiplyNumbers, Op, Operand
 
 # Rough nanoseconds.
 _OVERHEAD = 25.0  # of any instruction
@@ -21,7 +21,8 @@ _TRANSFER = 0.25  # for a float to move between two cores' caches
 _WORTH_SPLITTING = 3000.0  # for each part of an operation that has no rows
 _WAKING = 30_000.0  # for a sleeping thread to start
 
-_BLOCK_ROWS, _FEWEST_ROWS = 128, 16
+_BLOCK_ROWS = 128  # so many stay in the cache
+_FEWEST_ROWS = 16  # of a block that is made for the sake of a further lane
 _MOST_BLOCKS = 16  # unless there are more lanes; each costs time to schedule
 _WORTH_A_LANE = 0.88  # more lanes must bring the time down to this share
 
@@ -31,9 +32,11 @@ class Task:
     """An operation, or a part of one.
 
     Attributes:
-        block: The block of rows that it works on.
+        block: The block of rows that it works on, if it was split by rows.
         needs: The tasks that must be done first, each with the floats that this takes over from it.
+        lane: The lane that runs it.
         place: Its index in its lane.
+        end: The estimated nanoseconds from the start of a step until it is done.
     """
 
     op: Op
@@ -45,7 +48,12 @@ class Task:
 
 
 class Schedule(NamedTuple):
-    """`tasks` are in an order in which one thread could run them all."""
+    """Which lane runs which tasks, and in what order.
+
+    Attributes:
+        tasks: In an order in which one thread could run them all.
+        nanoseconds: The estimated time of one step.
+    """
 
     tasks: list[Task]
     n_lanes: int
@@ -53,44 +61,57 @@ class Schedule(NamedTuple):
 
 
 def needed(ops: Sequence[Op]) -> list[Op]:
-    """Those that have an effect or write to a port, and all that they depend on."""
+    """The operations that have an effect or write to a port, and all that they depend on."""
     live: set[Buffer] = set()
     kept = []
     for op in reversed(ops):
-        written = [op.operands[index].buffer for index in op.written]
-        if op.has_effect or any(buffer in live or buffer.port is not None for buffer in written):
+        if op.has_effect or any(buffer in live or buffer.port is not None for buffer in op.written_buffers):
             kept.append(op)
             live.update(operand.buffer for operand in op.operands)
     return kept[::-1]
 
 
 def in_sequence(ops: Sequence[Op]) -> Schedule:
-    return Schedule([Task(op) for op in ops], 1, sum(op.cost + _OVERHEAD for op in ops))
+    """The schedule that runs whole operations in their order, on one lane."""
+    nanoseconds = sum(op.cost + _OVERHEAD for op in ops)
+    return Schedule([Task(op) for op in ops], n_lanes=1, nanoseconds=nanoseconds)
 
 
 def best_schedule(ops: Sequence[Op], rows: int, most_lanes: int, n_steps: int) -> Schedule:
-    """The quickest that the estimates find, for calls of about `n_steps` steps on minibatches of that many rows."""
+    """The quickest schedule by the estimates, for calls of about `n_steps` steps on minibatches of that many rows."""
     n_blocks = min(rows // _BLOCK_ROWS, _MOST_BLOCKS)
-    best = _in_blocks(_tasks(ops, rows, n_blocks, 1), n_blocks, 1) if n_blocks > 1 else in_sequence(ops)
-    seconds, n_lanes = best.nanoseconds, 1
-    while n_lanes < most_lanes and seconds * n_steps > 2 * _WAKING:
+    if n_blocks > 1:
+        tasks = _tasks(ops, rows, n_blocks, n_lanes=1)
+        best = _in_blocks(tasks, n_blocks, n_lanes=1)
+    else:
+        best = in_sequence(ops)
+    best_time = best.nanoseconds
+    n_lanes = 1
+    while n_lanes < most_lanes and best_time * n_steps > 2 * _WAKING:
         n_lanes = min(2 * n_lanes, most_lanes)
-        candidates = [_by_branches(_tasks(ops, rows, 1, 1), n_lanes)]
-        n_blocks = n_lanes * max(1, min(rows // _BLOCK_ROWS, _MOST_BLOCKS) // n_lanes)
-        if rows >= _FEWEST_ROWS * n_blocks:
-            candidates.append(_in_blocks(_tasks(ops, rows, n_blocks, n_lanes), n_blocks, n_lanes))
-        found = min(candidates, key=lambda schedule: schedule.nanoseconds)
+        found = _best_on_lanes(ops, rows, n_blocks, n_lanes)
         with_waking = found.nanoseconds + _WAKING * (n_lanes - 1) / n_steps
-        if with_waking > _WORTH_A_LANE * seconds:
+        if with_waking > _WORTH_A_LANE * best_time:
             break
-        best, seconds = found, with_waking
+        best = found
+        best_time = with_waking
     return best
+
+
+def _best_on_lanes(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> Schedule:
+    """The quicker of sharing out branches, and sharing out about `n_blocks` blocks of rows."""
+    candidates = [_by_branches(_tasks(ops, rows, n_blocks=1, n_lanes=1), n_lanes)]
+    n_blocks = n_lanes * max(1, n_blocks // n_lanes)
+    if rows >= _FEWEST_ROWS * n_blocks:
+        candidates.append(_in_blocks(_tasks(ops, rows, n_blocks, n_lanes), n_blocks, n_lanes))
+    return min(candidates, key=lambda schedule: schedule.nanoseconds)
 
 
 def _parts(op: Op, edges: Sequence[int]) -> list[Op]:
     """`op` for each span between these points of its axis."""
     assert op.axis is not None
-    length, parts = op.numbers[op.axis], []
+    length = op.numbers[op.axis]
+    parts = []
     for low, high in itertools.pairwise(edges):
         numbers = op.numbers.copy()
         numbers[op.axis] = high - low
@@ -100,8 +121,18 @@ def _parts(op: Op, edges: Sequence[int]) -> list[Op]:
             Operand(buffer, offset + low * step, span - (length - high + low) * step, step)
             for buffer, offset, span, step in op.operands
         ]
-        parts.append(Op(op.name, operands, numbers, op.written, op.cost * (high - low) / length))
+        parts.append(Op(op.name, operands, numbers, written=op.written, cost=op.cost * (high - low) / length))
     return parts
+
+
+def _works_on_weights(op: Op, rows: int) -> bool:
+    """Whether an operation is an effect, or looks like a weight's gradient: a product that sums over the rows."""
+    if op.has_effect:
+        return True
+    if op.name != "multiply":
+        return False
+    numbers = MultiplyNumbers(*op.numbers)
+    return numbers.k % rows == 0 and numbers.a_row == 1
 
 
 def _tasks(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> list[Task]:
@@ -109,86 +140,101 @@ def _tasks(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> list[Ta
     tasks: list[Task] = []
     for op in ops:
         length = 0 if op.axis is None else op.numbers[op.axis]
-        count = min(n_lanes, length // 8, int(op.cost / _WORTH_SPLITTING))
-        of_weights = op.has_effect or (op.name == "multiply" and op.numbers[3] % rows == 0 and op.numbers[7] == 1)
-        if n_blocks > 1 and length and length % rows == 0 and not of_weights:
+        n_parts = min(n_lanes, length // 8, int(op.cost / _WORTH_SPLITTING))
+        if n_blocks > 1 and length and length % rows == 0 and not _works_on_weights(op, rows):
             edges = [rows * block // n_blocks * (length // rows) for block in range(n_blocks + 1)]
             tasks += [Task(part, block) for block, part in enumerate(_parts(op, edges))]
-        elif count > 1:
-            unit = 16 if length >= 32 * count else 4  # so that parts share no cache line
-            edges = [length * part // count // unit * unit for part in range(count)]
+        elif n_parts > 1:
+            unit = 16 if length >= 32 * n_parts else 4  # so that parts share no cache line
+            edges = [length * part // n_parts // unit * unit for part in range(n_parts)]
             tasks += map(Task, _parts(op, [*edges, length]))
         else:
             tasks.append(Task(replace(op)))
-    _find_needs(tasks)
+    _order_by_memory(tasks)
+    _order_by_stops(tasks)
     return tasks
 
 
-def _find_needs(tasks: Sequence[Task]) -> None:
-    """Tasks that touch the same floats keep their order unless both only read, and no effect passes a stop."""
+def _order_by_memory(tasks: Sequence[Task]) -> None:
+    """Add the needs by which tasks that touch the same floats keep their order, unless both only read."""
+    # For each buffer: the first float, the end and the task of every access so far.
     writes: dict[Buffer, list[tuple[int, int, Task]]] = defaultdict(list)
     reads: dict[Buffer, list[tuple[int, int, Task]]] = defaultdict(list)
-    effects: list[Task] = []  # the last stop, and those since
     for task in tasks:
-        op, needs = task.op, task.needs
-        for index, (buffer, low, span, _) in enumerate(op.operands):
+        needs = task.needs
+        for index, (buffer, low, span, _) in enumerate(task.op.operands):
             if buffer.is_constant:
                 continue
-            high, is_written = low + span, index in op.written
-            for first, end, other in writes[buffer]:
-                if first < high and low < end and other is not task:
-                    needs[other] = needs.get(other, 0) + min(high, end) - max(low, first)
-            for first, end, other in reads[buffer] if is_written else ():
-                if first < high and low < end and other is not task:
-                    needs.setdefault(other, 0)
-            (writes if is_written else reads)[buffer].append((low, high, task))
-        if op.name == "stop":
-            task.needs, effects = dict.fromkeys(effects, 0) | needs, [task]
-        elif op.has_effect:
+            high = low + span
+            for first, end, writer in writes[buffer]:
+                if first < high and low < end and writer is not task:
+                    needs[writer] = needs.get(writer, 0) + min(high, end) - max(low, first)
+            if index not in task.op.written:
+                reads[buffer].append((low, high, task))
+                continue
+            for first, end, reader in reads[buffer]:
+                if first < high and low < end and reader is not task:
+                    needs.setdefault(reader, 0)
+            writes[buffer].append((low, high, task))
+
+
+def _order_by_stops(tasks: Sequence[Task]) -> None:
+    """Add the needs by which no effect passes a stop, in either direction."""
+    effects: list[Task] = []  # the last stop, and the effects since
+    for task in tasks:
+        if task.op.name == "stop":
+            task.needs = dict.fromkeys(effects, 0) | task.needs
+            effects = [task]
+        elif task.op.has_effect:
             if effects and effects[0].op.name == "stop":
-                needs.setdefault(effects[0], 0)
+                task.needs.setdefault(effects[0], 0)
             effects.append(task)
 
 
 def _by_branches(tasks: list[Task], n_lanes: int) -> Schedule:
-    """Whole operations, with the longest remaining chain first (Topcuoglu et al., 2002)."""
+    """Share out whole operations, with the longest remaining chain first (Topcuoglu et al., 2002)."""
     remaining = dict.fromkeys(tasks, 0.0)
     for task in reversed(tasks):
         remaining[task] += task.op.cost + _OVERHEAD
         for other in task.needs:
             remaining[other] = max(remaining[other], remaining[task])
-    return _placed(sorted(tasks, key=lambda task: -remaining[task]), 1, n_lanes)
+    return _placed(sorted(tasks, key=lambda task: -remaining[task]), n_blocks=1, n_lanes=n_lanes)
 
 
 def _in_blocks(tasks: list[Task], n_blocks: int, n_lanes: int) -> Schedule:
     """Each block goes on for as long as it needs nothing of another's. The tasks without a block come in between."""
-    stages: dict[Task, int] = {}  # even for tasks without a block, and odd for the others
+    levels: dict[Task, int] = {}  # even for tasks without a block, and odd for the others
     for task in tasks:
-        parity = task.block is not None
-        crosses = (other.block is not None and other.block != task.block for other in task.needs)
-        stage = max((stages[other] + cross for other, cross in zip(task.needs, crosses, strict=True)), default=0)
-        stages[task] = stage + (stage % 2 != parity)
-    return _placed(sorted(tasks, key=lambda task: (stages[task], task.block or 0)), n_blocks, n_lanes)
+        level = 0
+        for other in task.needs:
+            is_other_block = other.block is not None and other.block != task.block
+            level = max(level, levels[other] + 1 if is_other_block else levels[other])
+        parity = 0 if task.block is None else 1
+        levels[task] = level if level % 2 == parity else level + 1
+    return _placed(sorted(tasks, key=lambda task: (levels[task], task.block or 0)), n_blocks, n_lanes)
 
 
 def _placed(tasks: list[Task], n_blocks: int, n_lanes: int) -> Schedule:
     """Give each task in turn the lane of its block, or else the one on which it would end first."""
-    free_at, lengths = [0.0] * n_lanes, [0] * n_lanes
+    free_at = [0.0] * n_lanes
+    lengths = [0] * n_lanes
     fetched: set[tuple[Task, int]] = set()  # the results that a lane has taken over already
     for task in tasks:
         lanes = range(n_lanes) if task.block is None else [task.block * n_lanes // n_blocks]
         options = []
         for lane in lanes:
-            start, moving = free_at[lane], 0.0
+            start = free_at[lane]
+            transfer = 0.0
             for other, floats in task.needs.items():
                 if other.lane != lane and (other, lane) not in fetched:
                     start = max(start, other.end + _SIGNAL)
-                    moving += _HANDOVER + floats * _TRANSFER
-            end = start + moving + task.op.cost + _OVERHEAD
-            options.append((end + moving, end, lane))  # moving data counts twice, since results tend to move back
+                    transfer += _HANDOVER + floats * _TRANSFER
+            end = start + transfer + task.op.cost + _OVERHEAD
+            options.append((end + transfer, end, lane))  # a transfer counts twice, since results tend to move back
         _, task.end, task.lane = min(options)
         fetched.update((other, task.lane) for other in task.needs)
         task.place = lengths[task.lane]
         free_at[task.lane] = task.end
         lengths[task.lane] += 1
-    return Schedule(tasks, n_lanes, max(free_at) + _SIGNAL * (n_lanes > 1))
+    last_signal = _SIGNAL if n_lanes > 1 else 0.0
+    return Schedule(tasks, n_lanes, max(free_at) + last_signal)

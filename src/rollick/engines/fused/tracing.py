@@ -1,13 +1,13 @@
 """A trace together with its watch: the function must have no effect in Python, and its floats become inputs."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from rollick.engines.fused.graph import UntraceableError
-from rollick.engines.fused.moving import Feed, MovingFloat
-from rollick.engines.fused.watch import Attribute, Watch
+from rollick.engines.fused.moving import FloatInput, MovingFloat
+from rollick.engines.fused.survey import Attribute
+from rollick.engines.fused.watch import Watch
 
 T = TypeVar("T")
 
@@ -30,6 +30,8 @@ def _replaced(attributes: list[Attribute], make: Callable[[Attribute, Any], Any]
 
 
 def _must_return(attribute: Attribute, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward hook that refuses the trace if `hook` returns nothing, since a program would never call it."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         result = hook(*args, **kwargs)
         if result is None:
@@ -39,42 +41,57 @@ def _must_return(attribute: Attribute, hook: Callable[..., Any]) -> Callable[...
     return call
 
 
+def _float_reader(attribute: Attribute) -> Callable[[], float]:
+    """A function that gives an attribute's float. While a trace has a stand-in there, it gives the last one seen."""
+    _, holder, key = attribute
+    latest: float = holder[key]
+
+    def read() -> float:
+        nonlocal latest
+        value = holder[key]
+        if isinstance(value, float):
+            latest = value
+        return latest
+
+    return read
+
+
+def _try_with_moving(
+    trace: Callable[[], T], watch: Watch, attributes: list[Attribute]
+) -> tuple[T, list[FloatInput]] | None:
+    """The trace in which these float attributes are inputs, and those inputs. None if it fails, or there are none."""
+    if not attributes:
+        return None
+    inputs: list[FloatInput] = []
+    try:
+        with _replaced(attributes, lambda attribute, _: MovingFloat(_float_reader(attribute), inputs)):
+            return trace(), inputs
+    except Exception:  # the trace with plain floats has the last word
+        watch.undo()
+        return None
+
+
 def _with_moving_floats(trace: Callable[[], T], watch: Watch) -> T:
     """Trace with the user's float attributes as inputs, but for those that only a Python number can stand in for.
 
     That doesn't wait for one to move, or a resumed run could round otherwise than the one that it goes on from.
     """
-
-    def attempt(attributes: list[Attribute]) -> tuple[T, list[Feed]] | None:
-        feeds: list[Feed] = []
-        latest = {id(attribute): attribute.holder[attribute.key] for attribute in attributes}
-
-        def value_of(attribute: Attribute) -> float:
-            value = attribute.holder[attribute.key]
-            if isinstance(value, float):  # or else a trace is under way
-                latest[id(attribute)] = value
-            return latest[id(attribute)]  # type: ignore[no-any-return]
-
-        try:
-            with _replaced(attributes, lambda own, _: MovingFloat(functools.partial(value_of, own), feeds)):
-                return trace(), feeds
-        except Exception:  # the trace with plain floats has the last word
-            watch.undo()
-            return None
-
     moving = watch.floats
-    traced = attempt(moving) if moving else None
+    traced = _try_with_moving(trace, watch, moving)
     if traced is None and len(moving) > 1:
-        moving = [attribute for attribute in moving if attempt([attribute]) is not None]
-        traced = attempt(moving) if moving else None
+        moving = [attribute for attribute in moving if _try_with_moving(trace, watch, [attribute]) is not None]
+        traced = _try_with_moving(trace, watch, moving)
     if traced is None:
         return trace()
-    watch.follow(moving, traced[1])
-    return traced[0]
+    result, inputs = traced
+    watch.follow(moving, inputs)
+    return result
 
 
-def trace_watched(trace: Callable[[], T], roots: dict[str, Any], names: Iterable[str] = ()) -> tuple[T, Watch]:
-    """A trace, and the watch that tells when it no longer holds. The arguments are those of `Watch`.
+def trace_watched(trace: Callable[[], T], roots: Mapping[str, object], names: Iterable[str] = ()) -> tuple[T, Watch]:
+    """Call `trace`, and return its result with the watch that tells when that no longer holds.
+
+    `trace` may be called several times. `roots` and `names` are as in `Watch`.
 
     Raises:
         UntraceableError: The function failed, or has effects in Python that a program would lack. Those are undone.

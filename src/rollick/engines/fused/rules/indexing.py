@@ -1,17 +1,20 @@
 """Joining, padding, rearranging and indexing. Views need no rule, since they are only strides."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
 from rollick.engines.fused.arrays import Places, along, concatenate, padded
-from rollick.engines.fused.graph import LARGEST_EXACT, UntraceableError, Value, broadcast_shape
+from rollick.engines.fused.graph import LARGEST_EXACT, UntraceableError, Value
+from rollick.engines.fused.ops import FLOAT_BYTES
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
+from rollick.engines.fused.strides import broadcast_shape
+from rollick.spaces.tree import Array
 
+# These only move elements, and some to several places, so their gradients add up.
 _REPEATING = (
     "reflection_pad1d",
     "replication_pad1d",
@@ -33,15 +36,18 @@ def _stack(call: Call, values: list[Value], axis: int = 0) -> Value:
 
 
 def _pad(x: Value, widths: Sequence[int], filling: float = 0) -> Value:
-    """`widths` come in pairs, from the last axis on."""
+    """Pad with a constant. `widths` come in pairs of before and after, from the last axis on."""
     unpadded = [0] * (x.ndim - len(widths) // 2)
-    return padded(x, [*unpadded, *widths[-2::-2]], [*unpadded, *widths[::-2]], filling)
+    before = [*unpadded, *reversed(widths[0::2])]
+    after = [*unpadded, *reversed(widths[1::2])]
+    return padded(x, before, after, filling)
 
 
 def _repeat(x: Value, counts: Sequence[int]) -> Value:
     x = x.expand((1,) * (len(counts) - x.ndim) + x.shape)
+    # Each axis gets one with a stride of 0 in front of it, and the two are then joined.
     shape = [length for pair in zip(counts, x.shape, strict=True) for length in pair]
-    strides = [stride for own in x.strides for stride in (0, own)]
+    strides = [stride for axis_stride in x.strides for stride in (0, axis_stride)]
     return x.strided(shape, strides).reshape(*(count * n for count, n in zip(counts, x.shape, strict=True)))
 
 
@@ -79,7 +85,7 @@ def _put(x: Value, index: Value, values: Value, adds: bool = False) -> Value:
     return places.put(x.reshape(-1), values.reshape(-1), adds).reshape(*x.shape)
 
 
-def _sources(operation: Any, shape: Sequence[int], *options: Any) -> Any:
+def _sources(operation: Callable[..., torch.Tensor], shape: Sequence[int], *options: object) -> Array:
     """Where each element of the result comes from, for an operation that only moves those of a contiguous array."""
     if math.prod(shape) > LARGEST_EXACT:
         raise UntraceableError(f"it rearranges more than {LARGEST_EXACT:,} elements")
@@ -87,41 +93,49 @@ def _sources(operation: Any, shape: Sequence[int], *options: Any) -> Any:
 
 
 @rule("rot90", "diagonal_copy", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", *_REPEATING)
-def _rearrange(call: Call, x: Value, *options: Any) -> Value:
+def _rearrange(call: Call, x: Value, *options: object) -> Value:
     sources = call.graph.constant(_sources(call.operation, x.shape, *options))
     return Places((x.size,), [sources]).take(x.reshape(-1))
 
 
 @rule(*(f"{name}_backward" for name in _REPEATING))
-def _repeating_backward(call: Call, slope: Value, *options: Any) -> Value:
-    """Besides the options of the operation itself, it is given the input or the input's shape."""
-    name, shape = call.operation.overloadpacket.__name__.removesuffix("_backward"), call.result.shape
-    own = options[1:] if isinstance(options[0], Value) else (options[0], *options[2:])
-    sources = call.graph.constant(_sources(getattr(torch.ops.aten, name).default, shape, *own))
-    return Places((math.prod(shape),), [sources]).put(0, slope, adds=True).reshape(*shape)
+def _repeating_backward(call: Call, grad: Value, *options: object) -> Value:
+    """The gradient of one of _REPEATING. Among the options is the input for a padding, and else the input's shape."""
+    forward = getattr(torch.ops.aten, call.operation.overloadpacket.__name__.removesuffix("_backward")).default
+    shape = call.result.shape
+    if isinstance(options[0], Value):
+        _input, *forward_options = options
+    else:
+        output_size, _input_size, *scales = options
+        forward_options = [output_size, *scales]
+    sources = call.graph.constant(_sources(forward, shape, *forward_options))
+    return Places((math.prod(shape),), [sources]).put(0, grad, adds=True).reshape(*shape)
 
 
-def _slice_backward(slope: Value, shape: Sequence[int], axis: int, start: int, end: int, step: int) -> Value:
-    if slope.shape == tuple(shape):
-        return slope
-    result, taken = slope.graph.filled(shape, 0), range(shape[axis])[start:end:step]
-    slope.graph.write(result.narrow(axis, taken.start, len(taken), step), slope)
+def _slice_backward(grad: Value, shape: Sequence[int], axis: int, start: int, end: int, step: int) -> Value:
+    if grad.shape == tuple(shape):
+        return grad
+    result = grad.graph.filled(shape, 0)
+    taken = range(shape[axis])[start:end:step]
+    grad.graph.write(result.narrow(axis, taken.start, len(taken), step), grad)
     return result
 
 
-def _select_backward(slope: Value, shape: Sequence[int], axis: int, index: int) -> Value:
+def _select_backward(grad: Value, shape: Sequence[int], axis: int, index: int) -> Value:
     start = index % shape[axis]
-    return _slice_backward(slope.unsqueeze(axis), shape, axis, start, start + 1, 1)
+    return _slice_backward(grad.unsqueeze(axis), shape, axis, start, end=start + 1, step=1)
 
 
-def _unfold_backward(slope: Value, shape: Sequence[int], axis: int, size: int, step: int) -> Value:
-    result = slope.graph.filled(shape, 0)
-    windows = result.narrow(axis, 0, slope.shape[axis % len(shape)], step)
-    slope.graph.write(windows.strided((*windows.shape, size), (*windows.strides, result.strides[axis])), slope, True)
+def _unfold_backward(grad: Value, shape: Sequence[int], axis: int, size: int, step: int) -> Value:
+    result = grad.graph.filled(shape, 0)
+    starts = result.narrow(axis, 0, grad.shape[axis % len(shape)], step)
+    windows = starts.strided((*starts.shape, size), (*starts.strides, result.strides[axis]))
+    grad.graph.write(windows, grad, adds=True)
     return result
 
 
 def _with_diagonal(values: Value, shape: Sequence[int], offset: int, first: int, second: int) -> Value:
+    """Zeros of this shape, with `values` on a diagonal of the axes `first` and `second`."""
     result = values.graph.filled(shape, 0)
     others = [axis for axis in range(len(shape)) if axis not in (first % len(shape), second % len(shape))]
     strides = (*result.permute(others).strides, result.strides[first] + result.strides[second])
@@ -141,12 +155,12 @@ def _scatter(x: Value, axis: int, index: Value, source: Value | float, adds: boo
     return along(x.shape, axis, index).put(x, source, adds)
 
 
-def _embedding_backward(slope: Value, index: Value, size: int, padding: int, scales_by_frequency: bool) -> Value:
+def _embedding_backward(grad: Value, index: Value, size: int, padding: int, scales_by_frequency: bool) -> Value:
     if scales_by_frequency:
         raise UntraceableError("it has an embedding with scale_grad_by_freq")
     if padding >= 0:
-        slope = index.apply("ne", padding).unsqueeze(-1).choose(slope, 0)
-    return Places((size, slope.shape[-1]), [index]).put(0, slope, adds=True)
+        grad = index.apply("ne", padding).unsqueeze(-1).choose(grad, 0)
+    return Places((size, grad.shape[-1]), [index]).put(0, grad, adds=True)
 
 
 def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
@@ -156,7 +170,7 @@ def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             plain.append(index)
         elif index.buffer.is_constant and index.buffer.array is not None and index.ndim:
-            strides = [4 * stride for stride in index.strides]
+            strides = [FLOAT_BYTES * stride for stride in index.strides]
             mask = as_strided(index.buffer.array[index.offset :], index.shape, strides)
             plain += map(index.graph.constant, mask.nonzero())
         else:
@@ -164,8 +178,14 @@ def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
     return plain
 
 
-class _Advanced:
-    """Torch's indexing with tensors. The indexed axes are moved to the front."""
+class _TensorIndexing:
+    """Torch's indexing with tensors, as `Places` in a view that has the indexed axes in front.
+
+    Attributes:
+        order: The axes of `x`, as the view has them.
+        array: That view.
+        result_order: The axes of `places.shape`, in the order that torch's result has.
+    """
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
         indices = _without_masks(indices)
@@ -181,19 +201,23 @@ class _Advanced:
 
 
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
-    plan = _Advanced(x, indices)
-    return plan.places.take(plan.array).permute(plan.result_order)
+    indexing = _TensorIndexing(x, indices)
+    return indexing.places.take(indexing.array).permute(indexing.result_order)
 
 
-def _index_put(x: Value, indices: Sequence[Value | None], values: Value, adds: bool = False, *options: Any) -> Value:
+def _index_put(x: Value, indices: Sequence[Value | None], values: Value, adds: bool = False, *options: object) -> Value:
     mask = indices[-1]
+    # With one mask and one number, as in `x[mask] = 0`, no shape depends on the data.
     if mask is not None and mask.dtype is torch.bool and not any(indices[:-1]) and values.size == 1:
-        spread = mask.reshape(*mask.shape, *[1] * (x.ndim - len(indices) + 1 - mask.ndim))
-        return spread.choose(values.reshape() + x if adds else values.reshape(), x)
-    plan = _Advanced(x, indices)
-    shape = [plan.places.shape[axis] for axis in plan.result_order]
-    values = values.reshape(*values.shape[max(0, values.ndim - len(shape)) :])
-    return plan.places.put(plan.array, values.expand(shape).unpermute(plan.result_order), adds).unpermute(plan.order)
+        later_axes = x.ndim - (len(indices) - 1) - mask.ndim
+        mask = mask.reshape(*mask.shape, *[1] * later_axes)
+        number = values.reshape()
+        return mask.choose(number + x if adds else number, x)
+    indexing = _TensorIndexing(x, indices)
+    shape = [indexing.places.shape[axis] for axis in indexing.result_order]
+    extra_axes = max(0, values.ndim - len(shape))  # they all have a length of 1
+    values = values.reshape(*values.shape[extra_axes:]).expand(shape).unpermute(indexing.result_order)
+    return indexing.places.put(indexing.array, values, adds).unpermute(indexing.order)
 
 
 simple_rules(

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 
@@ -10,8 +9,10 @@ from rollick.engines.fused.graph import UntraceableError, Value
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
 
 Number = Value | float
+"""An argument that torch may give as a tensor or as a plain number."""
 
 _LARGE = 1e9  # beside its square, 1 doesn't count
+_WINITZKI = 0.147  # the constant of his approximation to erf
 _ERFC_FIT = (
     0.51079138, 0.68716106, 0.55893851, 0.14573625, -0.17184793, -0.10294061, 0.095140701, 0.048117499, -0.058547193,
 )  # fmt: skip
@@ -22,6 +23,7 @@ def _applied(name: str, x: Value, *others: Number) -> Value:
     return x.apply(name, *others)
 
 
+# The kernels have an element-wise function with the same name and arguments for each of these.
 _AS_THEY_ARE = (
     "neg abs sqrt floor trunc relu exp expm1 log log1p tanh sigmoid erf mul maximum minimum eq ne lt le "
     "tanh_backward threshold_backward where lerp fmod atan2 sin cos tan asin acos lgamma digamma"
@@ -30,25 +32,33 @@ simple_rules(**{name: functools.partial(_applied, name) for name in _AS_THEY_ARE
 
 
 def sign(x: Value) -> Value:
+    """-1, 0 or 1, by the sign of each element."""
     return (x > 0) - (x < 0)
 
 
 def truth(x: Value) -> Value:
+    """1 where an element isn't zero, and else 0."""
     return x if x.dtype is torch.bool else x.apply("ne", 0)
 
 
 def is_finite(x: Value) -> Value:
+    """1 where an element is neither infinite nor NaN, and else 0."""
     return abs(x) < math.inf
 
 
 def reciprocal_root(x: Value) -> Value:
+    """1 / sqrt(x)."""
     return 1 / x.apply("sqrt")
 
 
 def _clamp(x: Value, low: Number | None = None, high: Number | None = None) -> Value:
-    if low is None or high is None:
-        return x.apply("maximum", low) if low is not None else x if high is None else x.apply("minimum", high)
-    return x.apply("clamp", low, high)
+    if low is not None and high is not None:
+        return x.apply("clamp", low, high)
+    if low is not None:
+        return x.apply("maximum", low)
+    if high is not None:
+        return x.apply("minimum", high)
+    return x
 
 
 def _floor_divide(a: Value, b: Number) -> Value:
@@ -69,13 +79,18 @@ def _divide(a: Value, b: Number, rounding_mode: str | None = None) -> Value:
 
 
 def power(x: Value, exponent: Number) -> Value:
+    """`x ** exponent`. Common constant exponents avoid the slow general function."""
     known = exponent.number if isinstance(exponent, Value) else exponent
     if known in (-2, -1, -0.5):
         return 1 / power(x, -known)
     if known in (2, 3, 4):
         return power(x, known - 1) * x
-    if known in (0, 0.5, 1):
-        return x if known == 1 else x.apply("sqrt") if known else x.graph.constant(1).expand(x.shape)
+    if known == 1:
+        return x
+    if known == 0.5:
+        return x.apply("sqrt")
+    if known == 0:
+        return x.graph.constant(1).expand(x.shape)
     return x.apply("pow", exponent)
 
 
@@ -87,7 +102,7 @@ def _round(x: Value, decimals: int = 0) -> Value:
 
 
 def _erfc(x: Value) -> Value:
-    """Its tail keeps its relative accuracy, which 1 - erf(x) would lose."""
+    """The complementary error function. Its tail keeps its relative accuracy, which 1 - erf(x) would lose."""
     t = 1 / abs(x).apply("multiply_add", 0.5, 1)
     factor = x.graph.constant(_ERFC_FIT[-1])
     for coefficient in reversed(_ERFC_FIT[:-1]):
@@ -100,7 +115,8 @@ def _inverse_erf(x: Value) -> Value:
     """Winitzki's approximation, and two of Newton's steps."""
     size = abs(x)
     log = (-size).apply("log1p") + size.apply("log1p")
-    middle, ratio = log / 2 + 2 / (math.pi * 0.147), abs(log) / 0.147
+    middle = log / 2 + 2 / (math.pi * _WINITZKI)
+    ratio = abs(log) / _WINITZKI
     y = (ratio / ((middle * middle + ratio).apply("sqrt") + middle)).apply("sqrt")
     for _ in range(2):
         excess = (size < 0.5).choose(y.apply("erf") - size, (1 - size) - _erfc(y))
@@ -125,12 +141,15 @@ def _hypot(a: Value, b: Value) -> Value:
 
 
 def _unless_nan(name: str, a: Value, b: Value) -> Value:
+    """The function `name` of both, or where one is NaN the other."""
     return a.apply("ne", a).choose(b, b.apply("ne", b).choose(a, a.apply(name, b)))
 
 
 def _nan_to_num(x: Value, nan: float | None = None, high: float | None = None, low: float | None = None) -> Value:
     largest = torch.finfo(torch.float32).max
-    ends = (x > 0).choose(largest if high is None else high, -largest if low is None else low)
+    high = largest if high is None else high
+    low = -largest if low is None else low
+    ends = (x > 0).choose(high, low)
     return is_finite(x).choose(x, x.apply("ne", x).choose(nan or 0.0, ends))
 
 
@@ -146,13 +165,13 @@ def _x_times(log: str, x: Value, y: Number) -> Value:
 
 
 def _logit(x: Value, eps: float | None = None) -> Value:
-    held = x if eps is None else x.apply("clamp", eps, 1 - eps)
-    return (held / (1 - held)).apply("log")
+    clamped = x if eps is None else x.apply("clamp", eps, 1 - eps)
+    return (clamped / (1 - clamped)).apply("log")
 
 
-def _logit_backward(slope: Value, x: Value, eps: float | None = None) -> Value:
+def _logit_backward(grad: Value, x: Value, eps: float | None = None) -> Value:
     inside = (x >= (eps or 0)) * (x <= 1 - (eps or 0))
-    return inside.choose(slope / (x * (1 - x)), math.nan if eps is None else 0)
+    return inside.choose(grad / (x * (1 - x)), math.nan if eps is None else 0)
 
 
 simple_rules(
@@ -197,7 +216,7 @@ simple_rules(
     deg2rad=lambda x: x * (math.pi / 180),
     rad2deg=lambda x: x * (180 / math.pi),
     special_entr=lambda x: (x < 0).choose(-math.inf, -_x_times("log", x, x)),
-    native_dropout_backward=lambda slope, kept, scale: slope * kept * scale,
+    native_dropout_backward=lambda grad, kept, scale: grad * kept * scale,
     atan=lambda x: x.apply("atan2", 1),
     sinh=lambda x: (x.apply("expm1") - (-x).apply("expm1")) / 2,
     cosh=lambda x: (x.apply("exp") + (-x).apply("exp")) / 2,
@@ -209,7 +228,7 @@ simple_rules(
     special_xlog1py=functools.partial(_x_times, "log1p"),
     logit=_logit,
     logit_backward=_logit_backward,
-    sigmoid_backward=lambda slope, y: slope * (1 - y) * y,
+    sigmoid_backward=lambda grad, y: grad * (1 - y) * y,
 )
 
 
@@ -236,15 +255,18 @@ def _bitwise(call: Call, a: Value, *others: Number) -> Value:
 
 
 def cast(x: Value, dtype: torch.dtype | None) -> Value:
+    """The numbers that `x` would hold as a tensor of `dtype`. With None, they stay as they are."""
     if dtype is None:
         return x
     if dtype is torch.bool:
         return truth(x)
-    return x.apply("trunc") if x.dtype is not None and x.dtype.is_floating_point and not dtype.is_floating_point else x
+    if x.dtype is not None and x.dtype.is_floating_point and not dtype.is_floating_point:
+        return x.apply("trunc")
+    return x
 
 
 @rule("_to_copy", "clone", "lift_fresh_copy")
-def _to_copy(call: Call, x: Value, **options: Any) -> Value:
+def _to_copy(call: Call, x: Value, **options: object) -> Value:
     return cast(x, call.result.dtype)
 
 
