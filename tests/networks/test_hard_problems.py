@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def output_of(name, steps, monkeypatch, capsys):
+    """What an example prints when it trains for this many steps."""
     monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps)])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return capsys.readouterr().out
@@ -27,7 +28,8 @@ def test_the_inventory_example_earns_more_with_memory(monkeypatch, capsys):
 
 
 def test_the_attention_example_finds_the_marked_symbol(monkeypatch, capsys):
-    assert float(re.search(r"answers: (\S+)", output_of("attention.py", 30_000, monkeypatch, capsys))[1]) > 0.7
+    output = output_of("attention.py", 30_000, monkeypatch, capsys)
+    assert float(re.search(r"answers: (\S+)", output)[1]) > 0.7
 
 
 def test_an_lstm_solves_cartpole_with_the_velocities_hidden():

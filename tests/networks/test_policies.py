@@ -19,13 +19,16 @@ ENGINES = pytest.mark.parametrize("engine", ["fused", "torch"])
 
 
 def collect(model, env, steps, n_envs=None):
+    """A rollout of the model's policy, with this many steps of each environment."""
     with Sampler(env, n_envs, backend="inline", seed=0) as sampler:
         return sampler.collect(model.policy, Steps(steps))
 
 
 def features_of(model, rollout):
+    """What the model's encoder makes of every row of a rollout."""
     table = rollout.tables[0]
-    return model.policy.encoder(model.policy.inputs(model.policy.batch_reader(table)(table.rows())))
+    batch = model.policy.batch_reader(table)(table.rows())
+    return model.policy.encoder(model.policy.inputs(batch))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -33,17 +36,21 @@ def features_of(model, rollout):
 def test_padding_reaches_neither_outputs_nor_gradients(kind, layers):
     """Chunks side by side give what each gives alone, step by step."""
     torch.manual_seed(0)
-    memory, lengths = Recurrent(kind, 3, 4, layers, {}), np.array([1, 5, 2])
-    x, states, weights = torch.randn(8, 3), torch.randn(8, state_width(kind, 4, layers)), torch.randn(8, 4)
+    memory = Recurrent(kind, inputs=3, hidden=4, layers=layers, options={})
+    x = torch.randn(8, 3)
+    states = torch.randn(8, state_width(kind, 4, layers))
+    weights = torch.randn(8, 4)
     alone = []
-    for first, length in zip((0, 1, 6), lengths, strict=True):
+    for first, length in ((0, 1), (1, 5), (6, 2)):
         state = states[first, None]
         for row in range(first, first + length):
             output, state = memory.step(x[row, None], state)
             alone.append(output)
-    outputs = torch.cat(alone), memory(x, states, torch.tensor([1.0, 1, 0, 0, 0, 0, 1, 0]))
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad((y * weights).sum(), memory.parameters()) for y in outputs))
+    stepped = torch.cat(alone)
+    unrolled = memory(x, states, opens=torch.tensor([1.0, 1, 0, 0, 0, 0, 1, 0]))
+    torch.testing.assert_close(stepped, unrolled)
+    gradients = [torch.autograd.grad((y * weights).sum(), memory.parameters()) for y in (stepped, unrolled)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_every_row_is_trained_once_in_chunks_that_start_anew_with_each_episode():
@@ -70,7 +77,9 @@ class Recall(Counter):
 
     def step(self, action):
         self.count += 1
-        return np.zeros(1, np.float32), float(self.count == 3 and action == self.sign), self.count == 3, False, {}
+        is_last = self.count == 3
+        reward = float(is_last and action == self.sign)
+        return np.zeros(1, np.float32), reward, is_last, False, {}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +94,8 @@ def test_only_memory_recalls(policy, settings, score):
 
 
 class Still(Counter):
+    """Always shows a 1, so that a policy's actions differ only by its noise."""
+
     action_space = spaces.Box(-3, 5, (1,))
 
     def step(self, action):
@@ -111,7 +122,7 @@ def test_state_dependent_noise_is_kept_for_its_period_and_has_the_deviation_it_c
 
 
 @ENGINES
-def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density(engine):
+def test_a_squashed_action_stays_within_its_limits_and_has_torchs_density(engine):
     model = PPO("MlpPolicy", Still, engine=engine, policy_kwargs={"squash_output": True}, seed=0)
     model.policy.actor[-1].weight.data.zero_()
     trajectory = collect(model, Still, 200)[0]
@@ -124,7 +135,7 @@ def test_a_squashed_action_stays_within_its_bounds_and_has_torchs_density(engine
 
 
 @ENGINES
-def test_a_squashed_action_at_its_bound_has_one_density_in_acting_and_training(engine):
+def test_a_squashed_action_at_its_limit_has_one_density_in_acting_and_training(engine):
     options = {"squash_output": True, "log_std_init": 1.7}
     settings = {"n_steps": 256, "learning_rate": 0, "clip_range": 1e-5, "seed": 0}
     model = PPO("MlpPolicy", Still, engine=engine, policy_kwargs=options, **settings)
@@ -138,8 +149,10 @@ def test_the_convolutions_are_sb3s_on_stacked_frames_with_channels_anywhere(shap
     rollout = collect(model, env, 4)
     frames = rollout[0]["frames"]
     assert frames.dtype == np.uint8
-    frames = np.moveaxis(frames, -1, 2) if len(shape) == 3 and shape[0] == 40 else frames
-    pixels = torch.tensor(frames).reshape(4, -1, 40, shape[1] if shape[0] == 40 else 44)
+    has_channels_last = len(shape) == 3 and shape[0] == 40
+    if has_channels_last:
+        frames = np.moveaxis(frames, -1, 2)
+    pixels = torch.tensor(frames).reshape(4, -1, *frames.shape[-2:])
     space = spaces.Box(0, 255, pixels.shape[1:], np.uint8)
     reference = NatureCNN(space, 9)
     for theirs, mine in zip(reference.parameters(), model.policy.encoder.parameters(), strict=True):
@@ -164,6 +177,8 @@ def test_sb3s_own_extractor_gets_what_sb3_would_give_it():
 
 
 class Noisy(BaseFeaturesExtractor):
+    """An extractor with running statistics and dropout. It may claim another width than it has."""
+
     def __init__(self, observation_space, features_dim=6, claimed=None):
         super().__init__(observation_space, claimed or features_dim)
         self.net = nn.Sequential(
@@ -211,14 +226,19 @@ def test_faults_of_a_custom_policy(columns, views, returned, message):
 
 @ENGINES
 def test_a_view_for_training_alone_reaches_the_minibatches_and_not_the_actor(engine):
-    seen = set()
-
     class Peeking(ActorCritic):
         views = {"future": View("reward", 1, use="training")}  # noqa: RUF012
 
+        def build_memory(self, n_features):
+            self.offset = nn.Parameter(torch.zeros(1))
+            return n_features
+
         def remember(self, features, batch):
-            seen.add((self.training, "future" in batch))
+            if ("future" in batch) != self.training:  # pytest's assert would lead the trace's watch into pytest
+                raise AssertionError(f"The batch has {list(batch)}, with training={self.training}.")
+            if "future" in batch:  # only here does the offset get a gradient
+                features = (features[0], features[1] + self.offset)
             return features, {}
 
-    PPO(Peeking, Counter, n_steps=4, engine=engine).learn(4)
-    assert seen == {(False, False), (True, True)}
+    model = PPO(Peeking, Counter, n_steps=4, engine=engine, seed=0).learn(4)
+    assert model.policy.offset != 0

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import optree
@@ -18,12 +18,23 @@ from rollick.experience.views import Reader, View
 from rollick.kernels.noise import fill_noise, mix
 from rollick.spaces.tree import Array
 
-ROWS, LAST_ROWS = "rows", "last_rows"
-"""The columns of a minibatch that number its rows, and in replay the last rows of their n-step windows."""
+ROWS = "rows"
+"""The column of a minibatch that holds the numbers of its rows in the table."""
+
+LAST_ROWS = "last_rows"
+"""The column of a replayed minibatch that holds the number of the last row of each n-step window."""
 
 
 class ViewOrigin(NamedTuple):
-    """One leaf of a view, or with `is_validity` whether its entries are real. It is read at the rows in `numbers`."""
+    """The origin of a tensor that holds one leaf of a view.
+
+    Attributes:
+        reader: The view.
+        leaf: The leaf's index in the view's column.
+        numbers: The column of the minibatch that holds the rows to read at: `ROWS` or `LAST_ROWS`.
+        ahead: With 1, the view is read as it will be one step later.
+        is_validity: Whether the tensor holds, in place of the values, which entries are real and not padding.
+    """
 
     reader: Reader
     leaf: int
@@ -33,13 +44,19 @@ class ViewOrigin(NamedTuple):
 
 
 class ColumnOrigin(NamedTuple):
-    """An array that comes with a minibatch and isn't in the table, such as its advantages."""
+    """The origin of a tensor that comes with a minibatch and isn't in the table, such as its advantages."""
 
     name: str
 
 
 class StreamNoise(NamedTuple):
-    """Normal numbers from each row's stream and step. They stay for `period` steps, and if asked for one version."""
+    """The origin of normal numbers for acting, which depend on each row's stream and step.
+
+    Attributes:
+        salt: A number that tells this noise from the others of the same row.
+        period: The steps for which a stream's numbers stay the same.
+        by_version: Whether every update of the policy brings new numbers too.
+    """
 
     salt: int
     period: int = 1
@@ -47,7 +64,11 @@ class StreamNoise(NamedTuple):
 
 
 class StepNoise(NamedTuple):
-    """Normal numbers from the gradient step, and each row's place in the minibatch."""
+    """The origin of normal numbers for a loss, which depend on the gradient step and on each row's place in the batch.
+
+    Attributes:
+        purpose: A number that tells this draw from the others of the same gradient step.
+    """
 
     purpose: int
 
@@ -56,6 +77,7 @@ TensorOrigin = ViewOrigin | ColumnOrigin | StreamNoise | StepNoise
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
+    """An array as a tensor on `device`, not copied if it needn't be. Unsigned types beyond a byte become int64."""
     if array.dtype.kind == "u" and array.dtype.itemsize > 1:  # torch has few operations for these
         array = array.astype(np.int64)
     return torch.from_numpy(array).to(device)
@@ -63,15 +85,18 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
 
 @dataclass
 class Rows:
-    """Some rows of a table, and what else a batch of them is made from.
+    """Some rows of a table, from which the tensors of a batch are made.
 
     Attributes:
-        columns: Arrays with an entry for each row.
-        numbers: The name of the column that numbers the rows.
+        table: The table that holds the rows.
+        columns: The minibatch's own arrays, each with an entry for each row: the rows' numbers, advantages and so on.
+        device: Where the tensors are put.
+        numbers: The name of the one of `columns` that holds the rows' numbers.
         ahead: With 1, views are read as they will be one step later.
-        version: The policy's.
-        step_key: In an update, what decides this gradient step's random numbers.
-        observer: It is told of every tensor that is made.
+        version: The version of the policy, on which some noise depends.
+        step_key: In an update, the key of this gradient step's random numbers.
+        observer: A function that is called with every tensor that is made, and its origin. A tracer sets it.
+        purposes: A counter that gives each `StepNoise` of this gradient step its purpose.
     """
 
     table: Table
@@ -88,51 +113,75 @@ class Rows:
         return len(self.columns[self.numbers])
 
     def _tensor(self, array: Array, origin: TensorOrigin) -> Tensor:
+        """Make a tensor, and tell the observer of it."""
         tensor = to_tensor(array, self.device)
         if self.observer is not None:
             self.observer(tensor, origin)
         return tensor
 
     def leaves(self, reader: Reader) -> dict[int, Tensor]:
-        """A view's leaves, by their index in its column."""
+        """A view's leaves at these rows, by their index in its column."""
         arrays, _ = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
         return {i: self._tensor(array, ViewOrigin(reader, i, self.numbers, self.ahead)) for i, array in arrays.items()}
 
     def view(self, reader: Reader) -> Any:
-        """A view's nested value."""
+        """A view at these rows: a tensor, or dicts and tuples of tensors that are nested like its column."""
         return reader.column.tree.nest(self.leaves(reader), reader.below)
 
     def validity(self, reader: Reader) -> Tensor:
+        """False where an entry of a view is padding: `[B, shifts]`, or `[B]` for a view without a time axis."""
         _, valid = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
         return self._tensor(valid, ViewOrigin(reader, reader.indices[0], self.numbers, self.ahead, is_validity=True))
 
     def stored(self, name: str) -> list[Tensor]:
-        """The leaves of one of the table's columns."""
-        return list(self.leaves(Reader(View(name), self.table.layout)).values())
+        """The leaves of one of the table's columns at these rows, in the types that they are stored in."""
+        reader = Reader(View(name), self.table.layout)
+        return list(self.leaves(reader).values())
 
     def column(self, name: str) -> Tensor:
-        """One of `columns`, as float32."""
+        """One of the minibatch's own `columns`, as float32."""
         return self._tensor(self.columns[name].astype(np.float32), ColumnOrigin(name))
 
     def keys(self, noise: StreamNoise | StepNoise) -> tuple[Array, Array]:
-        """For each row, the key and the counter that decide this noise."""
+        """The keys and the counters that decide a noise, each `[B]`, as `kernels.noise.fill_noise` takes them."""
         if isinstance(noise, StepNoise):
-            return np.full(len(self), mix(self.step_key, noise.purpose)), np.arange(len(self))
-        rows, salt = self.columns[self.numbers], noise.salt ^ (mix(self.version, 0) if noise.by_version else 0)
-        return self.table["_key"][rows] ^ salt, self.table["_position"][rows] // noise.period
+            keys = np.full(len(self), mix(self.step_key, noise.purpose))
+            return keys, np.arange(len(self))
+        rows = self.columns[self.numbers]
+        salt = noise.salt
+        if noise.by_version:
+            salt ^= mix(self.version, 0)
+        keys = self.table["_key"][rows] ^ salt
+        counters = self.table["_position"][rows] // noise.period
+        return keys, counters
 
     def normal(self, n: int, noise: StreamNoise | StepNoise) -> Tensor:
-        """`[rows, n]` standard normal numbers."""
-        out = np.empty((len(self), n))
-        fill_noise(*self.keys(noise), True, out)
-        return self._tensor(out.astype(np.float32), noise)
+        """Standard normal numbers, `[B, n]`. The same `noise` gives the same numbers again."""
+        numbers = np.empty((len(self), n))
+        keys, counters = self.keys(noise)
+        gaussian = True
+        fill_noise(keys, counters, gaussian, numbers)
+        return self._tensor(numbers.astype(np.float32), noise)
+
+
+class _Kept(NamedTuple):
+    """A result, with the batch's tensors when it was worked out, and how often each had been changed in place."""
+
+    result: Any
+    tensors: list[Tensor]
+    edit_counts: list[int]
+
+
+def _edit_counts(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]  # noqa: SLF001 - torch has no public count of in-place changes
 
 
 class PolicyBatch(dict[str, Any]):
     """What a policy is given: `"obs"`, `"mask"` where there is one, and each view, in the types they are stored in.
 
     Attributes:
-        rows: Where they come from.
+        rows: The rows that the tensors were read from.
+        device: The device that the tensors are on.
     """
 
     def __init__(self, rows: Rows, readers: Mapping[str, Reader]) -> None:
@@ -140,41 +189,11 @@ class PolicyBatch(dict[str, Any]):
         self.rows = rows
         self.device = rows.device
         self._readers = readers
-        self._results: dict[Hashable, tuple[list[Tensor], list[int], Any]] = {}
-
-    def replace(self, **values: Any) -> Self:
-        """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""
-        if unknown := [name for name in values if name not in self]:
-            raise ConfigError(f"The networks read no {unknown[0]!r} from this batch. {suggest(unknown[0], self)}")
-        for name, reader in self._readers.items() if "obs" in values else ():
-            if name not in values and reader.view.column == "obs" and 0 in reader.view.shifts:
-                raise ConfigError(f"The networks read the observation from the view {name!r}. Replace that.")
-        twin = copy.copy(self)
-        twin.update(values)
-        return twin
-
-    def _leaves(self) -> list[Tensor]:
-        values: Any = list(self.values())
-        return optree.tree_leaves(values)
-
-    def keep(self, key: Hashable, result: Any) -> None:
-        """Keep what was worked out from this batch, for `recall`."""
-        leaves = self._leaves()
-        self._results[key] = leaves, [leaf._version for leaf in leaves], result
-
-    def recall(self, key: Hashable) -> Any:
-        """What was kept under this key. It is None if nothing was, or if the batch has been changed since."""
-        then, versions, result = self._results.get(key, ([], [], None))
-        leaves = self._leaves()
-        is_same = list(map(id, then)) == list(map(id, leaves)) and versions == [leaf._version for leaf in leaves]
-        return result if is_same else None
-
-    def forget(self) -> None:
-        """Drop all that was kept, since the weights have changed."""
-        self._results.clear()
+        self._kept: dict[Hashable, _Kept] = {}
 
     def __missing__(self, name: str) -> Any:
-        if name != "obs":  # a stack of frames may have taken its place
+        """Read `"obs"` on demand, where a stack of frames has taken its place in the batch."""
+        if name != "obs":
             raise KeyError(f"The batch has no {name!r}. It has {list(self)}.")
         return self.rows.view(Reader(View("obs"), self.rows.table.layout))
 
@@ -184,5 +203,54 @@ class PolicyBatch(dict[str, Any]):
 
     @functools.cached_property
     def opens(self) -> Tensor | None:
-        """Where the rows are runs of consecutive steps laid end to end, 1 at each run's first row and else 0."""
+        """For rows that are runs of consecutive steps laid end to end, `[B]`: 1 at each run's first row, and else 0.
+
+        It is None in any other batch.
+        """
         return self.rows.column("opens") if "opens" in self.rows.columns else None
+
+    def replace(self, **values: Any) -> Self:
+        """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""
+        for name in values:
+            if name not in self:
+                raise ConfigError(f"The networks read no {name!r} from this batch. {suggest(name, self)}")
+        if "obs" in values:
+            for name, reader in self._readers.items():
+                holds_observation = reader.view.column == "obs" and 0 in reader.view.shifts
+                if holds_observation and name not in values:
+                    raise ConfigError(f"The networks read the observation from the view {name!r}. Replace that.")
+        changed = copy.copy(self)
+        changed.update(values)
+        return changed
+
+    def keep(self, key: Hashable, result: Any) -> None:
+        """Keep a result that was worked out from this batch, so that `recall` can save working it out again."""
+        tensors = self._tensors()
+        self._kept[key] = _Kept(result, tensors, _edit_counts(tensors))
+
+    def recall(self, key: Hashable) -> Any:
+        """The result that was kept under `key`. It is None if none was, or if the batch has been changed since."""
+        kept = self._kept.get(key)
+        if kept is None:
+            return None
+        tensors = self._tensors()
+        are_same_tensors = list(map(id, tensors)) == list(map(id, kept.tensors))
+        if are_same_tensors and _edit_counts(tensors) == kept.edit_counts:
+            return kept.result
+        return None
+
+    def forget(self) -> None:
+        """Drop all kept results. Call it when the weights have changed."""
+        self._kept.clear()
+
+    def _tensors(self) -> list[Tensor]:
+        """Every tensor in the batch, however it is nested."""
+        values: Any = list(self.values())
+        return optree.tree_leaves(values)
+
+
+class BatchReader(Protocol):
+    """A function that reads the rows of one table as a policy's batch for acting."""
+
+    def __call__(self, rows: Array, ahead: int = 0) -> PolicyBatch:
+        """The batch of these row numbers, or with `ahead=1` that of the states that follow them."""

@@ -9,67 +9,124 @@ from torch import Tensor, nn
 
 from rollick import checks
 from rollick.errors import ConfigError
-from rollick.networks.inputs import Inputs, input_space
+from rollick.experience.features import Features
+from rollick.networks.inputs import Inputs, image_shape
 
 _SMALLEST_NATURE_IMAGE = 36
+"""The least height and width, in pixels, that the convolutions of Mnih et al. (2015) fit."""
 
 
-def dense_stack(sizes: Sequence[int], activation: Callable[[], nn.Module], linear: Any = nn.Linear) -> nn.Sequential:
-    """A linear layer from each size to the next, with the activation between them."""
-    layers = [layer for a, b in itertools.pairwise(sizes) for layer in (linear(a, b), activation())]
+def dense_stack(
+    widths: Sequence[int],
+    activation: Callable[[], nn.Module],
+    make_linear: Callable[[int, int], nn.Module] = nn.Linear,
+) -> nn.Sequential:
+    """A linear layer from each width to the next, with the activation between them and none after the last."""
+    layers = []
+    for n_inputs, n_outputs in itertools.pairwise(widths):
+        layers += [make_linear(n_inputs, n_outputs), activation()]
     return nn.Sequential(*layers[:-1])
 
 
-def convolutions(shape: Any, features: int) -> nn.Sequential:
-    """The network of Mnih et al. (2015). For an image too small for that, such as a board, two 3x3 layers."""
-    if min(shape[1:]) >= _SMALLEST_NATURE_IMAGE:
-        filters = [nn.Conv2d(shape[0], 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+def convolutions(shape: tuple[int, int, int], n_features: int) -> nn.Sequential:
+    """A network from images of the shape `(channels, height, width)` to `n_features` numbers.
+
+    It is that of Mnih et al. (2015). For an image too small for that, such as a board, it has two 3x3 layers.
+    """
+    channels, height, width = shape
+    if min(height, width) >= _SMALLEST_NATURE_IMAGE:
+        layers = [
+            nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),
+            nn.Conv2d(64, 64, kernel_size=3),
+        ]
     else:
-        filters = [nn.Conv2d(shape[0], 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1)]
-    body = nn.Sequential(*(layer for conv in filters for layer in (conv, nn.ReLU(inplace=True))), nn.Flatten())
+        layers = [
+            nn.Conv2d(channels, 32, kernel_size=3, padding=1),
+            nn.Conv2d(32, 32, kernel_size=3, padding=1),
+        ]
+    network = nn.Sequential()
+    for layer in layers:
+        network.extend([layer, nn.ReLU(inplace=True)])
+    network.append(nn.Flatten())
     with torch.no_grad():
-        flat = body(torch.zeros(1, *shape)).shape[1]
-    return body.extend([nn.Linear(flat, features), nn.ReLU()])
+        n_flattened = network(torch.zeros(1, *shape)).shape[1]
+    return network.extend([nn.Linear(n_flattened, n_features), nn.ReLU()])
 
 
 class Encoder(nn.Module):
-    """A convolutional network for each image, with all else passed through beside them."""
+    """The built-in encoder: a convolutional network for each image, with all else passed through beside them.
+
+    Args:
+        inputs: The module whose results the encoder takes.
+        options: The setting `features_extractor_kwargs`.
+
+    Attributes:
+        features_dim: The width of the features.
+        parts: A module for each field of the input.
+    """
 
     def __init__(self, inputs: Inputs, options: dict[str, Any]) -> None:
         super().__init__()
-        fields = inputs.features.fields
-        # SB3's names: `features_dim` for a lone image, and `cnn_output_dim` for those among other inputs.
-        name, default = ("features_dim", 512) if len(fields) == 1 else ("cnn_output_dim", 256)
-        if unknown := set(options) - ({name} if inputs.features.has_images else set()):
-            takes = f"takes only {name!r}" if inputs.features.has_images else "has no image, and so takes none"
-            raise ConfigError(f"features_extractor_kwargs has {sorted(unknown)}, but the built-in encoder {takes}.")
-        size = checks.whole()(name, options.get(name, default))
-        self.features_dim: int = sum(size if field.is_image else field.width for field in fields)
-        parts = [convolutions(input_space(f).shape, size) if f.is_image else nn.Identity() for f in fields]
-        self.parts = nn.ModuleList(parts)
-        self._passes = not inputs.features.has_images
+        n_image_features = _features_per_image(inputs.features, options)
+        self.features_dim = 0
+        self.parts = nn.ModuleList()
+        for field in inputs.features.fields:
+            if field.is_image:
+                self.parts.append(convolutions(image_shape(field), n_image_features))
+                self.features_dim += n_image_features
+            else:
+                self.parts.append(nn.Identity())
+                self.features_dim += field.width
+        self._has_images = inputs.features.has_images
 
     def forward(self, encoded: list[Tensor]) -> Tensor:
-        if not self._passes:
+        """The features, `[B, features_dim]`, of what `Inputs` returned."""
+        if self._has_images:
             encoded = [part(x) for part, x in zip(self.parts, encoded, strict=True)]
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=1)
 
 
-class UserEncoder(nn.Module):
-    """A features extractor in SB3's convention: made from a space, and with a `features_dim`."""
+def _features_per_image(features: Features, options: dict[str, Any]) -> int:
+    """Check the built-in encoder's `features_extractor_kwargs`, and return the width that they give an image."""
+    # SB3 has one name and default for a lone image, and another for images among other inputs.
+    if len(features.fields) == 1:
+        name = "features_dim"
+        default = 512
+    else:
+        name = "cnn_output_dim"
+        default = 256
+    known = {name} if features.has_images else set()
+    if unknown := set(options) - known:
+        takes = f"takes only {name!r}" if features.has_images else "has no image, and so takes none"
+        raise ConfigError(f"features_extractor_kwargs has {sorted(unknown)}, but the built-in encoder {takes}.")
+    width: int = checks.whole()(name, options.get(name, default))
+    return width
 
-    def __init__(self, inputs: Inputs, kind: Callable[..., nn.Module], options: dict[str, Any]) -> None:
+
+class UserEncoder(nn.Module):
+    """Wraps a features extractor in SB3's convention: a module that is made from a space, and has a `features_dim`.
+
+    Args:
+        inputs: The module whose results the encoder takes.
+        extractor_class: The setting `features_extractor_class`.
+        options: The setting `features_extractor_kwargs`.
+    """
+
+    def __init__(self, inputs: Inputs, extractor_class: Callable[..., nn.Module], options: dict[str, Any]) -> None:
         super().__init__()
-        self.extractor = kind(inputs.space, **options)
+        self.extractor = extractor_class(inputs.space, **options)
         self._nested = inputs.nested
-        size = getattr(self.extractor, "features_dim", None)
-        self.features_dim: int = checks.whole()(f"{type(self.extractor).__name__}.features_dim", size)
+        claimed_width = getattr(self.extractor, "features_dim", None)
+        self.features_dim: int = checks.whole()(f"{type(self.extractor).__name__}.features_dim", claimed_width)
 
     def forward(self, encoded: list[Tensor]) -> Tensor:
+        """The features, `[B, features_dim]`, of what `Inputs` returned."""
         features: Tensor = self.extractor(self._nested(encoded))
-        if features.shape != (len(encoded[0]), self.features_dim):
+        n_rows = len(encoded[0])
+        if features.shape != (n_rows, self.features_dim):
             raise ConfigError(
-                f"{type(self.extractor).__name__} returned the shape {tuple(features.shape)} for {len(encoded[0])} "
+                f"{type(self.extractor).__name__} returned the shape {tuple(features.shape)} for {n_rows} "
                 f"rows, but its features_dim is {self.features_dim}."
             )
         return features

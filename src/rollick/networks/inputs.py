@@ -1,6 +1,6 @@
 """From stored values to a network's input."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollick.experience.features import CLIP, Features, Field, first_moments, merge_moments
+from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader
 from rollick.spaces.tree import Array, Path, Space
@@ -16,18 +17,14 @@ from rollick.spaces.tree import Array, Path, Space
 _ROWS_AT_ONCE = 4096
 
 
-def channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether an image's channels are its first axis: the odd one out beside a square, or else the shorter end."""
-    if (shape[0] == shape[1]) != (shape[1] == shape[2]):
-        return shape[1] == shape[2]
-    return shape[0] <= shape[2]
-
-
 class Inputs(nn.Module):
-    """One-hot vectors, scaled images with their channels first, and normalised measurements.
+    """Turns a batch into floats: one-hot vectors, scaled images with their channels first, and normalised measurements.
 
     Attributes:
-        space: What `nested` returns, in the terms that an SB3 features extractor expects.
+        features: The fields of the input. Each is one leaf of the observation or of a view.
+        normalized: The fields that are normalised.
+        moments: If any are, the running count, mean and variance of every feature, `[3, features.width]`.
+        space: The space of what `nested` returns, in the terms that an SB3 features extractor expects.
     """
 
     moments: Tensor
@@ -39,95 +36,158 @@ class Inputs(nn.Module):
         if self.normalized:
             self.register_buffer("moments", torch.from_numpy(first_moments(features.width)))
         self._paths = _input_paths(features)
-        self.space: Space = _nest(self._paths, list(map(input_space, features.fields)), spaces.Dict, spaces.Tuple)
+        field_spaces = [_input_space(field) for field in features.fields]
+        self.space: Space = _nest(self._paths, field_spaces, spaces.Dict, spaces.Tuple)
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field as `[B, width]`, or as `[B, channels, height, width]` if it is an image."""
-        return [self._encode(field, _part(batch[field.view], field.path)) for field in self.features.fields]
+        encoded = []
+        for field in self.features.fields:
+            stored = batch[field.view]
+            for key in field.path:
+                stored = stored[key]
+            if field.is_image:
+                encoded.append(_encode_image(field, stored))
+            elif categories := field.categories:
+                encoded.append(_one_hot(stored, field.frames, categories))
+            else:
+                encoded.append(self._encode_numbers(field, stored))
+        return encoded
+
+    def _encode_numbers(self, field: Field, stored: Tensor) -> Tensor:
+        """A field that is neither an image nor one-hot, flattened to `[B, width]` and normalised or scaled."""
+        x = stored.reshape(len(stored), field.width).float()
+        if self.normalized and field.is_measurement:
+            _, mean, variance = self.moments[:, field.span].float().unbind()
+            standardised = (x - mean) * (variance + 1e-8).rsqrt()
+            return standardised.clamp(-CLIP, CLIP)
+        return x if field.scale == 1 else x * field.scale
 
     def nested(self, encoded: list[Tensor]) -> Any:
         """The result of `forward`, shaped and nested like `space`."""
-        shaped = [
-            x if f.is_image or f.categories else x.reshape(len(x), *_stacked(f, f.leaf.shape))
-            for f, x in zip(self.features.fields, encoded, strict=True)
-        ]
+        shaped = []
+        for field, x in zip(self.features.fields, encoded, strict=True):
+            if field.is_image or field.categories:
+                shaped.append(x)
+            else:
+                shaped.append(x.reshape(len(x), *_stacked_shape(field)))
         return _nest(self._paths, shaped, dict, tuple)
 
-    def _encode(self, field: Field, x: Tensor) -> Tensor:
-        if field.is_image:
-            shape = field.leaf.shape if len(field.leaf.shape) == 3 else (1, *field.leaf.shape)
-            first = len(field.leaf.shape) == 2 or channels_first(shape)
-            x = x.reshape(-1, field.frames, *shape).permute((0, 3, 4, 1, 2) if first else (0, 2, 3, 1, 4))
-            # Channels lie last in memory, where convolutions are fastest, and are moved there while still bytes.
-            x = x.flatten(3).contiguous().permute(0, 3, 1, 2).to(torch.float32, copy=True)
-            return x if field.scale == 1 else x.mul_(field.scale)
-        if categories := field.categories:
-            x = x.reshape(-1, field.frames, len(categories)).long()
-            hot = [x[..., i, None] == torch.arange(a, a + n, device=x.device) for i, (a, n) in enumerate(categories)]
-            return torch.cat(hot, dim=2).flatten(1).float()
-        x = x.reshape(len(x), field.width).float()
-        if self.normalized and field.is_measurement:
-            _, mean, variance = self.moments[:, field.span].float().unbind()
-            return ((x - mean) * (variance + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
-        return x if field.scale == 1 else x * field.scale
-
     def absorb(self, table: Table, rows: Array) -> None:
-        """Take these rows into the statistics."""
+        """Merge these rows into the running means and variances, if anything is normalised."""
         if not self.normalized:
             return
-        moments, layout = self.moments.cpu().numpy(), table.layout
-        if self.features not in layout.plans:
-            views = self.features.views
-            layout.plans[self.features] = [Reader(views[own.view], layout, only=own.index) for own in self.normalized]
-        for field, reader in zip(self.normalized, layout.plans[self.features], strict=True):
+        moments = self.moments.cpu().numpy()  # on the CPU, this is the buffer's own memory
+        readers = table.layout.plans.get(self.features) or self._make_readers(table.layout)
+        for field, reader in zip(self.normalized, readers, strict=True):
             for first in range(0, len(rows), _ROWS_AT_ONCE):
-                values = reader.read_leaves(table, rows[first : first + _ROWS_AT_ONCE])[0][field.index]
+                leaves, _ = reader.read_leaves(table, rows[first : first + _ROWS_AT_ONCE])
+                values = leaves[field.index]
                 merge_moments(moments, values.reshape(len(values), -1), field.first)
         if not self.moments.is_cpu:
             self.moments.copy_(torch.from_numpy(moments))
 
+    def _make_readers(self, layout: Layout) -> list[Reader]:
+        """Make a reader for each normalised field, and have the layout keep them for later calls of `absorb`."""
+        views = self.features.views
+        readers = [Reader(views[field.view], layout, only=field.index) for field in self.normalized]
+        layout.plans[self.features] = readers
+        return readers
 
-def _part(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value[key]
-    return value
+
+def _channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether an image's channels are its first axis: the odd one out beside a square, or else the shorter end."""
+    first, middle, last = shape
+    starts_square = first == middle
+    ends_square = middle == last
+    if starts_square != ends_square:
+        return ends_square
+    return first <= last
 
 
-def _stacked(field: Field, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Frames of a vector are laid end to end, and those of a matrix get an axis."""
+def image_shape(field: Field) -> tuple[int, int, int]:
+    """An image's `(channels, height, width)` as an encoder gets it. Stacked frames count as further channels."""
+    shape = field.leaf.shape
+    if len(shape) == 2:
+        channels = 1
+        height, width = shape
+    elif _channels_first(shape):
+        channels, height, width = shape
+    else:
+        height, width, channels = shape
+    return field.frames * channels, height, width
+
+
+def _encode_image(field: Field, stored: Tensor) -> Tensor:
+    """Stored frames as scaled floats, `[B, frames * channels, height, width]`."""
+    shape = field.leaf.shape
+    has_channel_axis = len(shape) == 3
+    if not has_channel_axis:
+        shape = (1, *shape)
+    x = stored.reshape(-1, field.frames, *shape)
+    # Either order of the axes leads to [B, height, width, frames, channels].
+    order = (0, 2, 3, 1, 4) if has_channel_axis and not _channels_first(shape) else (0, 3, 4, 1, 2)
+    # Channels lie last in memory, where convolutions are fastest, and are moved there while still bytes.
+    x = x.permute(order).flatten(3).contiguous()
+    x = x.permute(0, 3, 1, 2).to(torch.float32, copy=True)
+    return x if field.scale == 1 else x.mul_(field.scale)
+
+
+def _one_hot(stored: Tensor, n_frames: int, categories: list[tuple[int, int]]) -> Tensor:
+    """Discrete values as one-hot vectors, `[B, width]`. `categories` has each element's first value and count."""
+    values = stored.reshape(-1, n_frames, len(categories)).long()
+    vectors = [
+        values[..., element, None] == torch.arange(start, start + count, device=values.device)
+        for element, (start, count) in enumerate(categories)
+    ]
+    return torch.cat(vectors, dim=2).flatten(1).float()
+
+
+def _stacked_shape(field: Field) -> tuple[int, ...]:
+    """The shape of one row of a field. Frames of a vector are laid end to end, and those of a matrix get an axis."""
+    shape = field.leaf.shape
     if field.frames == 1:
         return shape
-    return (field.frames * field.leaf.size,) if len(shape) < 2 else (field.frames, *shape)
+    if len(shape) < 2:
+        return (field.frames * field.leaf.size,)
+    return (field.frames, *shape)
 
 
 def _input_paths(features: Features) -> list[Path]:
-    """A lone view goes without its name, and so does the lone partner of an action mask."""
-    paths = [field.path for field in features.fields]
+    """Where each field lies in the nested value that a features extractor is given.
+
+    A lone view goes without its name. So does the "observation" whose only partner is an action mask.
+    """
     if len(features.views) > 1:
         return [(field.view, *field.path) for field in features.fields]
-    return [path[1:] for path in paths] if all(path[:1] == ("observation",) for path in paths) else paths
+    paths = [field.path for field in features.fields]
+    if all(path[:1] == ("observation",) for path in paths):
+        return [path[1:] for path in paths]
+    return paths
 
 
-def input_space(field: Field) -> Space:
+def _input_space(field: Field) -> Space:
+    """The space that a features extractor is told that a field has."""
     leaf = field.leaf
     if field.categories:
-        sizes = [n for _, n in field.categories] * field.frames
-        return spaces.Discrete(sizes[0]) if len(sizes) == 1 else spaces.MultiDiscrete(sizes)
+        counts = [count for _, count in field.categories] * field.frames
+        return spaces.Discrete(counts[0]) if len(counts) == 1 else spaces.MultiDiscrete(counts)
     if field.is_image:
-        shape = leaf.shape
-        shape = (1, *shape) if len(shape) == 2 else shape if channels_first(shape) else (shape[2], *shape[:2])
-        box: Any = leaf.space
-        return spaces.Box(box.low.min(), box.high.max(), (field.frames * shape[0], *shape[1:]), box.dtype)
+        box: Any = leaf.space  # a Box, whose stubs refuse its own dtype as an argument
+        return spaces.Box(box.low.min(), box.high.max(), image_shape(field), box.dtype)
     if field.frames == 1 and leaf.space is not None:
         return leaf.space
-    return spaces.Box(-np.inf, np.inf, _stacked(field, leaf.shape))
+    return spaces.Box(-np.inf, np.inf, _stacked_shape(field))
 
 
-def _nest(paths: list[Path], values: list[Any], as_dict: Any, as_tuple: Any) -> Any:
+def _nest(paths: list[Path], values: list[Any], make_dict: Callable[..., Any], make_tuple: Callable[..., Any]) -> Any:
+    """Put each value at its path. Names lead into what `make_dict` makes, and numbers into what `make_tuple` makes."""
     if paths == [()]:
         return values[0]
-    children = []
+    children = {}
     for key in dict.fromkeys(path[0] for path in paths):
         inside = [i for i, path in enumerate(paths) if path[0] == key]
-        children.append((key, _nest([paths[i][1:] for i in inside], [values[i] for i in inside], as_dict, as_tuple)))
-    return as_tuple([child for _, child in children]) if isinstance(children[0][0], int) else as_dict(children)
+        children[key] = _nest([paths[i][1:] for i in inside], [values[i] for i in inside], make_dict, make_tuple)
+    if isinstance(paths[0][0], int):
+        return make_tuple(list(children.values()))
+    return make_dict(list(children.items()))  # given a dict, `spaces.Dict` would sort the keys

@@ -1,6 +1,6 @@
-"""From a policy's name to its class."""
+"""From a policy's name, such as "CnnLstmPolicy", to its class and the choices that the name stands for."""
 
-from typing import Any
+from typing import NamedTuple
 
 from rollick import checks
 from rollick.errors import ConfigError
@@ -8,21 +8,45 @@ from rollick.experience.features import Images
 from rollick.networks.policy import Policy
 
 _ENCODERS: dict[str, Images] = {"Mlp": "none", "Cnn": "grids", "MultiInput": "pixels"}
+_MEMORIES = {"": None, "Lstm": "lstm", "Gru": "gru"}
+
 POLICY_NAMES: dict[str, tuple[Images, str | None]] = {
-    f"{encoder}{memory}Policy": (images, memory.lower() or None)
-    for encoder, images in _ENCODERS.items()
-    for memory in ("", "Lstm", "Gru")
+    f"{encoder_name}{memory_name}Policy": (images, memory)
+    for encoder_name, images in _ENCODERS.items()
+    for memory_name, memory in _MEMORIES.items()
 }
+"""Every policy name, with the `images` and the `memory` of its `ResolvedPolicy`."""
 
 
-def resolve_policy(policy: Any, base: type[Policy]) -> tuple[type[Policy], Images, str | None]:
-    """The class of a policy, what it treats as an image, and its kind of memory."""
+class ResolvedPolicy(NamedTuple):
+    """What a model's argument `policy` stands for.
+
+    Attributes:
+        policy_class: The class to make.
+        images: Which parts of the input go through convolutions.
+        memory: "lstm" or "gru", or None for no recurrent layer.
+    """
+
+    policy_class: type[Policy]
+    images: Images
+    memory: str | None
+
+
+def resolve_policy(policy: object, base: type[Policy]) -> ResolvedPolicy:
+    """Check a model's argument `policy`: a name, or a subclass of `base`, which is the algorithm's kind of policy."""
     if isinstance(policy, type) and issubclass(policy, base):
-        return policy, "pixels", None
+        return ResolvedPolicy(policy, images="pixels", memory=None)
     if isinstance(policy, type) and policy.__module__.startswith(("stable_baselines3.", "sb3_contrib.")):
-        encoder = next((encoder for encoder in _ENCODERS if encoder in policy.__name__), "Mlp")
-        name = f"{encoder}{'Lstm' * ('Recurrent' in policy.__name__)}Policy"
+        name = _name_for_sb3_class(policy.__name__)
         raise ConfigError(f"{policy.__name__} is a class of Stable-Baselines3's. Pass the name {name!r} in its place.")
     if not isinstance(policy, str):
         raise checks.refuse("policy", policy, f"a name such as 'MlpPolicy', or a subclass of {base.__name__}")
-    return (base, *POLICY_NAMES[checks.one_of(*POLICY_NAMES)("policy", policy)])
+    checks.one_of(*POLICY_NAMES)("policy", policy)
+    images, memory = POLICY_NAMES[policy]
+    return ResolvedPolicy(base, images, memory)
+
+
+def _name_for_sb3_class(class_name: str) -> str:
+    encoder_name = next((name for name in _ENCODERS if name in class_name), "Mlp")
+    memory_name = "Lstm" if "Recurrent" in class_name else ""
+    return f"{encoder_name}{memory_name}Policy"

@@ -1,99 +1,57 @@
-"""What all policies share: their inputs, their settings, and the actors that they hand to a sampler."""
+"""`Policy`, the base of every algorithm's networks, and the `Runner` that runs one outside a gradient step.
+
+Each of the two holds the other, which is why they share a module.
+"""
 
 import dataclasses
-import inspect
 import operator
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollick import checks
 from rollick.errors import ConfigError
-from rollick.experience.features import Features, Images
+from rollick.experience.features import Features
 from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, named_views
 from rollick.kernels import acting
-from rollick.networks.batches import ROWS, PolicyBatch, Rows
+from rollick.networks.batches import ROWS, BatchReader, PolicyBatch, Rows
+from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
 from rollick.networks.encoders import Encoder, UserEncoder
 from rollick.networks.inputs import Inputs
-from rollick.networks.running import Runner
-from rollick.sampling.policy_actor import ActionHead, PolicyActor
-from rollick.settings import Settings, setting
-from rollick.spaces.spec import Spec
+from rollick.networks.torch_actor import Outputs, TorchActor, to_float32_array
+from rollick.sampling.policy_actor import ActionHead, LiveActor, PolicyActor
 from rollick.spaces.tree import Array
 
+__all__ = ["Blueprint", "Outputs", "Policy", "PolicySettings", "RowFunction", "Runner"]
 
-def factory(name: str, value: Any) -> Any:
-    acts_on_tensors = inspect.isroutine(value) and str(getattr(value, "__module__", "")).startswith("torch")
-    if not callable(value) or isinstance(value, nn.Module) or acts_on_tensors:
-        raise checks.refuse(name, value, "a class, not a name, an instance or a function on tensors")
-    return value
+RowFunction = Callable[[Any, PolicyBatch], Sequence[Tensor]]
+"""Takes a policy, of whichever class, and a batch. Returns `[B, ...]` tensors in which no row depends on another."""
 
-
-def architecture(*towers: str) -> checks.Check:
-    """The check of a `net_arch`: a list of widths, or a dict with one for each of the `towers`."""
-
-    def widths(name: str, value: Any) -> list[int]:
-        if not isinstance(value, list | tuple):
-            per_tower = f", or a dict of such lists with the keys {list(towers)}" if towers else ""
-            raise checks.refuse(name, value, f"a list of widths{per_tower}")
-        return [checks.whole()(f"{name}[{i}]", width) for i, width in enumerate(value)]
-
-    def check(name: str, value: Any) -> Any:
-        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):  # SB3's older form
-            value = value[0]
-        if isinstance(value, Mapping) and value and set(value) <= set(towers):
-            return {tower: widths(f"{name}[{tower!r}]", value.get(tower, [])) for tower in towers}
-        return None if value is None else widths(name, value)
-
-    return check
-
-
-@dataclasses.dataclass(kw_only=True)
-class PolicySettings(Settings):
-    net_arch: Any = setting(None, architecture(), "The widths of the hidden layers.")
-    activation_fn: Any = setting(nn.ReLU, factory, "The class of the hidden layers' activation.")
-    features_extractor_class: Any = setting(None, checks.optional(factory), "An encoder in SB3's convention.")
-    features_extractor_kwargs: dict[str, Any] = setting({}, checks.mapping, "The encoder's arguments.")
-    normalize_images: bool = setting(True, checks.flag, "Divide pixels by 255.")
-    optimizer_class: Any = setting(None, checks.optional(factory), "A torch optimiser, in place of the algorithm's.")
-    optimizer_kwargs: dict[str, Any] = setting({}, checks.mapping, "The optimiser's arguments.")
-
-    def widths(self, tower: str, default: list[int]) -> list[int]:
-        arch = default if self.net_arch is None else self.net_arch
-        return arch[tower] if isinstance(arch, dict) else arch
-
-
-class Blueprint(NamedTuple):
-    """All that a policy is made from."""
-
-    spec: Spec
-    settings: Any  # the policy's own, parsed from `policy_kwargs`
-    algorithm: Any  # the algorithm's settings
-    views: Mapping[str, View]
-    images: Images
-    memory: str | None  # "lstm" or "gru"
-
-
-class Outputs(NamedTuple):
-    """What `kernels.acting.decide` takes, and further columns to store."""
-
-    outputs: Tensor
-    log_std: Tensor | None = None
-    noise: Tensor | None = None
-    columns: Mapping[str, Tensor] = {}
+_ROWS_AT_ONCE = 1024
 
 
 class Policy(nn.Module):
-    """The base of every algorithm's networks.
+    """The base of every algorithm's networks. A subclass makes its modules, and defines `acting_outputs`.
 
-    A subclass may declare `columns` that it writes at every step, with their initial values, and `views` that it
-    reads. Unlike the agent's views, these aren't added to the encoder's input.
+    Args:
+        plan: The spaces and the settings.
+        own_columns: The columns that this kind of policy always stores, such as "value".
+
+    Attributes:
+        settings_class: The class that parses `policy_kwargs`.
+        head_kind: What the networks' outputs mean: one of the kinds in `kernels.acting`, such as `DISTRIBUTION`.
+        columns: What a subclass writes at every step: the name and the initial value of each column.
+        views: What a subclass reads from its batch. Unlike the model's `views`, these aren't fed to the encoder.
+        space_spec: The environment's spaces.
+        record_layout: The layout of a row that has the policy's columns.
+        inputs: The module that turns a batch into the encoders' input.
+        action_head: How outputs become stored actions. The policy shares it with its actors.
+        runner: What makes the policy's actors, on either engine.
     """
 
     settings_class: ClassVar[type[PolicySettings]]
@@ -102,37 +60,33 @@ class Policy(nn.Module):
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
 
-    def __init__(self, plan: Blueprint, own_columns: Mapping[str, Column]) -> None:
+    def __init__(self, plan: Blueprint[PolicySettings, NormalizeOptions], own_columns: Mapping[str, Column]) -> None:
         super().__init__()
-        self.space_spec, self._settings = plan.spec, plan.settings
-        self.observation_space, self.action_space = plan.spec.observation_space, plan.spec.action_space
-        columns = {name: Column.declared(name, initial) for name, initial in self.columns.items()}
-        views = named_views("views", self.views)
-        names = [*columns, *own_columns, *views, *plan.views]
-        for name in names:
-            if names.count(name) > 1 or (name in columns and name in RESERVED):
-                raise ConfigError(f"The name {name!r} is used twice among the columns and views. Rename one.")
-        columns = {name: dataclasses.replace(c, is_policys=True) for name, c in (columns | dict(own_columns)).items()}
-        views |= plan.views
+        self.space_spec = plan.spec
+        self._settings = plan.settings
+        self.observation_space = plan.spec.observation_space
+        self.action_space = plan.spec.action_space
+
+        declared_columns = {name: Column.declared(name, initial) for name, initial in self.columns.items()}
+        declared_views = named_views("views", self.views)
+        _check_names(declared_columns, other_names=[*own_columns, *declared_views, *plan.views])
+        columns = {
+            name: dataclasses.replace(column, is_policys=True)
+            for name, column in {**declared_columns, **own_columns}.items()
+        }
+        views = {**declared_views, **plan.views}
         self.record_layout = Layout(plan.spec, columns)
         for name, view in views.items():
-            Reader(view, self.record_layout)
-            _check_feeds_policy(name, view)
-        fed = {name: view for name, view in plan.views.items() if view.use != "training"}
-        features = Features(self.record_layout, fed, plan.images, self._settings.normalize_images)
-        if plan.images == "grids" and not features.has_images:
-            raise ConfigError(f"A Cnn policy needs an image, and {self.observation_space} has none. Use 'MlpPolicy'.")
-        self.inputs = Inputs(features, plan.algorithm.normalizes("obs"))
-        if plan.algorithm.normalize == "obs" and not self.inputs.normalized:
-            warnings.warn(
-                "normalize='obs' has no effect: discrete parts and images are never normalised.", stacklevel=2
-            )
+            _check_view(name, view, self.record_layout)
+
+        self.inputs = _make_inputs(plan, self.record_layout)
         self.action_head = ActionHead(plan.spec, columns, views, np.zeros(acting.ACTING_STATE_SIZE))
         self.action_head.acting_state[acting.KIND] = self.head_kind
-        self.runner = Runner(self, "it was asked for")
+        self.runner = Runner(self, reason="it was asked for")
 
     @property
     def device(self) -> torch.device:
+        """The device that the weights are on."""
         return next(self.parameters()).device
 
     @property
@@ -146,49 +100,29 @@ class Policy(nn.Module):
 
     @property
     def is_users_class(self) -> bool:
+        """Whether the policy's class is defined outside Rollick."""
         return not type(self).__module__.startswith("rollick.")
 
     @property
     def _sees_one_image(self) -> bool:
-        """Whether the built-in convolutions are the whole encoder. SB3 then adds no hidden layers by default."""
+        """Whether the built-in convolutions are the whole encoder. SB3's default `net_arch` is then another."""
         fields = self.inputs.features.fields
         return self._settings.features_extractor_class is None and len(fields) == 1 and fields[0].is_image
 
+    def _make_encoder(self) -> Encoder | UserEncoder:
+        """A new encoder with weights of its own: the user's features extractor, or else the built-in one."""
+        extractor_class = self._settings.features_extractor_class
+        options = self._settings.features_extractor_kwargs
+        if extractor_class is None:
+            return Encoder(self.inputs, options)
+        return UserEncoder(self.inputs, extractor_class, options)
+
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
+        """Run the networks for rows that wait for an action. With `greedy`, the actions will have no noise."""
         raise NotImplementedError
 
-    def _make_encoder(self) -> Encoder | UserEncoder:
-        kind, options = self._settings.features_extractor_class, self._settings.features_extractor_kwargs
-        return Encoder(self.inputs, options) if kind is None else UserEncoder(self.inputs, kind, options)
-
-    def batch_reader(self, table: Table) -> Callable[..., PolicyBatch]:
-        """A function from row numbers, and `ahead`, to the policy's batch for acting on them."""
-        readers, device = self.view_readers(table.layout), self.device
-        return lambda rows, ahead=0: PolicyBatch(Rows(table, {ROWS: rows}, device, ROWS, ahead, self.version), readers)
-
-    def view_readers(self, layout: Layout, training: bool = False) -> dict[str, Reader]:
-        """Those of all views in a batch for acting, or for training."""
-        views = {"mask": View("mask")} if layout.spec.masked else {}
-        # A subclass may read the observation itself, even where the encoder takes it from a stack.
-        views |= {"obs": View("obs")} if self.is_users_class else {}
-        views |= self.inputs.features.views | {
-            k: v for k, v in self.action_head.views.items() if training or v.for_acting
-        }
-        return {name: Reader(view, layout) for name, view in views.items()}
-
-    def copy_of_weights(self) -> dict[str, Array]:
-        """A copy of the `state_dict`, in NumPy."""
-        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
-
-    def restore_weights(self, weights: Mapping[str, Array]) -> None:
-        self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-        self.take_in_edits()
-
-    def as_actor(self, deterministic: bool = False) -> PolicyActor:
-        return self.runner.actor(deterministic)
-
     def encoded_inputs(self, batch: PolicyBatch) -> list[Tensor]:
-        """The encoders' input, worked out once for a batch."""
+        """The encoders' input, `self.inputs(batch)`. It is worked out once for a batch, however many read it."""
         if not isinstance(batch, PolicyBatch):  # a plain dict will do, outside training
             return self.inputs(batch)
         encoded: list[Tensor] | None = batch.recall(self.inputs)
@@ -197,12 +131,123 @@ class Policy(nn.Module):
             batch.keep(self.inputs, encoded)
         return encoded
 
+    def view_readers(self, layout: Layout, training: bool = False) -> dict[str, Reader]:
+        """A reader for each entry of the policy's batch. With `training`, the views for training alone are included."""
+        views = {}
+        if layout.spec.masked:
+            views["mask"] = View("mask")
+        if self.is_users_class:  # it may read the observation itself, even where the encoder takes it from a stack
+            views["obs"] = View("obs")
+        views |= self.inputs.features.views
+        views |= {name: view for name, view in self.action_head.views.items() if training or view.for_acting}
+        return {name: Reader(view, layout) for name, view in views.items()}
+
+    def batch_reader(self, table: Table) -> BatchReader:
+        """Make the function that reads rows of `table` as the policy's batch for acting."""
+        readers = self.view_readers(table.layout)
+        device = self.device
+
+        def read_batch(rows: Array, ahead: int = 0) -> PolicyBatch:
+            return PolicyBatch(Rows(table, {ROWS: rows}, device, ahead=ahead, version=self.version), readers)
+
+        return read_batch
+
+    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+        """The policy in the form that a sampler runs. The actor reads the policy's own weights, and has no copy."""
+        return self.runner.actor(deterministic)
+
+    def copy_of_weights(self) -> dict[str, Array]:
+        """A copy of the `state_dict`, in NumPy."""
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
+
+    def restore_weights(self, weights: Mapping[str, Array]) -> None:
+        """Load weights that `copy_of_weights` returned."""
+        self.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        self.take_in_edits()
+
     def take_in_edits(self) -> None:
-        """Take in whatever was done to the module from outside."""
+        """Make the actors follow any change to the policy's modules, hooks or attributes since the last call."""
         self.runner.refresh()
 
 
-def _check_feeds_policy(name: str, view: View) -> None:
+class Runner:
+    """Makes a policy's actors, and runs it on rows of a table. The fused engine has a subclass that compiles both.
+
+    Attributes:
+        engine: "torch" or "fused".
+        reason: Why the policy runs on that engine, as a clause to follow "since".
+        edits: How often the user's code has had a chance to change the policy.
+        epsilon: The chance of a uniform action in `predict`. A warm-up doesn't raise it.
+    """
+
+    engine = "torch"
+
+    def __init__(self, policy: Policy, reason: str) -> None:
+        self.policy = policy
+        self.reason = reason
+        self.edits = 0
+        self.epsilon = 0.0
+        self._actors: dict[bool, LiveActor] = {}  # by whether they are greedy
+
+    def __getstate__(self) -> Mapping[str, Any]:
+        return vars(self) | {"_actors": {}}
+
+    def actor(self, greedy: bool) -> LiveActor:
+        """The policy as it is now, in the form that a sampler runs. Later calls return the same object."""
+        self.refresh()
+        if greedy not in self._actors:
+            self._actors[greedy] = LiveActor(self._make_actor(greedy))
+        return self._actors[greedy]
+
+    def refresh(self) -> None:
+        """Note that the user's code may have changed the policy."""
+        self.edits += 1
+
+    def forget_actors(self) -> None:
+        """Have `actor` make new actors. Call it after the policy has moved to another device."""
+        self._actors = {}
+
+    def _make_actor(self, greedy: bool) -> PolicyActor:
+        return TorchActor(self.policy, greedy)
+
+    def each_row(self, function: RowFunction, table: Table, rows: Array, ahead: int = 0) -> list[Array]:
+        """Apply `function` to at least one row, without gradients, and return each of its results in float32.
+
+        With `ahead=1`, the function is given the states that follow the rows.
+        """
+        read_batch = self.policy.eval().batch_reader(table)
+        blocks = []
+        with torch.no_grad():
+            for first in range(0, len(rows), _ROWS_AT_ONCE):
+                batch = read_batch(rows[first : first + _ROWS_AT_ONCE], ahead)
+                blocks.append([to_float32_array(result) for result in function(self.policy, batch)])
+        return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+
+
+def _make_inputs(plan: Blueprint[PolicySettings, NormalizeOptions], layout: Layout) -> Inputs:
+    """The module that prepares the observation and the model's views for an encoder."""
+    encoder_views = {name: view for name, view in plan.views.items() if view.use != "training"}
+    features = Features(layout, encoder_views, plan.images, plan.settings.normalize_images)
+    if plan.images == "grids" and not features.has_images:
+        raise ConfigError(f"A Cnn policy needs an image, and {plan.spec.observation_space} has none. Use 'MlpPolicy'.")
+    inputs = Inputs(features, normalize=plan.algorithm.normalizes("obs"))
+    if plan.algorithm.normalize == "obs" and not inputs.normalized:
+        warnings.warn("normalize='obs' has no effect: discrete parts and images are never normalised.", stacklevel=3)
+    return inputs
+
+
+def _check_names(declared_columns: Mapping[str, Column], other_names: list[str]) -> None:
+    """Refuse a name that two columns or views share, and a declared column with the name of a built-in one."""
+    names = [*declared_columns, *other_names]
+    for name in names:
+        hides_built_in = name in declared_columns and name in RESERVED
+        if names.count(name) > 1 or hides_built_in:
+            raise ConfigError(f"The name {name!r} is used twice among the columns and views. Rename one.")
+
+
+def _check_view(name: str, view: View, layout: Layout) -> None:
+    """Refuse a view that a policy can't read, or that would differ between acting and training."""
+    Reader(view, layout)  # it refuses an unknown column
     if view.use != "training" and not view.known_before_acting:
         raise ConfigError(f"The view {name!r} feeds the policy, but {view.why_not_acting}")
     if view.use == "acting" or view.every != 1:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,78 +11,150 @@ from torch import Tensor, nn
 from rollick.kernels import acting
 from rollick.kernels.noise import mix
 from rollick.networks.batches import PolicyBatch, StreamNoise
+from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Blueprint, Outputs, Policy, PolicySettings
+from rollick.networks.policy import Outputs, Policy
 from rollick.networks.targets import Target
 
-LayerNoise = Callable[[int, int], Tensor] | None
-"""Gives a noisy layer, by its index, that many standard normal numbers for each row. None turns noise off."""
+LayerNoise = Callable[[int, int], Tensor]
+"""Takes the index of a noisy layer and a count n, and returns standard normal numbers for that layer, `[B, n]`."""
+
+
+class QNetworkOptions(NormalizeOptions, Protocol):
+    """What a `QPolicy` reads of its algorithm's settings."""
+
+    @property
+    def dueling(self) -> bool:
+        """Whether the network learns a state's value and its options' advantages apart."""
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the dense layers have noise on their weights."""
+
+    @property
+    def noisy_std(self) -> float:
+        """The initial scale of the noise on the weights."""
+
+    @property
+    def n_atoms(self) -> int:
+        """The number of values in an option's distribution (C51), or 1 for a plain value."""
+
+    def value_range(self, images: bool, /) -> tuple[float, float]:
+        """The lowest and the highest atom, whose defaults depend on whether the input has images."""
 
 
 class NoisyLinear(nn.Linear):
-    """A layer with learnt, factorised Gaussian noise on its weights (Fortunato et al., 2018), drawn for each row."""
+    """A layer with learnt, factorised Gaussian noise on its weights (Fortunato et al., 2018), drawn for each row.
+
+    Calling it gives the output without noise. `noise` gives what is added to that.
+    """
 
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__(inputs, outputs)
-        self.weight_std = nn.Parameter(torch.full((outputs, inputs), std / math.sqrt(inputs)))
-        self.bias_std = nn.Parameter(torch.full((outputs,), std / math.sqrt(inputs)))
+        initial_std = std / math.sqrt(inputs)
+        self.weight_std = nn.Parameter(torch.full((outputs, inputs), initial_std))
+        self.bias_std = nn.Parameter(torch.full((outputs,), initial_std))
 
     def noise(self, x: Tensor, normal: Tensor) -> Tensor:
-        before, after = (normal.sign() * normal.abs().sqrt()).tensor_split([self.in_features], dim=1)
-        return nn.functional.linear(x * before, self.weight_std, self.bias_std) * after
+        """What the noise adds to the output for `x`, given standard normal numbers `[B, inputs + outputs]`."""
+        factors = normal.sign() * normal.abs().sqrt()
+        input_factors, output_factors = factors.tensor_split([self.in_features], dim=1)
+        return nn.functional.linear(x * input_factors, self.weight_std, self.bias_std) * output_factors
 
 
 class QNetwork(nn.Module):
+    """An encoder and dense layers, with `n_atoms` outputs for each option.
+
+    If the last layer has `n_atoms` outputs beyond those, they are the state's value in a dueling network (Wang et al.,
+    2016), and the others are advantages.
+    """
+
     def __init__(self, encoder: nn.Module, layers: nn.Sequential, n_options: int, n_atoms: int) -> None:
         super().__init__()
-        self.encoder, self.layers, self.n_options, self.n_atoms = encoder, layers, n_options, n_atoms
+        self.encoder = encoder
+        self.layers = layers
+        self.n_options = n_options
+        self.n_atoms = n_atoms
 
-    def forward(self, encoded: list[Tensor], mask: Tensor | None, noise: LayerNoise) -> Tensor:
-        """`[B, options, atoms]`: each option's value, or the logits of its distribution."""
+    def forward(self, encoded: list[Tensor], mask: Tensor | None, noise: LayerNoise | None) -> Tensor:
+        """Each option's value, or the logits of its distribution: `[B, options, atoms]`.
+
+        Args:
+            encoded: The encoder's input.
+            mask: True for each legal option, `[B, options]`. Dueling centres the advantages on the legal ones.
+            noise: The source of the noisy layers' random numbers, or None to turn their noise off.
+        """
         x = self.encoder(encoded)
         for index, layer in enumerate(self.layers):
             if isinstance(layer, NoisyLinear) and noise is not None:
-                x = layer(x) + layer.noise(x, noise(index, layer.in_features + layer.out_features).to(x))
+                noiseless = layer(x)
+                normal = noise(index, layer.in_features + layer.out_features).to(x)
+                x = noiseless + layer.noise(x, normal)
             else:
                 x = layer(x)
         outputs: Tensor = x.float().unflatten(1, (-1, self.n_atoms))
-        if outputs.shape[1] == self.n_options:
+        is_dueling = outputs.shape[1] != self.n_options
+        if not is_dueling:
             return outputs
-        advantage, value = outputs[:, :-1], outputs[:, -1:]  # dueling (Wang et al., 2016)
+
+        advantages = outputs[:, :-1]
+        state_value = outputs[:, -1:]
+        uncentred = state_value + advantages
         if mask is None:
-            return value + advantage - advantage.mean(1, keepdim=True)
-        return value + advantage - (advantage * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
+            return uncentred - advantages.mean(1, keepdim=True)
+        legal_total = (advantages * mask[..., None]).sum(1, keepdim=True)
+        n_legal = mask.sum(1)[:, None, None]
+        return uncentred - legal_total / n_legal
 
 
 class QPolicy(Policy):
+    """The policy of DQN and Rainbow. It takes the legal option with the highest value.
+
+    Attributes:
+        q_net: The online network.
+        q_net_target: The target network, which lags behind `q_net`.
+        support: With more than one atom, the value that each stands for, `[atoms]`.
+    """
+
     settings_class = PolicySettings
     head_kind = acting.VALUES_OF_OPTIONS
     support: Tensor
 
-    def __init__(self, plan: Blueprint) -> None:
-        super().__init__(plan, {})
-        s, n_options, encoder = plan.algorithm, plan.spec.action.n_options, self._make_encoder()
-        sizes = [encoder.features_dim, *self._settings.widths("", [] if self._sees_one_image else [64, 64])]
-        linear: Any = functools.partial(NoisyLinear, std=s.noisy_std) if s.noisy else nn.Linear
-        layers = dense_stack([*sizes, (n_options + s.dueling) * s.n_atoms], self._settings.activation_fn, linear)
-        self.q_net = QNetwork(encoder, layers, n_options, s.n_atoms)
+    def __init__(self, plan: Blueprint[PolicySettings, QNetworkOptions]) -> None:
+        super().__init__(plan, own_columns={})
+        options = plan.algorithm
+        n_options = plan.spec.action.n_options
+        encoder = self._make_encoder()
+
+        hidden_widths = plan.settings.hidden_widths("qf", default=[] if self._sees_one_image else [64, 64])
+        n_estimates = n_options + 1 if options.dueling else n_options
+        widths = [encoder.features_dim, *hidden_widths, n_estimates * options.n_atoms]
+        make_linear: Callable[[int, int], nn.Module] = nn.Linear
+        if options.noisy:
+            make_linear = functools.partial(NoisyLinear, std=options.noisy_std)
+        layers = dense_stack(widths, plan.settings.activation_fn, make_linear)
+
+        self.q_net = QNetwork(encoder, layers, n_options, options.n_atoms)
         self.q_net_target = Target(self.q_net, self.inputs)
-        if s.n_atoms > 1:
-            low, high = s.value_range(self.inputs.features.has_images)
-            self.register_buffer("support", torch.linspace(low, high, s.n_atoms))
+        if options.n_atoms > 1:
+            low, high = options.value_range(self.inputs.features.has_images)
+            self.register_buffer("support", torch.linspace(low, high, options.n_atoms))
 
     def expected_values(self, outputs: Tensor) -> Tensor:
-        """The options' values, `[B, options]`, from a `QNetwork`'s outputs."""
-        return outputs[..., 0] if outputs.shape[2] == 1 else outputs.softmax(2) @ self.support
+        """The options' values, `[B, options]`, from a `QNetwork`'s outputs, `[B, options, atoms]`."""
+        if outputs.shape[2] == 1:
+            return outputs[..., 0]
+        return outputs.softmax(2) @ self.support
 
     def network_outputs(self, batch: PolicyBatch, target: bool) -> Tensor:
-        """A `QNetwork`'s, in training. Noisy layers draw anew at every call."""
+        """The online or the target network's outputs for a loss, `[B, options, atoms]`. Each call draws new noise."""
 
         def noise(layer: int, n: int) -> Tensor:
             return torch.randn(len(batch.rows), n, device=batch.device)
 
         network = self.q_net_target.net if target else self.q_net
-        return network(self.encoded_inputs(batch), batch.get("mask"), noise)  # type: ignore[no-any-return]
+        outputs: Tensor = network(self.encoded_inputs(batch), batch.get("mask"), noise)
+        return outputs
 
     def q_values(self, batch: PolicyBatch, target: bool = False) -> Tensor:
         """The value of every option, legal or not, `[B, options]`: by the online network, or by the target."""
@@ -90,8 +162,7 @@ class QPolicy(Policy):
 
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         def noise(layer: int, n: int) -> Tensor:
-            return batch.rows.normal(n, StreamNoise(mix(0, layer)))
+            return batch.rows.normal(n, StreamNoise(salt=mix(0, layer)))
 
-        return Outputs(
-            self.expected_values(self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise))
-        )
+        outputs = self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)
+        return Outputs(self.expected_values(outputs))

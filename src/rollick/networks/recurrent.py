@@ -1,4 +1,8 @@
-"""LSTM and GRU layers whose state is one stored vector per row."""
+"""LSTM and GRU layers whose state is one stored vector per row.
+
+In training, a batch is *runs* of consecutive rows, laid end to end. `kernels.recurrent` unrolls those on the CPU, and
+defines the words drive, echo and tape. Elsewhere the runs are padded, for torch's own layers.
+"""
 
 from typing import Any
 
@@ -10,54 +14,155 @@ from torch.nn import functional
 from rollick.kernels.program import call
 from rollick.kernels.recurrent import TAPE_PARTS, room_for
 
+_STATE_PARTS = {"lstm": 2, "gru": 1}
+"""The vectors in one layer's state: its last output, and in an LSTM its cell."""
+
 
 def state_width(kind: str, hidden: int, layers: int) -> int:
-    return (2 if kind == "lstm" else 1) * layers * hidden
+    """The number of floats in the state of an "lstm" or "gru" that has `layers` layers of `hidden` units."""
+    return _STATE_PARTS[kind] * layers * hidden
+
+
+class Recurrent(nn.Module):
+    """An LSTM or GRU whose state is one vector: each layer's last output, and then in an LSTM each layer's cell.
+
+    Args:
+        kind: "lstm" or "gru".
+        inputs: The width of the input.
+        hidden: The units in each layer.
+        layers: The number of layers.
+        options: Further arguments of `nn.LSTM` or `nn.GRU`.
+
+    Attributes:
+        rnn: Torch's module, which holds the weights.
+    """
+
+    def __init__(self, kind: str, inputs: int, hidden: int, layers: int, options: dict[str, Any]) -> None:
+        super().__init__()
+        self._is_lstm = kind == "lstm"
+        rnn_class = nn.LSTM if self._is_lstm else nn.GRU
+        self.rnn = rnn_class(inputs, hidden, layers, **options)
+        self._state_shape = (_STATE_PARTS[kind], layers, hidden)
+
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one step in every row, and return the output, `[B, hidden]`, and the next state, `[B, state width]`."""
+        # The cells cost a fraction of a call to the whole module, which sets up for a long sequence.
+        _, n_layers, n_units = self._state_shape
+        parts = state.split(n_units, dim=1)
+        outputs = []
+        cells = []
+        all_weights: Any = self.rnn.all_weights  # for each layer, two matrices and any biases
+        for layer, weights in enumerate(all_weights):
+            if self._is_lstm:
+                x, cell = torch.lstm_cell(x, (parts[layer], parts[n_layers + layer]), *weights)
+                cells.append(cell)
+            else:
+                x = torch.gru_cell(x, parts[layer], *weights)
+            outputs.append(x)
+        return x, torch.cat(outputs + cells, dim=1)
+
+    def forward(self, x: Tensor, state: Tensor, opens: Tensor) -> Tensor:
+        """The output at every row of some runs, `[B, hidden]`.
+
+        Args:
+            x: Each row's input, `[B, inputs]`.
+            state: The state before each row, `[B, state width]`. Only that of a run's first row is read.
+            opens: 1 at each run's first row, and else 0, `[B]`.
+        """
+        states = state.unflatten(1, self._state_shape)  # [B, parts, layers, hidden]
+        if _suits_kernels(x):
+            return self._unroll_with_kernels(x, states, opens)
+        return self._unroll_with_padding(x, states, opens)
+
+    def _unroll_with_kernels(self, x: Tensor, states: Tensor, opens: Tensor) -> Tensor:
+        for layer, (input_weight, state_weight, *biases) in enumerate(self.rnn.all_weights):
+            input_bias: Tensor | None
+            state_bias: Tensor
+            if biases:
+                input_bias, state_bias = biases
+            else:
+                input_bias = None
+                state_bias = state_weight.new_zeros(len(state_weight))
+            if layer > 0:
+                x = functional.dropout(x, self.rnn.dropout, self.training)
+            drive = functional.linear(x, input_weight, input_bias)
+            x = _Unrolled.apply(drive, state_weight, state_bias, states[:, :, layer], opens)  # type: ignore[no-untyped-call]
+        return x
+
+    def _unroll_with_padding(self, x: Tensor, states: Tensor, opens: Tensor) -> Tensor:
+        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # or torch picks oneDNN, even on a CPU without bfloat16
+            x = x.to(torch.get_autocast_dtype("cpu"))
+        padding = _Padding(opens)
+        first_states = states[padding.first_rows].permute(1, 2, 0, 3).contiguous()  # [parts, layers, runs, hidden]
+        padded_input = padding.pad(x)
+        padded_output, _ = self.rnn(padded_input, tuple(first_states) if self._is_lstm else first_states[0])
+        return padding.unpad(padded_output)
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    """Whether the kernels can unroll this input, which takes plain float32 on the CPU."""
+    is_plain = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    # Like oneDNN's, these kernels have no second derivative, so the switch that turns those off holds for them.
+    return is_plain and bool(torch.backends.mkldnn.enabled)
 
 
 class _Padding:
-    """Runs of consecutive rows that lie end to end, and the same runs side by side.
+    """Converts between runs that lie end to end, and the same runs side by side as torch's layers take them.
 
     Attributes:
-        firsts: The first row of each run.
+        first_rows: The first row of each run.
     """
 
     def __init__(self, opens: Tensor) -> None:
-        starts = np.flatnonzero(opens.cpu().numpy())
-        lengths = np.diff(starts, append=len(opens))
-        runs = np.repeat(np.arange(len(starts)), lengths)
-        self._shape = int(lengths.max()), len(starts)
-        self._places = torch.from_numpy((np.arange(len(opens)) - starts[runs]) * len(starts) + runs).to(opens.device)
-        self.firsts = torch.from_numpy(starts).to(opens.device)
+        first_rows = np.flatnonzero(opens.cpu().numpy())
+        lengths = np.diff(first_rows, append=len(opens))
+        self._n_runs = len(first_rows)
+        self._longest = int(lengths.max())
+        run_of_row = np.repeat(np.arange(self._n_runs), lengths)
+        step_of_row = np.arange(len(opens)) - first_rows[run_of_row]
+        self._padded_places = torch.from_numpy(step_of_row * self._n_runs + run_of_row).to(opens.device)
+        self.first_rows = torch.from_numpy(first_rows).to(opens.device)
 
     def pad(self, rows: Tensor) -> Tensor:
-        """From `[rows, n]` to the runs side by side, `[longest, runs, n]`."""
-        blank = rows.new_zeros(self._shape[0] * self._shape[1], rows.shape[1])
-        return blank.index_copy(0, self._places, rows).view(*self._shape, -1)
+        """Turn `[B, n]` into `[longest, runs, n]`, with zeros after the end of each run."""
+        blank = rows.new_zeros(self._longest * self._n_runs, rows.shape[1])
+        return blank.index_copy(0, self._padded_places, rows).view(self._longest, self._n_runs, -1)
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """Padding comes after a run's rows and is dropped here, so it reaches no output and no loss."""
-        return padded.flatten(0, 1).index_select(0, self._places)
+        """Undo `pad`. Padding comes after a run's rows and is dropped here, so it reaches no output and no loss."""
+        return padded.flatten(0, 1).index_select(0, self._padded_places)
 
 
-def _run_kernel(name: str, widths: tuple[int, int], weight: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """One of `kernels.recurrent`'s operations: two results with these widths, as long as the last input."""
-    n, (gates, size) = len(inputs[-1]), weight.shape
-    first, second, room = (torch.empty(shape) for shape in ((n, widths[0]), (n, widths[1]), (room_for(n, size),)))
-    call(name, [tensor.detach().contiguous().numpy() for tensor in (first, second, room, *inputs)], [n, size, gates])
-    return first, second
+def _run_kernel(name: str, weight: Tensor, inputs: list[Tensor], widths: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Run one of `kernels.recurrent`'s operations for a layer with this recurrent `weight`.
+
+    The last of the `inputs` is `opens`. The two results have a line for each row, and these `widths`.
+    """
+    n_rows = len(inputs[-1])
+    n_gates, n_units = weight.shape
+    first_result, second_result = (torch.empty(n_rows, width) for width in widths)
+    scratch = torch.empty(room_for(n_rows, n_units))
+    operands = [tensor.detach().contiguous().numpy() for tensor in (first_result, second_result, scratch, *inputs)]
+    call(name, operands, [n_rows, n_units, n_gates])
+    return first_result, second_result
 
 
 def _unroll(drive: Tensor, weight: Tensor, bias: Tensor, first: Tensor, opens: Tensor) -> tuple[Tensor, Tensor]:
-    size = weight.shape[1]
-    return _run_kernel("unroll", (size, TAPE_PARTS * size), weight, drive, weight.T, bias, first, opens)
+    """One layer's outputs, `[B, units]`, and the tape for its gradient. `first` has the state that starts each run."""
+    n_units = weight.shape[1]
+    inputs = [drive, weight.T, bias, first, opens]
+    return _run_kernel("unroll", weight, inputs, widths=(n_units, TAPE_PARTS * n_units))
 
 
 def _unroll_backward(by_out: Tensor, weight: Tensor, tape: Tensor, opens: Tensor) -> tuple[Tensor, Tensor]:
-    gates, size = weight.shape
-    return _run_kernel(
-        "unroll_backward", (gates, 0 if gates == 4 * size else gates), weight, by_out, weight, tape, opens
-    )
+    """From the gradient by a layer's outputs, those by its drive and by its echo, each `[B, gates]`.
+
+    In an LSTM the two are equal, so the second is left empty.
+    """
+    n_gates, n_units = weight.shape
+    is_lstm = n_gates == 4 * n_units
+    inputs = [by_out, weight, tape, opens]
+    return _run_kernel("unroll_backward", weight, inputs, widths=(n_gates, 0 if is_lstm else n_gates))
 
 
 # As operations of torch's, the kernels are one step each for autograd, and for the fused engine's tracer.
@@ -69,64 +174,23 @@ _LIBRARY.impl("unroll_backward", _unroll_backward, "CPU")
 
 
 class _Unrolled(torch.autograd.Function):
-    """One layer over runs of rows. The first state is stored data, and gets no gradient."""
+    """One layer over runs of rows, with its gradient. The first state is stored data, and gets no gradient."""
 
     @staticmethod
     def forward(ctx: Any, drive: Tensor, weight: Tensor, bias: Tensor, first: Tensor, opens: Tensor) -> Tensor:
-        out, tape = torch.ops.rollick.unroll(drive, weight, bias, first, opens)
+        results: tuple[Tensor, Tensor] = torch.ops.rollick.unroll(drive, weight, bias, first, opens)
+        outputs, tape = results
         ctx.save_for_backward(weight, tape, opens)
-        return out  # type: ignore[no-any-return]
+        return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, ...]:
         weight, tape, opens = ctx.saved_tensors
         by_drive, by_echo = torch.ops.rollick.unroll_backward(by_out, weight, tape, opens)
-        by_echo = by_echo if by_echo.numel() else by_drive
-        return by_drive, by_echo.T @ tape[:, : weight.shape[1]], by_echo.sum(0), None, None
-
-
-def _suits_kernels(x: Tensor) -> bool:
-    """Like oneDNN's, these kernels have no second derivative, so the switch that turns those off holds for them."""
-    plain = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain and bool(torch.backends.mkldnn.enabled)
-
-
-class Recurrent(nn.Module):
-    def __init__(self, kind: str, inputs: int, hidden: int, layers: int, options: dict[str, Any]) -> None:
-        super().__init__()
-        self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(inputs, hidden, layers, **options)
-        self._shape = (2 if kind == "lstm" else 1, layers, hidden)
-
-    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step of every row: its output, and its next state."""
-        # The cells cost a fraction of a call to the whole module, which sets up for a long sequence.
-        parts, layers = state.split(self._shape[2], dim=1), self._shape[1]
-        hidden, cells = [], []
-        all_weights: Any = self.rnn.all_weights
-        for layer, weights in enumerate(all_weights):
-            if self._shape[0] == 2:
-                x, cell = torch.lstm_cell(x, (parts[layer], parts[layers + layer]), *weights)
-                cells.append(cell)
-            else:
-                x = torch.gru_cell(x, parts[layer], *weights)
-            hidden.append(x)
-        return x, torch.cat(hidden + cells, dim=1)
-
-    def forward(self, x: Tensor, state: Tensor, opens: Tensor) -> Tensor:
-        """The output at every row. `opens` is 1 at each run's first row, and only there is `state` read."""
-        states = state.unflatten(1, self._shape)
-        if not _suits_kernels(x):
-            if x.is_cpu and torch.is_autocast_enabled("cpu"):  # or torch picks oneDNN, even on a CPU without bfloat16
-                x = x.to(torch.get_autocast_dtype("cpu"))
-            padding = _Padding(opens)
-            first = states[padding.firsts].permute(1, 2, 0, 3).contiguous()
-            padded, _ = self.rnn(padding.pad(x), tuple(first) if len(first) == 2 else first[0])
-            return padding.unpad(padded)
-        all_weights: Any = self.rnn.all_weights
-        for layer, (of_input, of_state, *biases) in enumerate(all_weights):
-            input_bias, state_bias = biases or (None, of_state.new_zeros(len(of_state)))
-            x = functional.dropout(x, self.rnn.dropout, self.training) if layer else x
-            drive = functional.linear(x, of_input, input_bias)
-            x = _Unrolled.apply(drive, of_state, state_bias, states[:, :, layer], opens)  # type: ignore[no-untyped-call]
-        return x
+        if not by_echo.numel():  # an LSTM
+            by_echo = by_drive
+        n_units = weight.shape[1]
+        by_weight = by_echo.T @ tape[:, :n_units]  # the tape starts with the output before each row
+        by_bias = by_echo.sum(0)
+        return by_drive, by_weight, by_bias, None, None
