@@ -11,25 +11,40 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from rollick.errors import ConfigError, RollickError, missing_extra
 from rollick.files.archive import atomically
 
+if TYPE_CHECKING:  # these come with extras, and are slow to import
+    import wandb
+    from torch.utils.tensorboard import SummaryWriter
+
+LogRow = dict[str, Any]
+"""One dump in a CSV or JSON file: its step, and its metrics by name."""
+
 STEP = "step"
 """The name of the step in CSV and JSON. A metric named "step", "step_" and so on gets one more underscore."""
 
 
-def printable(value: Any) -> str:
-    """Text with its control characters spelt out, so that it can't steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+def printable(value: object) -> str:
+    """A value as text with its control characters spelt out, so that it can't steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 
 class Output(ABC):
+    """One place that a `Logger` writes its metrics to.
+
+    Attributes:
+        format: The name by which users ask for this output, such as "csv".
+        package: The optional package that the output needs, which is also the name of Rollick's extra for it.
+        folder: Where the output's files go.
+    """
+
     format: ClassVar[str]
-    package: ClassVar[str | None] = None  # which is the name of its extra too
+    package: ClassVar[str | None] = None
 
     def __init__(self, folder: Path) -> None:
         self.require_installed()
@@ -37,23 +52,27 @@ class Output(ABC):
 
     @classmethod
     def require_installed(cls) -> None:
+        """Raise an error that names the extra to install, if the output's `package` is missing."""
         if cls.package and importlib.util.find_spec(cls.package) is None:
             raise missing_extra(f"Logging to {cls.format}", cls.package)
 
     @abstractmethod
-    def write(self, values: Mapping[str, Any], step: int) -> None: ...
+    def write(self, values: Mapping[str, Any], step: int) -> None:
+        """Write one dump: the metrics by name, and the step that they belong to."""
 
     def rewind(self, step: int) -> None:
-        """Take back what was written for later steps."""
+        """Take back what was written for steps after `step`, where the format allows that."""
         return
 
     def close(self) -> None:
+        """Finish any writing that is under way. A later `write` opens the output again."""
         return
 
     def _plain(self, key: str, value: Any) -> Any:
-        """Numbers, text, and lists and dicts of those, in place of NumPy's and torch's types."""
+        """The value of the metric `key` as numbers, text, and lists and dicts of those, without arrays or tensors."""
         if hasattr(value, "tolist"):
-            value = value.item() if math.prod(getattr(value, "shape", ())) == 1 else value.tolist()
+            is_one_number = math.prod(getattr(value, "shape", ())) == 1
+            value = value.item() if is_one_number else value.tolist()
         if isinstance(value, list | tuple):
             return [self._plain(key, inner) for inner in value]
         if isinstance(value, Mapping):
@@ -63,10 +82,13 @@ class Output(ABC):
                 f"The metric {key!r} is of the type {type(value).__name__}, which {self.format} can't hold. Record it "
                 f"with exclude={self.format!r}."
             )
-        return value if value is None or isinstance(value, int | float | str) else str(value)
+        if value is None or isinstance(value, int | float | str):
+            return value
+        return str(value)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turn an `OSError` into an error that names the log's folder."""
         try:
             yield
         except OSError as error:
@@ -74,124 +96,155 @@ class Output(ABC):
 
 
 class Terminal(Output):
-    """A table of plain text."""
+    """Prints each dump as a table of plain text."""
 
     format = "stdout"
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
-        plain = [(key, self._plain(key, value)) for key, value in sorted(values.items())]
-        cells = {printable(key): f"{v:.6g}" if isinstance(v, float) else printable(v) for key, v in plain}
+        cells = {}
+        for key, value in sorted(values.items()):
+            plain = self._plain(key, value)
+            cells[printable(key)] = f"{plain:.6g}" if isinstance(plain, float) else printable(plain)
         width = max(map(len, cells), default=0)
-        print("\n".join(f"{key:<{width}}  {cell}" for key, cell in cells.items()), end="\n\n", flush=True)
+        lines = [f"{key:<{width}}  {cell}" for key, cell in cells.items()]
+        print("\n".join(lines), end="\n\n", flush=True)
 
 
-class _Lines(Output):
-    """A file with a row for each dump. It is opened for each, so that there is nothing to close or to lose."""
+class _RowFile(Output):
+    """A file with a row for each dump. It is opened for each, so that there is nothing to close or to lose.
+
+    Attributes:
+        file_name: The name of the file within the log's folder.
+        path: The file's whole path.
+    """
 
     file_name: ClassVar[str]
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.path = folder / self.file_name
-        self._checked = False
+        self._ends_with_whole_row = False  # unknown, until this object has written the file once
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
 
     @classmethod
     @abstractmethod
-    def _parse(cls, text: str) -> list[dict[str, Any]]:
-        """The whole rows. A run that was killed may have left a part of one."""
+    def _parse(cls, text: str) -> list[LogRow]:
+        """The complete rows in a file's text. A run that was killed may have left a part of one, which is dropped."""
 
     @abstractmethod
-    def _text(self, rows: list[dict[str, Any]]) -> str:
-        """The whole file."""
+    def _text(self, rows: list[LogRow]) -> str:
+        """The text of a file that has these rows."""
 
     @abstractmethod
-    def _append(self, row: dict[str, Any]) -> None: ...
+    def _append(self, row: LogRow) -> None:
+        """Add one row to the end of the file."""
 
     @classmethod
-    def read(cls, path: Path) -> list[dict[str, Any]]:
+    def read(cls, path: Path) -> list[LogRow]:
+        """The rows of a log in this format, each with its step as an int. A missing file has none."""
         try:
-            rows = cls._parse(path.read_bytes().decode("utf-8-sig") if path.exists() else "")
-            return [row | {STEP: int(row[STEP])} for row in rows]
+            text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
+            return [row | {STEP: int(row[STEP])} for row in cls._parse(text)]
         except (ValueError, LookupError, TypeError, csv.Error):
             raise ConfigError(f"{path} is not a log as Rollick writes it. Move it, or use another folder.") from None
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
-        row = {key + "_" * (key.rstrip("_") == STEP): self._plain(key, value) for key, value in sorted(values.items())}
+        row: LogRow = {STEP: step}
+        for key, value in sorted(values.items()):
+            column = f"{key}_" if key.rstrip("_") == STEP else key
+            row[column] = self._plain(key, value)
         with self._writing():
-            if not self._checked:
-                self._replace(self.read(self.path))
-            self._append({STEP: step} | row)
+            if not self._ends_with_whole_row:
+                self._rewrite(self.read(self.path))
+            self._append(row)
 
     def rewind(self, step: int) -> None:
         with self._writing():
             rows = self.read(self.path)
             while rows and rows[-1][STEP] > step:
                 rows.pop()
-            self._replace(rows)
+            self._rewrite(rows)
 
-    def _replace(self, rows: list[dict[str, Any]]) -> None:
+    def _rewrite(self, rows: list[LogRow]) -> None:
+        """Replace the file, in one step, by one that has these rows."""
         with atomically(self.path) as file:
             file.write(self._text(rows).encode(errors="backslashreplace"))
-        self._checked = True
+        self._ends_with_whole_row = True
 
-    def _add(self, text: str) -> None:
+    def _append_text(self, text: str) -> None:
         with self.path.open("ab") as file:
             file.write(text.encode(errors="backslashreplace"))
 
 
-class Csv(_Lines):
-    """A metric that is new gets a column of its own, also in the rows before."""
+class Csv(_RowFile):
+    """Writes a CSV file. A metric that is new gets a column of its own, which is empty in the rows before."""
 
-    format, file_name = "csv", "progress.csv"
+    format = "csv"
+    file_name = "progress.csv"
     _columns: list[str]
 
     @classmethod
-    def _parse(cls, text: str) -> list[dict[str, Any]]:
+    def _parse(cls, text: str) -> list[LogRow]:
         rows = list(csv.DictReader(io.StringIO(text, newline="")))
-        whole = text.endswith("\r\n" if "\r\n" in text else "\n") and text.count('"') % 2 == 0
-        return rows if whole else rows[:-1]
+        line_end = "\r\n" if "\r\n" in text else "\n"
+        ends_within_quotes = text.count('"') % 2 == 1
+        if ends_within_quotes or not text.endswith(line_end):
+            return rows[:-1]
+        return rows
 
     @staticmethod
-    def _lines(rows: Iterable[Iterable[Any]]) -> str:
-        csv.writer(text := io.StringIO()).writerows(rows)
+    def _as_csv(lines: Iterable[Iterable[Any]]) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerows(lines)
         return text.getvalue()
 
-    def _text(self, rows: list[dict[str, Any]]) -> str:
+    def _cells(self, row: LogRow) -> list[Any]:
+        """A row's values in the order of the file's columns."""
+        return [row.get(key) for key in self._columns]
+
+    def _text(self, rows: list[LogRow]) -> str:
         self._columns = list(dict.fromkeys(key for row in rows for key in row))
-        return self._lines([self._columns, *([row.get(key) for key in self._columns] for row in rows)]) if rows else ""
+        if not rows:
+            return ""
+        return self._as_csv([self._columns, *map(self._cells, rows)])
 
-    def _append(self, row: dict[str, Any]) -> None:
-        row = {_inert(key): _inert(value) if isinstance(value, str) else value for key, value in row.items()}
+    def _append(self, row: LogRow) -> None:
+        row = {_escape_formula(key): _escape_formula(value) for key, value in row.items()}
         if row.keys() <= set(self._columns):
-            self._add(self._lines([[row.get(key) for key in self._columns]]))
+            self._append_text(self._as_csv([self._cells(row)]))
         else:
-            self._replace([*self.read(self.path), row])
+            self._rewrite([*self.read(self.path), row])
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run some cells as formulas, unless they start with an apostrophe."""
-    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text
+def _escape_formula(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    if not isinstance(cell, str):
+        return cell
+    could_run = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if could_run else cell
 
 
-class JsonLines(_Lines):
-    """Strict JSON, which has null for a number that isn't finite."""
+class JsonLines(_RowFile):
+    """Writes a line of strict JSON for each dump, with null for a number that isn't finite."""
 
-    format, file_name = "json", "progress.jsonl"
+    format = "json"
+    file_name = "progress.jsonl"
 
     @classmethod
-    def _parse(cls, text: str) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    def _parse(cls, text: str) -> list[LogRow]:
+        *whole_lines, _ = text.split("\n")
+        return [json.loads(line) for line in whole_lines if line.strip()]
 
-    def _text(self, rows: list[dict[str, Any]]) -> str:
+    def _text(self, rows: list[LogRow]) -> str:
         return "".join(json.dumps(_finite(row)) + "\n" for row in rows)
 
-    def _append(self, row: dict[str, Any]) -> None:
-        self._add(self._text([row]))
+    def _append(self, row: LogRow) -> None:
+        self._append_text(self._text([row]))
 
 
 def _finite(value: Any) -> Any:
+    """A nested value with None in the place of every NaN and infinity."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -200,12 +253,17 @@ def _finite(value: Any) -> Any:
 
 
 class TensorBoard(Output):
-    """Numbers are scalars, and arrays histograms. SB3's `Image`, `Figure`, `Video` and `HParam` are what they say."""
+    """Writes TensorBoard's event files: a number as a scalar, an array as a histogram, and other values as text.
 
-    format = package = "tensorboard"
-    _writer: Any = None
+    SB3's `Image`, `Figure`, `Video` and `HParam` are written as TensorBoard's kinds of those names.
+    """
 
-    def _open(self, purge_step: int | None = None) -> None:
+    format = "tensorboard"
+    package = "tensorboard"
+    _writer: "SummaryWriter | None" = None
+
+    def _open(self, purge_step: int | None = None) -> "SummaryWriter":
+        """Start a new event file. With `purge_step`, TensorBoard hides what earlier files hold from that step on."""
         from torch.utils.tensorboard import SummaryWriter
 
         self.close()
@@ -214,28 +272,35 @@ class TensorBoard(Output):
             if any(self.folder.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
                 time.sleep(1 - time.time() % 1)
             self._writer = SummaryWriter(str(self.folder), purge_step=purge_step)
+        return self._writer
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
-        if self._writer is None:
-            self._open()
+        writer = self._writer or self._open()
         for key, value in values.items():
-            self._add(key, value, step)
-        self._writer.flush()
+            self._add_metric(writer, key, value, step)
+        writer.flush()
 
-    def _add(self, key: str, value: Any, step: int) -> None:
-        writer, kind = self._writer, type(value).__name__ if type(value).__module__.startswith("stable_") else None
-        if kind == "Image":
+    def _add_metric(self, writer: "SummaryWriter", key: str, value: Any, step: int) -> None:
+        sb3_class = type(value).__name__ if type(value).__module__.startswith("stable_") else None
+        if sb3_class == "Image":
             writer.add_image(key, value.image, step, dataformats=value.dataformats)
-        elif kind == "Figure":
+        elif sb3_class == "Figure":
             writer.add_figure(key, value.figure, step, close=value.close)
-        elif kind == "Video":
+        elif sb3_class == "Video":
             writer.add_video(key, value.frames, step, value.fps)
-        elif kind == "HParam":
+        elif sb3_class == "HParam":
             from torch.utils.tensorboard.summary import hparams
 
+            assert writer.file_writer is not None  # only a closed writer has none
             for summary in hparams(dict(value.hparam_dict), dict(value.metric_dict)):
                 writer.file_writer.add_summary(summary)
-        elif isinstance(plain := self._plain(key, value), numbers.Real):
+        else:
+            self._add_plain(writer, key, value, step)
+
+    def _add_plain(self, writer: "SummaryWriter", key: str, value: Any, step: int) -> None:
+        """Write a metric that is none of SB3's kinds."""
+        plain = self._plain(key, value)
+        if isinstance(plain, numbers.Real):
             writer.add_scalar(key, plain, step)
         elif hasattr(value, "shape") and isinstance(plain, list) and plain:
             writer.add_histogram(key, np.array(plain, float), step)
@@ -247,42 +312,57 @@ class TensorBoard(Output):
             self._open(purge_step=step + 1)
 
     def close(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer is not None:
             writer.close()
 
 
 class WeightsAndBiases(Output):
-    """Writes to the run that `wandb.init` began, or else to one of its own, which the WANDB_ variables describe."""
+    """Writes to the run that `wandb.init` began, or else to one of its own, which the WANDB_ variables describe.
 
-    format = package = "wandb"
+    Attributes:
+        config: The settings that a run of its own is started with.
+    """
+
+    format = "wandb"
+    package = "wandb"
     config: Mapping[str, Any] | None = None
-    _run: Any = None
-    _is_own = False
+    _run: "wandb.Run | None" = None
+    _started_run = False
 
-    def write(self, values: Mapping[str, Any], step: int) -> None:
+    def _open(self) -> "wandb.Run":
+        """Join the user's run, or start one."""
         import wandb
 
-        if self._run is None:
-            self._is_own = wandb.run is None
-            with self._writing():
-                self.folder.mkdir(parents=True, exist_ok=True)
-            name = self.folder.resolve().name
-            try:
-                self._run = wandb.run or wandb.init(dir=self.folder, group=name, config=dict(self.config or {}))
-            except wandb.Error as error:
-                raise ConfigError(f"Weights & Biases can't start: {error} WANDB_MODE=offline needs no login.") from None
-            # Its own step can only rise, and would drop the rows of a run that goes on from an earlier one.
-            self._run.define_metric("*", step_metric="global_step")
-        own = {key: value for key, value in values.items() if type(value).__module__.startswith("wandb.")}
-        self._run.log({key: self._plain(key, value) for key, value in values.items()} | own | {"global_step": step})
+        self._started_run = wandb.run is None
+        with self._writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+        group = self.folder.resolve().name
+        try:
+            self._run = wandb.run or wandb.init(dir=self.folder, group=group, config=dict(self.config or {}))
+        except wandb.Error as error:
+            raise ConfigError(f"Weights & Biases can't start: {error} WANDB_MODE=offline needs no login.") from None
+        # The service's own step can only rise, and would drop the rows of a run that goes on from an earlier one.
+        self._run.define_metric("*", step_metric="global_step")
+        return self._run
+
+    def write(self, values: Mapping[str, Any], step: int) -> None:
+        run = self._open() if self._run is None else self._run
+        row = {}
+        for key, value in values.items():
+            is_wandb_type = type(value).__module__.startswith("wandb.")  # such as its images and tables
+            row[key] = value if is_wandb_type else self._plain(key, value)
+        run.log(row | {"global_step": step})
 
     def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None and self._is_own:
+        run = self._run
+        self._run = None
+        if run is not None and self._started_run:
             run.finish()
 
 
 OUTPUTS: dict[str, type[Output]] = {
-    kind.format: kind for kind in (Terminal, Csv, JsonLines, TensorBoard, WeightsAndBiases)
+    output.format: output for output in (Terminal, Csv, JsonLines, TensorBoard, WeightsAndBiases)
 }
+"""Every kind of output, by the name of its format."""
