@@ -1,3 +1,5 @@
+"""An exported graph acts as `predict(deterministic=True)` does."""
+
 import sys
 from pathlib import Path
 from typing import ClassVar
@@ -18,11 +20,13 @@ from worlds import HYBRID, NESTED, Strict
 
 import rollick
 from rollick import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, ConfigError, Rainbow, View
-from rollick.integrations.graph import Graph
+from rollick.integrations.graph import ExportedPolicy
 from rollick.integrations.onnx import export
 
-VECTOR, PIXELS = spaces.Box(-3, 9, (3,)), spaces.Box(0, 255, (5, 5, 3), np.uint8)
-CHOICE, REALS = spaces.Discrete(5, start=-2), spaces.Box(np.float32([-2, 0]), np.float32([1, 5]))
+VECTOR = spaces.Box(-3, 9, (3,))
+PIXELS = spaces.Box(0, 255, (5, 5, 3), np.uint8)
+CHOICE = spaces.Discrete(5, start=-2)
+REALS = spaces.Box(np.float32([-2, 0]), np.float32([1, 5]))
 MIXED = spaces.Tuple(
     (spaces.MultiDiscrete([2, 3], start=[1, 4]), spaces.Box(-2, 2, (2,), np.int32), spaces.MultiBinary(2))
 )
@@ -30,6 +34,8 @@ PAST = {"stack": View("obs", "-2:0"), "acted": View("action", [-1, -3]), "paid":
 
 
 class Extractor(nn.Module):
+    """It has layers that differ between training and evaluation, and takes the `len` of its batch."""
+
     features_dim = 4
 
     def __init__(self, space):
@@ -41,20 +47,25 @@ class Extractor(nn.Module):
 
 
 class Attending(rollick.ActorCritic):
+    """A custom policy that stores a column, and attends to its past values."""
+
     columns: ClassVar = {"note": np.full(4, 0.5, np.float32)}
     views: ClassVar = {"notes": View("note", "-3:-1")}
 
     def build_memory(self, n_features):
-        self.embed, self.attend = nn.Linear(n_features, 4), nn.MultiheadAttention(4, 2, batch_first=True)
+        self.embed = nn.Linear(n_features, 4)
+        self.attend = nn.MultiheadAttention(4, 2, batch_first=True)
         return 4
 
     def remember(self, features, batch):
         note = self.embed(features[0])
-        keys, hidden = torch.cat([batch["notes"], note[:, None]], 1), nn.functional.pad(~batch.valid("notes"), (0, 1))
-        found = self.attend(note[:, None], keys, keys, key_padding_mask=hidden, need_weights=False)[0][:, 0]
+        keys = torch.cat([batch["notes"], note[:, None]], 1)
+        is_padding = nn.functional.pad(~batch.valid("notes"), (0, 1))
+        found = self.attend(note[:, None], keys, keys, key_padding_mask=is_padding, need_weights=False)[0][:, 0]
         return (found, found), {"note": note}
 
 
+# Each case is the arguments of `make`.
 CASES = {
     "nested": (PPO, "MultiInputPolicy", (NESTED, HYBRID, "obs"), {"normalize": True, "views": PAST}, {}),
     "lstm": (
@@ -82,9 +93,11 @@ CASES = {
 }
 
 
-def make(kind, policy, world, options, kwargs):
+def make(kind, policy, world, options, policy_kwargs):
+    """A briefly trained model of the class `kind`, for the environment `Strict(*world)`."""
     sizes = {"n_steps": 16} if kind in (PPO, A2C, TRPO) else {"buffer_size": 50, "learning_starts": 12, "batch_size": 4}
-    model = kind(policy, lambda: Strict(*world), seed=0, policy_kwargs={"net_arch": [12]} | kwargs, **sizes | options)
+    policy_kwargs = {"net_arch": [12]} | policy_kwargs
+    model = kind(policy, lambda: Strict(*world), seed=0, policy_kwargs=policy_kwargs, **sizes | options)
     model.learn(16)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():  # so that actions depend on the input
@@ -94,6 +107,7 @@ def make(kind, policy, world, options, kwargs):
 
 
 def parts(name, value):
+    """The leaves of a nested value, by their names in the graph."""
     if not isinstance(value, dict | tuple):
         return {name: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -102,38 +116,48 @@ def parts(name, value):
 
 def assert_like_predict(model, world, run, inputs, n_envs, steps=25):
     """Play real episodes with `predict`, and run the graph beside it on its own state. Returns the actions."""
-    envs, taken = [Strict(*world) for _ in range(n_envs)], []
-    seen, space = [env.reset(seed=i)[0] for i, env in enumerate(envs)], envs[0].observation_space
-    starts, reward, theirs = np.ones(n_envs, bool), np.zeros(n_envs, np.float32), None
+    envs = [Strict(*world) for _ in range(n_envs)]
+    space = envs[0].observation_space
+    seen = [env.reset(seed=i)[0] for i, env in enumerate(envs)]
+    starts = np.ones(n_envs, bool)
+    reward = np.zeros(n_envs, np.float32)
+    taken = []
+    predict_state = None
     state = np.zeros((n_envs, *inputs.get("state", [0])), np.float32)
     for t in range(steps):
         obs = concatenate(space, seen, create_empty_array(space, n_envs))
         masks = np.array([np.concatenate(env.legal) for env in envs]) if envs[0].masks else None
-        fed = masks
+        graph_masks = masks
         if model.fallback_action is not None and t % 3 == 0:  # the graph is told of no legal action
-            fed = masks.copy()
-            fed[0], masks[0], envs[0].legal[0][:] = False, np.arange(-2, 3) == model.fallback_action, True
-        action, theirs = model.predict(obs, theirs, starts, deterministic=True, action_masks=masks, reward=reward)
+            graph_masks = masks.copy()
+            graph_masks[0] = False
+            masks[0] = np.arange(-2, 3) == model.fallback_action
+            envs[0].legal[0][:] = True
+        action, predict_state = model.predict(
+            obs, predict_state, starts, deterministic=True, action_masks=masks, reward=reward
+        )
         state[starts] = 0
-        feed = parts("obs", obs) | {"action_mask": fed, "state": state, "reward": reward}
-        found, expected = run({name: feed[name] for name in inputs}), parts("action", action)
+        feed = parts("obs", obs) | {"action_mask": graph_masks, "state": state, "reward": reward}
+        found = run({name: feed[name] for name in inputs})
+        expected = parts("action", action)
         state = found.pop("next_state", state)
         assert set(found) == set(expected)
         for name, value in expected.items():
             np.testing.assert_allclose(found[name], value, atol=1e-5, rtol=0, strict=True, err_msg=f"{name}, step {t}")
         taken.append(np.concatenate([value.ravel() for value in expected.values()]))
-        for i, (env, own) in enumerate(
-            zip(envs, iterate(batch_space(envs[0].action_space, n_envs), action), strict=True)
-        ):
-            seen[i], reward[i], terminated, truncated, _ = env.step(own)
+        env_actions = iterate(batch_space(envs[0].action_space, n_envs), action)
+        for i, (env, env_action) in enumerate(zip(envs, env_actions, strict=True)):
+            seen[i], reward[i], terminated, truncated, _ = env.step(env_action)
             starts[i] = terminated or truncated
-            seen[i] = env.reset()[0] if starts[i] else seen[i]
+            if starts[i]:
+                seen[i], _ = env.reset()
     return np.array(taken)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_onnxruntime_acts_as_predict_does_for_any_batch(case, capfd):
-    model = make(*CASES[case])
+    kind, policy, world, options, policy_kwargs = CASES[case]
+    model = make(kind, policy, world, options, policy_kwargs)
     before = model.policy.copy_of_weights()
     capfd.readouterr()
     export(model, "agent.onnx")
@@ -145,11 +169,14 @@ def test_onnxruntime_acts_as_predict_does_for_any_batch(case, capfd):
 
     session = onnxruntime.InferenceSession("agent.onnx")
     assert {value.shape[0] for value in session.get_inputs() + session.get_outputs()} == {"batch"}
-    inputs, names = {x.name: x.shape[1:] for x in session.get_inputs()}, [x.name for x in session.get_outputs()]
+    inputs = {value.name: value.shape[1:] for value in session.get_inputs()}
+    output_names = [value.name for value in session.get_outputs()]
+
+    def run(feed):
+        return dict(zip(output_names, session.run(None, feed), strict=True))
+
     for n_envs in (1, 5):
-        taken = assert_like_predict(
-            model, CASES[case][2], lambda feed: dict(zip(names, session.run(None, feed), strict=True)), inputs, n_envs
-        )
+        taken = assert_like_predict(model, world, run, inputs, n_envs)
     assert len(np.unique(taken, axis=0)) > 1
 
 
@@ -160,17 +187,19 @@ VIEWS = st.lists(st.builds(View, COLUMNS, SHIFTS, st.sampled_from([None, "repeat
 
 @settings(max_examples=25)
 @given(SPACES, SPACES, VIEWS, st.booleans())
-def test_the_graph_has_the_views_and_actions_of_predict_in_any_space(seen, done, views, masked):
-    world = (seen, done, "info" if masked and Strict(seen, done).choices else None)
+def test_the_graph_has_the_views_and_actions_of_predict_in_any_space(observation_space, action_space, views, masked):
+    has_mask = masked and Strict(observation_space, action_space).choices
+    world = (observation_space, action_space, "info" if has_mask else None)
     options = {"views": {f"v{i}": view for i, view in enumerate(views)}, "engine": "torch", "normalize": True}
     model = make(A2C, "MlpPolicy", world, options, {})
-    graph = Graph(model.policy, None)
+    graph = ExportedPolicy(model.policy, fallback_action=None)
 
     def run(feed):
         outputs = graph(*map(torch.from_numpy, feed.values()))
         return {name: value.numpy() for name, value in zip(graph.outputs, outputs, strict=True)}
 
-    assert_like_predict(model, world, run, {name: shape for name, (shape, _) in graph.inputs.items()}, 2, steps=12)
+    inputs = {name: described.shape for name, described in graph.inputs.items()}
+    assert_like_predict(model, world, run, inputs, n_envs=2, steps=12)
 
 
 def test_what_cannot_be_exported_is_refused_and_no_file_is_lost(monkeypatch):

@@ -1,3 +1,5 @@
+"""The Ray actor that computes advantages for pieces of trajectories."""
+
 import dataclasses
 
 import numpy as np
@@ -20,6 +22,7 @@ def actor(local_ray):
 
 @pytest.fixture
 def call(local_ray, actor):
+    """Empties the Ray actor, and gives a function that calls one of its methods and waits for the result."""
     local_ray.get(actor.reset.remote())
     return lambda name, *arguments: local_ray.get(getattr(actor, name).remote(*arguments), timeout=120)
 

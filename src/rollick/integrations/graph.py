@@ -4,183 +4,290 @@
 """
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from rollick.errors import ConfigError
 from rollick.experience.views import Reader, View
 from rollick.kernels import acting, views
-from rollick.networks.batches import to_tensor
+from rollick.networks.batches import PolicyBatch, to_tensor
 from rollick.networks.policy import Policy
 from rollick.spaces.spec import MASK_KEY
-from rollick.spaces.tree import Leaf
+from rollick.spaces.tree import Leaf, Space
 
 _CPU = torch.device("cpu")
-Place = tuple[str, int]
-"""A stored column, and the index of one of its leaves."""
+_NOT_EXPORTED = ("episode", "policy_version", "log_prob", "draw")
+"""The columns whose values a graph can't work out."""
 
 
-class _Batch(dict[str, Any]):
+class LeafKey(NamedTuple):
+    """Names one leaf of a stored column."""
+
+    column: str
+    leaf_index: int = 0
+
+
+class ExportedInput(NamedTuple):
+    """The shape of one row of an input of the graph, and the input's type."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
+_REWARD = LeafKey("reward")
+
+
+class _ExportBatch(dict[str, Any]):
     """What a policy uses of `PolicyBatch` when it acts greedily."""
 
-    opens, device = None, _CPU
+    opens = None
+    device = _CPU
 
     def __init__(self) -> None:
         self.validity: dict[str, Tensor] = {}
 
     def valid(self, name: str) -> Tensor:
+        """False where an entry of the view `name` is padding."""
         return self.validity[name]
 
 
 class ExportedPolicy(nn.Module):
-    """The state is float32: the step within the episode, and then the latest values of each leaf that a view reads.
+    """A copy of a policy as one module, from observations to actions as the environment takes them.
+
+    A graph has no table to read views from, so the caller passes a state from each call to the next. The state is
+    float32: the step within the episode, and then the latest values of each leaf that a view reads.
 
     Attributes:
-        inputs: The shape of one row and the type of each input, by name.
-        outputs: The outputs' names.
+        inputs: The arguments of `forward`, by their names in the graph.
+        outputs: The names of the results of `forward`.
+        fallback_mask: The options that are legal where a mask leaves none, or None without a fallback action.
+        readers: The views that the policy reads, by name.
+        leaves: Every leaf of every column.
+        depths: For each leaf that the state holds, how many of its past values.
     """
 
     def __init__(self, policy: Policy, fallback_action: Any) -> None:
         super().__init__()
-        self.policy: Any = copy.deepcopy(policy).cpu().requires_grad_(False)
-        if (sde := getattr(self.policy, "sde", None)) is not None:
-            sde.sample = lambda *_: None
-        spec, layout = policy.space_spec, policy.record_layout
-        self.fallback = None if fallback_action is None or not spec.masked else spec.action.mask_of(fallback_action)
-        seen = policy.inputs.features.views | ({"obs": View("obs")} if policy.is_users_class else {})
-        seen |= {
-            name: view for name, view in policy.action_head.views.items() if view.for_acting and view.root != "noise"
-        }
-        self.readers = {name: Reader(view, layout) for name, view in seen.items()}
-        self.leaves = {(name, i): leaf for name, c in layout.columns.items() for i, leaf in enumerate(c.tree.leaves)}
-        self.depths: dict[Place, int] = {}  # how many past values the state holds
-        for name, reader in self.readers.items():
-            if reader.stored in ("episode", "policy_version", "log_prob", "draw"):
-                raise ConfigError(f"The view {name!r} reads {reader.stored!r}, which an exported graph doesn't have.")
-            for place in [(reader.stored, i) for i in reader.indices] if reader.shifts.min() < 0 else []:
-                self.depths[place] = max(self.depths.get(place, 0), -int(reader.shifts.min()))
+        self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
+        sde = getattr(self.policy, "sde", None)
+        if sde is not None:
+            sde.sample = lambda *_: None  # a greedy action has no use for the noise, which is drawn outside torch
 
-        self.inputs: dict[str, tuple[tuple[int, ...], Any]] = {
-            _name("obs", leaf): (leaf.shape, leaf.dtype) for leaf in spec.obs.leaves if not _is_mask(leaf)
+        spec = policy.space_spec
+        self.fallback_mask = None
+        if fallback_action is not None and spec.masked:
+            self.fallback_mask = spec.action.mask_of(fallback_action)
+        self.readers = _readers_of(policy)
+        self.leaves = {
+            LeafKey(name, index): leaf
+            for name, column in policy.record_layout.columns.items()
+            for index, leaf in enumerate(column.tree.leaves)
         }
-        if spec.masked:
-            self.inputs[MASK_KEY] = (spec.action.n_options,), bool
-        if self.depths or any(reader.stored == "t" for reader in self.readers.values()):
-            width = 1 + sum(depth * self.leaves[place].size for place, depth in self.depths.items())
-            self.inputs["state"] = (width,), np.float32
-        if ("reward", 0) in self.depths:
-            self.inputs["reward"] = (), np.float32
-        self.outputs = [_name("action", leaf) for leaf in spec.action.tree.leaves]
-        self.outputs += ["next_state"] if "state" in self.inputs else []
-        names = [*(_name("obs", leaf) for leaf in spec.obs.leaves), *self.outputs]
+        self.depths = _history_depths(self.readers)
+        self.inputs = self._describe_inputs()
+        self.outputs = [_graph_name("action", leaf) for leaf in spec.action.tree.leaves]
+        if "state" in self.inputs:
+            self.outputs.append("next_state")
+
+        names = [_graph_name("obs", leaf) for leaf in spec.obs.leaves] + self.outputs
         if len(set(names)) < len(names):
             raise ConfigError(f"Keys with '/' in them give two parts the same name among {names}. Rename them.")
 
+    def _describe_inputs(self) -> dict[str, ExportedInput]:
+        spec = self.policy.space_spec
+        inputs = {
+            _graph_name("obs", leaf): ExportedInput(leaf.shape, leaf.dtype)
+            for leaf in spec.obs.leaves
+            if not _is_mask(leaf)
+        }
+        if spec.masked:
+            inputs[MASK_KEY] = ExportedInput((spec.action.n_options,), bool)
+        if self.depths or any(reader.stored == "t" for reader in self.readers.values()):
+            width = 1 + sum(depth * self.leaves[key].size for key, depth in self.depths.items())
+            inputs["state"] = ExportedInput((width,), np.float32)
+        if _REWARD in self.depths:
+            inputs["reward"] = ExportedInput((), np.float32)
+        return inputs
+
     def examples(self, n: int) -> tuple[Tensor, ...]:
+        """Arguments of `forward` for a batch of `n` rows, filled with ones."""
         return tuple(torch.from_numpy(np.ones((n, *shape), dtype)) for shape, dtype in self.inputs.values())
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        given, spec, n = dict(zip(self.inputs, values, strict=True)), self.policy.space_spec, values[0].shape[0]
-        batch, mask = _Batch(), self._opened(given[MASK_KEY]) if spec.masked else None
-        t = given["state"][:, 0].long() if "state" in given else torch.zeros(n, dtype=torch.int64)
-        now: dict[Place, Tensor] = {("t", 0): t}
-        if mask is not None:
-            batch["mask"] = now["mask", 0] = mask
-            batch.validity["mask"] = t >= 0
-        first = 0
-        for i, leaf in enumerate(spec.obs.leaves):
-            if _is_mask(leaf):  # the observation's own mask is laid out like the flat one
-                now["obs", i] = given[MASK_KEY][:, first : first + leaf.size].reshape(n, *leaf.shape)
-                first += leaf.size
-            else:
-                now["obs", i] = given[_name("obs", leaf)]
+        """Take a tensor for each of `inputs`, and return one for each of `outputs`. The first axis is the batch."""
+        given = dict(zip(self.inputs, values, strict=True))
+        n_rows = values[0].shape[0]
+        mask = self._with_fallback(given[MASK_KEY]) if MASK_KEY in given else None
+        t = given["state"][:, 0].long() if "state" in given else torch.zeros(n_rows, dtype=torch.int64)
 
-        past: dict[Place, Tensor] = {}  # [B, depth, size], the latest first
-        first = 1
-        for place, depth in self.depths.items():
-            size = self.leaves[place].size
-            past[place] = given["state"][:, first : first + depth * size].reshape(n, depth, size)
+        batch = _ExportBatch()
+        present = {LeafKey("t"): t}
+        if mask is not None:
+            present[LeafKey("mask")] = mask
+            batch["mask"] = mask
+            batch.validity["mask"] = t >= 0
+        present |= self._observation_leaves(given, n_rows)
+        past = self._unpack_state(given, n_rows)
+        for name, reader in self.readers.items():
+            batch[name], batch.validity[name] = self._read_view(reader, present, past, t)
+
+        result = self.policy.acting_outputs(cast(PolicyBatch, batch), greedy=True)
+        stored_actions, env_actions = self._decide(result.outputs, mask)
+        if "state" not in given:
+            return tuple(env_actions)
+        present |= {LeafKey("action", index): action for index, action in enumerate(stored_actions)}
+        present |= {LeafKey(name): value for name, value in result.columns.items()}
+        return *env_actions, _next_state(present, past, t)
+
+    def _with_fallback(self, mask: Tensor) -> Tensor:
+        """`mask`, in which the fallback action's option is legal for each choice that had no legal option."""
+        if self.fallback_mask is None:
+            return mask
+        choices = mask.split([count for _, count in self.policy.space_spec.action.choices], dim=1)
+        has_no_option = [(choice.float().sum(1, keepdim=True) == 0).expand_as(choice) for choice in choices]
+        return mask | (torch.cat(has_no_option, dim=1) & torch.tensor(self.fallback_mask))
+
+    def _observation_leaves(self, given: Mapping[str, Tensor], n_rows: int) -> dict[LeafKey, Tensor]:
+        """Each leaf of the present observation, from the graph's inputs."""
+        leaves = {}
+        first_option = 0
+        for index, leaf in enumerate(self.policy.space_spec.obs.leaves):
+            if _is_mask(leaf):  # the observation's own mask is laid out like the flat one
+                options = given[MASK_KEY][:, first_option : first_option + leaf.size]
+                leaves[LeafKey("obs", index)] = options.reshape(n_rows, *leaf.shape)
+                first_option += leaf.size
+            else:
+                leaves[LeafKey("obs", index)] = given[_graph_name("obs", leaf)]
+        return leaves
+
+    def _unpack_state(self, given: Mapping[str, Tensor], n_rows: int) -> dict[LeafKey, Tensor]:
+        """The past values of each leaf that the state holds, `[B, depth, size]`, the latest first."""
+        past = {}
+        first = 1  # after the step within the episode
+        for key, depth in self.depths.items():
+            size = self.leaves[key].size
+            past[key] = given["state"][:, first : first + depth * size].reshape(n_rows, depth, size)
             first += depth * size
         if "reward" in given:  # it follows the last action, so the last call couldn't store it
-            past["reward", 0] = torch.cat([given["reward"][:, None, None], past["reward", 0][:, 1:]], dim=1)
-        for name, reader in self.readers.items():
-            batch[name], batch.validity[name] = self._view(reader, now, past, t)
+            past[_REWARD] = torch.cat([given["reward"][:, None, None], past[_REWARD][:, 1:]], dim=1)
+        return past
 
-        result = self.policy.acting_outputs(batch, True)
-        stored, actions = self._decide(result.outputs, mask)
-        if "state" not in given:
-            return tuple(actions)
-        now |= {("action", i): leaf for i, leaf in enumerate(stored)}
-        now |= {(name, 0): value for name, value in result.columns.items()}
-        state = [(t + 1).float()[:, None]]
-        for place, earlier in past.items():
-            # What is left out of `now` is the reward, which comes later, or a flag that no earlier row has set.
-            latest = now[place].float().reshape(n, 1, -1) if place in now else torch.zeros_like(earlier[:, :1])
-            state.append(torch.cat([latest, earlier], dim=1)[:, :-1].flatten(1))
-        return *actions, torch.cat(state, dim=1)
-
-    def _opened(self, mask: Tensor) -> Tensor:
-        if self.fallback is None:
-            return mask
-        blocks = mask.split([count for _, count in self.policy.space_spec.action.choices], dim=1)
-        stuck = torch.cat([(block.float().sum(1, keepdim=True) == 0).expand_as(block) for block in blocks], dim=1)
-        return mask | (stuck & torch.tensor(self.fallback))
-
-    def _view(
-        self, reader: Reader, now: dict[Place, Tensor], past: dict[Place, Tensor], t: Tensor
+    def _read_view(
+        self, reader: Reader, present: Mapping[LeafKey, Tensor], past: Mapping[LeafKey, Tensor], t: Tensor
     ) -> tuple[Any, Tensor]:
-        n, ages = t.shape[0], torch.tensor(-reader.shifts)
-        valid, lead = ages <= t[:, None], (n, len(ages)) if reader.view.has_time_axis else (n,)
+        """A view's nested value, and which of its entries are real and not padding."""
+        n_rows = t.shape[0]
+        ages = torch.tensor(-reader.shifts)
+        valid = ages <= t[:, None]
+        leading_shape = (n_rows, len(ages)) if reader.view.has_time_axis else (n_rows,)
         leaves = {}
-        for i in reader.indices:
-            place = reader.stored, i
-            leaf = self.leaves[place]
+        for index in reader.indices:
+            key = LeafKey(reader.stored, index)
             if reader.shifts.tolist() == [0]:
-                value = now[place]
+                value = present[key]
             else:
-                constant = torch.tensor(reader.constants[i].astype(np.float32).ravel())
-                present = now[place].float().reshape(n, 1, -1) if place in now else constant.expand(n, 1, -1)
-                window = torch.cat([present, past[place]], dim=1) if place in past else present
-                value = window[torch.arange(n)[:, None], torch.minimum(ages, t[:, None])]
+                padding = torch.tensor(reader.constants[index].astype(np.float32).ravel())
+                by_age = _values_by_age(present.get(key), past.get(key), padding, n_rows)
+                # An age beyond the start of the episode reads its first step, which is the padding "repeat".
+                value = by_age[torch.arange(n_rows)[:, None], torch.minimum(ages, t[:, None])]
                 if reader.padding == views.CONSTANT:
-                    value = torch.where(valid[..., None], value, constant)
-            leaves[i] = value.reshape(*lead, *leaf.shape).to(to_tensor(np.zeros(0, leaf.dtype), _CPU).dtype)
-        return reader.column.tree.nest(leaves, reader.below), valid.reshape(lead)
+                    value = torch.where(valid[..., None], value, padding)
+            leaf = self.leaves[key]
+            dtype_in_batch = to_tensor(np.zeros(0, leaf.dtype), _CPU).dtype
+            leaves[index] = value.reshape(*leading_shape, *leaf.shape).to(dtype_in_batch)
+        return reader.column.tree.nest(leaves, reader.below), valid.reshape(leading_shape)
 
-    def _decide(self, outputs: Tensor, mask: Tensor | None) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Each leaf of the action as a view sees it, and as the environment takes it."""
-        spec, n = self.policy.space_spec.action, outputs.shape[0]
-        scores, reals = outputs[:, : spec.n_options], outputs[:, spec.n_options : spec.n_options + spec.n_reals]
-        scores = scores if mask is None else scores.masked_fill(~mask, -np.inf)
-        low, high = (torch.tensor(bound.astype(np.float32)) for bound in (spec.low, spec.high))
+    def _decide(self, outputs: Tensor, mask: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves of the greedy action, twice: as a row would store them, and as the environment takes them."""
+        spec = self.policy.space_spec.action
+        n_rows = outputs.shape[0]
+        scores = outputs[:, : spec.n_options]
+        reals = outputs[:, spec.n_options : spec.n_options + spec.n_reals]
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -np.inf)
+        low = torch.tensor(spec.low.astype(np.float32))
+        high = torch.tensor(spec.high.astype(np.float32))
         if self.policy.action_head.squashed or self.policy.head_kind == acting.UNSQUASHED:
             reals = low + 0.5 * (reals.tanh() + 1) * (high - low)
-        stored, taken, option, real = [], [], 0, 0
+
+        stored_actions = []
+        env_actions = []
+        first_option = 0
+        first_real = 0
         for leaf in spec.tree.leaves:
-            if categories := leaf.categories():
-                picks = []
-                for start, count in categories:
-                    picks.append(scores[:, option : option + count].argmax(1) + start)
-                    option += count
-                seen = value = torch.stack(picks, dim=1)
+            if leaf.categories():
+                choices = []
+                for start, count in leaf.categories():
+                    choices.append(scores[:, first_option : first_option + count].argmax(1) + start)
+                    first_option += count
+                action = torch.stack(choices, dim=1)
+                stored_actions.append(action)
             else:
-                span, real = slice(real, real + leaf.size), real + leaf.size
-                seen = reals[:, span] if leaf.dtype.kind == "f" else reals[:, span].round()
-                value = torch.minimum(torch.maximum(seen, low[span]), high[span])
-                seen = seen if leaf.dtype.kind == "f" else value
-            space: Any = leaf.space
-            stored.append(seen)
-            taken.append(value.reshape(n, *leaf.shape).to(torch.from_numpy(np.zeros(0, space.dtype)).dtype))
-        return stored, taken
+                span = slice(first_real, first_real + leaf.size)
+                first_real += leaf.size
+                is_float = leaf.dtype.kind == "f"
+                unclipped = reals[:, span] if is_float else reals[:, span].round()
+                action = torch.minimum(torch.maximum(unclipped, low[span]), high[span])
+                stored_actions.append(unclipped if is_float else action)
+            # The space's type, since a leaf of float16 is stored as float32.
+            env_dtype = torch.from_numpy(np.zeros(0, cast(Space, leaf.space).dtype)).dtype
+            env_actions.append(action.reshape(n_rows, *leaf.shape).to(env_dtype))
+        return stored_actions, env_actions
+
+
+def _readers_of(policy: Policy) -> dict[str, Reader]:
+    """A reader for each view that the policy reads when it acts greedily."""
+    read = dict(policy.inputs.features.views)
+    if policy.is_users_class:  # it may read the observation itself, even where the encoder takes it from a stack
+        read["obs"] = View("obs")
+    for name, view in policy.action_head.views.items():
+        if view.for_acting and view.root != "noise":
+            read[name] = view
+    readers = {name: Reader(view, policy.record_layout) for name, view in read.items()}
+    for name, reader in readers.items():
+        if reader.stored in _NOT_EXPORTED:
+            raise ConfigError(f"The view {name!r} reads {reader.stored!r}, which an exported graph doesn't have.")
+    return readers
+
+
+def _history_depths(readers: Mapping[str, Reader]) -> dict[LeafKey, int]:
+    """For each leaf that a view reads in the past, the most steps that any view looks back."""
+    depths: dict[LeafKey, int] = {}
+    for reader in readers.values():
+        depth = -int(reader.shifts.min())
+        if depth > 0:
+            for index in reader.indices:
+                key = LeafKey(reader.stored, index)
+                depths[key] = max(depths.get(key, 0), depth)
+    return depths
+
+
+def _values_by_age(present: Tensor | None, past: Tensor | None, padding: Tensor, n_rows: int) -> Tensor:
+    """A leaf's present value and then its past ones, `[B, 1 + depth, size]`. `padding` stands in for one not known."""
+    latest = padding.expand(n_rows, 1, -1) if present is None else present.float().reshape(n_rows, 1, -1)
+    return latest if past is None else torch.cat([latest, past], dim=1)
+
+
+def _next_state(present: Mapping[LeafKey, Tensor], past: Mapping[LeafKey, Tensor], t: Tensor) -> Tensor:
+    """The state for the next call: each leaf's present value enters it, and its oldest value leaves."""
+    n_rows = t.shape[0]
+    parts = [(t + 1).float()[:, None]]
+    for key, earlier in past.items():
+        # What `present` lacks is the reward, which comes later, or a flag that no earlier row has set.
+        latest = present[key].float().reshape(n_rows, 1, -1) if key in present else torch.zeros_like(earlier[:, :1])
+        parts.append(torch.cat([latest, earlier], dim=1)[:, :-1].flatten(1))
+    return torch.cat(parts, dim=1)
 
 
 def _is_mask(leaf: Leaf) -> bool:
     return leaf.path[:1] == (MASK_KEY,)
 
 
-def _name(root: str, leaf: Leaf) -> str:
+def _graph_name(root: str, leaf: Leaf) -> str:
+    """The name of a leaf among the graph's inputs or outputs, such as "obs/position"."""
     return "/".join([root, *map(str, leaf.path)])

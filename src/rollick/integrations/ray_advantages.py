@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -19,9 +20,17 @@ except ImportError as error:
 
 __all__ = ["AdvantageActor"]
 
+PieceKey = tuple[Hashable, int]
+"""A piece's `stream` and `start`, by which it is known."""
+
+_start_of = operator.attrgetter("start")
+
 
 class Advantages:
-    """Holds pieces until it is reset. A piece goes by its `stream` and `start`. A refused call changes nothing."""
+    """Gathers pieces of trajectories, and computes their advantages and value targets across the joins between them.
+
+    This is the class behind the Ray actor. It holds its pieces until `reset`. A refused call changes nothing.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -29,23 +38,27 @@ class Advantages:
     def reset(self) -> None:
         """Forget all pieces and targets."""
         self._streams: dict[Hashable, list[Piece]] = {}  # each in the order of its steps
-        self._targets: dict[tuple[Hashable, int], tuple[Array, Array]] = {}
+        self._targets: dict[PieceKey, tuple[Array, Array]] = {}  # advantages, and value targets
 
     def add(self, pieces: Piece | Iterable[Piece]) -> None:
         """Take one piece or several. Those without rows are left out, as they have no targets."""
-        new = [piece for piece in PieceRows([pieces] if isinstance(pieces, Piece) else pieces).pieces if _rows(piece)]
+        if isinstance(pieces, Piece):
+            pieces = [pieces]
+        checked = PieceRows(pieces).pieces
+        new = [piece for piece in checked if _n_rows(piece)]
         neighbours: set[Piece] = set()
         for piece in new:
             held, index = self._find(piece.stream, piece.start)
             neighbours.update(held[max(index, 0) : index + 2])
         PieceRows([*neighbours, *new])  # refuses an overlap
         for piece in new:
-            bisect.insort(self._streams.setdefault(piece.stream, []), piece, key=lambda own: own.start)
+            held = self._streams.setdefault(piece.stream, [])
+            bisect.insort(held, piece, key=_start_of)
 
-    def missing(self) -> dict[tuple[Hashable, int], list[int]]:
+    def missing(self) -> dict[PieceKey, list[int]]:
         """For each `(stream, start)` whose piece still needs bootstrap values, the steps that need one."""
-        rows = PieceRows(self._pieces())
-        steps: dict[tuple[Hashable, int], list[int]] = {}
+        rows = PieceRows(self._all_pieces())
+        steps: dict[PieceKey, list[int]] = {}
         for piece, step in map(rows.locate, rows.missing.tolist()):
             steps.setdefault((piece.stream, piece.start), []).append(step)
         return steps
@@ -55,10 +68,10 @@ class Advantages:
         step = checks.whole(0)("step", step)
         value = checks.real(-np.inf)(f"For step {step} of stream {stream!r}, value", value)
         held, index = self._find(stream, step)
-        if index < 0 or step >= held[index].start + _rows(held[index]):
+        if index < 0 or step >= held[index].start + _n_rows(held[index]):
             raise ConfigError(f"No piece holds step {step} of stream {stream!r}. Add it before its bootstrap value.")
         piece = held[index]
-        values = np.full(_rows(piece), np.nan)
+        values = np.full(_n_rows(piece), np.nan)
         if piece.next_value is not None:
             known = np.asarray(piece.next_value)  # of every row, or of the last
             values[-known.size :] = known
@@ -67,7 +80,7 @@ class Advantages:
 
     def compute(self, gamma: float = 0.99, gae_lambda: float = 0.95) -> float:
         """Compute the targets of all pieces held, and return the mean trace length."""
-        pieces = self._pieces()
+        pieces = self._all_pieces()
         targets = piece_advantages(pieces, gamma, gae_lambda)
         pairs = zip(targets.advantages, targets.value_targets, strict=True)
         self._targets = {(piece.stream, piece.start): pair for piece, pair in zip(pieces, pairs, strict=True)}
@@ -82,7 +95,7 @@ class Advantages:
             raise ConfigError(f"The piece at step {start} of stream {stream!r} has no targets yet. Call compute.")
         return self._targets[stream, start]
 
-    def _pieces(self) -> list[Piece]:
+    def _all_pieces(self) -> list[Piece]:
         return [piece for held in self._streams.values() for piece in held]
 
     def _find(self, stream: Hashable, step: int) -> tuple[list[Piece], int]:
@@ -91,12 +104,12 @@ class Advantages:
             held = self._streams.get(stream, [])
         except TypeError:
             raise checks.refuse("stream", stream, "a hashable name, such as a number, a string or a tuple") from None
-        return held, bisect.bisect_right(held, step, key=lambda own: own.start) - 1
+        return held, bisect.bisect_right(held, step, key=_start_of) - 1
 
 
-def _rows(piece: Piece) -> int:
+def _n_rows(piece: Piece) -> int:
     return np.asarray(piece.reward).size
 
 
 AdvantageActor: Any = ray.remote(Advantages)
-"""Start one with `AdvantageActor.remote()`, after `ray.init`."""
+"""The Ray actor with the methods of `Advantages`. Start one with `AdvantageActor.remote()`, after `ray.init`."""
