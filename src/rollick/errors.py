@@ -28,10 +28,12 @@ def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence with the nearest of the `known` names, or with all of them if none is near."""
     names = sorted(known)
     lowered = {candidate.lower(): candidate for candidate in names}
-    if near := difflib.get_close_matches(str(name).lower(), lowered, n=1):
+    near = difflib.get_close_matches(str(name).lower(), lowered, n=1)
+    if near:
         return f"Did you mean {lowered[near[0]]!r}?"
     return f"Choose from: {', '.join(names)}."
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:
+    """The error that says that `what` needs an optional `extra` of the package, and how to install it."""
     return ConfigError(f"{what} needs the {extra!r} extra. In Rollick's folder: pip install '.[{extra}]'")

@@ -10,6 +10,8 @@ import numpy as np
 
 
 class Purpose(enum.IntEnum):
+    """What a random choice is for. Saved runs depend on these numbers, so none may change."""
+
     ENVIRONMENT = 0
     STREAM = 1
     WEIGHTS = 2
@@ -23,11 +25,12 @@ class Purpose(enum.IntEnum):
 
 
 def fresh_seed() -> int:
+    """A 32-bit seed from the operating system, for a run that was given none."""
     return secrets.randbits(32)
 
 
 def derive(seed: int, purpose: Purpose, *counters: int) -> int:
-    """63 bits that are unrelated to those of any other seed, purpose or counters."""
+    """A 63-bit number that is unrelated to that of any other seed, purpose or counters."""
     sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *counters))
     return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
@@ -38,4 +41,5 @@ def env_seed(seed: int, index: int, *later: int) -> int:
 
 
 def generator(seed: int, purpose: Purpose, *counters: int) -> np.random.Generator:
+    """A NumPy generator whose stream depends only on the seed, the purpose and the counters."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *counters)))

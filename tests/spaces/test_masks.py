@@ -1,3 +1,5 @@
+"""Action masks: where they come from, the forms they may take, and which are refused."""
+
 import math
 
 import gymnasium

@@ -1,3 +1,5 @@
+"""Observation and action spaces: how their values are stored, and which are refused."""
+
 import gymnasium
 import numpy as np
 import optree

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium import spaces
@@ -13,45 +13,56 @@ from rollick.spaces.tree import Array
 
 @dataclasses.dataclass(frozen=True)
 class Missing:
-    """Stands for code that a file can't hold: a function, or a class of the user's."""
+    """A placeholder for code that a file can't hold: a function, or a class of the user's. Calling it raises."""
 
     description: str
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"{self.description} was not stored")
 
 
-_SPACE_ARGUMENTS: dict[Any, Any] = {
-    spaces.Box: lambda s: {"low": s.low, "high": s.high, "dtype": s.dtype.name},
-    spaces.Discrete: lambda s: (
-        {"n": int(s.n), "start": int(s.start)} | ({} if s.dtype == "i8" else {"dtype": s.dtype.name})
-    ),
-    spaces.MultiDiscrete: lambda s: {"nvec": s.nvec, "start": s.start, "dtype": s.dtype.name},
-    spaces.MultiBinary: lambda s: {"n": s.n},
-    spaces.Dict: lambda s: {"spaces": list(s.spaces.items())},
-    spaces.Tuple: lambda s: {"spaces": s.spaces},
+def _discrete_arguments(space: Any) -> dict[str, object]:
+    arguments: dict[str, object] = {"n": int(space.n), "start": int(space.start)}
+    if space.dtype != np.int64:
+        arguments["dtype"] = space.dtype.name
+    return arguments
+
+
+_SPACE_ARGUMENTS: dict[type, Callable[[Any], dict[str, object]]] = {
+    spaces.Box: lambda space: {"low": space.low, "high": space.high, "dtype": space.dtype.name},
+    spaces.Discrete: _discrete_arguments,
+    spaces.MultiDiscrete: lambda space: {"nvec": space.nvec, "start": space.start, "dtype": space.dtype.name},
+    spaces.MultiBinary: lambda space: {"n": space.n},
+    spaces.Dict: lambda space: {"spaces": list(space.spaces.items())},
+    spaces.Tuple: lambda space: {"spaces": space.spaces},
 }
+"""For each class of space that can be stored, a function from a space to the arguments that make it again."""
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
+    """The qualified name of a function or class, or of the class of any other object."""
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
 class Codec:
-    """
+    """Turns nested Python values into JSON plus arrays, and back. What JSON lacks is a dict with one "$" key.
+
     Args:
         records: Dataclasses that are stored field by field.
         constants: Objects, such as classes, that are stored by the name given here.
     """
 
-    def __init__(self, records: tuple[type, ...] = (), constants: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, records: tuple[type, ...] = (), constants: Mapping[str, object] | None = None) -> None:
         self._records = (Missing, *records)
-        self._makers: dict[str, Any] = {kind.__name__: kind for kind in (*self._records, *_SPACE_ARGUMENTS)}
+        self._classes: dict[str, type] = {kind.__name__: kind for kind in (*self._records, *_SPACE_ARGUMENTS)}
         self._constants = dict(constants or {})
-        self._names = {id(constant): name for name, constant in self._constants.items()}
+        self._constant_names = {id(constant): name for name, constant in self._constants.items()}
 
-    def encode(self, value: Any, arrays: list[Array], lenient: bool = False) -> Any:
-        """What can't be stored is a `TypeError`. If `lenient`, it is stored as `Missing`."""
+    def encode(self, value: object, arrays: list[Array], lenient: bool = False) -> Any:
+        """`value` as JSON. Its arrays are appended to `arrays`, uncopied, and the JSON refers to them by index.
+
+        A part that can't be stored is a `TypeError`, or if `lenient` is stored as `Missing`.
+        """
 
         def walk(item: Any) -> Any:
             if isinstance(item, np.generic) and item.dtype.kind in "biuf":  # its type decides how sums round
@@ -79,20 +90,23 @@ class Codec:
             if type(item) in self._records:
                 fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.init}
                 return {"$object": [type(item).__name__, walk(fields)]}
-            if id(item) in self._names:
-                return {"$constant": self._names[id(item)]}
+            if id(item) in self._constant_names:
+                return {"$constant": self._constant_names[id(item)]}
             if lenient:
                 return walk(Missing(describe(item)))
             raise TypeError(f"{item!r:.80} is no number, text or array, nor a list, tuple or dict of those")
 
         return walk(value)
 
-    def fingerprint(self, value: Any, lenient: bool = False) -> tuple[Any, list[bytes]]:
-        """Equal for two values just when they would be stored alike."""
+    def fingerprint(self, value: object, lenient: bool = False) -> tuple[Any, list[bytes]]:
+        """A result that is equal for two values just when they would be stored alike."""
         arrays: list[Array] = []
-        return self.encode(value, arrays, lenient), [array.tobytes() for array in arrays]
+        encoded = self.encode(value, arrays, lenient)
+        return encoded, [array.tobytes() for array in arrays]
 
     def decode(self, value: Any, arrays: list[Array]) -> Any:
+        """The value that `encode` turned into the JSON `value` and the `arrays`."""
+
         def walk(item: Any) -> Any:
             if isinstance(item, list):
                 return [walk(inner) for inner in item]
@@ -112,7 +126,7 @@ class Codec:
                 case {"$items": items}:
                     return dict(walk(items))
                 case {"$object": [kind, arguments]}:
-                    return self._makers[kind](**walk(arguments))
+                    return self._classes[kind](**walk(arguments))
                 case {"$constant": name}:
                     return self._constants[name]
             return {key: walk(inner) for key, inner in item.items()}

@@ -1,4 +1,4 @@
-"""What one agent sees and does."""
+"""One agent's observation space and action space."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +13,14 @@ MASK_KEY = "action_mask"
 
 
 def has_mask(observation_space: Space) -> bool:
+    """Whether observations carry the action mask, as the `"action_mask"` entry of a Dict."""
     return isinstance(observation_space, spaces.Dict) and MASK_KEY in observation_space.spaces
 
 
 @dataclass(frozen=True)
 class Spec:
+    """One agent's spaces, and whether its observations come with an action mask (`masked`)."""
+
     observation_space: Space
     action_space: Space
     masked: bool = False
@@ -27,14 +30,16 @@ class Spec:
 
     @cached_property
     def obs(self) -> Tree:
+        """The leaves of an observation."""
         return Tree.of_space(self.observation_space, "obs")
 
     @cached_property
     def action(self) -> ActionSpec:
+        """The leaves of an action, with its choices and real numbers."""
         return ActionSpec(self.action_space)
 
     def difference(self, other: "Spec") -> str | None:
-        """How `other` differs from this one, in words."""
+        """How `other` differs from this spec, in words that follow "has". None if the two are alike."""
         # Dict spaces compare equal in any order, but the order decides what a weight or a mask entry means.
         if other.observation_space != self.observation_space or other.obs != self.obs:
             return f"the observation space {other.observation_space} instead of {self.observation_space}"
@@ -45,5 +50,7 @@ class Spec:
         return None
 
     def require(self, other: "Spec", who: str, remedy: str) -> None:
-        if (difference := self.difference(other)) is not None:
+        """Raise a `ConfigError` if `other` differs from this spec. `who` names the owner of `other`."""
+        difference = self.difference(other)
+        if difference is not None:
             raise ConfigError(f"{who} has {difference}. {remedy}")

@@ -14,6 +14,9 @@ from rollick.errors import BadValueError, ConfigError
 Array: TypeAlias = NDArray[Any]
 Space: TypeAlias = spaces.Space[Any]
 Path: TypeAlias = tuple[str | int, ...]
+"""The dict keys and tuple indices that lead from a nested value to one of its parts."""
+Children: TypeAlias = Mapping[Any, Any] | tuple[Any, ...] | None
+"""The parts of one node of a nested value or space. A leaf has None."""
 
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _REMEDIES = {
@@ -25,12 +28,13 @@ _REMEDIES = {
 
 
 def path_name(root: str, path: Path) -> str:
+    """The name of a part of the value `root` for use in messages, such as `obs['position'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """One array of a nested value."""
+    """The place, shape and type of one array of a nested value, and its space if it has one."""
 
     path: Path
     shape: tuple[int, ...]
@@ -39,10 +43,12 @@ class Leaf:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return int(np.prod(self.shape))
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the elements take."""
         return self.size * self.dtype.itemsize
 
     def categories(self) -> list[tuple[int, int]]:
@@ -52,10 +58,16 @@ class Leaf:
             return [(int(space.start), int(space.n))]
         if isinstance(space, spaces.MultiDiscrete):
             return list(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True))
-        return [(0, 2)] * self.size if isinstance(space, spaces.MultiBinary) else []
+        if isinstance(space, spaces.MultiBinary):
+            return [(0, 2)] * self.size
+        return []
 
-    def coerce(self, value: Any, root: str, batch: tuple[int, ...] = ()) -> Array:
-        """`value` as an array that can be stored here without broadcasting or changing a whole number."""
+    def coerce(self, value: object, root: str, batch: tuple[int, ...] = ()) -> Array:
+        """`value` as an array of shape `batch + shape` that this leaf can store.
+
+        Raises:
+            BadValueError: Storing it would broadcast, or change a whole number. The message names it after `root`.
+        """
         array = numeric(value, root, self.path)
         if array.shape != batch + self.shape:
             name = path_name(root, self.path)
@@ -63,14 +75,16 @@ class Leaf:
         if self.dtype.kind == "f" or array.dtype == self.dtype:
             return array
         with np.errstate(invalid="ignore"):
-            agent_groups = array.astype(self.dtype)
-        if (agent_groups != array).any():
-            name, found = path_name(root, self.path), array[agent_groups != array].flat[0]
+            converted = array.astype(self.dtype)
+        if (converted != array).any():
+            name = path_name(root, self.path)
+            found = array[converted != array].flat[0]
             raise BadValueError(f"{name} holds {found}, which its type {self.dtype} can't represent")
-        return agent_groups
+        return converted
 
 
-def numeric(value: Any, root: str, path: Path = ()) -> Array:
+def numeric(value: object, root: str, path: Path = ()) -> Array:
+    """`value` as an array of numbers or booleans. Anything else is a `BadValueError` that names `root` and `path`."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -81,19 +95,27 @@ def numeric(value: Any, root: str, path: Path = ()) -> Array:
 
 
 class Tree:
-    """The structure of a nested value: dicts and tuples, with arrays at the ends."""
+    """The structure of a nested value: dicts and tuples, with arrays at the ends.
+
+    Methods take a `root`, which is what error messages call the whole value, such as "obs".
+
+    Attributes:
+        leaves: The arrays, depth first.
+        template: The nesting, with each leaf's index in its place.
+        is_flat: Whether the value is one bare array.
+    """
 
     def __init__(self, leaves: Iterable[Leaf], template: Any) -> None:
         self.leaves = tuple(leaves)
-        self.template = template  # the nesting, with each leaf's index in its place
+        self.template = template
         self.is_flat = isinstance(template, int)
 
     @classmethod
-    def build(cls, root: Any, children: Callable[[Any], Any], make: Callable[[Path, Any], Leaf]) -> "Tree":
-        """Walk down from `root`. `children` gives a node's mapping or tuple, or None for a leaf."""
+    def build(cls, top: object, children: Callable[[object], Children], make: Callable[[Path, object], Leaf]) -> "Tree":
+        """The tree of the nodes under `top`. `children` gives a node's parts, and `make` describes one without any."""
         leaves: list[Leaf] = []
 
-        def walk(node: Any, path: Path) -> Any:
+        def walk(node: object, path: Path) -> object:
             inner = children(node)
             if inner is None:
                 leaves.append(make(path, node))
@@ -102,12 +124,14 @@ class Tree:
                 return {key: walk(child, (*path, key)) for key, child in inner.items()}
             return tuple(walk(child, (*path, key)) for key, child in enumerate(inner))
 
-        template = walk(root, ())
+        template = walk(top, ())
         return cls(leaves, template)
 
     @classmethod
     def of_space(cls, space: Space, root: str) -> "Tree":
-        def make(path: Path, node: Any) -> Leaf:
+        """The tree of a Gymnasium space. A space that can't be stored is a `ConfigError`."""
+
+        def make(path: Path, node: object) -> Leaf:
             if isinstance(node, _LEAF_SPACES):
                 return Leaf(path, tuple(node.shape or ()), np.dtype(node.dtype), node)
             wrapper = "TransformAction" if root == "action" else "TransformObservation"
@@ -118,18 +142,23 @@ class Tree:
                 f"gymnasium.wrappers.{wrapper} with a function that {remedy}."
             )
 
-        def children(node: Any) -> Any:
+        def children(node: object) -> Children:
             return node.spaces if isinstance(node, spaces.Dict | spaces.Tuple) else None
 
         return cls.build(space, children, make)
 
     @classmethod
-    def of_value(cls, value: Any, root: str, batch_axes: int = 0) -> "Tree":
-        def make(path: Path, node: Any) -> Leaf:
+    def of_value(cls, value: object, root: str, batch_axes: int = 0) -> "Tree":
+        """The tree of a nested value. The first `batch_axes` axes of each array are left out of its leaf's shape."""
+
+        def make(path: Path, node: object) -> Leaf:
             array = numeric(node, root, path)
             return Leaf(path, array.shape[batch_axes:], array.dtype)
 
-        return cls.build(value, lambda node: node if isinstance(node, Mapping | tuple) else None, make)
+        def children(node: object) -> Children:
+            return node if isinstance(node, Mapping | tuple) else None
+
+        return cls.build(value, children, make)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tree) and self.leaves == other.leaves
@@ -142,10 +171,12 @@ class Tree:
         template = self.template
         for key in below:
             template = template[key]
-        return values[template] if isinstance(template, int) else optree.tree_map(values.__getitem__, template)
+        if isinstance(template, int):
+            return values[template]
+        return optree.tree_map(values.__getitem__, template)
 
     def pick(self, value: Any, root: str) -> list[Any]:
-        """The parts of a nested value, in the order of the leaves."""
+        """The unchecked parts of a nested value, in the order of the leaves. A missing one is a `BadValueError`."""
         parts = []
         for leaf in self.leaves:
             part = value
@@ -158,6 +189,6 @@ class Tree:
         return parts
 
     def split(self, value: Any, root: str, batch: tuple[int, ...] = ()) -> list[Array]:
-        """The checked arrays of a nested value, in the order of the leaves."""
+        """The arrays of a nested value, in the order of the leaves, each checked by `Leaf.coerce`."""
         parts = self.pick(value, root)
         return [leaf.coerce(part, root, batch) for leaf, part in zip(self.leaves, parts, strict=True)]
