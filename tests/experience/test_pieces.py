@@ -1,3 +1,5 @@
+"""Advantages and value targets for pieces of streams."""
+
 import dataclasses
 import itertools
 import math

@@ -1,3 +1,5 @@
+"""The replay buffer: what it keeps, draws and restores."""
+
 import copy
 import pickle
 

@@ -1,3 +1,5 @@
+"""Generalised advantage estimates."""
+
 import numpy as np
 import pytest
 from hypothesis import given

@@ -23,75 +23,121 @@ CLIP = 10.0
 
 @dataclass(frozen=True)
 class Field:
-    """One leaf of one view."""
+    """One leaf of one view, as an input of a network.
+
+    Attributes:
+        view: The view's name.
+        index: The leaf's index in its column.
+        path: The leaf's place within the view's value.
+        frames: The number of the view's shifts.
+        is_image: Whether the field is kept as an image, and so has no flat features.
+        scale: What the values are multiplied by, unless they are normalised.
+        first: The index of the field's first flat feature.
+    """
 
     view: str
-    index: int  # of the leaf in its column
+    index: int
     leaf: Leaf
-    path: Path  # within the view's value
+    path: Path
     frames: int
     is_image: bool
-    scale: float  # what the values are multiplied by, unless they are normalised
-    first: int  # its first feature; images have none
+    scale: float
+    first: int
 
     @property
     def categories(self) -> list[tuple[int, int]]:
         """The (first value, number of values) of each element that enters as a one-hot vector."""
-        return [] if isinstance(self.leaf.space, spaces.MultiBinary) else self.leaf.categories()
+        if isinstance(self.leaf.space, spaces.MultiBinary):
+            return []
+        return self.leaf.categories()
 
     @property
     def width(self) -> int:
-        return 0 if self.is_image else self.frames * (sum(n for _, n in self.categories) or self.leaf.size)
+        """The number of the field's flat features, over all its frames."""
+        if self.is_image:
+            return 0
+        one_hot_width = sum(n for _, n in self.categories)
+        return self.frames * (one_hot_width or self.leaf.size)
 
     @property
     def span(self) -> slice:
+        """Where the field lies among the flat features."""
         return slice(self.first, self.first + self.width)
 
     @property
     def is_measurement(self) -> bool:
-        """Whether normalisation applies."""
+        """Whether the field holds plain quantities, which normalisation applies to."""
         return not (self.is_image or self.leaf.categories() or self.scale != 1 or self.leaf.dtype == bool)
 
 
 def _is_pixels(leaf: Leaf) -> bool:
+    """Whether a leaf is a Box of uint8 from 0 to 255."""
     box = leaf.space
-    in_range = isinstance(box, spaces.Box) and bool((box.low == 0).all() and (box.high == 255).all())
-    return in_range and leaf.dtype == np.uint8
+    if not isinstance(box, spaces.Box) or leaf.dtype != np.uint8:
+        return False
+    return bool((box.low == 0).all() and (box.high == 255).all())
+
+
+def _is_image(leaf: Leaf, images: Images, scale_pixels: bool) -> bool:
+    if not isinstance(leaf.space, spaces.Box):
+        return False
+    axes = len(leaf.shape)
+    if images == "grids":
+        return axes in (2, 3)
+    if images == "pixels":
+        return axes == 3 and (_is_pixels(leaf) or not scale_pixels)
+    return False
 
 
 class Features:
     """The fields of a policy's input. Those that aren't images are laid end to end: by view, leaf, frame, element.
 
+    Args:
+        images: Which leaves are kept as images.
+        scale_pixels: Whether pixels are divided by 255.
+
     Attributes:
         views: The observation, unless a view holds it already, and then the views.
+        fields: Every leaf of those views, except an observation's action mask.
+        width: The number of flat features.
     """
 
     def __init__(self, layout: Layout, views: Mapping[str, View], images: Images, scale_pixels: bool) -> None:
-        covered = any(view.column == "obs" and 0 in view.shifts for view in views.values())
-        self.views = ({} if covered else {"obs": View("obs")}) | dict(views)
+        self.views = dict(views)
+        if not any(view.column == "obs" and 0 in view.shifts for view in views.values()):
+            self.views = {"obs": View("obs")} | self.views
         self.fields: list[Field] = []
         self.width = 0
         for name, view in self.views.items():
-            reader = Reader(view, layout)
-            for index in reader.indices:
-                leaf = reader.column.tree.leaves[index]
-                if reader.stored == "obs" and leaf.path[:1] == (MASK_KEY,) and not reader.below:
-                    continue
-                axes, pixels = len(leaf.shape), _is_pixels(leaf)
-                is_image = isinstance(leaf.space, spaces.Box) and (
-                    (images == "grids" and axes in (2, 3))
-                    or (images == "pixels" and axes == 3 and (pixels or not scale_pixels))
-                )
-                scale = 1 / 255 if scale_pixels and pixels and (is_image or axes == 3) else 1.0
-                path = leaf.path[len(reader.below) :]
-                field = Field(name, index, leaf, path, len(view.shifts), is_image, scale, self.width)
-                self.fields.append(field)
-                self.width += field.width
+            self._add_fields(name, Reader(view, layout), images, scale_pixels)
         if not (self.width or self.has_images):
             raise ConfigError(f"The observation space {layout.spec.observation_space} holds nothing to learn from.")
 
+    def _add_fields(self, name: str, reader: Reader, images: Images, scale_pixels: bool) -> None:
+        """Append a field for each leaf of the view `name`."""
+        reads_whole_obs = reader.stored == "obs" and not reader.below
+        for index in reader.indices:
+            leaf = reader.column.tree.leaves[index]
+            if reads_whole_obs and leaf.path[:1] == (MASK_KEY,):
+                continue
+            is_image = _is_image(leaf, images, scale_pixels)
+            is_scaled = scale_pixels and _is_pixels(leaf) and (is_image or len(leaf.shape) == 3)
+            field = Field(
+                view=name,
+                index=index,
+                leaf=leaf,
+                path=leaf.path[len(reader.below) :],
+                frames=len(reader.view.shifts),
+                is_image=is_image,
+                scale=1 / 255 if is_scaled else 1.0,
+                first=self.width,
+            )
+            self.fields.append(field)
+            self.width += field.width
+
     @property
     def has_images(self) -> bool:
+        """Whether any field is kept as an image."""
         return any(field.is_image for field in self.fields)
 
 
@@ -101,5 +147,5 @@ def merge_moments(moments: Array, values: Array, first: int = 0) -> None:
 
 
 def first_moments(n: int) -> Array:
-    """The `moments` before any value: mean 0 and variance 1, with next to no weight."""
+    """The count, mean and variance `[3, n]` before any value: mean 0 and variance 1, with next to no weight."""
     return np.repeat([[1e-4], [0.0], [1.0]], n, axis=1)

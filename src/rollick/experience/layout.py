@@ -3,9 +3,10 @@
 import weakref
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.kernels import records
@@ -14,23 +15,31 @@ from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array, Leaf, Tree, path_name
 
 DERIVED = {"next_obs": "obs", "next_mask": "mask"}
+"""The columns that aren't stored, each with the column that it reads one step on."""
 RESERVED = frozenset({*records.HEADER, *DERIVED, "obs", "action", "mask"})
+"""The names of the built-in columns."""
+
+_RECORD_ALIGNMENT = 8  # bytes
 
 
 @dataclass(frozen=True)
 class Column:
+    """The structure, shapes and types of what one row holds under one name."""
+
     tree: Tree
     initial: tuple[Array, ...] | None = field(default=None, compare=False)
     """What each leaf holds before the first row. None stands for zeros."""
     is_policys: bool = field(default=False, compare=False)
-    """Kernels write a policy's float32 as bytes, so that type wins over any other with the same name."""
+    """Whether a policy writes the column. Kernels write its float32 as bytes, so that type wins over any other."""
 
     @classmethod
-    def flat(cls, dtype: Any, shape: tuple[int, ...] = ()) -> "Column":
-        return cls(Tree([Leaf((), shape, np.dtype(dtype))], 0))
+    def flat(cls, dtype: DTypeLike, shape: tuple[int, ...] = ()) -> "Column":
+        """A column that holds one bare array a row."""
+        leaf = Leaf(path=(), shape=shape, dtype=np.dtype(dtype))
+        return cls(Tree([leaf], template=0))
 
     @classmethod
-    def declared(cls, name: str, initial: Any) -> "Column":
+    def declared(cls, name: str, initial: object) -> "Column":
         """The column with the structure, shapes and types of its initial value."""
         try:
             tree = Tree.of_value(initial, name)
@@ -40,50 +49,76 @@ class Column:
 
     def widened(self, other: "Column", name: str) -> "Column":
         """This column, with types that hold `other`'s values too. An int column that meets 0.5 turns float."""
-        mine, theirs = self.tree.leaves, {leaf.path: leaf for leaf in other.tree.leaves}
-        shapes = [{path_name(name, a.path): a.shape for a in c.tree.leaves} for c in (self, other)]
-        if shapes[0] != shapes[1]:
-            raise BadValueError(f"rows of {name!r} have the shapes {shapes[1]}, but {shapes[0]} was expected")
+        expected = _shapes_by_name(self, name)
+        found = _shapes_by_name(other, name)
+        if expected != found:
+            raise BadValueError(f"rows of {name!r} have the shapes {found}, but {expected} was expected")
+        other_dtypes = {leaf.path: leaf.dtype for leaf in other.tree.leaves}
         leaves = []
-        for leaf in mine:
-            new = theirs[leaf.path].dtype
-            if other.is_policys and new == np.float32:
-                leaves.append(replace(leaf, dtype=new))
-            elif leaf.dtype.kind == "f" or np.can_cast(new, leaf.dtype):
+        for leaf in self.tree.leaves:
+            other_dtype = other_dtypes[leaf.path]
+            if other.is_policys and other_dtype == np.float32:
+                leaves.append(replace(leaf, dtype=other_dtype))
+            elif leaf.dtype.kind == "f" or np.can_cast(other_dtype, leaf.dtype):
                 leaves.append(leaf)
             else:
-                leaves.append(replace(leaf, dtype=np.promote_types(leaf.dtype, new)))
-        return Column(Tree(leaves, self.tree.template), self.initial or other.initial, other.is_policys)
+                leaves.append(replace(leaf, dtype=np.promote_types(leaf.dtype, other_dtype)))
+        tree = Tree(leaves, self.tree.template)
+        return Column(tree, initial=self.initial or other.initial, is_policys=other.is_policys)
+
+
+def _shapes_by_name(column: Column, name: str) -> dict[str, tuple[int, ...]]:
+    return {path_name(name, leaf.path): leaf.shape for leaf in column.tree.leaves}
+
+
+class _CheckRow(NamedTuple):
+    """One row of the `checks` that `kernels.records.failed_check` takes."""
+
+    kind: int
+    offset: int  # in bytes, within the record
+    code: int  # the elements' type, from `TYPE_CODES`
+    n_elements: int
+    lowest: int = 0
+    n_values: int = 0
 
 
 class Layout:
-    """The header, the environment's columns, and then any `extras`. It never changes once made."""
+    """Where each column lies in a record: the header, the environment's columns, then `extras`. It never changes.
+
+    Attributes:
+        spec: The spaces of the agents whose rows these are.
+        extras: The columns beyond the built-in ones.
+        columns: All stored columns. Those whose names start with an underscore are hidden from users.
+        offsets: For each column, the byte offset of each of its leaves.
+        width: The bytes of one record.
+        action_bytes: The bytes of a record that hold the action.
+        checks: The checks of a row's observation and mask, as `kernels.records.failed_check` takes them.
+        action_checks: The checks of a row's action.
+        plans: A cache of what the parts of policies have worked out for these records, each under itself as the key.
+            It keeps no key alive, and is not pickled.
+    """
 
     def __init__(self, spec: Spec, extras: Mapping[str, Column] | None = None) -> None:
         self.spec = spec
         self.extras = dict(extras or {})
         self.columns = {name: Column.flat(dtype) for name, (dtype, _) in records.HEADER.items()}
         self.offsets = {name: [offset] for name, (_, offset) in records.HEADER.items()}
+
         body = {"obs": Column(spec.obs), "action": Column(spec.action.tree)}
         if spec.masked:
             body["mask"] = Column.flat(bool, (spec.action.n_options,))
         end = records.HEADER_BYTES
         for name, column in (body | self.extras).items():
-            self.columns[name], self.offsets[name] = column, []
-            for leaf in column.tree.leaves:
-                if leaf.dtype not in TYPE_CODES:
-                    raise ConfigError(f"{path_name(name, leaf.path)} has the type {leaf.dtype}. Use float64.")
-                end += -end % leaf.dtype.itemsize
-                self.offsets[name].append(end)
-                end += leaf.nbytes
-        self.width = end + -end % 8
-        self.action_bytes = slice(
-            self.offsets["action"][0], self.offsets["action"][-1] + spec.action.tree.leaves[-1].nbytes
-        )
-        self.checks, self._subjects = self._plan_checks("obs")
-        self.action_checks, self._action_subjects = self._plan_checks("action")
-        self.plans: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
-        """What each policy's parts have worked out for these records."""
+            end = self._place(name, column, end)
+        self.width = _round_up(end, _RECORD_ALIGNMENT)
+
+        action_offsets = self.offsets["action"]
+        self.action_bytes = slice(action_offsets[0], action_offsets[-1] + spec.action.tree.leaves[-1].nbytes)
+
+        self._planned_checks = {name: self._plan_checks(name) for name in ("obs", "action")}
+        self.checks = _as_array(self._planned_checks["obs"])
+        self.action_checks = _as_array(self._planned_checks["action"])
+        self.plans: MutableMapping[object, Any] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "plans"}
@@ -98,36 +133,62 @@ class Layout:
             if name in RESERVED:
                 raise BadValueError(f"{name!r} is the name of a built-in column")
             extras[name] = extras[name].widened(column, name) if name in extras else column
-        return self if extras == self.extras else Layout(self.spec, extras)
+        if extras == self.extras:
+            return self
+        return Layout(self.spec, extras)
 
     def fault(self, table_records: Array, row: int, column: str = "obs") -> str | None:
-        """What is wrong with a row's observation and mask, or with its action."""
-        checks, subjects = (
-            (self.checks, self._subjects) if column == "obs" else (self.action_checks, self._action_subjects)
-        )
+        """What is wrong with a row's observation and mask, or with its "action", in words. None if nothing is."""
+        checks = self.checks if column == "obs" else self.action_checks
         index = records.failed_check(records.record(table_records, row), checks, True)
         if index == records.SOUND:
             return None
-        leaf, (kind, offset, _, count, _, _) = subjects[index], checks[index]
-        if kind == records.ANY_LEGAL:
+        leaf, check = self._planned_checks[column][index]
+        if check.kind == records.ANY_LEGAL:
             return "its mask leaves no legal action. Mend the mask, or name a default with fallback_action=..."
-        values = table_records.reshape(-1, self.width)[row, offset:][: count * leaf.dtype.itemsize].view(leaf.dtype)
+        record = table_records.reshape(-1, self.width)[row]
+        values = record[check.offset : check.offset + check.n_elements * leaf.dtype.itemsize].view(leaf.dtype)
         name = path_name(column, leaf.path)
-        if kind == records.FINITE:
+        if check.kind == records.FINITE:
             return f"{name} holds {values[~np.isfinite(values)][0]}"
         return f"{name} holds {values[0]}, which is outside {leaf.space}"
 
-    def _plan_checks(self, name: str) -> tuple[Array, list[Leaf]]:
-        plan: list[tuple[Leaf, tuple[int, ...]]] = []
+    def _place(self, name: str, column: Column, end: int) -> int:
+        """Put a column's leaves after the byte `end`, each aligned to its type. Returns the new end."""
+        self.columns[name] = column
+        self.offsets[name] = []
+        for leaf in column.tree.leaves:
+            if leaf.dtype not in TYPE_CODES:
+                raise ConfigError(f"{path_name(name, leaf.path)} has the type {leaf.dtype}. Use float64.")
+            offset = _round_up(end, leaf.dtype.itemsize)
+            self.offsets[name].append(offset)
+            end = offset + leaf.nbytes
+        return end
+
+    def _plan_checks(self, name: str) -> list[tuple[Leaf, _CheckRow]]:
+        """The checks of a column, each with the leaf that it looks at. Those of "obs" cover the mask too."""
+        planned = []
         for leaf, offset in zip(self.columns[name].tree.leaves, self.offsets[name], strict=True):
             code = TYPE_CODES[leaf.dtype]
             if leaf.dtype.kind == "f":
-                plan.append((leaf, (records.FINITE, offset, code, leaf.size, 0, 0)))
+                planned.append((leaf, _CheckRow(records.FINITE, offset, code, n_elements=leaf.size)))
             for i, (start, n) in enumerate(leaf.categories()):
-                plan.append((leaf, (records.IN_RANGE, offset + i * leaf.dtype.itemsize, code, 1, start, n)))
+                element = offset + i * leaf.dtype.itemsize
+                check = _CheckRow(records.IN_RANGE, element, code, n_elements=1, lowest=start, n_values=n)
+                planned.append((leaf, check))
         if name == "obs" and self.spec.masked:
-            leaf, first = self.columns["mask"].tree.leaves[0], self.offsets["mask"][0]
+            leaf = self.columns["mask"].tree.leaves[0]
+            offset = self.offsets["mask"][0]
             for _, n in self.spec.action.choices:
-                plan.append((leaf, (records.ANY_LEGAL, first, 0, n, 0, 0)))
-                first += n
-        return np.array([check for _, check in plan], np.int64).reshape(-1, 6), [leaf for leaf, _ in plan]
+                planned.append((leaf, _CheckRow(records.ANY_LEGAL, offset, code=0, n_elements=n)))
+                offset += n
+        return planned
+
+
+def _as_array(planned: list[tuple[Leaf, _CheckRow]]) -> Array:
+    rows = [check for _, check in planned]
+    return np.array(rows, np.int64).reshape(-1, len(_CheckRow._fields))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

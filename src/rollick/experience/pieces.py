@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,8 @@ from rollick.kernels import returns
 from rollick.spaces.tree import Array, numeric
 
 _MOST_STEPS = 2**62  # so that a start and a length add up within an int64
+_OPTIONAL_COLUMNS = ("log_ratio", "t")  # zero where a piece lacks them
+_FOR_KERNEL: Final = ("C_CONTIGUOUS", "WRITEABLE")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +47,7 @@ class Piece:
     t: ArrayLike | None = None
 
 
-class Targets(NamedTuple):
+class PieceTargets(NamedTuple):
     """What `piece_advantages` returns. The lists hold an array for each piece, in the order given."""
 
     advantages: list[Array]
@@ -54,7 +56,7 @@ class Targets(NamedTuple):
     """The rows, divided by the number of unbroken runs that they form. 0 if there are no rows."""
 
 
-def piece_advantages(pieces: Iterable[Piece], gamma: float = 0.99, gae_lambda: float = 0.95) -> Targets:
+def piece_advantages(pieces: Iterable[Piece], gamma: float = 0.99, gae_lambda: float = 0.95) -> PieceTargets:
     """Advantages and V-trace value targets (Espeholt et al., 2018) for pieces of any streams, in any order.
 
         delta[t] = reward[t] + gamma * next_value[t] * (not terminated[t]) - value[t]
@@ -70,47 +72,67 @@ def piece_advantages(pieces: Iterable[Piece], gamma: float = 0.99, gae_lambda: f
     Raises:
         ConfigError: Pieces overlap, a number is NaN, or a bootstrap value is missing. It names the stream and step.
     """
-    gamma, gae_lambda = checks.share("gamma", gamma), checks.share("gae_lambda", gae_lambda)
+    gamma = checks.share("gamma", gamma)
+    gae_lambda = checks.share("gae_lambda", gae_lambda)
     rows = PieceRows(pieces)
     if len(rows.missing):
         others = f", nor have {len(rows.missing) - 1:,} other rows" if len(rows.missing) > 1 else ""
         raise ConfigError(
-            f"{rows.place(rows.missing[0])} ends a trace without a termination, but has no finite bootstrap "
+            f"{rows.describe(rows.missing[0])} ends a trace without a termination, but has no finite bootstrap "
             f"value{others}. Give the value of its next observation in the piece's next_value."
         )
-    both = traces(
+    advantage, value_target = traces(
         rows.reward, rows.value, rows.next_value, rows.terminated, rows.ends, rows.log_ratio, gamma, gae_lambda
     )
     dtype = np.float32 if rows.reward.dtype == rows.value.dtype == np.float32 else np.float64
-    advantages, value_targets = (rows.by_piece(column.astype(dtype, copy=False)) for column in both)
-    return Targets(advantages, value_targets, len(rows.ends) / max(1, int(np.count_nonzero(rows.ends))))
+    n_traces = int(np.count_nonzero(rows.ends))
+    return PieceTargets(
+        advantages=rows.by_piece(advantage.astype(dtype, copy=False)),
+        value_targets=rows.by_piece(value_target.astype(dtype, copy=False)),
+        mean_trace_length=len(rows.ends) / max(1, n_traces),
+    )
 
 
 def traces(
-    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array, log_ratio: Array,
-    gamma: float, gae_lambda: float,
-) -> tuple[Array, Array]:  # fmt: skip
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    ends: Array,
+    log_ratio: Array,
+    gamma: float,
+    gae_lambda: float,
+) -> tuple[Array, Array]:
     """The advantage and value target of `piece_advantages`, in float64, for sound `[N]` arrays in stream order.
 
     `ends` is true for each row that the next one doesn't continue. `next_value` is read on all but terminated rows.
     """
     # One type and layout for every caller, so that the kernel is compiled once.
-    r, v, after = (np.require(x, np.float64, ("C", "W")) for x in (reward, value, next_value))
-    dead, last = (np.require(x, bool, ("C", "W")) for x in (terminated, ends))
+    reward = np.require(reward, np.float64, _FOR_KERNEL)
+    value = np.require(value, np.float64, _FOR_KERNEL)
+    next_value = np.require(next_value, np.float64, _FOR_KERNEL)
+    terminated = np.require(terminated, bool, _FOR_KERNEL)
+    ends = np.require(ends, bool, _FOR_KERNEL)
     weight = np.minimum(log_ratio, 0, dtype=np.float64)
-    if len(shapes := {x.shape for x in (r, v, after, dead, last, weight)}) > 1:  # the kernel checks no bounds
+
+    shapes = {array.shape for array in (reward, value, next_value, terminated, ends, weight)}
+    if len(shapes) > 1:  # the kernel doesn't check its indices
         raise ValueError(f"traces needs arrays of one shape, but got {sorted(shapes)}")
-    advantage, value_target = np.empty((2, len(r)))
-    returns.traces(r, v, after, dead, last, np.exp(weight, out=weight), gamma, gae_lambda, advantage, value_target)
+
+    np.exp(weight, out=weight)
+    advantage, value_target = np.empty((2, len(reward)))
+    returns.traces(reward, value, next_value, terminated, ends, weight, gamma, gae_lambda, advantage, value_target)
     return advantage, value_target
 
 
 class PieceRows:
-    """The checked rows of some pieces, laid end to end by stream and step.
+    """The checked rows of some pieces, laid end to end by stream and step. Each column is `[N]`.
 
     Attributes:
         pieces: The pieces, in that order.
+        reward, value, log_ratio, terminated: The pieces' columns, joined.
         ends: True for each row that no row continues.
+        next_value: The following row's value, or where a trace ends, the bootstrap value. NaN if that isn't known.
         missing: The numbers of the rows that need a bootstrap value and have none.
     """
 
@@ -118,56 +140,61 @@ class PieceRows:
         if not isinstance(pieces, Iterable):
             raise ConfigError(f"pieces must be a list of rollick.Piece, not a {type(pieces).__name__}.")
         given = list(pieces)
-        numbers: dict[Hashable, int] = {}
-        keys = np.array([_key(piece, numbers) for piece in given], np.int64).reshape(-1, 3)
-        self._order = np.lexsort((keys[:, 1], keys[:, 0]))
+        stream_numbers: dict[Hashable, int] = {}
+        extents = np.array([_extent(piece, stream_numbers) for piece in given], np.int64).reshape(-1, 3)
+        given_streams, given_starts, _ = extents.T
+        self._order = np.lexsort((given_starts, given_streams))
         self.pieces = [given[i] for i in self._order.tolist()]
-        streams, starts, lengths = keys[self._order].T
+        streams, starts, lengths = extents[self._order].T
         self._lengths: list[int] = lengths.tolist()
-        self._edges = np.concatenate([[0], np.cumsum(lengths)])
+        self._edges = np.concatenate([[0], np.cumsum(lengths)])  # piece i has the rows from edge i up to edge i + 1
 
-        self.reward, self.value, self.log_ratio = (self._column(name) for name in ("reward", "value", "log_ratio"))
-        for name in ("reward", "value"):
-            self._require(np.isfinite(getattr(self, name)), f"a {name} that is NaN or infinite")
+        self.reward = self._column("reward")
+        self.value = self._column("value")
+        self.log_ratio = self._column("log_ratio")
+        self._require(np.isfinite(self.reward), "a reward that is NaN or infinite")
+        self._require(np.isfinite(self.value), "a value that is NaN or infinite")
         self._require(~np.isnan(self.log_ratio), "a log_ratio that is NaN")
+
         self.terminated = self._flags("terminated")
         self.ends = self.terminated | self._flags("truncated")
         self._end_at_gaps(streams, starts, lengths)
         self._end_at_resets()
 
-        self.next_value = np.full(len(self.ends), np.nan)
-        for piece, (first, stop) in zip(self.pieces, itertools.pairwise(self._edges.tolist()), strict=True):
-            if piece.next_value is not None and first < stop:
-                values = _numbers(piece, "next_value", (stop - first,), ())
-                self.next_value[first if values.ndim else stop - 1 : stop] = values
-        last = np.flatnonzero(self.ends)
-        bootstraps = self.next_value[last]
+        self.next_value = self._given_next_values()
+        last_rows = np.flatnonzero(self.ends)
+        bootstraps = self.next_value[last_rows]
         self.next_value[:-1] = self.value[1:]
-        self.next_value[last] = bootstraps
-        self.missing = last[~self.terminated[last] & ~np.isfinite(bootstraps)]
+        self.next_value[last_rows] = bootstraps
+        self.missing = last_rows[~self.terminated[last_rows] & ~np.isfinite(bootstraps)]
 
     def locate(self, row: int) -> tuple[Piece, int]:
-        """A row's piece and step."""
+        """The piece that a row came from, and the row's step in its stream."""
         index = int(np.searchsorted(self._edges, row, side="right")) - 1
-        return self.pieces[index], int(self.pieces[index].start + row - self._edges[index])
+        piece = self.pieces[index]
+        return piece, int(piece.start + row - self._edges[index])
 
-    def place(self, row: int) -> str:
+    def describe(self, row: int) -> str:
+        """A row's step and stream, in words that start a sentence."""
         piece, step = self.locate(row)
         return f"Step {step} of stream {piece.stream!r}"
 
     def by_piece(self, column: Array) -> list[Array]:
-        """Windows on a column, in the order that the pieces were given."""
-        rank = np.argsort(self._order)
-        return [column[a:b] for a, b in zip(self._edges[rank].tolist(), self._edges[rank + 1].tolist(), strict=True)]
+        """A column `[N]` as one slice for each piece, uncopied, in the order that the pieces were given."""
+        sorted_places = np.argsort(self._order)
+        firsts = self._edges[sorted_places].tolist()
+        stops = self._edges[sorted_places + 1].tolist()
+        return [column[first:stop] for first, stop in zip(firsts, stops, strict=True)]
 
     def _require(self, sound: Array, fault: str) -> None:
+        """Raise a `ConfigError` that says that the first row that isn't `sound` has the `fault`."""
         if not sound.all():
-            raise ConfigError(f"{self.place(int(np.argmin(sound)))} has {fault}.")
+            raise ConfigError(f"{self.describe(int(np.argmin(sound)))} has {fault}.")
 
     def _column(self, name: str) -> Array:
-        """One column of all pieces. An optional one that a piece lacks is zero."""
+        """One column of all pieces, joined."""
         parts = [getattr(piece, name) for piece in self.pieces]
-        if name in ("log_ratio", "t"):
+        if name in _OPTIONAL_COLUMNS:
             zeros = np.zeros(max(self._lengths, default=0), np.int8)
             parts = [zeros[:n] if part is None else part for part, n in zip(parts, self._lengths, strict=True)]
         for i, (part, n) in enumerate(zip(parts, self._lengths, strict=True)):
@@ -176,48 +203,82 @@ class PieceRows:
         return np.concatenate(parts) if parts else np.zeros(0)
 
     def _flags(self, name: str) -> Array:
+        """One column of all pieces, joined, as booleans."""
         column = self._column(name)
         if column.dtype != bool:
             self._require((column == 0) | (column == 1), f"a {name} flag that is neither 0 nor 1")
         return column.astype(bool, copy=False)
 
+    def _given_next_values(self) -> Array:
+        """Each row's `next_value` as its piece gives it, and NaN where that gives none."""
+        next_value = np.full(len(self.ends), np.nan)
+        for piece, (first, stop) in zip(self.pieces, itertools.pairwise(self._edges.tolist()), strict=True):
+            if piece.next_value is None or first == stop:
+                continue
+            values = _numbers(piece, "next_value", (stop - first,), ())
+            if values.ndim:
+                next_value[first:stop] = values
+            else:
+                next_value[stop - 1] = values
+        return next_value
+
     def _end_at_gaps(self, streams: Array, starts: Array, lengths: Array) -> None:
+        """End the trace at each piece that no other continues, and refuse pieces that overlap."""
         filled = np.flatnonzero(lengths)
-        before, after = filled[:-1], filled[1:]
-        gaps = np.where(streams[before] == streams[after], starts[after] - starts[before] - lengths[before], 1)
-        for i in np.flatnonzero(gaps < 0)[:1]:
-            one, other = (f"{starts[k]} to {starts[k] + lengths[k] - 1}" for k in (before[i], after[i]))
-            how = f"the piece of steps {one} is a duplicate" if one == other else f"steps {one} overlap steps {other}"
-            raise ConfigError(f"{self.place(self._edges[after[i]])} is given twice: {how}. Give each step once.")
+        before = filled[:-1]
+        after = filled[1:]
+        steps_between = starts[after] - starts[before] - lengths[before]
+        gaps = np.where(streams[before] == streams[after], steps_between, 1)
+        overlaps = np.flatnonzero(gaps < 0)
+        if len(overlaps):
+            raise self._overlap_error(before[overlaps[0]], after[overlaps[0]], starts)
         self.ends[self._edges[before[gaps > 0] + 1] - 1] = True
         self.ends[-1:] = True
 
+    def _overlap_error(self, earlier: int, later: int, starts: Array) -> ConfigError:
+        """The error for two pieces, given by their indices, that share a step."""
+
+        def steps_of(index: int) -> str:
+            return f"{starts[index]} to {starts[index] + self._lengths[index] - 1}"
+
+        if steps_of(earlier) == steps_of(later):
+            how = f"the piece of steps {steps_of(earlier)} is a duplicate"
+        else:
+            how = f"steps {steps_of(earlier)} overlap steps {steps_of(later)}"
+        return ConfigError(f"{self.describe(self._edges[later])} is given twice: {how}. Give each step once.")
+
     def _end_at_resets(self) -> None:
-        timed = [piece.t is not None for piece in self.pieces]
-        if any(timed):
-            t, known = self._column("t"), np.repeat(timed, self._lengths)
+        """End the trace wherever `t` is known for a row and the next, and doesn't rise by one."""
+        has_t = [piece.t is not None for piece in self.pieces]
+        if any(has_t):
+            t = self._column("t")
+            known = np.repeat(has_t, self._lengths)
             self._require(np.isfinite(t), "a t that is NaN or infinite")
             self.ends[:-1] |= (t[1:] != t[:-1] + 1) & known[1:] & known[:-1]
 
 
-def _key(piece: Any, numbers: dict[Hashable, int]) -> tuple[int, int, int]:
-    """The number of a piece's stream, its start, and its length."""
+def _extent(piece: object, stream_numbers: dict[Hashable, int]) -> tuple[int, int, int]:
+    """The number of a piece's stream, its start, and its length. A new stream is added to `stream_numbers`."""
     if not isinstance(piece, Piece):
         raise ConfigError(f"pieces must be a list of rollick.Piece, but one is a {type(piece).__name__}.")
     try:
-        stream = numbers.setdefault(piece.stream, len(numbers))
+        stream = stream_numbers.setdefault(piece.stream, len(stream_numbers))
     except TypeError:
         raise checks.refuse("stream", piece.stream, "a hashable name, such as a number, a string or a tuple") from None
-    start, reward = piece.start, piece.reward
+    start = piece.start
     if type(start) is not int or not 0 <= start < _MOST_STEPS:
         name = f"In a piece of stream {piece.stream!r}, start"
-        if (start := checks.whole(0)(name, start)) >= _MOST_STEPS:
+        start = checks.whole(0)(name, start)
+        if start >= _MOST_STEPS:
             raise checks.refuse(name, start, "below 2**62")
-    return stream, start, (reward if type(reward) is np.ndarray else _numbers(piece, "reward")).size
+    reward = piece.reward
+    if type(reward) is not np.ndarray:
+        reward = _numbers(piece, "reward")
+    return stream, start, reward.size
 
 
 def _numbers(piece: Piece, name: str, *shapes: tuple[int, ...]) -> Array:
-    """A piece's column, which must have one of the `shapes`, if any are given."""
+    """A piece's column as an array, which must have one of the `shapes`, if any are given."""
     try:
         array = numeric(getattr(piece, name), name)
         if shapes and array.shape not in shapes:

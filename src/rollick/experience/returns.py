@@ -40,9 +40,36 @@ def gae(
     Returns:
         The advantages: float32 if `reward` and both values are, and float64 otherwise.
     """
-    gamma, gae_lambda = checks.share("gamma", gamma), checks.share("gae_lambda", gae_lambda)
-    given = {"reward": reward, "value": value, "next_value": next_value}
-    given |= {"terminated": terminated, "truncated": truncated} | ({} if t is None else {"t": t})
+    gamma = checks.share("gamma", gamma)
+    gae_lambda = checks.share("gae_lambda", gae_lambda)
+    given = {
+        "reward": reward,
+        "value": value,
+        "next_value": next_value,
+        "terminated": terminated,
+        "truncated": truncated,
+    }
+    if t is not None:
+        given["t"] = t
+    arrays = _checked_arrays(given)
+
+    ends = arrays["truncated"].astype(bool)
+    if t is not None:
+        ends[:-1] |= arrays["t"][1:] != arrays["t"][:-1] + 1
+    out = advantages(
+        arrays["reward"], arrays["value"], arrays["next_value"], arrays["terminated"], ends, gamma, gae_lambda
+    )
+
+    if not np.isfinite(out).all():
+        row = int(np.argwhere(~np.isfinite(out))[-1][0])  # the last, since a bad number spreads backwards in time
+        raise ConfigError(f"gae: a reward or value in row {row} is NaN or infinite.")
+    if all(arrays[name].dtype == np.float32 for name in ("reward", "value", "next_value")):
+        return out.astype(np.float32)
+    return out
+
+
+def _checked_arrays(given: dict[str, ArrayLike]) -> dict[str, Array]:
+    """The arguments of `gae` as arrays. They must be numeric and of one shape, and the flags must be 0 or 1."""
     try:
         arrays = {name: numeric(array, name) for name, array in given.items()}
     except BadValueError as error:
@@ -54,25 +81,28 @@ def gae(
     for name in ("terminated", "truncated"):
         if arrays[name].dtype != bool and not np.isin(arrays[name], (0, 1)).all():
             raise ConfigError(f"gae: {name} must hold only 0 and 1, or booleans.")
-    ends = arrays["truncated"].astype(bool)
-    if t is not None:
-        ends[:-1] |= arrays["t"][1:] != arrays["t"][:-1] + 1
-    floats = [arrays[name] for name in ("reward", "value", "next_value")]
-    out = advantages(floats[0], floats[1], floats[2], arrays["terminated"], ends, gamma, gae_lambda)
-    if not np.isfinite(out).all():
-        row = int(np.argwhere(~np.isfinite(out))[-1][0])
-        raise ConfigError(f"gae: a reward or value in row {row} is NaN or infinite.")
-    return out.astype(np.float32) if all(array.dtype == np.float32 for array in floats) else out
+    return arrays
 
 
 def advantages(
     reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array, gamma: float, gae_lambda: float
 ) -> Array:
-    """`gae` in float64, for arrays that are known to be sound."""
-    shape = (len(reward), reward.shape[1] if reward.ndim == 2 else 1)
-    # One type and layout for every caller, so that the kernel is compiled once.
-    r, v, after = (np.array(x, np.float64, order="C").reshape(shape) for x in (reward, value, next_value))
-    dead, last = (np.array(x, bool, order="C").reshape(shape) for x in (terminated, ends))
+    """`gae` in float64, for `[T]` or `[T, N]` arrays that are known to be sound.
+
+    `ends` is true for each row that the next one doesn't continue. A terminated row ends its trace in any case.
+    """
+    streams = reward.shape[1] if reward.ndim == 2 else 1
+    shape = (len(reward), streams)
     out = np.empty(shape)
-    returns.advantages(r, v, after, dead, last, gamma, gae_lambda, out)
+    # One type and layout for every caller, so that the kernel is compiled once.
+    returns.advantages(
+        np.array(reward, np.float64, order="C").reshape(shape),
+        np.array(value, np.float64, order="C").reshape(shape),
+        np.array(next_value, np.float64, order="C").reshape(shape),
+        np.array(terminated, bool, order="C").reshape(shape),
+        np.array(ends, bool, order="C").reshape(shape),
+        gamma,
+        gae_lambda,
+        out,
+    )
     return out.reshape(reward.shape)

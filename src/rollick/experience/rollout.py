@@ -16,7 +16,7 @@ from rollick.spaces.tree import Array
 
 
 class Episode(NamedTuple):
-    """One agent's finished episode."""
+    """One agent's finished episode, with its total `reward` and its `length` in that agent's steps."""
 
     env: int
     agent: Hashable
@@ -27,24 +27,31 @@ class Episode(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """An `Episode`, with what only the library needs."""
+    """The fields of an `Episode`, and those that only the library needs.
 
-    tick: int  # the step of the bound that ended it
+    Attributes:
+        tick: The step, counted from the start of the collection, that ended the episode.
+        player: The index of the player who acted for the agent.
+        moves: The environment's steps, if its episode is over for all agents with this one. None otherwise.
+    """
+
+    tick: int
     env: int
     agent: Hashable
     reward: float
     length: int
     success: bool | None
     player: int
-    moves: int | None  # the environment's steps, if its episode is over for all agents with this one
+    moves: int | None
 
     @property
     def episode(self) -> Episode:
-        return Episode(*self[1:6])
+        """The episode as users see it."""
+        return Episode(self.env, self.agent, self.reward, self.length, self.success)
 
 
 class Player(NamedTuple):
-    """An actor, and the streams that it may have rows in."""
+    """An actor, and the streams of one group's table that it may have rows in."""
 
     actor: Any
     group: int
@@ -55,13 +62,18 @@ class Trajectory:
     """A contiguous piece of one stream. Index it with the name of a column or of a view.
 
     A stored column is a writable window on the rollout. Views and `next_obs` are computed, so read-only.
+
+    Attributes:
+        env: The index of the environment.
+        agent: The agent's name in a game, and None otherwise.
     """
 
     def __init__(self, rollout: "Rollout", env: int, agent: int) -> None:
         self.env = env
         self.agent = rollout.agent_groups.agents[agent]
         group, self._stream = rollout.agent_groups.stream(env, agent)
-        self._rollout, self._table = rollout, rollout.tables[group]
+        self._rollout = rollout
+        self._table = rollout.tables[group]
 
     def __len__(self) -> int:
         return int(self._table.cursors[self._stream]) - self._table.history
@@ -76,7 +88,8 @@ class Trajectory:
 
     def keys(self) -> list[str]:
         """The names of the columns and views."""
-        layout, rollout = self._table.layout, self._rollout
+        layout = self._table.layout
+        rollout = self._rollout
         stored = [name for name in readable(layout) if name not in layout.extras or name in rollout.extra_columns]
         views = [name for name, view in rollout.views.items() if view.use != "acting" and view.root in stored]
         return list(dict.fromkeys(stored + views))
@@ -89,7 +102,8 @@ class Trajectory:
         if view is None:
             windows = [leaf[self._span] for leaf in self._table.leaves(name)]
             return self._table.layout.columns[name].tree.nest(windows)
-        return optree.tree_map(_read_only, self._read(view)[0])
+        value, _ = self._read(view)
+        return optree.tree_map(_read_only, value)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self or self._view(name) is not None:
@@ -107,15 +121,20 @@ class Trajectory:
     def valid(self, name: str) -> Array:
         """`[rows]` or `[rows, shifts]`: false where an entry is padding or not yet known."""
         view = self._view(name)
-        return np.ones(len(self), bool) if view is None else self._read(view)[1]
+        if view is None:
+            return np.ones(len(self), bool)
+        _, valid = self._read(view)
+        return valid
 
     def chunk_lengths(self, max_length: int) -> list[int]:
         """The lengths of the runs of at most `max_length` rows that start anew with every episode."""
         max_length = checks.whole()("max_length", max_length)
-        return chunk_lengths(self._rows(), self._table["t"], max_length).tolist()  # type: ignore[no-any-return]
+        lengths: list[int] = chunk_lengths(self._rows(), self._table["t"], max_length).tolist()
+        return lengths
 
     @property
     def _span(self) -> slice:
+        """The trajectory's row numbers in the table."""
         first = self._stream * self._table.capacity + self._table.history
         return slice(first, first + len(self))
 
@@ -123,23 +142,27 @@ class Trajectory:
         return np.arange(self._span.start, self._span.stop, every)
 
     def _view(self, name: str) -> View | None:
+        """The view that computes `name`, or None for a stored column. An unknown name is a `KeyError`."""
         if name not in self:
             limited = name in self._rollout.views
             hint = "That view is limited to acting." if limited else suggest(name, self.keys())
             raise KeyError(f"The trajectory has no column or view {name!r}. {hint}")
-        return View(name) if name in DERIVED else self._rollout.views.get(name)
+        if name in DERIVED:
+            return View(name)
+        return self._rollout.views.get(name)
 
     def _read(self, view: View) -> tuple[Any, Array]:
+        """A view's value for the trajectory's rows, and which of its entries are real."""
         return Reader(view, self._table.layout).read(self._table, self._rows(view.every))
 
 
-def _read_only(array: Any) -> Any:
+def _read_only(array: Array) -> Array:
     array.flags.writeable = False
     return array
 
 
 def breaks(rows: Array, t: Array) -> Array:
-    """True for each of `rows` that the next one in the list doesn't continue."""
+    """True for each of `rows` that the next one in the list doesn't continue. `t` is the table's whole column."""
     ends = np.ones(len(rows), bool)
     steps = t[rows]
     ends[:-1] = (rows[1:] != rows[:-1] + 1) | (steps[1:] != steps[:-1] + 1)
@@ -147,11 +170,12 @@ def breaks(rows: Array, t: Array) -> Array:
 
 
 def chunk_lengths(rows: Array, t: Array, max_length: int) -> Array:
-    """Split `rows` into runs of consecutive steps, and those into chunks of at most `max_length`."""
-    runs = np.diff(np.flatnonzero(breaks(rows, t)), prepend=-1)
-    counts = -(-runs // max_length)
-    lengths = np.full(counts.sum(), max_length)
-    lengths[np.cumsum(counts) - 1] = runs - (counts - 1) * max_length
+    """The lengths that split `rows` into runs of consecutive steps, and those into chunks of at most `max_length`."""
+    run_lengths = np.diff(np.flatnonzero(breaks(rows, t)), prepend=-1)
+    n_chunks = -(-run_lengths // max_length)  # of each run, rounded up
+    lengths = np.full(n_chunks.sum(), max_length)
+    last_chunks = np.cumsum(n_chunks) - 1
+    lengths[last_chunks] = run_lengths - (n_chunks - 1) * max_length
     return lengths
 
 
@@ -161,6 +185,13 @@ class Rollout(Sequence[Trajectory]):
     Attributes:
         episodes: The episodes that ended in it, one for each agent.
         steps: The steps that its environments took, added up. In a turn-based game, each move is a step.
+        agent_groups: The environments' agents, and the streams that they write.
+        tables: The rows, in one table for each group of agents.
+        views: The views that trajectories offer, by name.
+        extra_columns: The names of the columns, beyond the built-in ones, that trajectories offer.
+        players: Who acted, in the order of the indices in the `_player` column.
+        endings: The `episodes`, with what only the library needs.
+        seen: In an asynchronous run, each table's cursors up to which rows are drawn again. None otherwise.
     """
 
     def __init__(
@@ -171,19 +202,18 @@ class Rollout(Sequence[Trajectory]):
         extras: Collection[str],
         players: Sequence[Player] = (),
     ) -> None:
-        self.agent_groups, self.tables, self.views, self.extra_columns, self.players = (
-            agent_groups,
-            tables,
-            views,
-            extras,
-            players,
-        )
+        self.agent_groups = agent_groups
+        self.tables = tables
+        self.views = views
+        self.extra_columns = extras
+        self.players = players
         self.endings: list[Ending] = []
-        self.seen: list[Array] | None = None  # in an asynchronous run, the cursors up to which rows are drawn again
+        self.seen: list[Array] | None = None
         self.steps = 0
 
     @property
     def episodes(self) -> list[Episode]:
+        """The episodes that ended in the rollout, one for each agent."""
         return [ending.episode for ending in self.endings]
 
     def __len__(self) -> int:
@@ -199,4 +229,6 @@ class Rollout(Sequence[Trajectory]):
     def __getitem__(self, index: int | slice) -> Trajectory | list[Trajectory]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        return Trajectory(self, *divmod(range(len(self))[index], len(self.agent_groups.agents)))
+        position = range(len(self))[index]  # this resolves a negative index, and refuses one that is out of range
+        env, agent = divmod(position, len(self.agent_groups.agents))
+        return Trajectory(self, env, agent)

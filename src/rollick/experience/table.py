@@ -11,13 +11,13 @@ from rollick.spaces.tree import Array
 
 
 def columns_of(records: Array, layout: Layout, name: str) -> list[Array]:
-    """Writable `[streams * capacity, *shape]` views of a column's leaves."""
-    n = records.shape[0] * records.shape[1]
-    views = []
+    """A column's leaves as writable `[streams * capacity, *shape]` arrays that share the storage of `records`."""
+    n_rows = records.shape[0] * records.shape[1]
+    arrays = []
     for leaf, offset in zip(layout.columns[name].tree.leaves, layout.offsets[name], strict=True):
-        block = records.reshape(n, layout.width)[:, offset : offset + leaf.nbytes]
-        views.append(block.view(leaf.dtype).reshape(n, *leaf.shape))
-    return views
+        block = records.reshape(n_rows, layout.width)[:, offset : offset + leaf.nbytes]
+        arrays.append(block.view(leaf.dtype).reshape(n_rows, *leaf.shape))
+    return arrays
 
 
 def convert(source: Array, old: Layout, target: Array, new: Layout) -> None:
@@ -27,48 +27,63 @@ def convert(source: Array, old: Layout, target: Array, new: Layout) -> None:
         target[:, :capacity] = source
         return
     source = np.ascontiguousarray(source)
-    for name in old.columns:
-        by_path = dict(zip((a.path for a in old.columns[name].tree.leaves), columns_of(source, old, name), strict=True))
+    for name, column in old.columns.items():
+        paths = [leaf.path for leaf in column.tree.leaves]
+        by_path = dict(zip(paths, columns_of(source, old, name), strict=True))
         for leaf, array in zip(new.columns[name].tree.leaves, columns_of(target, new, name), strict=True):
-            shaped = array.reshape(streams, target.shape[1], *leaf.shape)
-            shaped[:, :capacity] = by_path[leaf.path].reshape(streams, capacity, *leaf.shape)
+            by_stream = array.reshape(streams, target.shape[1], *leaf.shape)
+            by_stream[:, :capacity] = by_path[leaf.path].reshape(streams, capacity, *leaf.shape)
 
 
 class Table:
-    """Each stream holds `history` earlier rows, its own rows, and at its cursor the row that comes next.
+    """The records of some streams. Each holds `history` earlier rows, its own rows, and at its cursor the next row.
 
     So a row's next observation is that of the row after it. Only an episode's last row differs: it points
     into `finals`. All that a stream needs to go on is in the records from its history to its cursor.
+
+    A row's number counts through all streams: `stream * capacity + index`.
+
+    Attributes:
+        layout: Where each column lies within a record.
+        records: `[streams, capacity, layout.width]` bytes.
+        capacity: The records that each stream has room for.
+        history: The index of each stream's first own row.
+        cursors: `[streams]`: the index of each stream's waiting row, which is the one that comes next.
+        finals: `[1, slots, layout.width]` bytes: records that hold the last observations of episodes.
+        n_finals: How many slots of `finals` are in use.
     """
 
     def __init__(self, layout: Layout, records: Array, history: int, cursors: Array | None = None) -> None:
         self.layout = layout
-        self.records, self.capacity = records, int(records.shape[1])
+        self.records = records
+        self.capacity = int(records.shape[1])
         self.history = history
         self.cursors = np.full(len(records), history, np.int64) if cursors is None else cursors
         self.finals = np.zeros((1, 0, layout.width), np.uint8)
         self.n_finals = 0
-        self._views: dict[str, list[Array]] = {}
+        self._leaves: dict[str, list[Array]] = {}  # a cache of `columns_of`
 
     @classmethod
     def empty(cls, layout: Layout, streams: int, capacity: int, history: int) -> "Table":
+        """A table of zeroed records, with no rows of its own. The `capacity` includes history and waiting row."""
         return cls(layout, np.zeros((streams, capacity, layout.width), np.uint8), history)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_views": {}}
+        return self.__dict__ | {"_leaves": {}}
 
     def leaves(self, name: str) -> list[Array]:
         """A column's leaves, indexed by row number. They stay valid for as long as `records` is the same."""
-        views = self._views.get(name)
-        if views is None:
-            views = self._views[name] = columns_of(self.records, self.layout, name)
-        return views
+        arrays = self._leaves.get(name)
+        if arrays is None:
+            arrays = self._leaves[name] = columns_of(self.records, self.layout, name)
+        return arrays
 
     def __getitem__(self, name: str) -> Array:
-        """A column that isn't nested."""
-        return (self._views.get(name) or self.leaves(name))[0]
+        """A column that isn't nested, indexed by row number."""
+        return (self._leaves.get(name) or self.leaves(name))[0]
 
     def waiting_rows(self) -> Array:
+        """`[streams]`: the number of the row at each stream's cursor."""
         return np.arange(len(self.records)) * self.capacity + self.cursors
 
     def rows(self, player: int | None = None) -> Array:
@@ -80,7 +95,7 @@ class Table:
         return np.flatnonzero(own)
 
     def room(self) -> int:
-        """The rows that every stream can still take."""
+        """The number of rows that every stream can still take."""
         return self.capacity - 1 - max(self.cursors.tolist())
 
     def keep_final(self, row: int, final: bytes) -> None:
@@ -88,7 +103,8 @@ class Table:
         if self.n_finals == self.finals.shape[1]:
             spare = np.zeros((1, max(4, self.n_finals), self.layout.width), np.uint8)
             self.finals = np.concatenate([self.finals, spare], axis=1)
-        self.finals[0, self.n_finals, : len(final)] = np.frombuffer(final, np.uint8, min(len(final), self.layout.width))
+        nbytes = min(len(final), self.layout.width)  # `final` may be a record of another width
+        self.finals[0, self.n_finals, :nbytes] = np.frombuffer(final, np.uint8, nbytes)
         self["_final"][row] = self.n_finals
         self.n_finals += 1
 
@@ -104,9 +120,13 @@ class Table:
             finals = np.zeros((*self.finals.shape[:2], layout.width), np.uint8)
             convert(self.finals, self.layout, finals, layout)
             self.finals = finals
-        self.records, self.capacity, self.layout, self._views = records, records.shape[1], layout, {}
+        self.records = records
+        self.capacity = records.shape[1]
+        self.layout = layout
+        self._leaves = {}
 
     def resize(self, capacity: int) -> None:
+        """Move to new storage with another `capacity`, which must hold all rows so far. Row numbers change."""
         self.move_to(np.zeros((len(self.records), capacity, self.layout.width), np.uint8), self.layout)
 
     def include(self, columns: Mapping[str, Column]) -> None:
@@ -119,40 +139,52 @@ class Table:
             self.adopt(records, layout)
 
     def append(self, piece: "Table", first: int = 0) -> None:
-        """Add the rows of a table whose streams go on from ours, from number `first`. Streams without rows of their
-        own take its history too."""
+        """Add the rows of `piece`, whose streams continue this table's streams from number `first` on.
+
+        A stream that has no rows of its own yet takes the piece's history too.
+        """
         self.include(piece.layout.extras)
         records = piece.records
         if list(piece.layout.extras.items()) != list(self.layout.extras.items()):
             records = np.zeros((*records.shape[:2], self.layout.width), np.uint8)
             convert(piece.records, piece.layout, records, self.layout)
-        starts, added = self.cursors[first : first + len(records)].copy(), piece.cursors - piece.history
-        if (needed := int((starts + added).max()) + 1) > self.capacity:
+
+        streams = slice(first, first + len(records))
+        starts = self.cursors[streams].copy()
+        added = piece.cursors - piece.history
+        needed = int((starts + added).max()) + 1
+        if needed > self.capacity:
             self.resize(max(needed, 2 * self.capacity))
-        for stream, (start, count) in enumerate(zip(starts.tolist(), added.tolist(), strict=True)):
-            back, row = piece.history if start == self.history else 0, (first + stream) * self.capacity + start
-            goes_on = self["t"][row] == piece["t"][stream * piece.capacity + piece.history]
-            if start > self.history and not goes_on and self["_final"][row - 1] < 0:  # a cut lies between the two
-                self.keep_final(row - 1, self.records[first + stream, start].tobytes())
-            self.records[first + stream, start - back : start + count + 1] = records[
-                stream, piece.history - back : piece.history + count + 1
-            ]
-        self.cursors[first : first + len(records)] += added
+
+        for source, (start, count) in enumerate(zip(starts.tolist(), added.tolist(), strict=True)):
+            target = first + source
+            row = target * self.capacity + start
+            goes_on = self["t"][row] == piece["t"][source * piece.capacity + piece.history]
+            if start > self.history and not goes_on and self["_final"][row - 1] < 0:
+                # A cut lies between the two, and the piece is about to overwrite the last observation before it.
+                self.keep_final(row - 1, self.records[target, start].tobytes())
+            back = piece.history if start == self.history else 0
+            copied = records[source, piece.history - back : piece.history + count + 1]
+            self.records[target, start - back : start + count + 1] = copied
+        self.cursors[streams] += added
+
         if piece.n_finals:
             finals = np.zeros((1, piece.n_finals, self.layout.width), np.uint8)
             convert(piece.finals[:, : piece.n_finals], piece.layout, finals, self.layout)
             rows = piece.rows()
-            for row in rows[piece["_final"][rows] >= 0].tolist():
-                stream, index = divmod(row, piece.capacity)
-                here = (first + stream) * self.capacity + starts[stream] + index - piece.history
-                self.keep_final(here, finals[0, piece["_final"][row]].tobytes())
+            slots = piece["_final"]
+            for piece_row in rows[slots[rows] >= 0].tolist():
+                source, index = divmod(piece_row, piece.capacity)
+                row = (first + source) * self.capacity + starts[source] + index - piece.history
+                self.keep_final(row, finals[0, slots[piece_row]].tobytes())
 
     def copy(self) -> "Table":
-        twin = Table(
-            self.layout, self.records[:, : self.capacity - self.room()].copy(), self.history, self.cursors.copy()
-        )
-        twin.finals, twin.n_finals = self.finals[:, : self.n_finals].copy(), self.n_finals
-        return twin
+        """A table with the same rows in storage of its own, with no more capacity than they need."""
+        used = self.capacity - self.room()
+        copied = Table(self.layout, self.records[:, :used].copy(), self.history, self.cursors.copy())
+        copied.finals = self.finals[:, : self.n_finals].copy()
+        copied.n_finals = self.n_finals
+        return copied
 
     def rewind(self) -> None:
         """Forget all rows but the history, to go on in the same storage."""
@@ -160,12 +192,14 @@ class Table:
         self.n_finals = 0
 
     def tail(self, history: int | None = None) -> "Table":
-        """A new table with no rows of its own that goes on from this one. It may keep a longer history."""
-        history = self.history if history is None else history
-        kept = Table.empty(self.layout, len(self.records), self.history + 1, self.history)
+        """A new table with no rows of its own that goes on from this one. It may keep a longer `history`."""
+        if history is None:
+            history = self.history
+        streams = len(self.records)
+        kept = Table.empty(self.layout, streams, capacity=self.history + 1, history=self.history)
         carry_over(self.records, self.cursors, kept.records, self.history, kept.cursors)
         if history == self.history:
             return kept
-        longer = Table.empty(self.layout, len(self.records), history + 1, history)
+        longer = Table.empty(self.layout, streams, capacity=history + 1, history=history)
         longer.records[:, history - self.history :] = kept.records
         return longer
