@@ -1,3 +1,5 @@
+"""The preprocessing of Atari games, and their saved state."""
+
 import numpy as np
 import pytest
 from toys import assert_same_weights

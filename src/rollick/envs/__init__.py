@@ -1,1 +1,1 @@
-"""Whatever the user brings, adapted to streams."""
+"""Drivers that step Gymnasium, batched and PettingZoo environments, and write their streams into tables."""

@@ -9,11 +9,12 @@ from gymnasium import wrappers
 
 from rollick.errors import missing_extra
 
-_REMEMBERED = ("_lives", "_game_goes_on", "episode_returns", "episode_lengths", "obs_buffer", "last_action")
-"""What the wrappers carry from one step to the next."""
+_WRAPPER_STATE = ("_lives", "_game_goes_on", "episode_returns", "episode_lengths", "obs_buffer", "last_action")
+"""The attributes that the wrappers carry from one step to the next."""
 
 
 def make(env_id: str, **kwargs: Any) -> gymnasium.Env[Any, Any]:
+    """The Atari game of an id, with the standard preprocessing. `kwargs` go to `gymnasium.make`."""
     if importlib.util.find_spec("cv2") is None:
         raise missing_extra(f"The environment {env_id!r}", "atari")
     # The emulator's saved state lacks the action that sticks, so a wrapper takes that job over.
@@ -33,15 +34,16 @@ class Lives(gymnasium.Wrapper[Any, Any, Any, Any]):
         game: Any = env.unwrapped
         self._ale = game.ale
         meanings = game.get_action_meanings()
-        self._opening = meanings.index("FIRE") if "FIRE" in meanings else 0
+        self._first_action = meanings.index("FIRE") if "FIRE" in meanings else 0
         self._lives = 0
-        self._game_goes_on = False
+        self._game_goes_on = False  # whether the last step ended a life, but not the game
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Start the next life. The game itself is reset only if it is over, or if a `seed` is given."""
         if seed is not None or not self._game_goes_on:
             self.env.reset(seed=seed, options=options)
         self._game_goes_on = False
-        obs, _, terminated, truncated, info = self.env.step(self._opening)
+        obs, _, terminated, truncated, info = self.env.step(self._first_action)
         if terminated or truncated:
             return self.reset(options=options)
         self._lives = self._ale.lives()
@@ -53,15 +55,18 @@ class Lives(gymnasium.Wrapper[Any, Any, Any, Any]):
         # Some games show no lives for a few frames before they end, and that is not a life of its own.
         self._game_goes_on = 0 < lives < self._lives and not (terminated or truncated)
         self._lives = lives
-        return obs, float(np.sign(float(reward))), terminated or self._game_goes_on, truncated, info
+        sign = float(np.sign(float(reward)))
+        return obs, sign, terminated or self._game_goes_on, truncated, info
 
     def get_state(self) -> dict[str, Any]:
+        """The state of the emulator and of the wrappers, for a checkpoint."""
         emulator = np.frombuffer(self._ale.cloneState(include_rng=True).serialize(), np.uint8)
-        return {name: self.get_wrapper_attr(name) for name in _REMEMBERED} | {"emulator": emulator}
+        return {name: self.get_wrapper_attr(name) for name in _WRAPPER_STATE} | {"emulator": emulator}
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Go back to a state that `get_state` gave."""
         from ale_py import ALEState
 
         self._ale.restoreState(ALEState(state["emulator"].tobytes()))
-        for name in _REMEMBERED:
+        for name in _WRAPPER_STATE:
             self.set_wrapper_attr(name, state[name])

@@ -2,15 +2,15 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.journal import EnvSnapshot
-from rollick.envs.vectors import Infos, adapt
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, Options, failure
+from rollick.envs.journal import EnvSnapshot, EpisodeStart
+from rollick.envs.vectors import Info, Infos, adapt
 from rollick.errors import BadValueError
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY, SOUND, close_rows
@@ -20,13 +20,20 @@ from rollick.spaces.tree import Array, numeric
 
 
 class BatchedDriver(Driver):
-    def __init__(self, env: Any, options: Options, pulse: memoryview) -> None:
-        super().__init__([env], 0, options, pulse)
+    """Steps one batched environment. Member i writes stream i of the one table.
+
+    Attributes:
+        vector: The environment, behind the interface that all batched kinds share.
+        spec: The spaces of one member.
+    """
+
+    def __init__(self, env: object, options: Options, pulse: memoryview) -> None:
+        super().__init__([env], first=0, options=options, pulse=pulse)
         self._member: int | None = None  # whose data is being written, for error messages
         try:
-            self.vector = vector = adapt(env)
+            vector = self.vector = adapt(env)
             obs, infos = vector.reset(options.seed)
-            self._opening = copy.deepcopy((obs, [infos(i) for i in range(vector.size)]))
+            self._first_reset = copy.deepcopy((obs, [infos(i) for i in range(vector.size)]))
             masked = has_mask(vector.observation_space) or MASK_KEY in infos(0) or vector.has_mask_method
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
         except Exception as error:
@@ -34,72 +41,42 @@ class BatchedDriver(Driver):
         self.agent_groups = AgentGroups(vector.size, {None: self.spec})
         # In next-step mode, the members whose next call only resets them.
         self._resetting = np.zeros(vector.size, bool)
+        # Each member's latest action, by leaf.
         self._actions = [np.zeros((vector.size, *leaf.shape), leaf.dtype) for leaf in self.spec.action.tree.leaves]
-        self._masks: Any = None
+        # The members' masks for the latest observations, once they have been asked for.
+        self._masks: Sequence[Any] | None = None
 
     def begin(self) -> None:
-        self._restart(lambda: (self._opening[0], self._opening[1].__getitem__))
+        obs, infos = self._first_reset
+        self._restart_all(lambda: (obs, infos.__getitem__))
 
-    def restart(self, i: int, start: int | Mapping[str, Any] | None) -> None:
+    def restart(self, i: int, start: EpisodeStart) -> None:
+        """Give up the episodes of all members. The next start from a seed, or as they come."""
+        seed = start if isinstance(start, int) else None
         self.calling(0)
-        self._restart(lambda: self.vector.reset(start if isinstance(start, int) else None))
+        self._restart_all(lambda: self.vector.reset(seed))
 
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
-        problems, table = super().restore(snapshots), self.recorders[0].table
+        problems = super().restore(snapshots)
+        table = self.recorders[0].table
         self._resetting = table["_state"][table.waiting_rows()] == EMPTY
         return problems
 
-    def _redo(self, i: int, snapshot: EnvSnapshot, real: list[Table]) -> str | None:
+    def repeat_episode(self, i: int, snapshot: EnvSnapshot, expected: list[Table]) -> str | None:
+        """Play nothing, and return the reason why a batched environment can't."""
         return "it is batched, so its members can't repeat their episodes one by one"
-
-    def _restart(self, reset: Any) -> None:
-        everyone = range(self.vector.size)
-        for i in everyone:
-            self.recorders[0].abandon(i)
-        try:
-            obs, infos = reset()
-            self._start_episodes(everyone, self._receive(obs), infos)
-        except Exception as error:
-            raise self._failure("in a reset", error) from None
-        self._resetting[:] = False
-
-    def _failure(self, when: str, error: Exception) -> Exception:
-        if self._member is None:
-            return failure("batch", when, error)
-        table = self.recorders[0].table
-        return failure(self._member, f"at step {table['_position'][table.waiting_rows()[self._member]]}", error)
-
-    def _receive(self, obs: Any) -> list[Array]:
-        """Check a batch of observations. It also outdates the masks that the members were asked for."""
-        self._member, self._masks = None, None
-        return self.spec.obs.split(obs, "obs", (self.vector.size,))
-
-    def _mask_of(self, i: int) -> Any:
-        if self._masks is None:
-            self._masks = self.vector.masks()
-        return self._masks[i]
-
-    def _observe(self, i: int, row: int, leaves: list[Array], info: Any, live: bool = True) -> None:
-        self._member = i
-        method = functools.partial(self._mask_of, i) if self.vector.has_mask_method else None
-        self.recorders[0].observe(row, self.spec.obs.nest([leaf[i] for leaf in leaves]), info, method, live)
-
-    def _start_episodes(self, members: Iterable[int], leaves: list[Array], infos: Infos) -> None:
-        rows = self.recorders[0].table.waiting_rows()
-        for i in members:
-            self._observe(i, int(rows[i]), leaves, infos(i))
-            self.recorders[0].begin(int(rows[i]))
 
     def play(self, act: Act, steps: int) -> None:
         table = self.recorders[0].table
         for _ in range(steps):
             members = np.flatnonzero(~self._resetting)
             rows = table.waiting_rows()[members]
-            self.pulse[0] = IDLE
+            self.pulse[PULSE_ENV] = IDLE
             if len(rows):
-                act(0, 0, rows)
-            self.pulse[1] += 1
-            self.pulse[0], self._member = 0, None
+                act(0, 0, rows)  # the only group and player
+            self.pulse[PULSE_COUNT] += 1
+            self.pulse[PULSE_ENV] = 0
+            self._member = None
             try:
                 self._step(members, rows)
             except Exception as error:
@@ -110,13 +87,20 @@ class BatchedDriver(Driver):
                 return
 
     def _step(self, members: Array, rows: Array) -> None:
-        recorder, vector, table = self.recorders[0], self.vector, self.recorders[0].table
+        """Step the batch once, and close the `rows` of the `members` that acted. All others are only being reset."""
+        vector = self.vector
+        recorder = self.recorders[0]
+        table = recorder.table
+
         # A member that is about to reset ignores its action, and is given its last one again.
         for action, column in zip(self._actions, table.leaves("action"), strict=True):
             action[members] = column[rows]
-        obs, *outcome, infos = vector.step(self.spec.action, [action.copy() for action in self._actions])
+        actions = [action.copy() for action in self._actions]
+        obs, reward, terminated, truncated, infos = vector.step(self.spec.action, actions)
+
+        # Write what comes as arrays.
         leaves = self._receive(obs)
-        for name, values in zip(("reward", "terminated", "truncated"), outcome, strict=True):
+        for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
             array = numeric(values, name)
             if array.shape != (vector.size,):
                 raise BadValueError(f"{name} has shape {array.shape}, but {(vector.size,)} was expected")
@@ -127,27 +111,35 @@ class BatchedDriver(Driver):
             column[rows + 1] = leaf[members]
         ended = table["terminated"][rows] | table["truncated"][rows]
 
-        endings, openings = [], {}
-        detailed = np.ones_like(ended) if self.spec.masked or recorder.info_keys else ended
-        for i, row, done in zip(*(array[detailed].tolist() for array in (members, rows, ended)), strict=True):
-            self._member, info = i, infos(i)
+        # Write what needs a member's info: masks, info keys and the ends of episodes.
+        needs_info = np.ones_like(ended) if self.spec.masked or recorder.info_keys else ended
+        visits = zip(members[needs_info].tolist(), rows[needs_info].tolist(), ended[needs_info].tolist(), strict=True)
+        endings = []
+        first_infos: dict[int, Info] = {}  # of the episodes that have begun in this very step
+        for i, row, done in visits:
+            info = infos(i)
+            self._member = i
             if done and vector.mode == AutoresetMode.SAME_STEP:
-                final, info, openings[i] = vector.ending(i, info)
-                recorder.observe(row + 1, final, info, None, live=False)
+                final_obs, info, first_infos[i] = vector.ending(i, info)
+                recorder.observe(row + 1, final_obs, info, method=None, live=False)
             else:
                 self._observe(i, row + 1, leaves, info, live=not done)
             recorder.write_info(row, info)
             if done:
                 endings.append((i, row + 1, info))
+
+        # Close the rows, and finish the episodes that ended.
         unsound = close_rows(table.records, rows.copy(), table.layout.checks)
         if unsound != SOUND:
             self._member = int(members[unsound])
-            raise recorder.fault(int(rows[unsound]) + 1, int(rows[unsound]))
+            row = int(rows[unsound])
+            raise recorder.fault(row + 1, closed=row)
         table.cursors[members] += 1
-        for i, row, info in endings:
-            self.log(recorder, row, i, info, vector.monitored)
+        for i, final_row, info in endings:
+            self.finish_episode(recorder, final_row, i, info, vector.monitored)
             self.quota[i] -= 1
 
+        # Begin the episodes that follow.
         finished = np.zeros(vector.size, bool)
         finished[members[ended]] = True
         if vector.mode == AutoresetMode.NEXT_STEP:
@@ -155,7 +147,55 @@ class BatchedDriver(Driver):
             table["_state"][rows[ended] + 1] = EMPTY
             self._resetting = finished
         elif vector.mode == AutoresetMode.SAME_STEP:
-            self._start_episodes(openings, leaves, openings.__getitem__)
-        elif endings:
+            self._start_episodes(first_infos, leaves, first_infos.__getitem__)
+        elif endings:  # autoreset is disabled
             obs, infos = vector.reset(None, only=finished)
             self._start_episodes(np.flatnonzero(finished).tolist(), self._receive(obs), infos)
+
+    def _restart_all(self, reset: Callable[[], tuple[Any, Infos]]) -> None:
+        """Give up every member's episode, and begin the next with the observations and infos that `reset` gives."""
+        everyone = range(self.vector.size)
+        for i in everyone:
+            self.recorders[0].abandon(i)
+        try:
+            obs, infos = reset()
+            self._start_episodes(everyone, self._receive(obs), infos)
+        except Exception as error:
+            raise self._failure("in a reset", error) from None
+        self._resetting[:] = False
+
+    def _start_episodes(self, members: Iterable[int], leaves: list[Array], infos: Infos) -> None:
+        """Make each of these members' waiting rows the first of an episode, with its part of the batch `leaves`."""
+        recorder = self.recorders[0]
+        rows = recorder.table.waiting_rows()
+        for i in members:
+            row = int(rows[i])
+            self._observe(i, row, leaves, infos(i))
+            recorder.begin(row)
+
+    def _receive(self, obs: object) -> list[Array]:
+        """The checked leaves of a new batch of observations. The masks of the batch before it are forgotten."""
+        self._member = None
+        self._masks = None
+        return self.spec.obs.split(obs, "obs", (self.vector.size,))
+
+    def _observe(self, i: int, row: int, leaves: list[Array], info: Info, live: bool = True) -> None:
+        """Write member `i`'s part of the batch `leaves`, and its mask, into `row`."""
+        self._member = i
+        method = functools.partial(self._mask_of, i) if self.vector.has_mask_method else None
+        obs = self.spec.obs.nest([leaf[i] for leaf in leaves])
+        self.recorders[0].observe(row, obs, info, method, live)
+
+    def _mask_of(self, i: int) -> object:
+        """What member `i`'s `action_masks()` returns. All members are asked at once, and only once a batch."""
+        if self._masks is None:
+            self._masks = self.vector.masks()
+        return self._masks[i]
+
+    def _failure(self, when: str, error: Exception) -> Exception:
+        """The public error, which names the member and its step if one was being written, and otherwise says `when`."""
+        if self._member is None:
+            return failure("batch", when, error)
+        table = self.recorders[0].table
+        row = table.waiting_rows()[self._member]
+        return failure(self._member, f"at step {table['_position'][row]}", error)

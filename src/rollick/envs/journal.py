@@ -1,52 +1,77 @@
 """What it takes to bring an environment back without pickle: how its episode began, and the actions since."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rollick.spaces.tree import Array
 
+RandomState: TypeAlias = Mapping[str, Any]
+"""The states of an environment's random generators, by the names of the attributes that hold them."""
+EpisodeStart: TypeAlias = int | RandomState | None
+"""What decides how an episode starts: the seed of its reset, the random state before that, or None for neither."""
+
 
 class EnvSnapshot(NamedTuple):
-    """An environment at the end of a bound. It holds only what a file can."""
+    """An environment at the end of a collection. Checkpoints store these fields by name, so they hold plain data only.
 
-    start: int | Mapping[str, Any] | None  # the seed of the reset, or the random state before it; None if not logged
+    Attributes:
+        start: How the running episode began. None if the episode isn't logged.
+        moves: The environment's steps in that episode.
+        actions: Each agent's actions in that episode, as they are stored in records, less the `known` ones.
+        known: For each agent, how many bytes of actions the reader already has from earlier snapshots.
+        random_state: The present state of the environment's random generators.
+        own_state: What `OwnState.get` gave, for an environment that has `get_state`. None for any other.
+    """
+
+    start: EpisodeStart
     moves: int
-    actions: list[bytearray]  # each agent's, as they are stored
-    known: list[int]  # how many bytes before these the reader has from earlier memories
-    random_state: Mapping[str, Any]
-    own_state: Any  # from an environment that has `get_state`
+    actions: list[bytearray]
+    known: list[int]
+    random_state: RandomState
+    own_state: Any
 
     def after(self, earlier: "EnvSnapshot | None") -> "EnvSnapshot":
-        """The whole memory, given the one that was reported last. That one is used up."""
+        """This snapshot with all its episode's actions, given the complete one before it, whose logs it takes over."""
         if earlier is None or not any(self.known):
             return self
-        for log, known, news in zip(earlier.actions, self.known, self.actions, strict=True):
-            log[known:] = news
+        for log, known, added in zip(earlier.actions, self.known, self.actions, strict=True):
+            log[known:] = added
         return self._replace(actions=earlier.actions, known=[0] * len(self.known))
 
 
 class Journal:
-    """The log of one environment's running episode. It is given up once that has over `limit` moves."""
+    """The log of one environment's running episode. It is given up once that has over `limit` moves.
+
+    Attributes:
+        moves: The environment's steps in the running episode, counted even when nothing is logged.
+    """
 
     def __init__(self, n_agents: int, limit: int) -> None:
-        self._n_agents, self._limit = n_agents, limit
+        self._n_agents = n_agents
+        self._limit = limit
         self.open(None)
 
-    def open(self, start: int | Mapping[str, Any] | None, moves: int = 0) -> None:
-        self._start, self.moves = start if self._limit else None, moves
-        self._actions = [bytearray()] if self._n_agents == 1 else [bytearray() for _ in range(self._n_agents)]
-        self._told = [0] * self._n_agents
+    def open(self, start: EpisodeStart, moves: int = 0) -> None:
+        """Begin the log of an episode that is `moves` steps old. With no `start`, its actions aren't logged."""
+        self._start = start if self._limit else None
+        self.moves = moves
+        if self._n_agents == 1:  # this runs at every reset, and a literal is quicker
+            self._actions = [bytearray()]
+        else:
+            self._actions = [bytearray() for _ in range(self._n_agents)]
+        self._reported = [0] * self._n_agents  # bytes of each agent's log
 
     def write(self, agent: int, actions: Array, moves: int = 0) -> None:
-        """Log some stored actions, and count the environment's `moves` that they complete."""
+        """Log some of an agent's stored actions, and count the environment's `moves` that they complete."""
         self.moves += moves
         if self._start is not None:
             self._actions[agent] += actions.tobytes()
             if self.moves > self._limit:
                 self.open(None, self.moves)
 
-    def tell(self, random_state: Mapping[str, Any], own_state: Any) -> EnvSnapshot:
-        """What is new since the last call, so that a long episode isn't sent again at every bound."""
-        known, self._told = self._told, [len(log) for log in self._actions]
-        news = [log[first:] for log, first in zip(self._actions, known, strict=True)]
-        return EnvSnapshot(self._start, self.moves, news, known, random_state, own_state)
+    def snapshot(self, random_state: RandomState, own_state: object) -> EnvSnapshot:
+        """A snapshot with only the actions since the last one, so that a long episode isn't sent again and again."""
+        known = self._reported
+        self._reported = [len(log) for log in self._actions]
+        added = [log[first:] for log, first in zip(self._actions, known, strict=True)]
+        return EnvSnapshot(self._start, self.moves, added, known, random_state, own_state)

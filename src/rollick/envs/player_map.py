@@ -10,7 +10,7 @@ NOBODY = 255
 
 
 class PastOpponents(NamedTuple):
-    """In a `share` of the games, `player` keeps one of its seats, and one of the `past` players takes the others."""
+    """In a `share` of the games, `player` keeps one of its agents, and one of the `past` players takes the others."""
 
     player: int
     past: tuple[int, ...]
@@ -18,32 +18,44 @@ class PastOpponents(NamedTuple):
 
 
 class PlayerMap(NamedTuple):
-    """It depends on the seed, the environment and the game's number alone, so it needs no state."""
+    """The index of the player who acts for each agent.
 
-    players: tuple[int, ...] = ()  # one for each agent; if empty, player 0 has all
+    A game's assignment depends on the key, the environment and the game's number alone, so there is no state.
+
+    Attributes:
+        players: Each agent's usual player. If empty, player 0 has all agents.
+        past_opponents: The players who are sometimes opposed by past versions of themselves.
+        key: Decides in which games that happens, and which past version plays.
+    """
+
+    players: tuple[int, ...] = ()
     past_opponents: tuple[PastOpponents, ...] = ()
     key: int = 0
 
     def usual(self, n_agents: int) -> Sequence[int]:
+        """Each agent's player in a game without past opponents."""
         return self.players or (0,) * n_agents
 
     def in_game(self, n_agents: int, env: int, game: int) -> Sequence[int]:
-        seats = list(self.usual(n_agents))
+        """Each agent's player in game number `game` of environment `env`."""
+        players = list(self.usual(n_agents))
         for player, past, share in self.past_opponents:
             key = mix(mix(mix(self.key, env), game), player)
             if uniform(key, 0) < share:
-                own = [agent for agent, holder in enumerate(seats) if holder == player]
-                del own[(env + game) % len(own)]
-                for agent in own:
-                    seats[agent] = past[int(uniform(key, 1) * len(past))]
-        return seats
+                handed_over = [agent for agent, holder in enumerate(players) if holder == player]
+                del handed_over[(env + game) % len(handed_over)]  # the player keeps each of its agents in turn
+                for agent in handed_over:
+                    players[agent] = past[int(uniform(key, 1) * len(past))]
+        return players
 
     def agents_of(self, n_agents: int, player: int) -> list[int]:
-        """The agents that a player may come to control."""
-        player = next(
-            (past_opponents.player for past_opponents in self.past_opponents if player in past_opponents.past), player
-        )
+        """The agents that a player may come to control. A past player may get any of its present version's."""
+        for opponents in self.past_opponents:
+            if player in opponents.past:
+                player = opponents.player
+                break
         return [agent for agent, holder in enumerate(self.usual(n_agents)) if holder == player]
 
 
 ONE_PLAYER = PlayerMap()
+"""The map in which player 0 acts for all agents."""

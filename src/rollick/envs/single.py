@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollick.envs.driver import IDLE, Act, Driver, Options, failure
-from rollick.envs.journal import EnvSnapshot
-from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, Options, failure
+from rollick.envs.journal import EnvSnapshot, EpisodeStart
+from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar, unpack_reset
 from rollick.envs.source import descends_from
 from rollick.errors import BadValueError
 from rollick.kernels.binding import OBJECT, bind
@@ -19,14 +19,16 @@ from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 from rollick.spaces.tree import Array
 
-Take = Callable[[int, Any], int]
-"""A bound kernel of `kernels.intake`."""
+Take = Callable[[int, object], int]
+"""A kernel of `kernels.intake`, attached to a table. It takes a stream and a result, and says what became of that."""
+_ResetResult = tuple[Any, dict[str, Any]]
 
-_UNJOURNALLED = 256  # steps whose actions may wait for the journals
-_FIVE = "step() must return (observation, reward, terminated, truncated, info)"
+_MOST_PENDING = 256  # steps whose actions may wait to be written to the journals
+_INFO = 4  # its place in what `step` returns
+_STEP_CONTRACT = "step() must return (observation, reward, terminated, truncated, info)"
 
 
-def is_monitored(env: Any) -> bool:
+def is_monitored(env: object) -> bool:
     """Whether a wrapper reports the episodes' statistics in `info["episode"]`."""
     while not descends_from(env, "RecordEpisodeStatistics", "Monitor"):
         if not isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
@@ -35,57 +37,167 @@ def is_monitored(env: Any) -> bool:
     return getattr(env, "_stats_key", "episode") == "episode"
 
 
-def unpack_reset(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise BadValueError(f"reset() must return (observation, info), but returned {result!r:.80}")
-    return result
+def _mask_method(env: gymnasium.Env[Any, Any]) -> MaskMethod:
+    if not env.has_wrapper_attr("action_masks"):
+        return None
+    method: MaskMethod = env.get_wrapper_attr("action_masks")
+    return method
 
 
 class SingleDriver(Driver):
+    """Steps plain Gymnasium environments one after another. Environment i writes stream i of the one table.
+
+    A kernel takes the usual result of `step` or `reset` into its record. The `Recorder` writes any other.
+    """
+
     def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview) -> None:
         super().__init__(envs, first, options, pulse)
-        self._methods: list[MaskMethod] = [
-            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None for env in envs
-        ]
+        self._mask_methods = [_mask_method(env) for env in envs]
         self._monitored = [is_monitored(env) for env in envs]
-        self._rows = np.zeros(len(envs), np.int64)  # the waiting one of each environment
-        self._row_of: Any = self._rows.data  # quicker to index
-        self._n_actions, self._room = np.zeros(len(envs), np.int64), _UNJOURNALLED
-        self._records: Array | None = None  # that the kernels are bound to
-        self._openings = []
-        for i, env in enumerate(envs):
+
+        # Each environment's waiting row, which the kernel moves on. The memoryview is quicker to index.
+        self._rows = np.zeros(len(envs), np.int64)
+        self._row_of: Any = self._rows.data
+        self._records: Array | None = None  # the storage that the kernels are attached to
+
+        # The kernel gathers the actions in `_pending`, and they go to the journals many at a time.
+        self._n_pending = np.zeros(len(envs), np.int64)
+        self._pending_room = _MOST_PENDING  # the steps that may be taken before that
+
+        self._first_resets: list[_ResetResult] = []  # kept until there is a table for them
+        for i in range(len(envs)):
             try:
-                obs, info = unpack_reset(self._reset_env(i, env_seed(options.seed, first + i)))
-                masked = has_mask(env.observation_space) or MASK_KEY in info or self._methods[i] is not None
-                agent_groups = AgentGroups(len(envs), {None: Spec(env.observation_space, env.action_space, masked)})
-                self._openings.append(copy.deepcopy((obs, {MASK_KEY: info[MASK_KEY]} if MASK_KEY in info else {})))
+                agent_groups = self._reset_first(i)
             except Exception as error:
                 raise failure(first + i, "in its first reset", error) from None
             if i == 0:
                 self.agent_groups = agent_groups
             self.agent_groups.require(agent_groups, f"Environment {first + i}")
 
+    def _reset_first(self, i: int) -> AgentGroups:
+        """Reset an environment from its seed, and keep the result for `begin`. Returns the spaces that it shows."""
+        env = self.envs[i]
+        obs, info = unpack_reset(self._reset_env(i, env_seed(self.options.seed, self.first + i)))
+        masked = has_mask(env.observation_space) or MASK_KEY in info or self._mask_methods[i] is not None
+        spec = Spec(env.observation_space, env.action_space, masked)
+        kept_info = {MASK_KEY: info[MASK_KEY]} if MASK_KEY in info else {}
+        self._first_resets.append(copy.deepcopy((obs, kept_info)))
+        return AgentGroups(len(self.envs), {None: spec})
+
     def begin(self) -> None:
-        span = self.recorders[0].table.layout.action_bytes
-        self._actions = np.zeros((len(self.envs), _UNJOURNALLED, span.stop - span.start), np.uint8)
-        for i, opening in enumerate(self._openings):
-            self._start_episode(i, self.recorders[0].abandon(i), opening=opening)
-        self._openings = []
+        recorder = self.recorders[0]
+        span = recorder.table.layout.action_bytes
+        self._pending = np.zeros((len(self.envs), _MOST_PENDING, span.stop - span.start), np.uint8)
+        for i, result in enumerate(self._first_resets):
+            self._start_episode(i, recorder.abandon(i), result=result)
+        self._first_resets = []
 
     def remember(self) -> list[EnvSnapshot]:
         self._write_journals()
         return super().remember()
 
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
-        self._n_actions[:] = 0
+        self._n_pending[:] = 0
         return super().restore(snapshots)
 
-    def restart(self, i: int, start: int | Mapping[str, Any] | None) -> None:
+    def restart(self, i: int, start: EpisodeStart) -> None:
         self._start_episode(i, self.recorders[0].abandon(i), start)
 
-    def _reset_env(self, i: int, start: int | Mapping[str, Any] | None) -> Any:
+    def play(self, act: Act, steps: int) -> None:
+        """Step the environments that owe episodes, until one has met its quota or at most `steps` times."""
+        # The loops below use locals, which are quicker to read than attributes.
+        envs = self.envs
+        first = self.first
+        pulse = self.pulse
+        waiting = self._row_of
+        recorder = self.recorders[0]
+        table = recorder.table
+
+        if not self._pending_room:
+            self._write_journals()
+        if steps > self._pending_room:
+            steps = self._pending_room
+
+        active: dict[int, int] = {}  # the environments to step, each with its place in the batch
+        for i, cursor in enumerate(table.cursors.tolist()):
+            waiting[i] = i * table.capacity + cursor
+            if self.quota[i] > 0:
+                active[i] = len(active)
+        subset = None if len(active) == len(envs) else np.array(list(active))
+
+        first_tick = self.tick
+        quota_met = False
+        for _ in range(steps):
+            pulse[PULSE_ENV] = IDLE
+            rows = self._rows if subset is None else self._rows[subset]
+            act(0, 0, rows)  # the only group and player
+            if self._records is not table.records:
+                self._attach_kernels(recorder)
+            take = self._take_step
+
+            # Environment i's action is `actions[place[i]]`: in the table's own column, or else in a batch.
+            actions = self._discrete_actions
+            place = waiting
+            if actions is None:
+                actions = self._read_actions(rows)
+                place = active
+
+            pulse[PULSE_COUNT] += 1
+            for i in active:
+                pulse[PULSE_ENV] = first + i
+                try:
+                    result = envs[i].step(actions[place[i]])
+                    outcome = take(i, result)
+                    if not outcome:  # GOES_ON
+                        continue
+                    if outcome == UNUSUAL:
+                        outcome = self._take_unusual(recorder, i, result)
+                        if not outcome:
+                            continue
+                    row = waiting[i]
+                    if outcome == UNSOUND:
+                        raise recorder.fault(row + 1, closed=row)
+                    self.finish_episode(recorder, row, i, result[_INFO], self._monitored[i])
+                except Exception as error:
+                    if "expected 5, got 4" in str(error):  # a wrapper has unpacked a result in the old Gym's form
+                        error = BadValueError(_STEP_CONTRACT)
+                    raise failure(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
+                self._start_episode(i, row, take=self._take_reset)
+                self.quota[i] -= 1
+                if self.quota[i] <= 0:
+                    quota_met = True
+            self.tick += 1
+            if quota_met or self.cancelled:
+                break
+
+        taken = self.tick - first_tick
+        self.steps += taken * len(active)
+        self._pending_room -= taken
+
+    def _take_unusual(self, recorder: Recorder, i: int, result: object) -> int:
+        """Write a result of `step` that the kernel left alone, and have the kernel close its row."""
+        # `dict` comes before `Mapping`, which is slow to test for.
+        if not isinstance(result, (tuple, list)) or len(result) != 5 or not isinstance(result[_INFO], (dict, Mapping)):
+            raise BadValueError(f"{_STEP_CONTRACT}, but returned {result!r:.80}")
+        obs, reward, terminated, truncated, info = result
+        terminated, truncated = flags(terminated, truncated)
+        over = terminated or truncated
+        row = self._row_of[i]
+        recorder.table["reward"][row] = scalar(reward, "the reward")
+        if over:
+            recorder.end(row, terminated, truncated)
+        mask_method = None if terminated else self._mask_methods[i]
+        recorder.observe(row + 1, obs, info, mask_method, live=not over)
+        if recorder.info_keys:
+            recorder.write_info(row, info)
+            if self._records is not recorder.table.records:
+                self._attach_kernels(recorder)
+        return self._take_step(i, WRITTEN)
+
+    def _reset_env(self, i: int, start: EpisodeStart) -> object:
+        """Call an environment's `reset`, and open its journal. Returns the unchecked result."""
         self.calling(i)
-        self._n_actions[i] = 0
+        self._n_pending[i] = 0
         if isinstance(start, int):
             self.journals[i].open(start)
             return self.envs[i].reset(seed=start)
@@ -95,97 +207,55 @@ class SingleDriver(Driver):
         return self.envs[i].reset()
 
     def _start_episode(
-        self, i: int, row: int, start: Any = None, opening: tuple[Any, Any] | None = None, take: Take | None = None
+        self, i: int, row: int, start: EpisodeStart = None, result: object = None, take: Take | None = None
     ) -> None:
+        """Reset an environment, unless the `result` of that is given, and make `row` its episode's first.
+
+        The kernel `take` is offered the result before the recorder is.
+        """
         recorder = self.recorders[0]
         try:
-            result = opening or self._reset_env(i, start)
+            if result is None:
+                result = self._reset_env(i, start)
             if take is None or take(i, result) != GOES_ON:
-                recorder.observe(row, *unpack_reset(result), self._methods[i])
+                obs, info = unpack_reset(result)
+                recorder.observe(row, obs, info, self._mask_methods[i])
                 recorder.begin(row)
         except Exception as error:
             step = recorder.table["_position"][row]
             raise failure(self.first + i, f"in the reset before step {step}", error) from None
 
-    def _bind(self, recorder: Recorder) -> None:
-        """Get ready for the records that the table has now."""
-        table, spec, leaf = recorder.table, recorder.spec, recorder.spec.obs.leaves[0]
-        usual = spec.obs.is_flat and not (spec.masked or recorder.info_keys)
+    def _attach_kernels(self, recorder: Recorder) -> None:
+        """Prepare the kernels and the readers of actions for the table's present storage."""
+        table = recorder.table
+        spec = recorder.spec
+        leaf = spec.obs.leaves[0]
+        may_be_usual = spec.obs.is_flat and not spec.masked and not recorder.info_keys
         intake = Intake(
-            table.records, table.cursors, self._rows, table.layout.checks, IDS, id(leaf.dtype.type) * usual,
-            np.array(leaf.shape, np.int64), table.layout.offsets["obs"][0], leaf.nbytes, self._actions, self._n_actions,
-            table.layout.action_bytes.start,
-        )  # fmt: skip
+            records=table.records,
+            cursors=table.cursors,
+            rows=self._rows,
+            checks=table.layout.checks,
+            ids=IDS,
+            scalar=id(leaf.dtype.type) if may_be_usual else 0,
+            shape=np.array(leaf.shape, np.int64),
+            offset=table.layout.offsets["obs"][0],
+            nbytes=leaf.nbytes,
+            actions=self._pending,
+            n_actions=self._n_pending,
+            action_offset=table.layout.action_bytes.start,
+        )
         self._take_step: Take = bind(take_step, intake, 0, OBJECT)
         self._take_reset: Take = bind(take_reset, intake, 0, OBJECT)
-        self._read_actions, self._records = recorder.action_reader(), table.records
+        self._read_actions = recorder.action_reader()
         # A lone choice is handed over straight from its column.
-        self._choices = table["action"] if isinstance(spec.action_space, gymnasium.spaces.Discrete) else None
-
-    def play(self, act: Act, steps: int) -> None:
-        """Step the environments that owe episodes, until one has met its quota or `steps` times."""
-        recorder, pulse, first, envs, waiting = self.recorders[0], self.pulse, self.first, self.envs, self._row_of
-        table, before, met = recorder.table, self.tick, False
-        if not self._room:
-            self._write_journals()
-        active: dict[int, int] = {}  # each with its place in the batch
-        for i, cursor in enumerate(table.cursors.tolist()):
-            waiting[i] = i * table.capacity + cursor
-            if self.quota[i] > 0:
-                active[i] = len(active)
-        chosen = None if len(active) == len(envs) else np.array(list(active))
-        for _ in range(steps if steps < self._room else self._room):
-            pulse[0] = IDLE
-            rows = self._rows if chosen is None else self._rows[chosen]
-            act(0, 0, rows)
-            if self._records is not table.records:
-                self._bind(recorder)
-            take, actions, place = self._take_step, self._choices, waiting
-            if actions is None:
-                actions, place = self._read_actions(rows), active
-            pulse[1] += 1
-            for i in active:
-                pulse[0] = first + i
-                try:
-                    result = envs[i].step(actions[place[i]])
-                    if not (outcome := take(i, result)):
-                        continue
-                    if outcome == UNUSUAL and not (outcome := self._take_unusual(recorder, i, result)):
-                        continue
-                    row = waiting[i]
-                    if outcome == UNSOUND:
-                        raise recorder.fault(row + 1, row)
-                    self.log(recorder, row, i, result[4], self._monitored[i])
-                except Exception as error:
-                    if "expected 5, got 4" in str(error):
-                        error = BadValueError(_FIVE)
-                    raise failure(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
-                self._start_episode(i, row, take=self._take_reset)
-                self.quota[i] -= 1
-                met = met or self.quota[i] <= 0
-            self.tick += 1
-            if met or self.cancelled:
-                break
-        self.steps += (self.tick - before) * len(active)
-        self._room -= self.tick - before
+        is_discrete = isinstance(spec.action_space, gymnasium.spaces.Discrete)
+        self._discrete_actions = table["action"] if is_discrete else None
+        self._records = table.records
 
     def _write_journals(self) -> None:
-        for journal, actions, n in zip(self.journals, self._actions, self._n_actions.tolist(), strict=True):
-            journal.write(0, actions[:n], n)
-        self._n_actions[:], self._room = 0, _UNJOURNALLED
-
-    def _take_unusual(self, recorder: Recorder, i: int, result: Any) -> int:
-        if not isinstance(result, (tuple, list)) or len(result) != 5 or not isinstance(result[4], (dict, Mapping)):
-            raise BadValueError(f"{_FIVE}, but returned {result!r:.80}")
-        obs, reward, terminated, truncated, info = result
-        terminated, truncated = flags(terminated, truncated)
-        row, over = self._row_of[i], terminated or truncated
-        recorder.table["reward"][row] = scalar(reward, "the reward")
-        if over:
-            recorder.end(row, terminated, truncated)
-        recorder.observe(row + 1, obs, info, None if terminated else self._methods[i], not over)
-        if recorder.info_keys:
-            recorder.write_info(row, info)
-            if self._records is not recorder.table.records:
-                self._bind(recorder)
-        return self._take_step(i, WRITTEN)
+        """Move the pending actions to the journals."""
+        for journal, actions, n in zip(self.journals, self._pending, self._n_pending.tolist(), strict=True):
+            journal.write(agent=0, actions=actions[:n], moves=n)
+        self._n_pending[:] = 0
+        self._pending_room = _MOST_PENDING
