@@ -1,4 +1,4 @@
-"""Action masks: where they come from, the forms they may take, and which are refused."""
+"""Action masks: the forms that they may take, that they always hold, and which are refused."""
 
 import math
 
