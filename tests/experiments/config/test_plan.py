@@ -131,6 +131,20 @@ def test_faults_name_the_file_the_line_and_the_remedy(text, message):
         plan(text)
 
 
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("x.toml", "[policy_kwargs]\nnet_arc = [2]", "^x.toml: policy_kwargs has no setting 'net_arc'"),
+        ("x.toml", "steps = 1\ntimesteps = 2", "^x.toml: 'total_timesteps' is repeated. Keep one"),
+        ("x.toml", "gamma = 1\n[default]\nseed = 1", "^x.toml: .* 'gamma' stands outside"),
+        ("x.json", '{"env": "of_mine:CartPole-v1"}', "^x.json: .* add --import of_mine"),
+    ],
+)
+def test_faults_name_the_file_and_the_key_where_the_library_gives_no_line(file, text, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(text, file, env=None if "env" in text else "CartPole-v1")
+
+
 @pytest.mark.parametrize("text", ["env: CartPole-v1\nenv_wrapper: of_mine.Mine", "env: of_mine:CartPole-v1"])
 def test_a_file_has_a_module_imported_only_with_leave(text, monkeypatch):
     Path("of_mine.py").write_text("import gymnasium\nclass Mine(gymnasium.Wrapper): pass")

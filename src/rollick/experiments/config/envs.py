@@ -7,7 +7,7 @@ import re
 import traceback
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
@@ -16,35 +16,55 @@ from rollick.envs import source
 from rollick.errors import ConfigError, EnvError, RollickError, suggest
 from rollick.experiments.config.values import meaning
 
-_REGISTRARS = {  # which RL Zoo imports by itself, so that its files name their ids without a module
+# Packages, and how the ids that they register start. RL Zoo imports these by itself, so its files name no module.
+_REGISTRARS = {
     "minigrid": "(MiniGrid|BabyAI)-",
     "pybullet_envs_gymnasium": r"\w+Bullet(Duck)?Env-",
     "gymnasium_robotics": "Fetch[A-Z]",
     "highway_env": "(highway|parking|merge|roundabout)-",
 }
 KNOWN_PACKAGES = ("ale_py", "gymnasium", "mpe2", "pettingzoo", *_REGISTRARS)
-"""Those that a file may have imported by naming them."""
+"""The packages that a settings file may have imported, without `--import`."""
 
 ATARI_WRAPPER = "stable_baselines3.common.atari_wrappers.AtariWrapper"
-_EQUIVALENTS = {  # of RL Zoo's own wrappers, with the names of their arguments
-    "rl_zoo3.wrappers.FrameSkip": ("gymnasium.wrappers.RepeatAction", {"skip": "num_repeats"}),
-    "rl_zoo3.wrappers.YAMLCompatResizeObservation": ("gymnasium.wrappers.ResizeObservation", {}),
+
+
+class _Equivalent(NamedTuple):
+    """Gymnasium's wrapper for one of RL Zoo's own, and its names for the Zoo's arguments where they differ."""
+
+    name: str
+    argument_names: dict[str, str]
+
+
+_EQUIVALENTS = {
+    "rl_zoo3.wrappers.FrameSkip": _Equivalent("gymnasium.wrappers.RepeatAction", {"skip": "num_repeats"}),
+    "rl_zoo3.wrappers.YAMLCompatResizeObservation": _Equivalent("gymnasium.wrappers.ResizeObservation", {}),
 }
 _REMEDIES = {"rl_zoo3.wrappers.HistoryWrapper": "Use frame_stack, and a view of past actions."}
+_WRAPPER_SUBMODULE = re.compile(r"^gymnasium\.wrappers\.(?!vector\.)\w+\.")
 
 Wrapper = tuple[str, dict[str, Any]]
+"""The full name of a wrapper's class, and its arguments."""
 
 
 @dataclass(frozen=True)
 class EnvPlan:
-    """The factory of a described environment."""
+    """An environment's description, which makes an instance when it is called.
+
+    Attributes:
+        id: A Gymnasium or PettingZoo id.
+        kwargs: The environment's arguments.
+        wrappers: Gymnasium wrappers, the innermost first.
+        imports: Modules to import first, in whichever process makes the instance.
+    """
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()
     imports: tuple[str, ...] = ()
 
-    def __call__(self, **kwargs: Any) -> Any:
+    def __call__(self, **kwargs: object) -> Any:
+        """A new, wrapped instance. `kwargs` outrank the plan's own."""
         for module in self.imports:
             importlib.import_module(module)
         env = source.make(self.id, **(self.kwargs | kwargs))
@@ -53,12 +73,12 @@ class EnvPlan:
         return env
 
     @property
-    def given(self) -> Any:
-        """What a model is handed: the id itself, where that says it all."""
+    def given(self) -> "EnvPlan | str":
+        """The `env` argument for a model: the id where that says it all, and otherwise this plan."""
         return self if self.kwargs or self.wrappers else self.id
 
-    def build(self, **kwargs: Any) -> Any:
-        """An instance. What the environment raises is an `EnvError`, as it is in a sampler."""
+    def build(self, **kwargs: object) -> Any:
+        """A new instance. What the environment raises becomes an `EnvError`, as it does in a sampler."""
         try:
             return self(**kwargs)
         except RollickError:
@@ -73,6 +93,7 @@ def registrars(env_id: str) -> list[str]:
 
 
 def import_all(modules: Collection[str]) -> None:
+    """Import the modules, or raise a `ConfigError` that names the one that failed."""
     for module in modules:
         try:
             importlib.import_module(module)
@@ -81,55 +102,66 @@ def import_all(modules: Collection[str]) -> None:
 
 
 def require_allowed(module: str, imports: Collection[str]) -> None:
-    """Importing runs code, so a file alone can't ask for that."""
-    if not any(f"{module}.".startswith(f"{allowed}.") for allowed in (*KNOWN_PACKAGES, *imports)) or "__" in module:
+    """Refuse a module that a file names, unless it lies in a known package or in `imports`. Importing runs code."""
+    is_allowed = any(f"{module}.".startswith(f"{package}.") for package in (*KNOWN_PACKAGES, *imports))
+    if not is_allowed or "__" in module:  # importing a package's `__main__` would run its program
         raise ConfigError(f"A file alone can't have {module!r} imported. If you trust it, add --import {module}.")
 
 
-def parse_wrappers(given: Any, imports: Collection[str], is_atari: bool) -> tuple[Wrapper, ...]:
-    """RL Zoo's `env_wrapper`: a class's full name, or a list of names and of `{name: arguments}`."""
+def parse_wrappers(given: object, imports: Collection[str], is_atari: bool) -> tuple[Wrapper, ...]:
+    """The checked wrappers of `env_wrapper`: a class's full name, or a list of names and of `{name: arguments}`."""
+    if given in (None, "none"):
+        return ()
+    entries = given if isinstance(given, list) else [given]
     wrappers = []
-    for entry in [] if given in (None, "none") else given if isinstance(given, list) else [given]:
-        entry = {entry: {}} if isinstance(entry, str) else entry
-        if not isinstance(entry, Mapping) or len(entry) != 1:
-            raise checks.refuse("env_wrapper", entry, "a class's full name, or one such name with its arguments")
-        ((name, arguments),) = entry.items()
-        arguments = meaning(arguments, quoted_too=True) if isinstance(arguments, str) else arguments
-        arguments = checks.mapping(name, arguments)
-        if name == ATARI_WRAPPER:
-            if arguments or not is_atari:
-                raise ConfigError(
-                    f"{name} is honoured only for Atari ids and without arguments, as they get it anyway."
-                )
-            continue
-        name, renamed = _EQUIVALENTS.get(name, (name, {}))
-        name = re.sub(
-            r"^gymnasium\.wrappers\.(?!vector\.)\w+\.", "gymnasium.wrappers.", name
-        )  # their modules have moved
-        if name in _REMEDIES and "rl_zoo3" not in imports:
-            raise ConfigError(f"The wrapper {name} is RL Zoo's own. {_REMEDIES[name]}")
-        if "." not in name:
-            raise ConfigError(f"The wrapper {name!r} needs its full name, as in 'gymnasium.wrappers.TimeLimit'.")
-        require_allowed(name.rpartition(".")[0], imports)
-        # YAML has no tuples, and a shape must be one.
-        arguments = {
-            renamed.get(key, key): tuple(value) if key == "shape" and isinstance(value, list) else value
-            for key, value in arguments.items()
-        }
-        try:
-            inspect.signature(_wrapper_class(name)).bind(None, **arguments)
-        except TypeError as error:
-            raise ConfigError(f"The arguments of the wrapper {name} don't fit: {error}.") from None
-        wrappers.append((name, arguments))
+    for entry in entries:
+        name, arguments = _name_and_arguments(entry)
+        if name != ATARI_WRAPPER:
+            wrappers.append(_checked_wrapper(name, arguments, imports))
+        elif arguments or not is_atari:
+            raise ConfigError(f"{name} is honoured only for Atari ids and without arguments, as they get it anyway.")
     return tuple(wrappers)
 
 
-def _wrapper_class(name: str) -> Any:
-    home, _, short = name.rpartition(".")
-    import_all([home])
-    module = importlib.import_module(home)
-    kind = getattr(module, short, None)
+def _name_and_arguments(entry: object) -> Wrapper:
+    """One entry of `env_wrapper`, whose arguments may be a mapping or text such as "dict(skip=2)"."""
+    if isinstance(entry, str):
+        return entry, {}
+    if not isinstance(entry, Mapping) or len(entry) != 1:
+        raise checks.refuse("env_wrapper", entry, "a class's full name, or one such name with its arguments")
+    name, arguments = next(iter(entry.items()))
+    if isinstance(arguments, str):
+        arguments = meaning(arguments, quoted_too=True)
+    return name, checks.mapping(name, arguments)
+
+
+def _checked_wrapper(name: str, arguments: dict[str, Any], imports: Collection[str]) -> Wrapper:
+    """The wrapper under Gymnasium's present names, once it is known to be allowed and to take the arguments."""
+    if name in _EQUIVALENTS:
+        name, argument_names = _EQUIVALENTS[name]
+        arguments = {argument_names.get(key, key): value for key, value in arguments.items()}
+    name = _WRAPPER_SUBMODULE.sub("gymnasium.wrappers.", name)  # older files name modules that Gymnasium has moved
+    if name in _REMEDIES and "rl_zoo3" not in imports:
+        raise ConfigError(f"The wrapper {name} is RL Zoo's own. {_REMEDIES[name]}")
+    if "." not in name:
+        raise ConfigError(f"The wrapper {name!r} needs its full name, as in 'gymnasium.wrappers.TimeLimit'.")
+    require_allowed(name.rpartition(".")[0], imports)
+    if isinstance(arguments.get("shape"), list):  # YAML has no tuples, and a shape must be one
+        arguments = arguments | {"shape": tuple(arguments["shape"])}
+    try:
+        inspect.signature(_wrapper_class(name)).bind(None, **arguments)
+    except TypeError as error:
+        raise ConfigError(f"The arguments of the wrapper {name} don't fit: {error}.") from None
+    return name, arguments
+
+
+def _wrapper_class(name: str) -> type[gymnasium.Wrapper[Any, Any, Any, Any]]:
+    """The Gymnasium wrapper with this full name, whose module is imported."""
+    module_name, _, class_name = name.rpartition(".")
+    import_all([module_name])
+    module = importlib.import_module(module_name)
+    kind = getattr(module, class_name, None)
     if not (isinstance(kind, type) and issubclass(kind, gymnasium.Wrapper)):
-        others = [other for other in dir(module) if other[0].isupper() and other != short]
-        raise ConfigError(f"{home} has no Gymnasium wrapper {short!r}. {suggest(short, others)}")
+        others = [other for other in dir(module) if other[0].isupper() and other != class_name]
+        raise ConfigError(f"{module_name} has no Gymnasium wrapper {class_name!r}. {suggest(class_name, others)}")
     return kind

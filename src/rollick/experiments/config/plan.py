@@ -1,45 +1,45 @@
 """The plan of a run: a preset or a settings file, and then the options of the command line."""
 
-import contextlib
 import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollick import catalogue, checks
 from rollick.envs import source
 from rollick.errors import ConfigError, suggest
-from rollick.experiments.config import envs, files, presets, zoo
-from rollick.experiments.config.files import Bare, Section
-from rollick.experiments.config.values import meaning, spelt, spelt_exactly, torch_class
-from rollick.learning.schedules import LinearSchedule
-from rollick.networks.names import POLICY_NAMES
+from rollick.experiments.config import checking, envs, files, presets, zoo
+from rollick.experiments.config.checking import step_count
+from rollick.experiments.config.given import GivenValue, Layer, blaming, file_layer, options_layer, repeated
+from rollick.experiments.config.presets import Preset
+from rollick.experiments.config.sections import Section
+from rollick.experiments.config.values import meaning, spelt, spelt_exactly
 from rollick.training.model import Model
 
+__all__ = ["DEFAULT_STEPS", "Given", "GivenValue", "Plan", "algorithm_name", "resolve", "step_count"]
+
+Given = GivenValue  # for code that imports it from `rollick.integrations.config.plan`
+
 DEFAULT_STEPS = 100_000
-_OWN = ("env", "algo", "policy", "preset", "total_timesteps", "env_kwargs", "env_wrapper")
-_SYNONYMS = {"env_id": "env", "algorithm": "algo"} | dict.fromkeys(("steps", "timesteps", "n_timesteps"), _OWN[4])
-_GROUPS = ("policy_kwargs", "env_kwargs", "views")  # whose keys can be given one by one, as `group.key`
-_TEXT = ("tensorboard_log",)
-_OF_SDE = {("", "sde_sample_freq"), ("policy_kwargs", "log_std_init")}  # in a preset, these go when gSDE does
+_ATARI_FRAME_STACK = 4
 
-
-class GivenValue(NamedTuple):
-    """A setting as someone wrote it. `where` is None on the command line."""
-
-    name: str
-    value: Any
-    where: str | None = None
+_Key = tuple[str | None, str]  # a group such as "policy_kwargs", or None at the top, and a name within it
 
 
 @dataclass
 class Plan:
-    """
+    """All that decides a run of `rollick train`.
+
     Attributes:
+        env: The environment, with its arguments and wrappers.
+        algorithm: The model's class.
+        policy: A policy's name, such as "MlpPolicy".
+        total_timesteps: How many environment steps to train for.
         settings: All settings of the algorithm, the defaults too.
-        origin: A few words on where they come from.
+        preset: The name of the preset that the settings start from, if any.
+        origin: A few words on where the settings come from, for messages.
     """
 
     env: envs.EnvPlan
@@ -51,8 +51,8 @@ class Plan:
     origin: str
 
     def as_json(self) -> dict[str, Any]:
-        """A flat settings file that gives this plan again."""
-        own = {
+        """The content of a flat settings file that gives this plan again."""
+        run_keys = {
             "env": self.env.id,
             "algo": self.algorithm.__name__,
             "policy": self.policy,
@@ -64,17 +64,18 @@ class Plan:
         settings = dict(sorted(self.settings.items()))
         if isinstance(settings.get("train_freq"), tuple):
             settings["train_freq"] = list(settings["train_freq"])
-        return own | {name: spelt(value) for name, value in settings.items()}
+        return run_keys | {name: spelt(value) for name, value in settings.items()}
 
 
 def resolve(
-    options: Iterable[tuple[str, Any]],
+    options: Iterable[tuple[str, object]],
     config: Path | None = None,
     entry: str | None = None,
     imports: Sequence[str] = (),
     dry_run: bool = False,
 ) -> Plan:
-    """
+    """Combine a preset, a settings file and the command line into a plan whose every setting is checked.
+
     Args:
         options: Names and texts from the command line. They outrank the file, as the file does a preset that it names.
         config: A settings file. Presets are then used only on request.
@@ -83,119 +84,98 @@ def resolve(
         dry_run: An environment that has an entry in the file need not be installed.
     """
     envs.import_all(imports)
-    typed = _by_name(GivenValue(name, Bare(value) if isinstance(value, str) else value) for name, value in options)
-    file = Section() if config is None else files.read(config)
-    has_entries = zoo.has_entries(file, entry or (str(typed["env"].value) if "env" in typed else None))
-    if entry and not has_entries:
-        raise ConfigError(f"--entry {entry} needs a --config file with an entry for each environment.")
-    filed = {} if has_entries else _by_name(_listed(file, config))
-    env_id, is_atari = _environment(filed | typed, imports, file if dry_run and has_entries else ())
-    origin = "the defaults" if config is None else str(config)
-    if config is not None and has_entries:
-        entry = zoo.choose(file, config, env_id, is_atari, entry)
-        filed, origin = _by_name(_listed(file[entry], config)), f"the entry {entry} of {config}"
-        if "env" in filed and (other := str(filed["env"].value).strip()) != env_id:
-            raise ConfigError(
-                f"{filed['env'].where}: the entry names the environment {other!r}, and the run is on {env_id!r}. The "
-                "command line names it, so leave env out of the entry."
-            )
-
-    algorithm = algorithm_name((filed | typed).get("algo"), config)
-    preset = _preset((filed | typed).get("preset"), algorithm, "Atari" if is_atari else env_id, config is None)
-    found: dict[str, Any] = {"policy": "CnnPolicy" if is_atari else "MlpPolicy", "total_timesteps": DEFAULT_STEPS}
+    request = _read_request(options_layer(options), config, entry, imports, dry_run)
+    algorithm = algorithm_name(request.get("algo"), config)
+    preset = _choose_preset(request, algorithm, by_default=config is None)
+    origin = request.origin
     if preset is not None:
-        found = {"policy": preset.policy, "total_timesteps": preset.total_timesteps, **preset.settings}
         origin = f"the preset {preset.name}" + ("" if config is None else f" and {origin}")
-    stated: set[tuple[str, str]] = set()
-    for layer in (filed, typed):
-        seen: dict[tuple[str, str], GivenValue] = {}
-        for given in layer.values():
-            for group, part in _parts(given, algorithm):
-                with _blaming(part):
-                    if (group, part.name) in seen:
-                        raise _repeated(part, seen[group, part.name])
-                    seen[group, part.name] = part
-                    stated.add((group, part.name))
-                    if group:
-                        found.setdefault(group, {})[part.name] = _member(group, part, algorithm)
-                    elif part.name == "env_wrapper":
-                        found[part.name] = envs.parse_wrappers(_foreign(part.value), imports, is_atari)
-                    elif part.name not in ("env", "algo", "preset", "optimize_memory_usage"):
-                        found[part.name] = _setting(part, algorithm)
-                    elif part.name == "optimize_memory_usage":  # either way the run is the same, and takes the less
-                        checks.flag(part.name, meaning(part.value, quoted_too=True))
-    if preset is not None and preset.settings.get("use_sde") and not found["use_sde"]:
-        for group, name in _OF_SDE - stated:
-            (found.get(group, {}) if group else found).pop(name, None)
 
-    modules = (*imports, *envs.registrars(env_id))
-    env = envs.EnvPlan(env_id, found.pop("env_kwargs", {}), found.pop("env_wrapper", ()), modules)
-    policy, steps = found.pop("policy"), found.pop("total_timesteps")
-    if is_atari and found.get("frame_stack") is None:
-        found["frame_stack"] = 4
+    values = _merge(request, preset, algorithm, imports)
+    env = envs.EnvPlan(
+        request.env_id,
+        kwargs=values.pop("env_kwargs", {}),
+        wrappers=values.pop("env_wrapper", ()),
+        imports=(*imports, *envs.registrars(request.env_id)),
+    )
+    policy = values.pop("policy")
+    total_timesteps = values.pop("total_timesteps")
     try:
-        settings = algorithm(policy, None, **found)._settings.as_dict() | {"seed": found.get("seed")}
+        # A model without an environment checks the settings against each other, and fills in the defaults.
+        settings = algorithm(policy, None, **values)._settings.as_dict()
     except ConfigError as error:
         if preset is None and config is None:
             raise
-        off = "" if preset is None else " --no-preset turns it off."
-        raise ConfigError(f"{error} The settings are from {origin}.{off}") from None
-    return Plan(env, algorithm, policy, steps, settings, preset and preset.name, origin)
+        remedy = "" if preset is None else " --no-preset turns it off."
+        raise ConfigError(f"{error} The settings are from {origin}.{remedy}") from None
+    return Plan(
+        env=env,
+        algorithm=algorithm,
+        policy=policy,
+        total_timesteps=total_timesteps,
+        settings=settings | {"seed": values.get("seed")},
+        preset=None if preset is None else preset.name,
+        origin=origin,
+    )
 
 
-def _listed(section: Section, path: Path | None) -> Iterator[GivenValue]:
-    return (GivenValue(str(name), value, f"{path}, line {section.lines[name]}") for name, value in section.items())
+@dataclass(frozen=True)
+class _Request:
+    """What the file and the command line ask for, and the environment that they name."""
+
+    from_file: Layer
+    from_options: Layer
+    env_id: str
+    is_atari: bool
+    origin: str
+
+    def get(self, name: str) -> GivenValue | None:
+        """A setting from the command line, or else from the file."""
+        return self.from_options.get(name, self.from_file.get(name))
 
 
-@contextlib.contextmanager
-def _blaming(given: GivenValue) -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, OverflowError) as error:
-        message = error if isinstance(error, ConfigError) else f"{given.name} is too large a number."
-        raise ConfigError(f"{given.where}: {message}" if given.where else message) from None
+def _read_request(
+    from_options: Layer, config: Path | None, entry: str | None, imports: Sequence[str], dry_run: bool
+) -> _Request:
+    """Read the file, if there is one. Of a file like RL Zoo's, only the environment's entry counts."""
+    file = Section() if config is None else files.read(config)
+    env_option = from_options.get("env")
+    named_env = None if env_option is None else str(env_option.value)
+    if config is None or not zoo.has_entries(file, entry or named_env):
+        if entry:
+            raise ConfigError(f"--entry {entry} needs a --config file with an entry for each environment.")
+        from_file = {} if config is None else file_layer(file, config)
+        env_id, is_atari = _find_environment(env_option or from_file.get("env"), imports, may_be_missing=())
+        return _Request(from_file, from_options, env_id, is_atari, origin=str(config or "the defaults"))
+
+    env_id, is_atari = _find_environment(env_option, imports, may_be_missing=file if dry_run else ())
+    entry = zoo.choose(file, config, env_id, is_atari, asked=entry)
+    from_file = file_layer(file[entry], config)
+    if "env" in from_file:
+        entry_env = str(from_file["env"].value).strip()
+        if entry_env != env_id:
+            raise ConfigError(
+                f"{from_file['env'].where}: the entry names the environment {entry_env!r}, and the run is on "
+                f"{env_id!r}. The command line names it, so leave env out of the entry."
+            )
+    return _Request(from_file, from_options, env_id, is_atari, origin=f"the entry {entry} of {config}")
 
 
-def _repeated(given: GivenValue, first: GivenValue) -> ConfigError:
-    also = "" if first.where is None else f" It stands in {first.where.rpartition(', ')[2]} too."
-    return ConfigError(f"{given.name!r} is repeated.{also} Keep one.")
-
-
-def _plain(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
-
-
-def _by_name(listed: Iterable[GivenValue]) -> dict[str, GivenValue]:
-    found: dict[str, GivenValue] = {}
-    for given in listed:
-        name, dot, key = given.name.partition(".")
-        given = given._replace(name=_SYNONYMS.get(_plain(name), _plain(name)) + dot + key.replace("-", "_"))
-        if given.name in found:
-            with _blaming(given):
-                raise _repeated(given, found[given.name])
-        found[given.name] = given
-    return found
-
-
-def _name(given: GivenValue, known: Iterable[str]) -> str:
-    """One of the `known` names, in any letter case."""
-    cases = {name.lower(): name for name in known}
-    value = str(given.value).strip()
-    return checks.one_of(*cases.values())(given.name, cases.get(value.lower(), value))  # type: ignore[no-any-return]
-
-
-def _environment(given: Mapping[str, GivenValue], imports: Sequence[str], excused: Collection[str]) -> tuple[str, bool]:
-    if "env" not in given:
+def _find_environment(
+    given: GivenValue | None, imports: Sequence[str], may_be_missing: Collection[str]
+) -> tuple[str, bool]:
+    """The environment's id, and whether it is Atari's. An unknown id in `may_be_missing` gives only a warning."""
+    if given is None:
         raise ConfigError("Name an environment, as in `rollick train CartPole-v1`.")
-    with _blaming(given["env"]):
-        env_id = str(given["env"].value).strip()
-        if given["env"].where is not None and ":" in env_id:
+    with blaming(given):
+        env_id = str(given.value).strip()
+        if given.where is not None and ":" in env_id:
             envs.require_allowed(env_id.rpartition(":")[0], imports)
         try:
             envs.import_all(envs.registrars(env_id))
             source.factories(env_id, None)
         except ConfigError as error:
-            if env_id not in excused:
+            if env_id not in may_be_missing:
                 raise
             warnings.warn(f"These settings can't be used here yet. {error}", stacklevel=2)
             return env_id, False
@@ -203,105 +183,86 @@ def _environment(given: Mapping[str, GivenValue], imports: Sequence[str], excuse
 
 
 def algorithm_name(given: GivenValue | None, config: Path | None) -> type[Model]:
-    """RL Zoo's files say by their name alone which algorithm they are for."""
+    """The class of the algorithm that is `given`, or else of the one that the file is named for, or else PPO."""
     if given is None:
-        stem = "" if config is None else re.split(r"[^a-z0-9]", config.stem.lower())[0]
-        if stem in zoo.ABSENT:
-            raise ConfigError(
-                f"By its name, {config} is for the algorithm {stem!r}, which Rollick lacks. To use its settings with "
-                "another, give --algo."
-            )
-        given = GivenValue("algo", next((name for name in catalogue.ALGORITHMS if name.lower() == stem), "PPO"))
-    with _blaming(given):
-        return catalogue.lookup(_name(given, catalogue.ALGORITHMS))  # type: ignore[no-any-return]
+        given = GivenValue("algo", "PPO" if config is None else _algorithm_of_file(config))
+    with blaming(given):
+        algorithm: type[Model] = catalogue.lookup(checking.known_name(given, catalogue.ALGORITHMS))
+    return algorithm
 
 
-def _preset(given: GivenValue | None, algorithm: type[Model], env_id: str, by_default: bool) -> presets.Preset | None:
+def _algorithm_of_file(config: Path) -> str:
+    """The algorithm that a file's name starts with, or else "PPO". RL Zoo's files say in no other way which it is."""
+    first_word = re.split(r"[^a-z0-9]", config.stem.lower())[0]
+    if first_word in zoo.ABSENT:
+        raise ConfigError(
+            f"By its name, {config} is for the algorithm {first_word!r}, which Rollick lacks. To use its settings with "
+            "another, give --algo."
+        )
+    return next((name for name in catalogue.ALGORITHMS if name.lower() == first_word), "PPO")
+
+
+def _choose_preset(request: _Request, algorithm: type[Model], by_default: bool) -> Preset | None:
+    """The preset that is asked for. If nothing is asked, `by_default` says whether the environment's own is used."""
     owner = algorithm.__name__
+    own_name = "Atari" if request.is_atari else request.env_id
+    given = request.get("preset")
     if given is None:
-        return presets.find(owner, env_id) if by_default else None
-    with _blaming(given):
+        return presets.find(owner, own_name) if by_default else None
+    with blaming(given):
         asked = meaning(given.value, quoted_too=True)
         if asked is None or asked is False:
             return None
-        name = env_id if asked is True else str(asked)
-        if (preset := presets.find(owner, name)) is None:
+        name = own_name if asked is True else str(asked)
+        preset = presets.find(owner, name)
+        if preset is None:
             others = presets.names(owner)
-            raise ConfigError(f"{owner} has no preset {name!r}. {suggest(name, others) if others else 'It has none.'}")
+            hint = suggest(name, others) if others else "It has none."
+            raise ConfigError(f"{owner} has no preset {name!r}. {hint}")
         return preset
 
 
-def _parts(given: GivenValue, algorithm: type[Model]) -> list[tuple[str, GivenValue]]:
-    """The single values that a setting holds, each with its group, or "" for none."""
-    group, _, key = given.name.partition(".")
-    if group not in _GROUPS:
-        own = given.name in algorithm.settings_class.fields()
-        return [("policy_kwargs" if not own and given.name in _policy_fields(algorithm) else "", given)]
-    if key:
-        parts = [given._replace(name=key)]
-    elif isinstance(given.value, Section):
-        parts = list(_listed(given.value, Path(str(given.where).rpartition(", ")[0])))
+def _merge(request: _Request, preset: Preset | None, algorithm: type[Model], imports: Sequence[str]) -> dict[str, Any]:
+    """The preset's values with the file's over them, and the command line's over those, each checked by itself."""
+    values: dict[str, Any]
+    if preset is None:
+        values = {"policy": "CnnPolicy" if request.is_atari else "MlpPolicy", "total_timesteps": DEFAULT_STEPS}
     else:
-        with _blaming(given):
-            members = checks.mapping(group, meaning(given.value, quoted_too=True))
-            if not all(isinstance(name, str) for name in members):
-                raise checks.refuse(group, members, "a mapping whose keys are names")
-        parts = [GivenValue(name, value, given.where) for name, value in members.items()]
-    if group == "policy_kwargs":
-        parts = [part._replace(name=_plain(part.name)) for part in parts]
-    elif group == "env_kwargs":  # an environment's own names may have capitals
-        parts = [part._replace(name=part.name.replace("-", "_")) for part in parts]
-    return [(group, part) for part in parts]
+        values = {"policy": preset.policy, "total_timesteps": preset.total_timesteps, **preset.settings}
+
+    stated: set[_Key] = set()
+    for layer in (request.from_file, request.from_options):
+        stated |= _apply(layer, values, algorithm, imports, request.is_atari)
+
+    if preset is not None and preset.settings.get("use_sde") and not values["use_sde"]:
+        # The preset's settings for gSDE go when gSDE does.
+        if (None, "sde_sample_freq") not in stated:
+            values.pop("sde_sample_freq", None)
+        if ("policy_kwargs", "log_std_init") not in stated:
+            values.get("policy_kwargs", {}).pop("log_std_init", None)
+    if request.is_atari and values.get("frame_stack") is None:
+        values["frame_stack"] = _ATARI_FRAME_STACK
+    return values
 
 
-def _policy_fields(algorithm: type[Model]) -> dict[str, Any]:
-    return algorithm.policy_base.settings_class.fields()
-
-
-def _foreign(value: Any) -> Any:
-    return meaning(value, quoted_too=False)
-
-
-def _member(group: str, given: GivenValue, algorithm: type[Model]) -> Any:
-    name, value = given.name, given.value
-    if group == "env_kwargs":
-        return _foreign(value)
-    if name == "net_arch" and isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d*(\s*,\s*[1-9]\d*)*\s*", value):
-        value = f"[{value}]"
-    value = meaning(value, quoted_too=True)
-    if group == "views":
-        return algorithm.settings_class.fields()["views"].metadata["check"](group, {name: value})[name]
-    if name not in _policy_fields(algorithm):
-        algorithm.policy_base.settings_class.parse({name: value}, group)
-    if isinstance(value, str) and name.endswith(("_fn", "_class")):
-        value = torch_class(value)
-    return _policy_fields(algorithm)[name].metadata["check"](name, value)
-
-
-def _setting(given: GivenValue, algorithm: type[Model]) -> Any:
-    name, owner, declared = given.name, algorithm.__name__, algorithm.settings_class
-    if name == "policy":
-        return _name(given, POLICY_NAMES)
-    if reason := {**zoo.REFUSED, **declared.refused}.get(name):
-        raise ConfigError(f"{owner} does not take {name!r}: {reason}.")
-    if name != "total_timesteps" and name not in declared.fields():
-        takers = [other for other in catalogue.ALGORITHMS if name in catalogue.lookup(other).settings_class.fields()]
-        known = [*declared.fields(), *_policy_fields(algorithm), *_OWN, *_SYNONYMS]
-        hint = f"It is one of {', '.join(takers)}, which --algo picks." if takers else suggest(name, known)
-        raise ConfigError(f"{owner} has no setting {name!r}. {hint}")
-    value = given.value
-    if name == "total_timesteps":
-        return step_count(name, value)
-    if name in _TEXT and isinstance(value, str) and value.lower() not in ("", "~", "null", "none"):
-        return str(value)
-    value = meaning(value, quoted_too=True)
-    for progress in (1, 0) if isinstance(value, LinearSchedule) else ():
-        checks.real()(f"{name}({progress})", value(progress))
-    return declared.fields()[name].metadata["check"](name, value)
-
-
-def step_count(name: str, value: Any) -> int:
-    """A number of steps, which may be written as 100k or 1.5M."""
-    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([km])", str(value).strip().lower()):
-        value = scaled[1] + {"k": "e3", "m": "e6"}[scaled[2]]
-    return checks.whole()(name, meaning(value, quoted_too=True))  # type: ignore[no-any-return]
+def _apply(
+    layer: Layer, values: dict[str, Any], algorithm: type[Model], imports: Sequence[str], is_atari: bool
+) -> set[_Key]:
+    """Check a layer's settings, write them into `values`, and return their keys."""
+    seen: dict[_Key, GivenValue] = {}
+    for setting in layer.values():
+        for group, given in checking.split(setting, algorithm):
+            name = given.name
+            with blaming(given):
+                if (group, name) in seen:
+                    raise repeated(given, seen[group, name])
+                seen[group, name] = given
+                if group is not None:
+                    values.setdefault(group, {})[name] = checking.member_value(group, given, algorithm)
+                elif name == "env_wrapper":
+                    values[name] = envs.parse_wrappers(meaning(given.value, quoted_too=False), imports, is_atari)
+                elif name == "optimize_memory_usage":  # no effect: each observation is always stored once
+                    checks.flag(name, meaning(given.value, quoted_too=True))
+                elif name not in ("env", "algo", "preset"):  # those have been read already
+                    values[name] = checking.setting_value(given, algorithm)
+    return set(seen)

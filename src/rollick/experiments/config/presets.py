@@ -13,25 +13,29 @@ from rollick.learning.schedules import LinearSchedule as Linear
 
 
 class Preset(NamedTuple):
+    """An algorithm's tuned settings for the environment `name`, which is an id without its version, or "Atari"."""
+
     name: str
     policy: str
     total_timesteps: int
     settings: dict[str, Any]
 
 
-_PRESETS: dict[tuple[str, str], Preset] = {}
+_PRESETS: dict[tuple[str, str], Preset] = {}  # by the names of the algorithm and the environment
 
 
 def find(algorithm: str, env_id: str) -> Preset | None:
-    """The preset for an environment's id, or for "Atari"."""
+    """A copy of the algorithm's preset for an environment's id, or for "Atari". None if there is none."""
     return copy.deepcopy(_PRESETS.get((algorithm, re.sub(r"-v\d+$", "", env_id))))
 
 
 def names(algorithm: str) -> list[str]:
+    """The environments for which the algorithm has a preset."""
     return [name for owner, name in _PRESETS if owner == algorithm]
 
 
-def _add(algorithms: str, envs: str, steps: float, policy: str = "MlpPolicy", **settings: Any) -> None:
+def _add(algorithms: str, envs: str, steps: float, policy: str = "MlpPolicy", **settings: object) -> None:
+    """Register one preset for every pair of `algorithms` and `envs`, which are names with spaces between."""
     for algorithm in algorithms.split():
         for name in envs.split():
             _PRESETS[algorithm, name] = Preset(name, policy, int(steps), settings)

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from rollick.errors import ConfigError, suggest
-from rollick.experiments.config.files import Section
+from rollick.experiments.config.sections import Place, Section
 
 REFUSED = {
     "callback": "a callback is code, so pass it to learn in Python",
@@ -21,24 +21,35 @@ _VERSION = re.compile(r"-v\d+$")
 
 
 def has_entries(file: Section, wanted: str | None) -> bool:
+    """Whether a file is laid out like the Zoo's. `wanted` is an entry's name that needn't look like an id."""
     names = [name for name, value in file.items() if isinstance(value, Section)]
     return any(name in ("default", "atari", wanted) or _VERSION.search(name) for name in names)
 
 
 def choose(file: Section, path: Path, env_id: str, is_atari: bool, asked: str | None) -> str:
-    """The name of the entry to use, chosen as the Zoo does."""
+    """The name of the entry to use: the one `asked` for, or else the one that the Zoo would choose for `env_id`."""
     for name, value in file.items():
         if not isinstance(value, Section):
-            raise ConfigError(
-                f"{path}, line {file.lines[name]}: the file has an entry for each environment, and {name!r} stands "
-                "outside them or is empty. Move it into one."
+            raise Place(path, file.lines.get(name)).error(
+                f"the file has an entry for each environment, and {name!r} stands outside them or is empty. Move it "
+                "into one."
             )
-    short = env_id.rpartition(":")[2]
-    for name in [asked] if asked else [env_id, short, "atari" if is_atari else "default"]:
+    short_id = env_id.rpartition(":")[2]  # without its module
+    for name in [asked] if asked else [env_id, short_id]:
         if name in file:
-            near = [other for other in file if _VERSION.sub("", other.lower()) == _VERSION.sub("", short.lower())]
-            if near and not asked and name not in (env_id, short):
-                message = f"{path} has no entry for {short}, so {name!r} is used. Did you mean --entry {near[0]}?"
-                warnings.warn(message, stacklevel=2)
             return name
-    raise ConfigError(f"{path} has no entry for {asked or short!r}. {suggest(asked or short, file)} --entry picks one.")
+    general = "atari" if is_atari else "default"
+    if asked or general not in file:
+        wanted = asked or short_id
+        raise ConfigError(f"{path} has no entry for {wanted!r}. {suggest(wanted, file)} --entry picks one.")
+    other_versions = [name for name in file if _unversioned(name) == _unversioned(short_id)]
+    if other_versions:
+        warnings.warn(
+            f"{path} has no entry for {short_id}, so {general!r} is used. Did you mean --entry {other_versions[0]}?",
+            stacklevel=2,
+        )
+    return general
+
+
+def _unversioned(env_id: str) -> str:
+    return _VERSION.sub("", env_id.lower())
