@@ -1,3 +1,5 @@
+"""Runs the command for `python -m rollick.cli`."""
+
 import sys
 
 from rollick.cli import main

@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, TextIO
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
@@ -14,10 +15,12 @@ from rollick.errors import ConfigError
 Imports = Annotated[list[str] | None, Parameter(name="--import")]
 Count = Annotated[int, Parameter(validator=Number(gte=1))]
 
+_UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # surrogates, and controls but tab and newline
+
 
 def say(message: object, file: TextIO | None = None) -> None:
     """Print plain text. Control characters are spelt out, so that a name or a file can't steer the terminal."""
-    text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], str(message))
+    text = _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(message))
     print(text, file=file, flush=True)
 
 
@@ -67,23 +70,31 @@ def train(
     from rollick.experiments.config.plan import resolve, step_count
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
-    options = [(name, value) for name, value in named.items() if value is not None] + _pairs(settings)
+    options = [(name, value) for name, value in named.items() if value is not None]
+    for setting in settings or ():
+        name, _, value = setting.partition("=")
+        options.append((name, value))
     formats = [name for listed in log or () for name in listed.split(",")]
-    every = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
-    if no_checkpoints and (resume or every):
+    checkpoint_steps = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
+    if no_checkpoints and (resume or checkpoint_steps):
         raise ConfigError("--no-checkpoints goes with neither --resume nor --checkpoint-every.")
-    if resume is None:
-        plan = resolve(options, config, entry, imports or (), dry_run)
-    elif config or entry or out:
+    if resume and (config or entry or out):
         raise ConfigError("A resumed run has its settings and its folder, so leave out --config, --entry and --out.")
+
+    if resume is None:
+        plan = resolve(options, config, entry, imports=imports or (), dry_run=dry_run)
+        upkeep = runs.Upkeep()
     else:
         plan = runs.resumed_plan(resume, options, imports or ())
-    upkeep = (runs.Upkeep() if resume is None else runs.Upkeep.of(resume)).changed(formats, eval_episodes, every)
+        upkeep = runs.Upkeep.of(resume)
+    upkeep = upkeep.changed(formats, eval_episodes=eval_episodes, checkpoint_every=checkpoint_steps)
     if dry_run:
         print(json.dumps(plan.as_json(), indent=2))
-    else:
-        path = runs.train(plan, resume or out, resume is not None, not no_checkpoints, upkeep, say)
-        say(f"Saved the agent as {path}")
+        return
+    path = runs.train(
+        plan, out=resume or out, resumes=resume is not None, checkpoints=not no_checkpoints, upkeep=upkeep, say=say
+    )
+    say(f"Saved the agent as {path}")
 
 
 def evaluate(
@@ -116,7 +127,8 @@ def evaluate(
 
     path, folder = runs.find_agent(agent)
     plan = runs.find_env(folder, env, env_kwargs, imports or ())
-    trial = trials.evaluate(rollick.load(path), plan, episodes, seed, not stochastic, max_steps)
+    model = rollick.load(path)
+    trial = trials.evaluate(model, plan, episodes, seed, deterministic=not stochastic, max_steps=max_steps)
     say(json.dumps(trial.as_json()) if as_json else trial)
 
 
@@ -151,9 +163,13 @@ def play(
     from rollick.experiments import playing, runs, trials
 
     path, folder = runs.find_agent(agent)
-    plan, model = runs.find_env(folder, env, env_kwargs, imports or ()), rollick.load(path)
+    plan = runs.find_env(folder, env, env_kwargs, imports or ())
+    model = rollick.load(path)
     with playing.shown(plan, out, fps) as instance:
-        say(trials.evaluate(model, plan, episodes, seed, not stochastic, max_steps, instance))
+        trial = trials.evaluate(
+            model, plan, episodes, seed, deterministic=not stochastic, max_steps=max_steps, instance=instance
+        )
+        say(trial)
     if out is not None:
         say(f"Saved the recording as {out}")
 
@@ -212,7 +228,7 @@ def match(
 
     Args:
         first: A run's folder, an agent's file, or `random`, which picks among the legal moves.
-        second: The same.
+        second: The opponent, given in any of those ways.
         env: A PettingZoo id. By default that of the first run.
         games: How many to play, shared equally among the seats.
         seed: Decides the games. By default one is drawn.
@@ -222,10 +238,20 @@ def match(
     """
     from rollick.experiments import runs
 
-    found = [(name, None) if name == "random" else runs.find_agent(Path(name)) for name in (first, second)]
-    plan = runs.find_env(found[0][1] or found[1][1], env, env_kwargs, imports or ())
-    result = rollick.match(found[0][0], found[1][0], plan.given, games, seed, deterministic=not stochastic)
+    first_player, first_folder = _find_player(first)
+    second_player, second_folder = _find_player(second)
+    plan = runs.find_env(first_folder or second_folder, env, env_kwargs, imports or ())
+    result = rollick.match(first_player, second_player, plan.given, games, seed, deterministic=not stochastic)
     say(f"{first} against {second} in {plan.id}, with 95% intervals:\n{result}")
+
+
+def _find_player(name: str) -> tuple[Path | str, Path | None]:
+    """A player for `rollick.match`, which is "random" or an agent's file, and the folder of its run if it has one."""
+    from rollick.experiments import runs
+
+    if name == "random":
+        return name, None
+    return runs.find_agent(Path(name))
 
 
 def check(
@@ -242,16 +268,13 @@ def check(
     """
     from rollick.experiments import runs
 
-    findings = rollick.check(runs.find_env(None, env, env_kwargs, imports or ()).given, steps, seed)
+    plan = runs.find_env(folder=None, env=env, kwargs=env_kwargs, imports=imports or ())
+    findings = rollick.check(plan.given, steps, seed)
     say(findings)
-    return int(bool(findings.problems))
+    return 1 if findings.problems else 0
 
 
-def _pairs(settings: list[str] | None) -> list[tuple[str, str]]:
-    return [(name, value) for name, _, value in (setting.partition("=") for setting in settings or ())]
-
-
-ALL: dict[str, Any] = {
+ALL: dict[str, Callable[..., int | None]] = {
     "train": train,
     "eval": evaluate,
     "play": play,
@@ -260,3 +283,4 @@ ALL: dict[str, Any] = {
     "match": match,
     "check": check,
 }
+"""The commands by name, in the order of `--help`. One that returns a number gives the exit status."""

@@ -14,42 +14,65 @@ import numpy as np
 from rollick import checks
 from rollick.errors import ConfigError, EnvError, missing_extra
 from rollick.experiments.config.envs import EnvPlan
+from rollick.spaces.tree import Array
 
 _CODECS = {".gif": None, ".mp4": "libx264", ".webm": "libvpx-vp9"}
-_EVEN_SIZE = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # which those codecs need
-_FASTEST_GIF = 50  # viewers slow down a GIF whose frames last less than 20 ms
+_EVEN_SIZE = "pad=ceil(iw/2)*2:ceil(ih/2)*2"  # an ffmpeg filter, since the video codecs need even sizes
+_MAX_GIF_FPS = 50  # viewers slow down a GIF whose frames last less than 20 ms
+_DEFAULT_FPS = 30
+
+_AddFrame = Callable[[Array], None]
 
 
 @contextlib.contextmanager
 def shown(plan: EnvPlan, out: Path | None, fps: float | None) -> Iterator[Any]:
-    """An instance to play on. The file `out` appears once that has ended without an error."""
+    """Give an instance of the environment that shows its episodes in a window, or records them to `out`.
+
+    The file appears once the `with` block has ended without an error. `fps` is its frames a second, by default the
+    environment's own rate.
+    """
     fps = checks.optional(checks.positive)("fps", fps)
-    if out is not None and out.suffix.lower() not in _CODECS:
-        raise ConfigError(f"{out} must end in {', '.join(_CODECS)}.")
-    if out is not None and not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
-        raise missing_extra("Recording", "video")
+    if out is not None:
+        _require_recordable(out)
     with contextlib.closing(plan.build()) as probe:
         metadata = getattr(probe, "metadata", {})
-    modes, mode = list(metadata.get("render_modes") or ()), "human" if out is None else "rgb_array"
-    if mode not in modes and not (out is None and "rgb_array" in modes):  # of which Gymnasium makes a window
+    modes = list(metadata.get("render_modes") or ())
+    mode = "human" if out is None else "rgb_array"
+    has_frames = "rgb_array" in modes  # Gymnasium can make a window of frames too
+    if mode not in modes and not has_frames:
         raise ConfigError(f"{plan.id} has no render mode {mode!r}. Its metadata lists {modes or 'none'}.")
-    has_screen = sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")))
-    if out is not None:
-        if not has_screen:
-            os.environ["SDL_VIDEODRIVER"] = "dummy"  # or pygame looks for one, and complains
-        with _recording(out, fps or metadata.get("render_fps") or 30) as add:
-            yield _filmed(plan.build(render_mode=mode), add)
-        return
-    if fps is not None:
-        raise ConfigError("--fps has an effect only with --out, since an environment paces its own window.")
-    if "rgb_array" in modes and not has_screen:
-        raise ConfigError("There is no display for a window. Record a file instead, with --out play.gif or play.mp4.")
-    yield plan.build(render_mode=mode)
+
+    if out is None:
+        if fps is not None:
+            raise ConfigError("--fps has an effect only with --out, since an environment paces its own window.")
+        if has_frames and not _has_display():
+            raise ConfigError(
+                "There is no display for a window. Record a file instead, with --out play.gif or play.mp4."
+            )
+        yield plan.build(render_mode=mode)
+    else:
+        if not _has_display():
+            os.environ["SDL_VIDEODRIVER"] = "dummy"  # or pygame looks for a display, and complains
+        with _recording(out, fps or metadata.get("render_fps") or _DEFAULT_FPS) as add_frame:
+            yield _filmed(plan.build(render_mode=mode), add_frame)
 
 
-def _filmed(env: Any, add: Callable[[Any], None]) -> Any:
-    """`env`, of any kind, with a frame taken at each episode's start and after each step."""
-    step, reset, starting = env.step, env.reset, False
+def _require_recordable(out: Path) -> None:
+    if out.suffix.lower() not in _CODECS:
+        raise ConfigError(f"{out} must end in {', '.join(_CODECS)}.")
+    if not all(importlib.util.find_spec(module) for module in ("imageio", "imageio_ffmpeg")):
+        raise missing_extra("Recording", "video")
+
+
+def _has_display() -> bool:
+    return sys.platform != "linux" or any(os.getenv(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"))
+
+
+def _filmed(env: Any, add_frame: _AddFrame) -> Any:
+    """`env`, of any kind, changed in place to take a frame at each episode's start and after each step."""
+    step = env.step
+    reset = env.reset
+    starting = False
 
     def filmed_reset(*args: Any, **kwargs: Any) -> Any:
         nonlocal starting
@@ -59,46 +82,54 @@ def _filmed(env: Any, add: Callable[[Any], None]) -> Any:
     def filmed_step(action: Any) -> Any:
         nonlocal starting
         if starting:
-            add(env.render())
-        starting, result = False, step(action)
-        if action is not None:  # with which a finished agent leaves a turn-based game
-            add(env.render())
+            add_frame(env.render())
+        result = step(action)
+        starting = False
+        if action is not None:  # with None, a finished agent leaves a turn-based game
+            add_frame(env.render())
         return result
 
-    env.step, env.reset = filmed_step, filmed_reset
+    env.step = filmed_step
+    env.reset = filmed_reset
     return env
 
 
 @contextlib.contextmanager
-def _recording(out: Path, fps: float) -> Iterator[Callable[[Any], None]]:
+def _recording(out: Path, fps: float) -> Iterator[_AddFrame]:
+    """Give a function that adds a frame to a hidden file, which becomes `out` if the `with` block ends well."""
     import imageio.v2 as imageio
 
-    codec, count = _CODECS[out.suffix.lower()], 0
-    every = 1 if codec else int(np.ceil(fps / _FASTEST_GIF))
-    options: Any = {
-        "fps": fps,
-        "codec": codec,
-        "macro_block_size": 1,
-        "output_params": ["-vf", _EVEN_SIZE, "-crf", "23"],
-    }
-    options = options if codec else {"duration": 1000 * every / fps, "loop": 0}
+    codec = _CODECS[out.suffix.lower()]
+    options: dict[str, Any]
+    if codec is None:
+        keep_every = int(np.ceil(fps / _MAX_GIF_FPS))
+        options = {"duration": 1000 * keep_every / fps, "loop": 0}  # a frame's milliseconds, and no end
+    else:
+        keep_every = 1
+        options = {
+            "fps": fps,
+            "codec": codec,
+            "macro_block_size": 1,
+            "output_params": ["-vf", _EVEN_SIZE, "-crf", "23"],
+        }
     partial = out.with_name(f".{secrets.token_hex(4)}{out.suffix.lower()}")
     out.parent.mkdir(parents=True, exist_ok=True)
     partial.touch()
+    n_frames = 0
 
-    def add(frame: Any) -> None:
-        nonlocal count
+    def add_frame(frame: Array) -> None:
+        nonlocal n_frames
         if np.ndim(frame) != 3:
             raise EnvError(
                 f"render() must return an image, of shape (height, width, 3), but it returned {frame!r:.60}."
             )
-        if count % every == 0:
+        if n_frames % keep_every == 0:
             writer.append_data(np.array(frame, np.uint8))
-        count += 1
+        n_frames += 1
 
     try:
         with imageio.get_writer(partial, **options) as writer:
-            yield add
+            yield add_frame
         partial.replace(out)
     finally:
         partial.unlink(missing_ok=True)

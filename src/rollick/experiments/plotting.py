@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,26 @@ from rollick.learning.settings import ModelSettings
 from rollick.logging.outputs import STEP, Csv, JsonLines
 from rollick.spaces.tree import Array
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _SUFFIXES = (".png", ".svg", ".pdf")
-_MOST_POINTS = 2000
-_INCIDENTAL = ("seed", "preset", *ModelSettings.placement)
+_MAX_POINTS = 2000  # of a curve
+_MAX_LABEL_SETTINGS = 3  # with more differences than this, a label names the preset if that tells the curves apart
+_LABEL_WIDTH = 70  # characters
+_INCIDENTAL = ("seed", "preset", *ModelSettings.placement)  # runs that differ only in these share a curve
 
 
 @dataclass(frozen=True)
 class Curve:
-    """Runs that differ only in their seed. `values` is `[runs, steps]`, over the steps that all of them cover."""
+    """A metric of runs that differ only in their seed. Its text sums up the last step.
+
+    Attributes:
+        label: The algorithm, and the settings that set these runs apart from the other curves'.
+        env: The environment's id, if the runs record it.
+        steps: `[steps]`, the environment steps within the range that all the runs cover.
+        values: `[runs, steps]`, interpolated between each run's own points.
+    """
 
     label: str
     env: str | None
@@ -34,61 +46,93 @@ class Curve:
 
     def __str__(self) -> str:
         last = self.values[:, -1]
-        spread = f" (from {last.min():.6g} to {last.max():.6g} over {len(last)} runs)" if len(last) > 1 else ""
-        return f"{self.label}: {last.mean():.6g} at step {int(self.steps[-1]):,}{spread}"
+        text = f"{self.label}: {last.mean():.6g} at step {int(self.steps[-1]):,}"
+        if len(last) > 1:
+            text += f" (from {last.min():.6g} to {last.max():.6g} over {len(last)} runs)"
+        return text
+
+
+class _LoggedRun(NamedTuple):
+    """A run's stored settings, and a metric's finite values at rising steps."""
+
+    settings: dict[str, Any]
+    steps: Array
+    values: Array
 
 
 def gather(paths: Sequence[Path], metric: str) -> list[Curve]:
-    groups: dict[str, list[tuple[dict[str, Any], Array]]] = {}
-    known: set[str] = set()
-    lacking = []
-    for log in _logs(paths):
-        rows = (Csv if log.suffix == ".csv" else JsonLines).read(log)
-        known.update(*rows)
-        if len(points := _points(rows, metric, log)):
-            settings = _settings(log.parent)
-            essence = {name: value for name, value in settings.items() if name not in _INCIDENTAL}
-            groups.setdefault(json.dumps(essence, sort_keys=True), []).append((settings, points))
-        else:
-            lacking.append(str(log.parent))
-    if not groups:
-        others = known - {metric}
-        raise ConfigError(f"No log has a value of {metric!r}. {suggest(metric, others) if others else ''}".strip())
-    if lacking:
-        warnings.warn(f"Left out, since they have no value of {metric!r}: {', '.join(lacking)}", stacklevel=2)
-    everyone, curves = [runs[0][0] for runs in groups.values()], []
-    for own, runs in zip(everyone, groups.values(), strict=True):
-        curves.append(_curve(_label(own, everyone), own.get("env"), [points for _, points in runs]))
-        if len({str(settings.get("seed")) for settings, _ in runs}) < len(runs):
-            warnings.warn(f"Some runs of {curves[-1].label} have the same seed, and count as several.", stacklevel=2)
+    """The curves of `metric` for all logs at or below `paths`: one for each set of runs with the same settings."""
+    groups: dict[str, list[_LoggedRun]] = {}
+    for run in _read_runs(paths, metric):
+        essential = {name: value for name, value in run.settings.items() if name not in _INCIDENTAL}
+        groups.setdefault(json.dumps(essential, sort_keys=True), []).append(run)
+    all_settings = [runs[0].settings for runs in groups.values()]
+    curves = []
+    for runs in groups.values():
+        label = _label(runs[0].settings, all_settings)
+        curves.append(_curve(label, runs))
+        seeds = {str(run.settings.get("seed")) for run in runs}
+        if len(seeds) < len(runs):
+            warnings.warn(f"Some runs of {label} have the same seed, and count as several.", stacklevel=2)
     return curves
 
 
-def _logs(paths: Sequence[Path]) -> list[Path]:
-    """One for each folder."""
-    found: dict[Path, Path] = {}
+def _read_runs(paths: Sequence[Path], metric: str) -> list[_LoggedRun]:
+    """The runs whose logs have a value of `metric`. A warning names the others."""
+    runs = []
+    columns: set[str] = set()
+    lacking = []
+    for log in _find_logs(paths):
+        log_format = Csv if log.suffix == ".csv" else JsonLines
+        rows = log_format.read(log)
+        columns.update(*rows)
+        by_step = _values_by_step(rows, metric, log)
+        if by_step:
+            steps = np.array(list(by_step), dtype=float)
+            values = np.array(list(by_step.values()))
+            runs.append(_LoggedRun(_read_settings(log.parent), steps, values))
+        else:
+            lacking.append(str(log.parent))
+    if not runs:
+        others = columns - {metric}
+        hint = f" {suggest(metric, others)}" if others else ""
+        raise ConfigError(f"No log has a value of {metric!r}.{hint}")
+    if lacking:
+        warnings.warn(f"Left out, since they have no value of {metric!r}: {', '.join(lacking)}", stacklevel=3)
+    return runs
+
+
+def _find_logs(paths: Sequence[Path]) -> list[Path]:
+    """The log files at or below `paths`. A folder's CSV and JSON logs are of one run, so only the first counts."""
+    by_run: dict[Path, Path] = {}
     for path in paths:
-        logs = [path] if path.is_file() else sorted([*path.rglob(Csv.file_name), *path.rglob(JsonLines.file_name)])
+        if path.is_file():
+            run = path.resolve().parent if path.stem == "progress" else path.resolve()
+            by_run.setdefault(run, path)
+            continue
+        logs = sorted([*path.rglob(Csv.file_name), *path.rglob(JsonLines.file_name)])
         if not logs:
             raise ConfigError(f"There is no {Csv.file_name} in {path}. Give the folder of a run, or one above it.")
         for log in logs:
-            found.setdefault(log.resolve() if log == path and log.stem != "progress" else log.resolve().parent, log)
-    return list(found.values())
+            by_run.setdefault(log.resolve().parent, log)
+    return list(by_run.values())
 
 
-def _points(rows: list[dict[str, Any]], metric: str, log: Path) -> Array:
-    """`[points, 2]`: steps that rise, and finite values."""
+def _values_by_step(rows: list[dict[str, Any]], metric: str, log: Path) -> dict[int, float]:
+    """The last finite value of `metric` at each step, in rising order of steps."""
+    rows = [row for row in rows if row.get(metric) not in (None, "")]
+    steps = [row[STEP] for row in rows]
     try:
-        points = [(row[STEP], float(row[metric])) for row in rows if row.get(metric) not in (None, "")]
+        values = [float(row[metric]) for row in rows]
     except (ValueError, TypeError):
         raise ConfigError(f"{metric!r} is not a number in {log}. Choose another --metric.") from None
-    if (np.diff([step for step, _ in points]) < 0).any():
+    if (np.diff(steps) < 0).any():
         raise ConfigError(f"The steps in {log} start again, so it holds several runs. Give each its own folder.")
-    return np.array(list({step: value for step, value in points if math.isfinite(value)}.items()))
+    return {step: value for step, value in zip(steps, values, strict=True) if math.isfinite(value)}
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    """A bare log has only its folder."""
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """A run's stored settings. For a log without any, the name of its folder stands in."""
     path = folder / SETTINGS
     if not path.is_file():
         return {"folder": str(folder)}
@@ -98,39 +142,45 @@ def _settings(folder: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not the settings of a run: {error}.") from None
 
 
-def _label(own: dict[str, Any], everyone: list[dict[str, Any]]) -> str:
-    """The algorithm, and what sets these runs apart from its others on the environment."""
+def _label(own: dict[str, Any], all_settings: list[dict[str, Any]]) -> str:
+    """A curve's label: the algorithm, and how its settings differ from that algorithm's others on the environment."""
     if "algo" not in own:
         return str(own.get("folder", own))
-    past_opponents = [
-        other for other in everyone if (other.get("algo"), other.get("env")) == (own["algo"], own.get("env"))
+    algo = own["algo"]
+    env = own.get("env")
+    preset = own.get("preset")
+    peers = [other for other in all_settings if other.get("algo") == algo and other.get("env") == env]
+    differences = [
+        f"{name}={value}"
+        for name, value in own.items()
+        if name not in _INCIDENTAL and any(peer.get(name) != value for peer in peers)
     ]
-    names = [
-        name
-        for name in own
-        if name not in _INCIDENTAL and any(other.get(name) != own[name] for other in past_opponents)
-    ]
-    apart = [f"{name}={own[name]}" for name in names]
-    if len(apart) > 3 and sum(other.get("preset") == own.get("preset") for other in past_opponents) == 1:
-        apart = [f"preset {own['preset']}" if own.get("preset") else "no preset"]
-    where = f" on {own.get('env')}" if any(other.get("env") != own.get("env") for other in everyone) else ""
-    return ", ".join([f"{own['algo']}{where}", *apart])
+    is_only_with_preset = [peer.get("preset") for peer in peers].count(preset) == 1
+    if len(differences) > _MAX_LABEL_SETTINGS and is_only_with_preset:
+        differences = [f"preset {preset}" if preset else "no preset"]
+    has_other_envs = any(other.get("env") != env for other in all_settings)
+    heading = f"{algo} on {env}" if has_other_envs else str(algo)
+    return ", ".join([heading, *differences])
 
 
-def _curve(label: str, env: str | None, runs: list[Array]) -> Curve:
-    """No run is continued beyond its last point, and none drops out of the mean half way."""
-    first, last = max(run[0, 0] for run in runs), min(run[-1, 0] for run in runs)
+def _curve(label: str, runs: list[_LoggedRun]) -> Curve:
+    """The runs on the steps that all of them cover, so that none is extrapolated or drops out of the mean half way."""
+    first = max(run.steps[0] for run in runs)
+    last = min(run.steps[-1] for run in runs)
     if first > last:
         raise ConfigError(f"The runs of {label} have no steps in common, since one has barely begun. Leave it out.")
-    if last < 0.9 * max(run[-1, 0] for run in runs):
+    if last < 0.9 * max(run.steps[-1] for run in runs):
         warnings.warn(f"The curve of {label} ends at step {int(last):,}, as its shortest run does.", stacklevel=2)
-    steps = np.unique(np.concatenate([run[:, 0] for run in runs]))
+    steps = np.unique(np.concatenate([run.steps for run in runs]))
     steps = steps[(first <= steps) & (steps <= last)]
-    steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).round().astype(int)]
-    return Curve(label, env, steps, np.array([np.interp(steps, run[:, 0], run[:, 1]) for run in runs]))
+    kept = np.linspace(0, len(steps) - 1, num=min(len(steps), _MAX_POINTS))
+    steps = steps[kept.round().astype(int)]
+    values = np.array([np.interp(steps, run.steps, run.values) for run in runs])
+    return Curve(label, runs[0].settings.get("env"), steps, values)
 
 
 def draw(curves: Sequence[Curve], metric: str, out: Path, title: str | None = None) -> None:
+    """Write a plot of the curves to a .png, .svg or .pdf file. By default its title is the environment of them all."""
     if out.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"{out} must end in {', '.join(_SUFFIXES)}.")
     if importlib.util.find_spec("matplotlib") is None:
@@ -139,22 +189,35 @@ def draw(curves: Sequence[Curve], metric: str, out: Path, title: str | None = No
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
+    if title is None:
+        envs = {curve.env or "" for curve in curves}
+        title = envs.pop() if len(envs) == 1 else ""
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):  # so that text stays text
         figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
-        axes, lines, labels = figure.subplots(), [], []
-        for curve in curves:
-            count, marker = len(curve.values), "o" if len(curve.steps) == 1 else None
-            lines += axes.plot(curve.steps, curve.values.mean(0), marker=marker)
-            labels.append(textwrap.fill(curve.label + (f" ({count} runs)" if count > 1 else ""), 70))
-            axes.fill_between(
-                curve.steps, curve.values.min(0), curve.values.max(0), color=lines[-1].get_color(), alpha=0.2, lw=0
-            )
-        envs = {curve.env or "" for curve in curves}
-        axes.set_title(title if title is not None else envs.pop() if len(envs) == 1 else "")
-        axes.set(xlabel="environment steps", ylabel="mean return" if metric == "rollout/ep_rew_mean" else metric)
+        axes = figure.subplots()
+        _draw_curves(axes, curves)
+        axes.set_title(title)
+        axes.set_xlabel("environment steps")
+        axes.set_ylabel("mean return" if metric == "rollout/ep_rew_mean" else metric)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-        axes.legend(lines, labels, fontsize="small")
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out)
+
+
+def _draw_curves(axes: "Axes", curves: Sequence[Curve]) -> None:
+    """Draw each curve's mean in a band from its lowest run to its highest, and the legend."""
+    lines = []
+    labels = []
+    for curve in curves:
+        marker = "o" if len(curve.steps) == 1 else None
+        (line,) = axes.plot(curve.steps, curve.values.mean(axis=0), marker=marker)
+        lowest = curve.values.min(axis=0)
+        highest = curve.values.max(axis=0)
+        axes.fill_between(curve.steps, lowest, highest, color=line.get_color(), alpha=0.2, linewidth=0)
+        n_runs = len(curve.values)
+        label = f"{curve.label} ({n_runs} runs)" if n_runs > 1 else curve.label
+        lines.append(line)
+        labels.append(textwrap.fill(label, _LABEL_WIDTH))
+    axes.legend(lines, labels, fontsize="small")

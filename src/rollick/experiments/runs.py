@@ -8,9 +8,9 @@ import platform
 import re
 import shlex
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollick import catalogue, checks
 from rollick.errors import ConfigError, EnvError
@@ -24,17 +24,31 @@ from rollick.logging.outputs import JsonLines, WeightsAndBiases
 from rollick.persistence.folder import checkpoints_in
 from rollick.seeding import fresh_seed
 from rollick.training.callbacks import Callback
+from rollick.training.model import Model
 
-SETTINGS, VERSIONS, AGENT, EVALUATION = "settings.json", "versions.json", "agent.zip", "evaluation.json"
-UPKEEP, CHECKPOINTS = "upkeep.json", "checkpoints"
-_PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
+# What a run's folder holds, beside its logs.
+SETTINGS = "settings.json"
+UPKEEP = "upkeep.json"
+VERSIONS = "versions.json"
+CHECKPOINTS = "checkpoints"
+AGENT = "agent.zip"
+EVALUATION = "evaluation.json"
+
+_RECORDED_PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
 _LOG_FILES = {"json": JsonLines.file_name, "tensorboard": "events.out.tfevents.*"}
 
 Say = Callable[[str], None]
+"""A function that shows a message to the user."""
 
 
 class Upkeep(NamedTuple):
-    """What is done beside training. None of it changes the agent, so it is stored apart from the settings."""
+    """A run's options for logs, evaluation and checkpoints. None changes the agent, so they aren't among its settings.
+
+    Attributes:
+        formats: The formats to log in, beside CSV.
+        eval_episodes: How many episodes the final evaluation plays. 0 skips it.
+        checkpoint_every: Environment steps between checkpoints. None leaves that to the clock.
+    """
 
     formats: Sequence[str] = ()
     eval_episodes: int = 20
@@ -42,7 +56,7 @@ class Upkeep(NamedTuple):
 
     @classmethod
     def of(cls, folder: Path) -> "Upkeep":
-        """That of a run. One that has no record of it goes on with the logs that it has."""
+        """The options stored in a run's folder. Without any, the defaults, and the formats of the logs it has."""
         path = folder / UPKEEP
         if not path.exists():
             return cls([name for name, pattern in _LOG_FILES.items() if any(folder.glob(pattern))])
@@ -52,16 +66,30 @@ class Upkeep(NamedTuple):
             raise ConfigError(f"{path} can't be used: {error}") from None
 
     def changed(self, formats: Sequence[str], eval_episodes: int | None, checkpoint_every: int | None) -> "Upkeep":
-        """With more formats, and with the numbers that aren't None."""
-        return Upkeep(
-            check_formats([*self.formats, *formats]),
-            self.eval_episodes if eval_episodes is None else checks.whole(0)("eval_episodes", eval_episodes),
-            checks.optional(checks.whole())("checkpoint_every", checkpoint_every) or self.checkpoint_every,
-        )
+        """A checked copy, with `formats` added and with each number that isn't None in place of its own."""
+        all_formats = check_formats([*self.formats, *formats])
+        if eval_episodes is None:
+            eval_episodes = self.eval_episodes
+        else:
+            eval_episodes = checks.whole(low=0)("eval_episodes", eval_episodes)
+        if checkpoint_every is None:
+            checkpoint_every = self.checkpoint_every
+        else:
+            checkpoint_every = checks.whole()("checkpoint_every", checkpoint_every)
+        return Upkeep(all_formats, eval_episodes, checkpoint_every)
 
 
 def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep: Upkeep, say: Say) -> Path:
-    """Train, save the agent, evaluate it, and return its path. Bad input leaves no folder behind."""
+    """Train a model, save it, evaluate it, and return the agent's file. Bad input leaves no folder behind.
+
+    Args:
+        plan: What to train. If it has no seed, one is drawn and written into it.
+        out: The run's folder. By default a new one in runs/.
+        resumes: Whether `out` holds a run to go on with. Otherwise it must be new or empty.
+        checkpoints: Whether to write checkpoints.
+        upkeep: The options for logs, evaluation and checkpoints.
+        say: Shows messages to the user.
+    """
     if out is not None and not resumes:
         _require_unused(out)
     if plan.settings["seed"] is None:
@@ -69,18 +97,15 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
     with plan.algorithm(plan.policy, plan.env.given, **plan.settings) as model:
         folder = out if out is not None and resumes else _new_folder(plan, upkeep, out)
         say(f"Training {plan.algorithm.__name__} on {plan.env.id} for {plan.total_timesteps:,} steps, in {folder}.")
-        switch = " --no-preset turns it off." if plan.preset and not resumes else ""
-        say(f"Seed {model.seed}. Settings from {plan.origin}.{switch}")
+        preset_hint = " --no-preset turns it off." if plan.preset and not resumes else ""
+        say(f"Seed {model.seed}. Settings from {plan.origin}.{preset_hint}")
         say(f"It runs on the {model.engine} engine: {model.engine_reason}.")
-        with contextlib.closing(Logger(folder, ["csv", *upkeep.formats])) as logger:
-            for output in logger.outputs:
-                if isinstance(output, WeightsAndBiases):
-                    output.config = plan.as_json()
+        with contextlib.closing(_open_logger(folder, plan, upkeep)) as logger:
             model.set_logger(logger)
             try:
                 model.learn(
                     plan.total_timesteps,
-                    _Resumption(plan, upkeep, folder, say) if resumes else None,
+                    callback=_Resumption(plan, upkeep, folder, say) if resumes else None,
                     progress_bar=True,
                     checkpoint_dir=folder / CHECKPOINTS if checkpoints else None,
                     checkpoint_every=upkeep.checkpoint_every,
@@ -91,24 +116,40 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
                 raise
         model.save(folder / AGENT)
     if upkeep.eval_episodes:
-        try:
-            trial = trials.evaluate(model, plan.env, upkeep.eval_episodes, seed=model.seed + 1)
-        except BaseException:
-            say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
-            raise
-        _write(folder / EVALUATION, trial.as_json())
-        say(str(trial))
+        _evaluate(model, plan.env, upkeep.eval_episodes, folder, say)
     return folder / AGENT
+
+
+def _open_logger(folder: Path, plan: Plan, upkeep: Upkeep) -> Logger:
+    logger = Logger(folder, ["csv", *upkeep.formats])
+    for output in logger.outputs:
+        if isinstance(output, WeightsAndBiases):
+            output.config = plan.as_json()
+    return logger
+
+
+def _evaluate(model: Model, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> None:
+    """Evaluate the trained model, and store and report the result."""
+    try:
+        trial = trials.evaluate(model, env, n_episodes, seed=model.seed + 1)
+    except BaseException:
+        say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
+        raise
+    _write_json(folder / EVALUATION, trial.as_json())
+    say(str(trial))
 
 
 class _Resumption(Callback):
     """Brings the folder in line with the checkpoint, once no other run can be writing to it."""
 
     def __init__(self, plan: Plan, upkeep: Upkeep, folder: Path, say: Say) -> None:
-        self._plan, self._upkeep, self._folder, self._say = plan, upkeep, folder, say
+        self._plan = plan
+        self._upkeep = upkeep
+        self._folder = folder
+        self._say = say
 
     def on_training_start(self) -> None:
-        _write(self._folder / UPKEEP, self._upkeep._asdict())
+        _write_json(self._folder / UPKEEP, self._upkeep._asdict())
         done = self.model.num_timesteps
         if done >= self._plan.total_timesteps:
             self._say(f"The run has taken {done:,} steps already. A higher --steps takes it further.")
@@ -116,22 +157,22 @@ class _Resumption(Callback):
         self._say(f"It goes on from step {done:,}." if done else "It has no checkpoint yet, so it starts anew.")
         self.model.logger.rewind(done)
         (self._folder / EVALUATION).unlink(missing_ok=True)
-        _write(self._folder / SETTINGS, self._plan.as_json())
+        _write_json(self._folder / SETTINGS, self._plan.as_json())
 
 
-def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequence[str]) -> Plan:
-    """The plan of a run. `options` may change its length and where it takes place."""
+def resumed_plan(folder: Path, options: Sequence[tuple[str, object]], imports: Sequence[str]) -> Plan:
+    """The plan for going on with the run in `folder`. `options` may change only its length and where it takes place."""
     if not is_run(folder):
         raise ConfigError(f"{folder} is not the folder of a run, since it lacks {SETTINGS} or {VERSIONS}.")
     if (folder / AGENT).exists() and not checkpoints_in(folder / CHECKPOINTS):
         raise ConfigError(f"{folder} has an agent but no checkpoint to go on from. Start a new run.")
-    named = [option for option in options if option[0] == "env"]  # so that its module needs no --import
-    before = resolve(named, folder / SETTINGS, imports=imports).as_json()
-    before["env"] = files.read(folder / SETTINGS).get("env")
+    env_option = [(name, value) for name, value in options if name == "env"]  # so that its module needs no --import
+    before = resolve(env_option, folder / SETTINGS, imports=imports).as_json()
+    before["env"] = files.read(folder / SETTINGS).get("env")  # the stored id, which that option has outranked
     plan = resolve(options, folder / SETTINGS, imports=imports)
-    free = ("total_timesteps", *plan.algorithm.settings_class.placement)
+    changeable = ("total_timesteps", *plan.algorithm.settings_class.placement)
     for name, value in plan.as_json().items():
-        if name not in free and value != before.get(name):
+        if name not in changeable and value != before.get(name):
             raise ConfigError(
                 f"The run in {folder} has {name}={before.get(name)!r}, and can't go on with {value!r}. Leave that out, "
                 f"or start a new run with --config {_quoted(folder / SETTINGS)}."
@@ -145,8 +186,8 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, Any]], imports: Sequ
     return plan
 
 
-def _whole_checkpoint(folder: Path) -> Path | None:
-    """The newest that isn't damaged, or else the oldest, whose fault `load` then reports."""
+def _newest_sound_checkpoint(folder: Path) -> Path | None:
+    """A run's newest checkpoint that isn't damaged, or else its oldest, whose fault `load` then reports."""
     paths = checkpoints_in(folder / CHECKPOINTS)
     for path in paths[:-1]:
         try:
@@ -159,68 +200,88 @@ def _whole_checkpoint(folder: Path) -> Path | None:
 
 
 def find_agent(given: Path) -> tuple[Path, Path | None]:
-    """The file of an agent, and the folder of its run if it has one. `given` is either."""
+    """The file of an agent, and the folder of its run if it has one. `given` is such a file or such a folder."""
     if given.is_dir():
-        path = given / AGENT if (given / AGENT).is_file() else _whole_checkpoint(given)
+        path = given / AGENT if (given / AGENT).is_file() else _newest_sound_checkpoint(given)
         if path is None:
             raise ConfigError(f"{given} holds no {AGENT} and no checkpoint. Give a run's folder, or an agent's file.")
         if path.name != AGENT:
             warnings.warn(f"The run hasn't finished, so its checkpoint {path.name} is used.", stacklevel=2)
-    elif not (path := archive.located(given)).is_file():
-        raise ConfigError(f"There is no {given}. Give a run's folder, or an agent's file.")
-    folder = path.parent.parent if path.parent.name == CHECKPOINTS else path.parent
-    return path, folder if is_run(folder) else None
+    else:
+        path = archive.located(given)
+        if not path.is_file():
+            raise ConfigError(f"There is no {given}. Give a run's folder, or an agent's file.")
+    folder = path.parent
+    if folder.name == CHECKPOINTS:
+        folder = folder.parent
+    return path, (folder if is_run(folder) else None)
 
 
 def find_env(folder: Path | None, env: str | None, kwargs: str | None, imports: Sequence[str]) -> EnvPlan:
-    """The environment of a run, with its arguments and wrappers. `env` takes the place of its id."""
+    """The environment of the run in `folder`, with its arguments and wrappers.
+
+    `env` takes the place of its id, and is needed without a folder. `kwargs`, such as "dict(g=9.81)", adds arguments.
+    """
     if folder is None and env is None:
         raise ConfigError("Name the environment too, since only the folder of a run records it.")
-    options = [(name, value) for name, value in (("env", env), ("env_kwargs", kwargs)) if value is not None]
-    return resolve([*options, ("preset", False)], folder and folder / SETTINGS, imports=imports).env
+    options = {"env": env, "env_kwargs": kwargs, "preset": False}
+    given = [(name, value) for name, value in options.items() if value is not None]
+    config = None if folder is None else folder / SETTINGS
+    return resolve(given, config, imports=imports).env
 
 
 def is_run(folder: Path) -> bool:
+    """Whether `folder` is one that `rollick train` has made."""
     return (folder / SETTINGS).is_file() and (folder / VERSIONS).is_file()
 
 
 def _require_unused(folder: Path) -> None:
+    """Refuse a folder for a new run, unless it is empty or can be made."""
     if (folder / SETTINGS).exists():
         raise ConfigError(
             f"{folder} holds a run already. Give another --out, or go on with --resume {_quoted(folder)}."
         )
-    if blocking := next((parent for parent in folder.parents if parent.is_file()), None):
-        raise ConfigError(f"{folder} can't be made, since {blocking} is a file. Give another --out.")
+    for parent in folder.parents:
+        if parent.is_file():
+            raise ConfigError(f"{folder} can't be made, since {parent} is a file. Give another --out.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} exists, and is not an empty folder. Give another --out.")
 
 
 def _quoted(folder: Path) -> str:
+    """A path as it must be typed in a shell."""
     return shlex.quote(str(folder))
 
 
 def _new_folder(plan: Plan, upkeep: Upkeep, out: Path | None) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", plan.env.id) + f"_{plan.algorithm.__name__}"
-    for folder in (Path("runs", f"{stem}_{n}") for n in itertools.count(1)) if out is None else [out]:
+    """Claim `out`, or else the next free runs/ENV_ALGO_N, and store the run's settings, options and versions there."""
+    candidates: Iterable[Path]
+    if out is None:
+        stem = re.sub(r"[^\w.-]+", "-", plan.env.id) + f"_{plan.algorithm.__name__}"
+        candidates = (Path("runs", f"{stem}_{number}") for number in itertools.count(1))
+    else:
+        candidates = [out]
+    for folder in candidates:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):  # of two runs that start at once, one gets the folder
             folder.mkdir(exist_ok=out is not None)
             (folder / SETTINGS).touch(exist_ok=False)
-            _write(folder / SETTINGS, plan.as_json())
-            _write(folder / UPKEEP, upkeep._asdict())
-            _write(folder / VERSIONS, _versions())
+            _write_json(folder / SETTINGS, plan.as_json())
+            _write_json(folder / UPKEEP, upkeep._asdict())
+            _write_json(folder / VERSIONS, _versions())
             return folder
     raise ConfigError(f"Another run has just taken {out}. Give another --out.")
 
 
 def _versions() -> dict[str, str]:
     found = {"rollick": catalogue.VERSION, "python": platform.python_version(), "platform": platform.platform()}
-    for package in _PACKAGES:
+    for package in _RECORDED_PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
 
 
-def _write(path: Path, content: Any) -> None:
+def _write_json(path: Path, content: object) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
     with archive.atomically(path) as file:
-        file.write(json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        file.write(text.encode(errors="backslashreplace"))  # a lone surrogate, from a path, becomes JSON's escape

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -11,6 +11,7 @@ from rollick.errors import ConfigError
 from rollick.evaluation import episodes as evaluation
 from rollick.evaluation.matches import Match, match
 from rollick.experiments.config.envs import EnvPlan
+from rollick.training.model import Model
 
 MAX_STEPS = 10_000
 """Where an episode is cut, in an environment that has no time limit of its own."""
@@ -18,51 +19,71 @@ MAX_STEPS = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """The outcome of an evaluation from the command line. Its text is the report that the command prints.
+
+    Attributes:
+        result: The returns and the lengths of the episodes.
+        n_cut: How many episodes ended only at the step limit that the evaluation added.
+        against_random: In a turn-based game, a match against a random player.
+    """
+
     result: evaluation.Evaluation
     n_cut: int
     against_random: Match | None
 
-    def as_json(self) -> dict[str, Any]:
-        result = self.result
-        episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist(), "cut": self.n_cut}
-        games = {} if self.against_random is None else {"against_random": dataclasses.asdict(self.against_random)}
-        return {"mean": result.mean, "std": result.std} | episodes | games
+    def as_json(self) -> dict[str, object]:
+        """The content of a run's evaluation.json, which `rollick eval --json` prints too."""
+        content: dict[str, object] = {
+            "mean": self.result.mean,
+            "std": self.result.std,
+            "returns": self.result.returns.tolist(),
+            "lengths": self.result.lengths.tolist(),
+            "cut": self.n_cut,
+        }
+        if self.against_random is not None:
+            content["against_random"] = dataclasses.asdict(self.against_random)
+        return content
 
     def __str__(self) -> str:
-        result, count = self.result, len(self.result.returns)
-        text = f"Evaluation: mean return {result.mean:.2f} +/- {result.std:.2f} over {count} episode{'s' * (count > 1)}"
+        result = self.result
+        count = len(result.returns)
+        episodes = "episodes" if count > 1 else "episode"
+        text = f"Evaluation: mean return {result.mean:.2f} +/- {result.std:.2f} over {count} {episodes}"
         text += f", mean length {result.lengths.mean():.1f}."
         if self.n_cut:
             text += f" {self.n_cut} of {count} ended only at the limit that `rollick eval --max-steps` sets."
-        return text if self.against_random is None else f"{text}\nAgainst a random player:\n{self.against_random}"
+        if self.against_random is not None:
+            text += f"\nAgainst a random player:\n{self.against_random}"
+        return text
 
 
-class _Limit(gymnasium.wrappers.TimeLimit[Any, Any]):
+class _CountingTimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
+    """A time limit that counts the episodes it cuts, in `n_cut`."""
+
     n_cut = 0
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = super().step(action)
-        self.n_cut += bool(self._elapsed_steps == self._max_episode_steps and not terminated)
+        if self._elapsed_steps == self._max_episode_steps and not terminated:
+            self.n_cut += 1
         return obs, reward, terminated, truncated, info
 
 
-def _add_limit(env: Any, plan: EnvPlan, max_steps: int | None) -> tuple[Any, _Limit | None]:
-    """The environment to play on, and its limit if it was given one."""
+def _time_limit(env: object, plan: EnvPlan, max_steps: int | None) -> _CountingTimeLimit | None:
+    """`env` within a time limit. None if it can't be given one, or has its own and `max_steps` asks for no other."""
+    is_gymnasium = isinstance(env, gymnasium.Env)
     if not isinstance(env, gymnasium.Env) or source.is_atari(plan.id):
         if max_steps is not None:
-            remedy = (
-                "max_episode_steps, which counts frames" if isinstance(env, gymnasium.Env) else "a limit of its own"
-            )
+            remedy = "max_episode_steps, which counts frames" if is_gymnasium else "a limit of its own"
             raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")
-        return env, None
+        return None
     if max_steps is None and env.spec is not None and env.spec.max_episode_steps:
-        return env, None
-    limit = _Limit(env, max_steps or MAX_STEPS)
-    return limit, limit
+        return None
+    return _CountingTimeLimit(env, max_steps or MAX_STEPS)
 
 
 def evaluate(
-    model: Any,
+    model: Model,
     plan: EnvPlan,
     n_episodes: int,
     seed: int | None,
@@ -70,12 +91,20 @@ def evaluate(
     max_steps: int | None = None,
     instance: Any = None,
 ) -> Trial:
-    """Play on `instance`, or on a new environment of the plan, and close it."""
-    with contextlib.closing(plan.build() if instance is None else instance) as env:
-        env, limit = _add_limit(env, plan, max_steps)
-        result = evaluation.evaluate(model, env, n_episodes, seed, deterministic=deterministic)
-    games = None
-    # In self-play one seat's gain is often another's loss, so the mean says little.
-    if instance is None and source.descends_from(env, "AECEnv") and (seats := len(env.possible_agents)) > 1:
-        games = match(model, "random", plan.given, n_episodes * seats, seed, deterministic=deterministic)
-    return Trial(result, 0 if limit is None else limit.n_cut, games)
+    """Play `n_episodes` on `instance`, or else on a new environment of the plan, and close the environment.
+
+    Episodes are cut at `max_steps`, or at `MAX_STEPS` if they have no limit. Without an `instance`, a turn-based game
+    is also played against a random player, `n_episodes` times in each seat.
+    """
+    env = plan.build() if instance is None else instance
+    with contextlib.closing(env):
+        limit = _time_limit(env, plan, max_steps)
+        played = env if limit is None else limit
+        result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic)
+    against_random = None
+    if instance is None and source.descends_from(env, "AECEnv"):
+        n_seats = len(env.possible_agents)
+        if n_seats > 1:  # in self-play one seat's gain is often another's loss, so the mean says little
+            n_games = n_episodes * n_seats
+            against_random = match(model, "random", plan.given, n_games, seed, deterministic=deterministic)
+    return Trial(result, n_cut=0 if limit is None else limit.n_cut, against_random=against_random)
