@@ -26,7 +26,8 @@ FORMS = {
     "lists": lambda obs: obs.tolist(),
 }
 REWARDS = [0, -3, 2**53 + 2, 2**70, True, 0.1, np.float32(0.1), np.float64(0.1), np.int8(-5), np.array([1.5])]
-NO, YES = [False, np.False_, 0], [True, np.True_, 1]
+NO = [False, np.False_, 0]
+YES = [True, np.True_, 1]
 STEPS = st.tuples(
     st.sampled_from(list(FORMS)),
     st.sampled_from(REWARDS),
@@ -37,10 +38,14 @@ STEPS = st.tuples(
 
 
 class Scripted(gymnasium.Env):
+    """Returns each step in the form that its script names, and keeps the observations in `shown`."""
+
     action_space = spaces.Discrete(2)
 
     def __init__(self, dtype, script):
-        self.observation_space, self.script, self.shown = spaces.Box(0, 120, (2, 3), dtype), iter(script), []
+        self.observation_space = spaces.Box(0, 120, (2, 3), dtype)
+        self.script = iter(script)
+        self.shown = []
 
     def show(self, form):
         self.shown.append((np.arange(6).reshape(2, 3) + len(self.shown)).astype(self.observation_space.dtype))
@@ -77,7 +82,8 @@ def test_an_observation_of_another_shape_is_refused(shape):
 
 
 def test_usual_results_need_no_python_and_keep_their_reference_counts(monkeypatch):
-    env, result = Scripted(np.float32, []), (np.ones((2, 3), np.float32), np.float32(1.5), False, False, {"a": 1})
+    env = Scripted(np.float32, [])
+    result = (np.ones((2, 3), np.float32), np.float32(1.5), False, False, {"a": 1})
     env.step = lambda action: result
     with Sampler(env) as sampler:
         monkeypatch.delattr(Recorder, "observe")

@@ -1,3 +1,5 @@
+"""The matrix product and the transpose, against NumPy in float64."""
+
 import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -28,16 +30,22 @@ def strides(array):
 
 def multiply(a, b, start=None):
     """`start + a @ b`. Either factor may be a transposed view, and `start` is one row or has them all."""
-    (m, k), n = a.shape, b.shape[1]
+    m, k = a.shape
+    n = b.shape[1]
     start_row = product.FROM_ZERO if start is None else strides(np.broadcast_to(start, (m, n)))[0]
-    numbers = [1, m, n, k, 0, n, 0, *strides(a), 0, *strides(b), start_row]
+    count = 1
+    to_next = 0  # the stride to the next matrix of a stack
+    numbers = [count, m, n, k, to_next, n, to_next, *strides(a), to_next, *strides(b), start_row]
     return result("multiply", (m, n), [a, b, a if start is None else start], numbers)
 
 
 def dots(a, b, bias):
     """`a @ b.T + bias`, with a bias for each column or one for all."""
-    (m, k), n = a.shape, len(b)
-    return result("dots", (m, n), [a, b, bias], [m, n, k, n, k, k, len(bias) > 1])
+    m, k = a.shape
+    n = len(b)
+    row_strides = [n, k, k]  # of the result, `a` and `b`
+    bias_step = int(len(bias) > 1)
+    return result("dots", (m, n), [a, b, bias], [m, n, k, *row_strides, bias_step])
 
 
 def transposed_view(array):
@@ -73,10 +81,11 @@ def test_a_stack_of_products_is_numpys(count, m, k, n):
 
 @given(SIZE, SIZE)
 def test_the_transpose_is_numpys(m, n):
-    (a,), fenced = operands((m, n)), np.full((n + 2, m + 1), 7, np.float32)
+    [a] = operands((m, n))
+    fenced = np.full((n + 2, m + 1), 7, np.float32)
     expected = fenced.copy()
     expected[1:-1, :m] = a.T
-    product.transpose(a.ctypes.data, n, fenced[1].ctypes.data, m + 1, m, n)
+    product.transpose(source=a.ctypes.data, source_row=n, target=fenced[1].ctypes.data, target_row=m + 1, m=m, n=n)
     np.testing.assert_array_equal(fenced, expected)
 
 

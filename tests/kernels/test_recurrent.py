@@ -1,3 +1,5 @@
+"""The LSTM and GRU kernels, against torch's own modules."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,8 @@ def opens_of(lengths):
 
 def run_by_run(memory, x, state, lengths):
     """Torch's own module, on each run alone."""
-    rnn, outputs = memory.rnn, []
+    rnn = memory.rnn
+    outputs = []
     for rows, states in zip(x.split(lengths), state.split(lengths), strict=True):
         first = states[0].view(-1, rnn.num_layers, rnn.hidden_size)
         outputs.append(rnn(rows, tuple(first) if rnn.mode == "LSTM" else first[0])[0])
@@ -31,8 +34,10 @@ def test_outputs_and_gradients_are_those_of_torch_on_each_run_alone(kernels, kin
     torch.manual_seed(0)
     memory = Recurrent(kind, 3, hidden, layers, {"bias": bias})
     x = (3 * torch.randn(sum(lengths), 3)).requires_grad_()
-    state, pull = torch.randn(len(x), state_width(kind, hidden, layers)), torch.randn(len(x), hidden)
-    stored, inputs = state.clone(), [x, *memory.parameters()]
+    state = torch.randn(len(x), state_width(kind, hidden, layers))
+    output_gradient = torch.randn(len(x), hidden)
+    stored = state.clone()
+    inputs = [x, *memory.parameters()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.backends.mkldnn, "enabled", kernels)
         found = memory(x, state, opens_of(lengths))
@@ -40,15 +45,16 @@ def test_outputs_and_gradients_are_those_of_torch_on_each_run_alone(kernels, kin
     assert torch.equal(state, stored)
     expected = run_by_run(memory, x, state, lengths)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    slopes = [torch.autograd.grad(output, inputs, pull) for output in (found, expected)]
-    torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-4)
+    gradients = [torch.autograd.grad(output, inputs, output_gradient) for output in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_dropout_acts_between_layers_and_only_in_training(kind):
     torch.manual_seed(0)
     memory = Recurrent(kind, 3, 8, 2, {"dropout": 1.0})
-    x, state = torch.randn(6, 3), torch.randn(6, state_width(kind, 8, 2))
+    x = torch.randn(6, 3)
+    state = torch.randn(6, state_width(kind, 8, 2))
     for training in (True, False):
         memory.train(training)
         torch.testing.assert_close(memory(x, state, opens_of([4, 2])), run_by_run(memory, x, state, [4, 2]))

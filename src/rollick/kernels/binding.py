@@ -1,12 +1,22 @@
-"""Arguments that a kernel is given once, and keeps for many calls.
+"""Attaching a kernel to arguments that it is given once, and keeps for many calls.
 
-Numba unpacks every array at every call. For a step of a small network, that takes as long as the arithmetic.
+Numba converts every array from its Python form at every call. For a step of a small network, that takes as long as the
+arithmetic. So such arguments are *packed*: converted once, and written to a block of memory. The kernel then gets only
+that block's address:
+
+    @kernel
+    def total(packed: Packed, n: int) -> float:
+        values, scale = unpack(packed)
+        ...
+
+    attached = bind(total, (values, scale), 0)  # 0 is an example of `n`
+    attached(5)
 """
 
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -14,109 +24,153 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
+from rollick.kernels.intrinsics import (
+    INT64,
+    Builder,
+    Definition,
+    Intrinsic,
+    Signature,
+    TargetContext,
+    TypingContext,
+    Values,
+    intrinsic,
+)
 from rollick.kernels.jit import kernel
-from rollick.kernels.pointers import address_of, intrinsic
+from rollick.kernels.pointers import Address, address_of
 from rollick.spaces.tree import Array
 
-_ROOM = 4096
+Packed: TypeAlias = object
+"""The first argument of a kernel that `bind` attaches. Its only use is to be given to `unpack`."""
+
+_MOST_PACKED_BYTES = 4096
 
 
-class _Packed(types.Type):  # type: ignore[misc]
-    """The address of a value in its native form."""
+class _PackedType(types.Type):  # type: ignore[misc]
+    """The Numba type of the address of packed values, whose own type is `contents`."""
 
-    def __init__(self, contents: Any) -> None:
+    def __init__(self, contents: types.Type) -> None:
         self.contents = contents
         super().__init__(f"Packed({contents})")
 
     @property
-    def key(self) -> Any:
+    def key(self) -> types.Type:
+        """What Numba tells two of these types apart by."""
         return self.contents
 
 
-class _Object(types.Opaque):  # type: ignore[misc]
-    """Any Python object, as it is."""
+class _ObjectType(types.Opaque):  # type: ignore[misc]
+    """The Numba type of any Python object, which a kernel gets unconverted."""
 
 
-OBJECT = _Object("object")
+OBJECT = _ObjectType("object")
+"""For `bind`: the example of an argument that may be any Python object. The kernel reads it with `id_of`."""
 
-extending.register_model(_Object)(extending.models.OpaqueModel)
-extending.unbox(_Object)(lambda kind, thing, c: extending.NativeValue(c.builder.bitcast(thing, cgutils.voidptr_t)))
-extending.register_model(_Packed)(extending.models.OpaqueModel)
-extending.unbox(_Packed)(lambda kind, address, c: extending.NativeValue(c.pyapi.long_as_voidptr(address)))
+
+def _unbox_packed(kind: types.Type, address: ir.Value, unboxing: Any) -> extending.NativeValue:
+    return extending.NativeValue(unboxing.pyapi.long_as_voidptr(address))
+
+
+def _unbox_object(kind: types.Type, pointer: ir.Value, unboxing: Any) -> extending.NativeValue:
+    return extending.NativeValue(unboxing.builder.bitcast(pointer, cgutils.voidptr_t))
+
+
+extending.register_model(_PackedType)(extending.models.OpaqueModel)
+extending.register_model(_ObjectType)(extending.models.OpaqueModel)
+extending.unbox(_PackedType)(_unbox_packed)
+extending.unbox(_ObjectType)(_unbox_object)
 
 
 @intrinsic
-def unpack(typing: Any, packed: Any) -> Any:
-    """The `values` that were given to `bind`."""
+def unpack(typing: TypingContext, packed: _PackedType) -> Definition:
+    """The `values` that `bind` attached the calling kernel to."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.bitcast(args[0], context.get_value_type(packed.contents).as_pointer()), align=8)
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [pointer] = args
+        return builder.load(builder.bitcast(pointer, context.get_value_type(packed.contents).as_pointer()), align=8)
 
     return packed.contents(packed), generate
 
 
-def unpacker(example: tuple[Any, ...]) -> Any:
-    """An intrinsic that takes the address of what `pack` made of values with the example's types, and gives them."""
-    kind = numba.typeof(example)
+def unpacker(example: tuple[object, ...]) -> Intrinsic:
+    """An intrinsic that takes the address of what `pack` wrote, and returns those values.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], context.get_value_type(kind).as_pointer()), align=8)
+    The values must have exactly the example's types.
+    """
+    contents = numba.typeof(example)
 
-    return intrinsic(lambda typing, address: (kind(types.int64), generate))
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [address] = args
+        return builder.load(builder.inttoptr(address, context.get_value_type(contents).as_pointer()), align=8)
 
-
-@intrinsic
-def id_of(typing: Any, thing: Any) -> Any:
-    """Python's `id` of an argument whose example was OBJECT."""
-    return types.int64(OBJECT), lambda context, builder, signature, args: builder.ptrtoint(args[0], cgutils.intp_t)
+    return intrinsic(lambda typing, address: (contents(types.int64), generate))
 
 
 @intrinsic
-def _write(typing: Any, values: Any, address: Any) -> Any:
-    """Returns a number that stands for the type of the values."""
+def id_of(typing: TypingContext, thing: _ObjectType) -> Definition:
+    """Python's `id`, which is the address, of an argument whose example was OBJECT."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        assert context.get_abi_sizeof(args[0].type) <= _ROOM
-        builder.store(args[0], builder.inttoptr(args[1], args[0].type.as_pointer()), align=8)
-        return ir.IntType(64)(int.from_bytes(hashlib.sha256(str(values).encode()).digest()[:7]))
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [pointer] = args
+        return builder.ptrtoint(pointer, cgutils.intp_t)
+
+    return types.int64(OBJECT), generate
+
+
+@intrinsic
+def _write_native(typing: TypingContext, values: types.Type, address: types.Type) -> Definition:
+    """Write values in their native form at an address, and return a hash of their type."""
+    type_hash = int.from_bytes(hashlib.sha256(str(values).encode()).digest()[:7])
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        native, address = args
+        assert context.get_abi_sizeof(native.type) <= _MOST_PACKED_BYTES
+        builder.store(native, builder.inttoptr(address, native.type.as_pointer()), align=8)
+        return INT64(type_hash)
 
     return types.int64(values, types.int64), generate
 
 
 @kernel
-def _pack(values: Any, room: Array) -> int:
-    return _write(values, address_of(room))  # type: ignore[no-any-return]
+def _pack(values: tuple[object, ...], room: Array) -> int:
+    """Write values in their native form into `room`, and return a hash of their type."""
+    type_hash: int = _write_native(values, address_of(room))
+    return type_hash
 
 
 @kernel
-def address(array: Array) -> int:
-    """Where an array's first element lies. NumPy's own ways to ask take several times as long."""
-    return address_of(array)  # type: ignore[no-any-return]
+def address(array: Array) -> Address:
+    """The address of an array's first element, for Python. NumPy's own ways to ask take several times as long."""
+    first: Address = address_of(array)
+    return first
 
 
 def blank_room() -> Array:
-    """Room for `pack` to write to."""
-    return np.zeros(_ROOM // 8, np.int64)
+    """An int64 array that is large enough for `pack` to write to."""
+    return np.zeros(_MOST_PACKED_BYTES // 8, np.int64)
 
 
-def pack(values: tuple[Any, ...], room: Array) -> None:
-    """Write `values` in their native form, for an `unpacker`. The caller keeps their arrays alive."""
+def pack(values: tuple[object, ...], room: Array) -> None:
+    """Write `values` in their native form into `room`, for an `unpacker`. The caller keeps their arrays alive."""
     _pack(values, room)
 
 
-_COMPILED: dict[tuple[Any, int], Any] = {}
+_COMPILED: dict[tuple[Callable[..., Any], int], Callable[..., Any]] = {}
+"""The machine code of each attached kernel, by the kernel and the hash of its values' type."""
 
 
-def bind(function: Any, values: tuple[Any, ...], *example: Any) -> Callable[..., Any]:
-    """`function`, with `values` for it to `unpack` from its first argument. It sees later changes within their arrays.
+def bind(function: Callable[..., Any], values: tuple[object, ...], *example: object) -> Callable[..., Any]:
+    """The kernel `function`, attached to `values`, which it gets by calling `unpack` on its first argument.
 
-    The other arguments must have exactly the `example`'s types.
+    The result takes the kernel's other arguments, which must have exactly the `example`'s types. It keeps the arrays
+    among the values alive, and sees later changes within them.
     """
     room = blank_room()
-    key = function, _pack(values, room)
+    type_hash = _pack(values, room)
+    key = (function, type_hash)
     if key not in _COMPILED:
-        others = (OBJECT if value is OBJECT else numba.typeof(value) for value in example)
-        _COMPILED[key] = function.compile((_Packed(numba.typeof(values)), *others))
-    bound: Any = functools.partial(_COMPILED[key], room.ctypes.data)
-    bound.kept = values, room
-    return bound  # type: ignore[no-any-return]
+        other_types = [OBJECT if value is OBJECT else numba.typeof(value) for value in example]
+        signature = (_PackedType(numba.typeof(values)), *other_types)
+        _COMPILED[key] = function.compile(signature)  # type: ignore[attr-defined]
+    attached = functools.partial(_COMPILED[key], room.ctypes.data)
+    attached.kept_alive = (values, room)  # type: ignore[attr-defined]
+    return attached

@@ -1,91 +1,141 @@
-"""The operations that apply a function to each element."""
+"""The operations that apply a function to each element: `formula` on SIMD vectors, and `special` one at a time.
+
+`kernels.formulas` says how to add a function.
+"""
 
 import inspect
 import math
-from typing import Any
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
 
 from rollick.kernels import simd
-from rollick.kernels.formulas import FORMULAS, Vector
+from rollick.kernels.formulas import FORMULAS
 from rollick.kernels.instructions import DONE, numbers, operands, operation
+from rollick.kernels.intrinsics import (
+    INT64,
+    Builder,
+    Definition,
+    Signature,
+    TargetContext,
+    TypingContext,
+    Values,
+    intrinsic,
+)
 from rollick.kernels.jit import kernel
-from rollick.kernels.pointers import floats, intrinsic, load, store
-from rollick.kernels.simd import SHORT
+from rollick.kernels.pointers import Address, floats, load, store
+from rollick.kernels.simd import SHORT, VectorWriter
+from rollick.kernels.vectors import Vector
 
 FORMULA_NUMBERS = {name: number for number, name in enumerate(FORMULAS)}
+"""The number by which an instruction of `formula` names each of the FORMULAS."""
+
 SPECIAL_FUNCTIONS = ("pow", "fmod", "atan2", "sin", "cos", "tan", "asin", "acos", "lgamma", "digamma", "trigamma")
+"""The functions of `special`, which an instruction names by index. Each has a constant below, and a branch there."""
 _POW, _FMOD, _ATAN2, _SIN, _COS, _TAN, _ASIN, _ACOS, _LGAMMA, _DIGAMMA, _TRIGAMMA = range(len(SPECIAL_FUNCTIONS))
 
-_ROOM = 4 * SHORT
+_VECTOR_BYTES = 4 * SHORT
+_SCRATCH_FLOATS = 4 * SHORT  # a vector for each of three inputs, and one for the output
 
 
 @intrinsic
-def _whole_vectors(typing: Any, formula: Any, size: Any, out: Any, inputs: Any, steps: Any) -> Any:
-    """Apply a formula to `size` floats, in whole vectors. An input whose step is 0 is one vector, used every time."""
+def _apply_to_vectors(
+    typing: TypingContext, number: types.Type, size: types.Type, out: types.Type, inputs: types.Type, steps: types.Type
+) -> Definition:
+    """Apply the formula with that number to `size` floats, which is a multiple of SHORT.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        number, size, out = args[:3]
-        inputs, steps = (cgutils.unpack_tuple(builder, values) for values in args[3:])
-        code = simd.Code(builder, SHORT)
+    `inputs` are three addresses, and `steps` their strides. An input whose step is 0 is one vector, used every time.
+    The code is a switch, with one loop for each formula.
+    """
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
+        number, size, out, input_tuple, step_tuple = args
+        inputs = cgutils.unpack_tuple(builder, input_tuple)
+        steps = cgutils.unpack_tuple(builder, step_tuple)
+        writer = VectorWriter(builder, SHORT)
         after = builder.append_basic_block()
-        cases = builder.switch(number, after)
-        for index, function in enumerate(FORMULAS.values()):
+        switch = builder.switch(number, after)
+        for name, function in FORMULAS.items():
             case = builder.append_basic_block()
-            cases.add_case(simd.INT64(index), case)
+            switch.add_case(INT64(FORMULA_NUMBERS[name]), case)
             builder.position_at_end(case)
-            used = range(len(inspect.signature(function).parameters))
-            with cgutils.for_range_slice(builder, simd.INT64(0), size, simd.INT64(SHORT)) as (first, _):
-                vectors = [Vector(code, code.read(None, inputs[i], (first, steps[i]))) for i in used]
-                code.write(function(*vectors).value, None, out, (first, 1))
+            n_inputs = len(inspect.signature(function).parameters)
+            with cgutils.for_range_slice(builder, INT64(0), size, INT64(SHORT)) as (first, _):
+                vectors = [Vector(writer, writer.read(inputs[i], (first, steps[i]))) for i in range(n_inputs)]
+                writer.write(function(*vectors).value, out, (first, 1))
             builder.branch(after)
         builder.position_at_end(after)
 
-    three = types.UniTuple(types.int64, 3)
-    return types.void(types.int64, types.int64, types.int64, three, three), generate
+    triple = types.UniTuple(types.int64, 3)
+    return types.void(types.int64, types.int64, types.int64, triple, triple), generate
 
 
 @operation
-def formula(at: int, row: int, n_rows: int, step: int) -> int:
-    """One of the FORMULAS, of up to three inputs. Each is contiguous, or if its step is 0 a single number."""
-    out, a, b, c = operands(at, row, 4)
-    number, size, size_per_row, a_step, b_step, c_step = numbers(at, 6)
+def formula(instruction: Address, row: int, n_rows: int, step: int) -> int:
+    """Apply one of the FORMULAS to each element of up to three inputs.
+
+    Operands: `out`, and the inputs `a`, `b` and `c`. An input that the formula doesn't use must still be readable.
+    Numbers: the formula's number; `size` and `size_per_row`, for `size + n_rows * size_per_row` elements; and each
+    input's step, which is 1 for a contiguous array and 0 for a single number.
+    """
+    out, a, b, c = operands(instruction, row, 4)
+    number, size, size_per_row, a_step, b_step, c_step = numbers(instruction, 6)
     size += n_rows * size_per_row
-    room = simd.stack_room(_ROOM)
-    a_room, b_room, c_room, out_room = room, room + 4 * SHORT, room + 8 * SHORT, room + 12 * SHORT
-    simd.fill_vector(a_room, a)
-    simd.fill_vector(b_room, b)
-    simd.fill_vector(c_room, c)
+
+    # A single number is read from a vector on the stack that is filled with it.
+    a_scratch = simd.stack_floats(_SCRATCH_FLOATS)
+    b_scratch = a_scratch + _VECTOR_BYTES
+    c_scratch = a_scratch + 2 * _VECTOR_BYTES
+    out_scratch = a_scratch + 3 * _VECTOR_BYTES
+    simd.fill_vector(a_scratch, a)
+    simd.fill_vector(b_scratch, b)
+    simd.fill_vector(c_scratch, c)
+
     count = size - size % SHORT
-    rest, done = size - count, 4 * count
-    target, inputs = out, (a if a_step else a_room, b if b_step else b_room, c if c_step else c_room)
+    tail_size = size - count
+    tail_offset = 4 * count
+    target = out
+    inputs = (
+        a if a_step else a_scratch,
+        b if b_step else b_scratch,
+        c if c_step else c_scratch,
+    )
+    # The first pass takes the whole vectors. A second takes the tail that fills no vector, by way of the stack. They
+    # are a loop so that both go through the same code, which every call of the intrinsic would write out again.
     while True:
-        _whole_vectors(number, count, target, inputs, (a_step, b_step, c_step))
-        if target == out_room or not rest:
+        _apply_to_vectors(number, count, target, inputs, (a_step, b_step, c_step))
+        if target == out_scratch or not tail_size:
             break
-        # What fills no vector goes through the same code, by way of the stack.
-        simd.copy_part(a_room, a + done * a_step, rest * a_step)
-        simd.copy_part(b_room, b + done * b_step, rest * b_step)
-        simd.copy_part(c_room, c + done * c_step, rest * c_step)
-        count, target, inputs = SHORT, out_room, (a_room, b_room, c_room)
+        simd.copy_part(a_scratch, a + tail_offset * a_step, tail_size * a_step)
+        simd.copy_part(b_scratch, b + tail_offset * b_step, tail_size * b_step)
+        simd.copy_part(c_scratch, c + tail_offset * c_step, tail_size * c_step)
+        count = SHORT
+        target = out_scratch
+        inputs = (a_scratch, b_scratch, c_scratch)
     for i in range(SHORT - 1):
-        if i < rest:
-            store(out + done + 4 * i, np.float32, load(out_room + 4 * i, np.float32))
+        if i < tail_size:
+            store(out + tail_offset + 4 * i, np.float32, load(out_scratch + 4 * i, np.float32))
     return DONE
 
 
 @kernel
 def _polygamma(x: float, order: int) -> float:
-    """Digamma for order 0 and trigamma for 1, by the reflection, the recurrence and the asymptotic series."""
-    if x <= 0 and x == np.floor(x):
-        return np.inf if order else np.nan if x else -np.inf
-    total, sign = 0.0, 1.0
-    if x < 0:
-        total = (math.pi / math.sin(math.pi * x)) ** 2 if order else -math.pi / math.tan(math.pi * x)
-        x, sign = 1 - x, -1.0 if order else 1.0
-    while x < 10:
+    """The digamma function for order 0, and the trigamma function for order 1."""
+    if x <= 0 and x == np.floor(x):  # a pole
+        if order:
+            return np.inf
+        return np.nan if x else -np.inf
+    total = 0.0
+    sign = 1.0
+    if x < 0:  # the reflection formula
+        if order:
+            total = (math.pi / math.sin(math.pi * x)) ** 2
+            sign = -1.0
+        else:
+            total = -math.pi / math.tan(math.pi * x)
+        x = 1 - x
+    while x < 10:  # the recurrence, up to where the asymptotic series is accurate
         total += sign / (x * x) if order else -1 / x
         x += 1
     r = 1 / (x * x)
@@ -95,10 +145,15 @@ def _polygamma(x: float, order: int) -> float:
 
 
 @operation
-def special(at: int, row: int, n_rows: int, step: int) -> int:
-    """One of the SPECIAL_FUNCTIONS, an element at a time. The inputs are like those of `formula`."""
-    out, a, b = operands(at, row, 3)
-    number, size, size_per_row, a_step, b_step = numbers(at, 5)
+def special(instruction: Address, row: int, n_rows: int, step: int) -> int:
+    """Apply one of the SPECIAL_FUNCTIONS to up to two inputs, an element at a time and in float64.
+
+    Operands: `out`, and the inputs `a` and `b`. An input that the function doesn't use must still be readable.
+    Numbers: the function's index; `size` and `size_per_row`, for `size + n_rows * size_per_row` elements; and each
+    input's step, which is 1 for a contiguous array and 0 for a single number.
+    """
+    out, a, b = operands(instruction, row, 3)
+    number, size, size_per_row, a_step, b_step = numbers(instruction, 5)
     results = floats(out, size + n_rows * size_per_row)
     for i in range(len(results)):
         x = np.float64(load(a + 4 * i * a_step, np.float32))
@@ -121,6 +176,6 @@ def special(at: int, row: int, n_rows: int, step: int) -> int:
             results[i] = math.acos(x)
         elif number == _LGAMMA:
             results[i] = math.lgamma(x)
-        else:
-            results[i] = _polygamma(x, number - _DIGAMMA)
+        else:  # _DIGAMMA or _TRIGAMMA
+            results[i] = _polygamma(x, order=number - _DIGAMMA)
     return DONE

@@ -4,151 +4,191 @@ These kernels take only the commonest results: one array of the declared shape a
 mask. They only read those objects, and call nothing that could raise.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from rollick.kernels.binding import id_of, unpack
+from rollick.kernels import cpython
+from rollick.kernels.binding import Packed, id_of, unpack
+from rollick.kernels.cpython import tuple_item, type_of
 from rollick.kernels.jit import kernel, per_row, with_gil
-from rollick.kernels.pointers import address_of, intrinsic, load, move, prefetch, store
+from rollick.kernels.pointers import CACHE_LINE, Address, address_of, load, move, prefetch, store
 from rollick.kernels.records import REWARD, TERMINATED, TRUNCATED, begin_episode, close_row, record
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array
 
-# What became of a result. Nothing of an UNUSUAL one is taken.
-GOES_ON, ENDED, UNUSUAL, UNSOUND = range(4)
+# What became of a result.
+GOES_ON = 0  # it is stored, and the episode goes on
+ENDED = 1  # it is stored, and the episode has ended
+UNUSUAL = 2  # nothing of it is stored: it needs the general form
+UNSOUND = 3  # it is stored, but failed a check
+
 WRITTEN = object()
 """In place of a result that the caller has written into the records."""
 
-# Where an object has its type, and an array its fields. NumPy's C macros fix those for every version of its ABI.
-_TYPE = object.__basicsize__ - 8
-_DATA, _AXES, _SHAPE, _DTYPE, _FLAGS = (object.__basicsize__ + offset for offset in (0, 8, 16, 40, 48))
-_SCALAR, _BYTE_ORDER = object.__basicsize__, object.__basicsize__ + 10  # of a dtype
-_CONTIGUOUS, _SWAPPED = 1, ord(np.dtype(float).newbyteorder().byteorder)
+# The places in `(obs, reward, terminated, truncated, info)` and in `(obs, info)`.
+_OBS_ITEM, _REWARD_ITEM, _TERMINATED_ITEM, _TRUNCATED_ITEM = range(4)
+_STEP_LENGTH = 5
+_RESET_LENGTH = 2
 
-_KINDS = (tuple, dict, np.ndarray, int, float, np.float64, np.float32)
-_TUPLE, _DICT, _ARRAY, _INT, _FLOATS, _NO, _YES, _MASK_KEY, _WRITTEN = 0, 1, 2, 3, 4, 7, 9, 11, 12
-IDS = np.array(list(map(id, (*_KINDS, False, np.False_, True, np.True_, MASK_KEY, WRITTEN))), np.int64)
-"""They differ between processes, so compiled code can't hold them."""
+_KNOWN_OBJECTS = {
+    "tuple": tuple,
+    "dict": dict,
+    "ndarray": np.ndarray,
+    "int": int,
+    "float": float,
+    "float64": np.float64,
+    "float32": np.float32,
+    "False": False,
+    "np.False_": np.False_,
+    "True": True,
+    "np.True_": np.True_,
+    "mask key": MASK_KEY,
+    "written": WRITTEN,
+}
+IDS = np.array([id(thing) for thing in _KNOWN_OBJECTS.values()], np.int64)
+"""The addresses of the objects that results are compared with. They differ between processes, so aren't constants."""
+
+# The slots of IDS.
+_slot = list(_KNOWN_OBJECTS).index
+_TUPLE = _slot("tuple")
+_DICT = _slot("dict")
+_ARRAY = _slot("ndarray")
+_INT = _slot("int")
+_FLOATS = _slot("float")  # the first of three
+_FALSES = _slot("False")  # the first of two
+_TRUES = _slot("True")  # the first of two
+_MASK_KEY = _slot("mask key")
+_WRITTEN = _slot("written")
+
+_NOT_A_FLAG = -1
+_INEXACT = 2**53  # from here on, a float64 can't hold every whole number
 
 
 class Intake(NamedTuple):
+    """What `take_step` and `take_reset` are attached to: a table, and what its observations look like.
+
+    Attributes:
+        records: The table's records.
+        cursors: int64 `[streams]`: the index of each stream's waiting row.
+        rows: int64 `[streams]`: the number of the row at each cursor.
+        checks: The checks of an observation, as in `kernels.records`.
+        ids: IDS.
+        scalar: The `id` of the type of the observation's elements, or 0 if every result is unusual.
+        shape: int64 `[axes]`: the observation's shape.
+        offset: The observation's byte offset in a record.
+        nbytes: The observation's bytes.
+        actions: uint8 `[streams, room, bytes]`: the actions that were taken since the journals were last written.
+        n_actions: int64 `[streams]`: how many of those each stream has.
+        action_offset: The action's byte offset in a record.
+    """
+
     records: Array
     cursors: Array
-    rows: Array  # [streams]: the number of the row at each cursor
+    rows: Array
     checks: Array
     ids: Array
-    scalar: int  # the `id` of the type of the observation's elements, or 0 if every result is unusual
+    scalar: int
     shape: Array
     offset: int
     nbytes: int
-    actions: Array  # [streams, room, bytes]: those taken since the journals were last written
-    n_actions: Array  # [streams]
+    actions: Array
+    n_actions: Array
     action_offset: int
 
 
-def _from_python(name: str, form: str) -> Any:
-    """A function of CPython's that takes a tuple of its arguments. `form` has a letter for its result, and for each
-    of those: an Object, which is an integer to us, a Number or a Float."""
-    kinds = [{"O": cgutils.voidptr_t, "N": cgutils.intp_t, "F": ir.DoubleType()}[letter] for letter in form]
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(cgutils.unpack_tuple(builder, args[0]), form[1:], strict=True)
-        values = [builder.inttoptr(value, cgutils.voidptr_t) if letter == "O" else value for value, letter in pairs]
-        result = builder.call(
-            cgutils.get_or_insert_function(builder.module, ir.FunctionType(kinds[0], kinds[1:]), name), values
-        )
-        return builder.ptrtoint(result, cgutils.intp_t) if form[0] == "O" else result
-
-    returns, takes = types.float64 if form[0] == "F" else types.int64, types.UniTuple(types.int64, len(form) - 1)
-    return intrinsic(lambda typing, arguments: (returns(takes), generate))
-
-
-_length, _item = _from_python("PyTuple_Size", "NO"), _from_python("PyTuple_GetItem", "OON")
-_look_up, _as_float = _from_python("PyDict_GetItem", "OOO"), _from_python("PyFloat_AsDouble", "FO")
-_as_int = _from_python("PyNumber_AsSsize_t", "NOO")  # given no exception to raise, it clips
-
-
-@kernel
-def _type(thing: int) -> int:
-    return load(thing + _TYPE, np.int64)  # type: ignore[no-any-return]
-
-
 @per_row
-def _is_usual(intake: Intake, result: int, length: int) -> bool:
+def _is_usual(intake: Intake, result: Address, length: int) -> bool:
     """Whether `result` is a tuple of that length, from a fitting observation to an info without a mask."""
     ids = intake.ids
-    if _type(result) != ids[_TUPLE] or _length((result,)) != length:
+    if type_of(result) != ids[_TUPLE] or cpython.tuple_length(result) != length:
         return False
-    obs, info = _item((result, 0)), _item((result, length - 1))
-    if _type(obs) != ids[_ARRAY]:
+    obs = tuple_item(result, _OBS_ITEM)
+    info = tuple_item(result, length - 1)
+    if type_of(obs) != ids[_ARRAY]:
         return False
-    dtype = load(obs + _DTYPE, np.int64)
-    if load(dtype + _SCALAR, np.int64) != intake.scalar or load(dtype + _BYTE_ORDER, np.uint8) == _SWAPPED:
+    dtype = load(obs + cpython.ARRAY_DTYPE, np.int64)
+    if load(dtype + cpython.DTYPE_SCALAR_TYPE, np.int64) != intake.scalar:
         return False
-    if load(obs + _AXES, np.int32) != len(intake.shape) or not load(obs + _FLAGS, np.int32) & _CONTIGUOUS:
+    if load(dtype + cpython.DTYPE_BYTE_ORDER, np.uint8) == cpython.SWAPPED_BYTE_ORDER:
+        return False
+    if load(obs + cpython.ARRAY_NDIM, np.int32) != len(intake.shape):
+        return False
+    if not load(obs + cpython.ARRAY_FLAGS, np.int32) & cpython.C_CONTIGUOUS:
         return False
     for axis in range(len(intake.shape)):
-        if load(load(obs + _SHAPE, np.int64) + 8 * axis, np.int64) != intake.shape[axis]:
+        shape_at = load(obs + cpython.ARRAY_SHAPE, np.int64)
+        if load(shape_at + 8 * axis, np.int64) != intake.shape[axis]:
             return False
-    return bool(_type(info) == ids[_DICT] and not _look_up((info, ids[_MASK_KEY])))
+    return bool(type_of(info) == ids[_DICT] and not cpython.dict_item(info, ids[_MASK_KEY]))
 
 
 @per_row
-def _observe(intake: Intake, row: int, result: int) -> None:
-    move(record(intake.records, row) + intake.offset, load(_item((result, 0)) + _DATA, np.int64), intake.nbytes)
+def _store_observation(intake: Intake, row: int, result: Address) -> None:
+    """Copy the observation of a usual result into a row."""
+    target = record(intake.records, row) + intake.offset
+    obs = tuple_item(result, _OBS_ITEM)
+    move(target, load(obs + cpython.ARRAY_DATA, np.int64), intake.nbytes)
 
 
 @kernel
-def _is_among(thing: int, ids: Array, first: int, count: int) -> bool:
+def _is_among(thing: Address, ids: Array, first: int, count: int) -> bool:
+    """Whether an object is one of the `count` that `ids` lists from slot `first`."""
     found = False
-    for known in range(first, first + count):
-        found |= thing == ids[known]
+    for slot in range(first, first + count):
+        found |= thing == ids[slot]
     return found
 
 
 @kernel
-def _flag(ids: Array, flag: int) -> int:
-    """0 or 1, or -1 for what isn't a bool."""
-    return 0 if _is_among(flag, ids, _NO, 2) else 1 if _is_among(flag, ids, _YES, 2) else -1
+def _flag_value(ids: Array, flag: Address) -> int:
+    """The value of a Python or a NumPy bool as 0 or 1, or _NOT_A_FLAG for any other object."""
+    if _is_among(flag, ids, first=_FALSES, count=2):
+        return 0
+    if _is_among(flag, ids, first=_TRUES, count=2):
+        return 1
+    return _NOT_A_FLAG
 
 
 @kernel
-def _number(ids: Array, number: int) -> float:
-    """NaN for what isn't plainly a number."""
-    kind = _type(number)
-    if _is_among(kind, ids, _FLOATS, 3):
-        return _as_float((number,))  # type: ignore[no-any-return]
-    whole = _as_int((number, 0)) if kind == ids[_INT] else 2**53
-    return np.float64(whole) if -(2**53) < whole < 2**53 else np.nan
+def _number_value(ids: Array, number: Address) -> float:
+    """The value of a plain float, or of an int that a float holds exactly. It is NaN for any other object."""
+    kind = type_of(number)
+    if _is_among(kind, ids, first=_FLOATS, count=3):
+        value: float = cpython.float_value(number)
+        return value
+    whole = cpython.int_value(number) if kind == ids[_INT] else _INEXACT
+    return np.float64(whole) if -_INEXACT < whole < _INEXACT else np.nan
 
 
 @with_gil
-def take_step(packed: Any, stream: int, returned: Any) -> int:
-    """Close a stream's row with what `step` returned, and move on to the next row unless that is unsound."""
-    intake, result = unpack(packed), id_of(returned)
+def take_step(packed: Packed, stream: int, returned: object) -> int:
+    """Close a stream's row with what `step` returned, and move on to the next row unless the result is unsound.
+
+    The kernel is attached to an `Intake`. Returns GOES_ON, ENDED, UNUSUAL or UNSOUND.
+    """
+    intake = unpack(packed)
+    result = id_of(returned)
     row = intake.rows[stream]
     at = record(intake.records, row)
     for line in range(2):  # the next step writes there, and the memory may have been with another core since
-        prefetch(record(intake.records, row + 2) + 64 * line)
+        prefetch(record(intake.records, row + 2) + CACHE_LINE * line)
     if result != intake.ids[_WRITTEN]:
-        if not _is_usual(intake, result, 5):
+        if not _is_usual(intake, result, _STEP_LENGTH):
             return UNUSUAL
-        reward = _number(intake.ids, _item((result, 1)))
-        terminated, truncated = _flag(intake.ids, _item((result, 2))), _flag(intake.ids, _item((result, 3)))
-        if reward != reward or terminated < 0 or truncated < 0:
+        reward = _number_value(intake.ids, tuple_item(result, _REWARD_ITEM))
+        terminated = _flag_value(intake.ids, tuple_item(result, _TERMINATED_ITEM))
+        truncated = _flag_value(intake.ids, tuple_item(result, _TRUNCATED_ITEM))
+        if reward != reward or terminated == _NOT_A_FLAG or truncated == _NOT_A_FLAG:
             return UNUSUAL
         store(at + REWARD, np.float64, reward)
         store(at + TERMINATED, np.uint8, terminated)
         store(at + TRUNCATED, np.uint8, truncated)
-        _observe(intake, row + 1, result)
+        _store_observation(intake, row + 1, result)
     if not close_row(intake.records, row, intake.checks):
         return UNSOUND
-    kept = intake.actions[stream, intake.n_actions[stream]]
-    move(address_of(kept), at + intake.action_offset, len(kept))
+    kept_action = intake.actions[stream, intake.n_actions[stream]]
+    move(address_of(kept_action), at + intake.action_offset, len(kept_action))
     intake.n_actions[stream] += 1
     intake.rows[stream] += 1
     intake.cursors[stream] += 1
@@ -156,10 +196,14 @@ def take_step(packed: Any, stream: int, returned: Any) -> int:
 
 
 @with_gil
-def take_reset(packed: Any, stream: int, returned: Any) -> int:
-    """Begin an episode in a stream's row with what `reset` returned."""
-    intake, result = unpack(packed), id_of(returned)
-    if not _is_usual(intake, result, 2):
+def take_reset(packed: Packed, stream: int, returned: object) -> int:
+    """Begin an episode in a stream's row with what `reset` returned.
+
+    The kernel is attached to an `Intake`. Returns GOES_ON, UNUSUAL or UNSOUND.
+    """
+    intake = unpack(packed)
+    result = id_of(returned)
+    if not _is_usual(intake, result, _RESET_LENGTH):
         return UNUSUAL
-    _observe(intake, intake.rows[stream], result)
+    _store_observation(intake, intake.rows[stream], result)
     return GOES_ON if begin_episode(intake.records, intake.rows[stream], intake.checks) else UNSOUND

@@ -1,105 +1,145 @@
-"""Access to memory by address, for records whose layout is known only at run time."""
+"""Access to memory by address, for records and programs whose layout is known only at run time."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic as _intrinsic
 
+from rollick.kernels.intrinsics import (
+    INT32,
+    INT64,
+    Builder,
+    Definition,
+    Signature,
+    TargetContext,
+    TypingContext,
+    Values,
+    call_by_name,
+    intrinsic,
+)
 from rollick.kernels.jit import inlined, kernel
 from rollick.spaces.tree import Array
 
+Address: TypeAlias = int
+"""A place in this process's memory, in bytes."""
 
-def intrinsic(definition: Any) -> Any:
-    """Mark a function that takes Numba types, and returns a signature and a generator of LLVM code."""
-    return _intrinsic(prefer_literal=True)(definition)
+CACHE_LINE = 64  # bytes
+
+# A type code names the type of a stored number. Booleans are stored as U8.
+F32, F64, I64, I32, I16, I8, U64, U32, U16, U8, F16 = range(11)
+TYPE_CODES = {
+    np.dtype("f4"): F32,
+    np.dtype("f8"): F64,
+    np.dtype("i8"): I64,
+    np.dtype("i4"): I32,
+    np.dtype("i2"): I16,
+    np.dtype("i1"): I8,
+    np.dtype("u8"): U64,
+    np.dtype("u4"): U32,
+    np.dtype("u2"): U16,
+    np.dtype("u1"): U8,
+    np.dtype("f2"): F16,
+    np.dtype(bool): U8,
+}
 
 
 @intrinsic
-def load(typing: Any, address: Any, dtype: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], context.get_data_type(dtype.dtype).as_pointer())
+def load(typing: TypingContext, address: types.Type, dtype: types.NumberClass) -> Definition:
+    """The number of type `dtype`, such as `np.float32`, at an address. The address needn't be aligned."""
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        address, _ = args
+        pointer = builder.inttoptr(address, context.get_data_type(dtype.dtype).as_pointer())
         return builder.load(pointer, align=1)
 
     return dtype.dtype(types.int64, dtype), generate
 
 
 @intrinsic
-def store(typing: Any, address: Any, dtype: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.inttoptr(args[0], context.get_data_type(dtype.dtype).as_pointer())
-        builder.store(context.cast(builder, args[2], signature.args[2], dtype.dtype), pointer, align=1)
+def store(typing: TypingContext, address: types.Type, dtype: types.NumberClass, value: types.Type) -> Definition:
+    """Cast a number to `dtype`, and write it at an address. The address needn't be aligned."""
+    value_type = types.unliteral(value)
 
-    return types.void(types.int64, dtype, types.unliteral(value)), generate
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
+        address, _, value = args
+        pointer = builder.inttoptr(address, context.get_data_type(dtype.dtype).as_pointer())
+        builder.store(context.cast(builder, value, value_type, dtype.dtype), pointer, align=1)
+
+    return types.void(types.int64, dtype, value_type), generate
 
 
 @intrinsic
-def move(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
-    """Copy bytes. The two ranges may overlap."""
+def move(typing: TypingContext, target: types.Type, source: types.Type, nbytes: types.Type) -> Definition:
+    """Copy `nbytes` bytes from the address `source` to the address `target`. The two ranges may overlap."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = [builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in args[:2]]
-        cgutils.raw_memmove(builder, *pointers, args[2], 1)
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
+        target, source, nbytes = args
+        target_pointer = builder.inttoptr(target, cgutils.voidptr_t)
+        source_pointer = builder.inttoptr(source, cgutils.voidptr_t)
+        cgutils.raw_memmove(builder, target_pointer, source_pointer, nbytes, itemsize=1)
 
     return types.void(types.int64, types.int64, types.int64), generate
 
 
 @intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Have a cache line fetched while other work goes on. Any address will do."""
+def prefetch(typing: TypingContext, address: types.Type) -> Definition:
+    """Have the cache line at an address fetched while other work goes on. An invalid address does no harm."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        options = [cgutils.int32_t(option) for option in (0, 3, 1)]  # to be read, into every cache, as data
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), *options])
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
+        [address] = args
+        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        for_reading = INT32(0)
+        into_every_cache = INT32(3)
+        as_data = INT32(1)
+        call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, for_reading, into_every_cache, as_data])
 
     return types.void(types.int64), generate
 
 
 @intrinsic
-def address_of(typing: Any, array: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, ir.IntType(64))
+def address_of(typing: TypingContext, array: types.Array) -> Definition:
+    """The address of an array's first element."""
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [value] = args
+        fields = context.make_array(array)(context, builder, value)
+        return builder.ptrtoint(fields.data, INT64)
 
     return types.int64(array), generate
 
 
 @intrinsic
-def array_at(typing: Any, address: Any, dtype: Any, shape: Any) -> Any:
+def array_at(typing: TypingContext, address: types.Type, dtype: types.NumberClass, shape: types.Type) -> Definition:
     """A contiguous array of that type and shape, which is a tuple, on the memory at `address`."""
-    kind = types.Array(dtype.dtype, shape.count, "C")
+    array_type = types.Array(dtype.dtype, shape.count, "C")
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        address, _, shape = args
         element = context.get_data_type(dtype.dtype)
-        sizes = cgutils.unpack_tuple(builder, args[2])
-        strides = [cgutils.intp_t(context.get_abi_sizeof(element))]
+        itemsize = cgutils.intp_t(context.get_abi_sizeof(element))
+        sizes = cgutils.unpack_tuple(builder, shape)
+        strides = [itemsize]
         for size in reversed(sizes[1:]):
             strides.insert(0, builder.mul(size, strides[0]))
-        window = context.make_array(kind)(context, builder)
-        data = builder.inttoptr(args[0], element.as_pointer())
-        context.populate_array(window, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
-        return window._getvalue()
+        array = context.make_array(array_type)(context, builder)
+        data = builder.inttoptr(address, element.as_pointer())
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=itemsize, meminfo=None)
+        return array._getvalue()  # noqa: SLF001 - Numba has no public way to get a structure's value
 
-    return kind(types.int64, dtype, types.UniTuple(types.int64, shape.count)), generate
+    return array_type(types.int64, dtype, types.UniTuple(types.int64, shape.count)), generate
 
 
 @inlined
-def floats(address: int, size: int) -> Any:
-    """The `[size]` float32 at `address`."""
-    return array_at(address, np.float32, (size,))
-
-
-F32, F64, I64, I32, I16, I8, U64, U32, U16, U8, F16 = range(11)
-_NAMES = ("f4", "f8", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "f2")
-TYPE_CODES = {np.dtype(name): code for code, name in enumerate(_NAMES)} | {np.dtype(bool): U8}
+def floats(address: Address, size: int) -> Array:
+    """The float32 array `[size]` at `address`."""
+    return array_at(address, np.float32, (size,))  # type: ignore[no-any-return]
 
 
 @kernel
-def load_number(address: int, code: int, index: int) -> float:
-    """Element `index` of an array of the type that `code` names. A float16 must be finite."""
+def load_number(address: Address, code: int, index: int) -> float:
+    """Element `index` of the array at `address`, whose type code is `code`. A float16 must be finite."""
     if code == F32:
         return float(load(address + 4 * index, np.float32))
     if code == F64:
@@ -119,16 +159,19 @@ def load_number(address: int, code: int, index: int) -> float:
     if code == U16:
         return float(load(address + 2 * index, np.uint16))
     if code == F16:
+        # Numba has no float16. From the top, its bits are the sign, 5 of exponent and 10 of fraction.
         bits = np.int64(load(address + 2 * index, np.uint16))
-        exponent, fraction = bits >> 10 & 31, bits & 1023
-        size = (fraction + 1024 << exponent - 1 if exponent else fraction) / 2**24
-        return float(-size if bits >> 15 else size)
+        exponent = (bits >> 10) & 31
+        fraction = bits & 1023
+        units = (fraction + 1024) << (exponent - 1) if exponent else fraction
+        magnitude = units / 2**24
+        return float(-magnitude if bits >> 15 else magnitude)
     return float(load(address + index, np.uint8))
 
 
 @kernel
-def store_number(address: int, code: int, value: float) -> None:
-    """Store `value` as the type that `code` names. For an integer type it is whole and in range."""
+def store_number(address: Address, code: int, value: float) -> None:
+    """Store `value` as the type whose type code is `code`. For an integer type it must be whole and in range."""
     if code == F32:
         store(address, np.float32, value)
     elif code == F64:
@@ -144,8 +187,9 @@ def store_number(address: int, code: int, value: float) -> None:
 
 
 def aligned(*shape: int) -> Array:
-    """Float32 zeros that start on a cache line, so that no vector load straddles two."""
+    """Float32 zeros of that shape that start on a cache line, so that no vector load straddles two."""
     size = int(np.prod(shape))
-    spare = np.zeros(size + 16, np.float32)
-    first = -spare.ctypes.data % 64 // 4
-    return spare[first : first + size].reshape(shape)
+    padded = np.zeros(size + CACHE_LINE // 4, np.float32)
+    bytes_to_line = -padded.ctypes.data % CACHE_LINE
+    first = bytes_to_line // 4
+    return padded[first : first + size].reshape(shape)

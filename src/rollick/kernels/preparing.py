@@ -1,79 +1,138 @@
-"""Compiling every kernel at once, so that a machine's first run is the only one that waits."""
+"""Compiling every kernel at once, so that a machine's first run is the only one that waits.
 
-import functools
+A kernel that Python calls must be listed here, with example arguments of exactly the types that it is called with.
+Operations are found by themselves.
+"""
+
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cache, partial
 
 import filelock
 import numpy as np
 from numba.core.registry import cpu_target
 
 from rollick.kernels import acting, actions, batches, binding, intake, lanes, noise, records, replay, returns, views
+from rollick.kernels.binding import OBJECT, bind
 from rollick.kernels.heads import HeadLayout
 from rollick.kernels.instructions import OPERATIONS
 from rollick.kernels.jit import cache_folder, specialised
 from rollick.kernels.program import kernel_address
 
+Job = Callable[[], object]
+"""A call that compiles one kernel."""
 
-def _jobs() -> Iterator[Callable[[], object]]:
-    """One for each kernel that Python calls, with arguments of the types that it is called with."""
-    table, flags, ints, grid = (np.zeros((1,) * n, kind) for n, kind in ((3, "u1"), (2, "?"), (1, "i8"), (2, "i8")))
-    doubles, matrix, singles, raw = np.zeros(1), np.zeros((1, 1)), np.zeros((1, 1), "f4"), np.zeros(1, "u1")
-    cube, ring, drawn = np.zeros((1, 1, 1), "i8"), replay.blank_ring(), replay.blank_draw(1)
-    head = HeadLayout(grid, grid, matrix, matrix, 0, 0, 0, 0, False)
-    taking = intake.Intake(table, ints, ints, grid, ints, 0, ints, 0, 0, table, ints, 0)
-    bound: list[Any] = [
-        (
-            acting.act,
-            acting.ActingProgram(table, False, doubles, head, grid, ints, ints, singles, singles, singles),
-            ints,
-        ),
-        (intake.take_step, taking, 0, binding.OBJECT),
-        (intake.take_reset, taking, 0, binding.OBJECT),
-        (actions.clip_rows, (table, 0, matrix), ints, singles),
-        (replay.append, (ring, grid, 0), ints, 0, table, table, ints, 0),
-    ]
-    plain: list[Any] = [
-        (acting.decide, table, ints, False, doubles, head, singles, singles, singles),
-        (batches.fill_uniforms, ints, False, singles, singles),
-        *((binding.address, array) for array in (ints, singles[0], singles)),
-        (lanes.work, 0, cube, grid, cube, 0),
-        (lanes.work_alone, grid, 0),
-        (noise.fill_noise, ints, ints, False, matrix),
-        (records.begin_episode, table, 0, grid),
-        (records.carry_over, table, ints, table, 0, ints),
-        (records.close_rows, table, ints, grid),
-        (records.first_unsound, table, ints, grid),
-        (replay.prioritise, ring, ints, doubles, 0.0),
-        (returns.advantages, matrix, matrix, matrix, flags, flags, 0.0, 0.0, matrix),
-        (returns.merge_moments, matrix, 0, matrix),
-        (returns.running_returns, doubles, ints, ints, 0.0, doubles, doubles),
-        (returns.traces, doubles, doubles, doubles, flags[0], flags[0], doubles, 0.0, 0.0, doubles, doubles),
-        (views.gather, table, table, ints, ints, 0, 0, 0, 0, raw, raw, flags),
-    ]
-    yield from (functools.partial(kernel_address, name) for name in OPERATIONS)
-    yield from (functools.partial(binding.bind, *arguments) for arguments in bound)
-    yield from (functools.partial(specialised, *arguments) for arguments in plain)
-    yield functools.partial(binding.pack, (ring, drawn, doubles), binding.blank_room())
+# Example arguments, named for their type and their number of axes, which is all that matters of them.
+_RECORDS = np.zeros((1, 1, 1), np.uint8)
+_U8_1D = np.zeros(1, np.uint8)
+_BOOL_1D = np.zeros(1, bool)
+_BOOL_2D = np.zeros((1, 1), bool)
+_I64_1D = np.zeros(1, np.int64)
+_I64_2D = np.zeros((1, 1), np.int64)
+_I64_3D = np.zeros((1, 1, 1), np.int64)
+_F32_1D = np.zeros(1, np.float32)
+_F32_2D = np.zeros((1, 1), np.float32)
+_F64_1D = np.zeros(1, np.float64)
+_F64_2D = np.zeros((1, 1), np.float64)
+_RING = replay.blank_ring()
+_HEAD = HeadLayout(
+    choices=_I64_2D,
+    reals=_I64_2D,
+    bounds=_F64_2D,
+    action_noise=_F64_2D,
+    mask=0,
+    log_prob=0,
+    value=0,
+    noise=0,
+    squashed=False,
+)
+_ACTING_PROGRAM = acting.ActingProgram(
+    records=_RECORDS,
+    greedy=False,
+    acting_state=_F64_1D,
+    head=_HEAD,
+    code=_I64_2D,
+    rows=_I64_1D,
+    clock=_I64_1D,
+    outputs=_F32_2D,
+    log_std=_F32_2D,
+    noise=_F32_2D,
+)
+_INTAKE = intake.Intake(
+    records=_RECORDS,
+    cursors=_I64_1D,
+    rows=_I64_1D,
+    checks=_I64_2D,
+    ids=_I64_1D,
+    scalar=0,
+    shape=_I64_1D,
+    offset=0,
+    nbytes=0,
+    actions=_RECORDS,
+    n_actions=_I64_1D,
+    action_offset=0,
+)
+
+
+def _attached_kernels() -> Iterator[Job]:
+    """A job for each kernel that is called through `bind`: what it is attached to, and then its other arguments."""
+    yield partial(bind, acting.act, _ACTING_PROGRAM, _I64_1D)
+    yield partial(bind, intake.take_step, _INTAKE, 0, OBJECT)
+    yield partial(bind, intake.take_reset, _INTAKE, 0, OBJECT)
+    yield partial(bind, actions.clip_rows, (_RECORDS, 0, _F64_2D), _I64_1D, _F32_2D)
+    yield partial(bind, replay.append, (_RING, _I64_2D, 0), _I64_1D, 0, _RECORDS, _RECORDS, _I64_1D, 0)
+
+
+def _plain_kernels() -> Iterator[Job]:
+    """A job for each kernel that Python calls directly."""
+
+    def job(kernel: Callable[..., object], *example: object) -> Job:
+        return partial(specialised, kernel, *example)
+
+    yield job(acting.decide, _RECORDS, _I64_1D, False, _F64_1D, _HEAD, _F32_2D, _F32_2D, _F32_2D)
+    yield job(batches.fill_uniforms, _I64_1D, False, _F32_2D, _F32_2D)
+    yield job(binding.address, _I64_1D)
+    yield job(binding.address, _F32_1D)
+    yield job(binding.address, _F32_2D)
+    yield job(lanes.work, 0, _I64_3D, _I64_2D, _I64_3D, 0)
+    yield job(lanes.work_alone, _I64_2D, 0)
+    yield job(noise.fill_noise, _I64_1D, _I64_1D, False, _F64_2D)
+    yield job(records.begin_episode, _RECORDS, 0, _I64_2D)
+    yield job(records.carry_over, _RECORDS, _I64_1D, _RECORDS, 0, _I64_1D)
+    yield job(records.close_rows, _RECORDS, _I64_1D, _I64_2D)
+    yield job(records.first_unsound, _RECORDS, _I64_1D, _I64_2D)
+    yield job(replay.prioritise, _RING, _I64_1D, _F64_1D, 0.0)
+    yield job(returns.advantages, _F64_2D, _F64_2D, _F64_2D, _BOOL_2D, _BOOL_2D, 0.0, 0.0, _F64_2D)
+    yield job(returns.merge_moments, _F64_2D, 0, _F64_2D)
+    yield job(returns.running_returns, _F64_1D, _I64_1D, _I64_1D, 0.0, _F64_1D, _F64_1D)
+    yield job(returns.traces, _F64_1D, _F64_1D, _F64_1D, _BOOL_1D, _BOOL_1D, _F64_1D, 0.0, 0.0, _F64_1D, _F64_1D)
+    yield job(views.gather, _RECORDS, _RECORDS, _I64_1D, _I64_1D, 0, 0, 0, 0, _U8_1D, _U8_1D, _BOOL_2D)
+    yield partial(binding.pack, (_RING, replay.blank_draw(1), _F64_1D), binding.blank_room())
+
+
+def _jobs() -> list[Job]:
+    operations = [partial(kernel_address, name) for name in OPERATIONS]
+    return [*operations, *_attached_kernels(), *_plain_kernels()]
 
 
 def _compile_all() -> None:
+    """Run every job, with a progress bar on a terminal, and elsewhere a line after each quarter."""
     from rich.console import Console  # it takes a while to import
     from rich.progress import track
 
-    console, jobs = Console(stderr=True), list(_jobs())
+    console = Console(stderr=True)
+    jobs = _jobs()
+    jobs_per_line = len(jobs) // 4 + 1
     print("Rollick is compiling its kernels, for about half a minute. Later runs reuse them.", file=sys.stderr)
-    for done, job in enumerate(
-        track(jobs, "Compiling", console=console, transient=True, disable=not console.is_terminal)
-    ):
-        if not console.is_terminal and done and done % (len(jobs) // 4 + 1) == 0:
+    tracked = track(jobs, "Compiling", console=console, transient=True, disable=not console.is_terminal)
+    for done, job in enumerate(tracked):
+        if not console.is_terminal and done > 0 and done % jobs_per_line == 0:
             print(f"Compiled {done} of {len(jobs)}.", file=sys.stderr)
         job()
 
 
-@functools.cache
+@cache
 def prepare_kernels() -> None:
     """Compile what the cache lacks for this processor, with progress shown. Other processes wait for the first."""
     folder = cache_folder()
@@ -81,10 +140,11 @@ def prepare_kernels() -> None:
         _compile_all()
         return
     processor = repr(cpu_target.target_context.codegen().magic_tuple())
-    mark = folder / f"complete-{hashlib.sha256(processor.encode()).hexdigest()[:16]}"
-    if not mark.exists():
-        folder.mkdir(exist_ok=True)
-        with filelock.FileLock(f"{mark}.lock"):
-            if not mark.exists():
-                _compile_all()
-                mark.touch()
+    marker = folder / f"complete-{hashlib.sha256(processor.encode()).hexdigest()[:16]}"
+    if marker.exists():
+        return
+    folder.mkdir(exist_ok=True)
+    with filelock.FileLock(f"{marker}.lock"):
+        if not marker.exists():  # another process may have compiled while this one waited
+            _compile_all()
+            marker.touch()

@@ -4,58 +4,83 @@ import numpy as np
 
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import reduction
-from rollick.kernels.pointers import array_at, floats, store
+from rollick.kernels.pointers import Address, array_at, floats, store
 
 REDUCTIONS = ("sum", "prod", "max", "argmax")
-_SUM, _PRODUCT, _MAX, _ARGMAX = range(4)
+"""The kinds of `reduce`, which an instruction names by index."""
+_SUM, _PRODUCT, _MAX, _ARGMAX = range(len(REDUCTIONS))
+
 SCANS = ("cumsum", "cumprod", "argsort")
-_RUNNING_SUM, _RUNNING_PRODUCT, _ARGSORT = range(3)
+"""The kinds of `scan`, which an instruction names by index."""
+_RUNNING_SUM, _RUNNING_PRODUCT, _ARGSORT = range(len(SCANS))
 
 
 @operation
-def reduce(at: int, row: int, n_rows: int, step: int) -> int:
-    """Reduce the middle axis of a contiguous `[outer, size, inner]`. A NaN is the largest, and the first of equals."""
-    out, source = operands(at, row, 2)
-    kind, outer, size, inner = numbers(at, 4)
-    results, values = array_at(out, np.float32, (outer, inner)), array_at(source, np.float32, (outer, size, inner))
+def reduce(instruction: Address, row: int, n_rows: int, step: int) -> int:
+    """Reduce the middle axis of an array. A NaN counts as the largest number, and "argmax" gives the first of equals.
+
+    Operands: `out` `[outer, inner]` and `source` `[outer, size, inner]`, both contiguous.
+    Numbers: the index among the REDUCTIONS, and those sizes.
+    """
+    out, source = operands(instruction, row, 2)
+    kind, outer, size, inner = numbers(instruction, 4)
+    results = array_at(out, np.float32, (outer, inner))
+    values = array_at(source, np.float32, (outer, size, inner))
     for i in range(outer):
         for j in range(inner):
-            total, best, k = values[i, 0, j], 0, 1
+            result = values[i, 0, j]
+            best = 0
+            k = 1
             if kind == _SUM:
                 while k < size:
-                    total, k = total + values[i, k, j], k + 1
+                    result = result + values[i, k, j]
+                    k += 1
             elif kind == _PRODUCT:
                 while k < size:
-                    total, k = total * values[i, k, j], k + 1
+                    result = result * values[i, k, j]
+                    k += 1
             elif kind == _MAX:
-                total_of_all = abs(total)  # it is NaN if any is, which keeps that test out of the loop
+                magnitudes = abs(result)  # their sum is NaN if any value is, which keeps that test out of the loop
                 while k < size:
                     value = values[i, k, j]
-                    total, total_of_all, k = value if value > total else total, total_of_all + abs(value), k + 1
-                total = total if total_of_all == total_of_all else total_of_all
-            else:
-                while k < size and total == total:
-                    if not values[i, k, j] <= total:
-                        total, best = values[i, k, j], k
+                    result = value if value > result else result
+                    magnitudes = magnitudes + abs(value)
                     k += 1
-            results[i, j] = best if kind == _ARGMAX else total
+                if magnitudes != magnitudes:
+                    result = magnitudes
+            else:
+                while k < size and result == result:  # the first NaN ends the search
+                    if not values[i, k, j] <= result:
+                        result = values[i, k, j]
+                        best = k
+                    k += 1
+            results[i, j] = best if kind == _ARGMAX else result
     return DONE
 
 
 @operation
-def scan(at: int, row: int, n_rows: int, step: int) -> int:
-    """One of the SCANS of each row of a contiguous `[outer, size]`. The sort is stable, and puts NaN last."""
-    out, source = operands(at, row, 2)
-    kind, outer, size = numbers(at, 3)
-    results, values = array_at(out, np.float32, (outer, size)), array_at(source, np.float32, (outer, size))
+def scan(instruction: Address, row: int, n_rows: int, step: int) -> int:
+    """Compute the running sums, the running products or the sorting order of each row of an array.
+
+    The sort is stable, and puts NaN last.
+
+    Operands: `out` and `source`, both contiguous `[outer, size]`.
+    Numbers: the index among the SCANS, and those sizes.
+    """
+    out, source = operands(instruction, row, 2)
+    kind, outer, size = numbers(instruction, 3)
+    results = array_at(out, np.float32, (outer, size))
+    values = array_at(source, np.float32, (outer, size))
     for i in range(outer):
         total = 1.0 if kind == _RUNNING_PRODUCT else 0.0
         for j in range(size):
-            value, place = values[i, j], j
+            value = values[i, j]
             if kind != _ARGSORT:
                 total = total * value if kind == _RUNNING_PRODUCT else total + value
                 results[i, j] = total
                 continue
+            # An insertion sort: the indices of larger values and of NaNs move up, unless this value is a NaN itself.
+            place = j
             while place and value == value and not values[i, int(results[i, place - 1])] <= value:
                 results[i, place] = results[i, place - 1]
                 place -= 1
@@ -64,16 +89,22 @@ def scan(at: int, row: int, n_rows: int, step: int) -> int:
 
 
 @reduction
-def _squared_norm(address: int, size: int) -> float:
-    values, total = floats(address, size), np.float32(0)
+def _squared_norm(address: Address, size: int) -> float:
+    values = floats(address, size)
+    total = np.float32(0)
     for i in range(size):
         total += values[i] * values[i]
     return float(total)
 
 
 @operation
-def squares(at: int, row: int, n_rows: int, step: int) -> int:
-    """The sum of the squares of a contiguous array."""
-    out, source = operands(at, row, 2)
-    store(out, np.float32, _squared_norm(source, numbers(at, 1)[0]))
+def squares(instruction: Address, row: int, n_rows: int, step: int) -> int:
+    """Compute the sum of the squares of an array.
+
+    Operands: `out`, which is one float, and the contiguous `source` `[size]`.
+    Numbers: `size`.
+    """
+    out, source = operands(instruction, row, 2)
+    (size,) = numbers(instruction, 1)
+    store(out, np.float32, _squared_norm(source, size))
     return DONE

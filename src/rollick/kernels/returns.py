@@ -1,15 +1,27 @@
-"""Recursions over time, and running moments."""
+"""Recursions over time, and running moments. All numbers are float64."""
 
 from rollick.kernels.jit import kernel
 from rollick.spaces.tree import Array
 
+# The rows of `moments`, which is `[3, features]`.
+COUNT, MEAN, VARIANCE = range(3)
+
 
 @kernel
 def advantages(
-    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array,
-    gamma: float, gae_lambda: float, out: Array,
-) -> None:  # fmt: skip
-    """`rollick.gae` over `[T, N]`. A trace stops where `terminated` or `ends` is set."""
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    ends: Array,
+    gamma: float,
+    gae_lambda: float,
+    out: Array,
+) -> None:
+    """Fill `out` with generalised advantage estimates, for `rollick.gae`. Every array is `[T, N]`.
+
+    A trace stops where `terminated` or `ends` is set. A row bootstraps from `next_value` unless it is terminated.
+    """
     steps, streams = reward.shape
     for t in range(steps - 1, -1, -1):
         for i in range(streams):
@@ -23,10 +35,21 @@ def advantages(
 
 @kernel
 def traces(
-    reward: Array, value: Array, next_value: Array, terminated: Array, ends: Array, weight: Array,
-    gamma: float, gae_lambda: float, advantage: Array, value_target: Array,
-) -> None:  # fmt: skip
-    """`experience.pieces.traces` over `[N]`, where `weight` is the truncated importance ratio."""
+    reward: Array,
+    value: Array,
+    next_value: Array,
+    terminated: Array,
+    ends: Array,
+    weight: Array,
+    gamma: float,
+    gae_lambda: float,
+    advantage: Array,
+    value_target: Array,
+) -> None:
+    """Fill `advantage` and `value_target` by V-trace (Espeholt et al., 2018). Every array is `[N]`, in stream order.
+
+    `weight` is each row's truncated importance ratio, and `ends` is set where the next row doesn't continue a row.
+    """
     correction = 0.0  # the following row's value target, less its value
     for i in range(len(reward) - 1, -1, -1):
         total = reward[i] - value[i]
@@ -35,29 +58,45 @@ def traces(
             if not ends[i]:
                 total += gamma * gae_lambda * correction
         correction = weight[i] * total
-        advantage[i], value_target[i] = total, value[i] + correction
+        target = value[i] + correction
+        advantage[i] = total
+        value_target[i] = target
 
 
 @kernel
 def running_returns(reward: Array, t: Array, streams: Array, gamma: float, carried: Array, out: Array) -> None:
-    """Each row's discounted sum of its episode's rewards so far. `carried` holds it for each stream."""
+    """Fill `out` with each row's discounted sum of its episode's rewards so far, which reward scaling goes by.
+
+    `reward`, `t`, `streams` and `out` are `[N]`. `carried` `[streams]` holds each stream's latest sum, and is updated.
+    """
     for i in range(len(reward)):
-        out[i] = carried[streams[i]] = reward[i] + (gamma * carried[streams[i]] if t[i] else 0.0)
+        earlier = gamma * carried[streams[i]] if t[i] else 0.0
+        total = reward[i] + earlier
+        out[i] = total
+        carried[streams[i]] = total
 
 
 @kernel
 def merge_moments(moments: Array, first: int, values: Array) -> None:
-    """`experience.features.merge_moments`, by the formulas of Chan et al. (1979)."""
+    """Take `values` `[B, n]` into the running count, mean and variance in n columns of `moments`, from column `first`.
+
+    The formulas are those of Chan et al. (1979).
+    """
     added = len(values)
     for j in range(values.shape[1]):
-        count, mean, variance = moments[0, first + j], moments[1, first + j], moments[2, first + j]
-        own_mean = squares = 0.0
+        column = first + j
+        count = moments[COUNT, column]
+        mean = moments[MEAN, column]
+        variance = moments[VARIANCE, column]
+        added_mean = 0.0
         for i in range(added):
-            own_mean += values[i, j]
-        own_mean /= added
+            added_mean += values[i, j]
+        added_mean /= added
+        added_squares = 0.0
         for i in range(added):
-            squares += (values[i, j] - own_mean) ** 2
-        total, shift = count + added, own_mean - mean
-        moments[0, first + j] = total
-        moments[1, first + j] = mean + shift * added / total
-        moments[2, first + j] = (count * variance + squares + shift**2 * count * added / total) / total
+            added_squares += (values[i, j] - added_mean) ** 2
+        total = count + added
+        shift = added_mean - mean
+        moments[COUNT, column] = total
+        moments[MEAN, column] = mean + shift * added / total
+        moments[VARIANCE, column] = (count * variance + added_squares + shift**2 * count * added / total) / total
