@@ -131,7 +131,7 @@ class Dawdler(rollick.Callback):
     """Lets the workers get as far ahead as they may, so that the lag is the full `max_staleness`."""
 
     def on_update(self, update):
-        feed, model = self.model._run.feed, self.model
+        feed, model = self.model.parts.run.collector, self.model
         wanted = model.max_staleness * model.n_envs
         while feed and feed._error is None and sum(piece.envs for piece in feed._fresh) < wanted:
             time.sleep(0.002)
@@ -144,7 +144,7 @@ def messages():
         ("CnnPolicy", "ALE/Pong-v5", {"n_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}),
     ):
         with PPO(policy, env, backend="ray", n_workers=1, **settings) as model:
-            sampler = model.learn(1)._sampler
+            sampler = model.learn(1).parts.environments.sampler
             backend, sizes, take = sampler.storage.backend, [], sampler.storage.backend._take
             backend._take = lambda answer, slabs, sizes=sizes, take=take: (
                 sizes.append(len(answer)) or take(answer, slabs)
@@ -154,7 +154,9 @@ def messages():
                 len(backend._packed[0]),
             )
             started, busy = time.perf_counter(), time.process_time()
-            rollouts = [sampler.collect_with(sampler.actor_set.actors, model._bound(), keep=False) for _ in range(3)]
+            rollouts = [
+                sampler.collect_with(sampler.actor_set.actors, model.parts.source.bound(), keep=False) for _ in range(3)
+            ]
             wall, busy = (time.perf_counter() - started) / 3, (time.process_time() - busy) / 3
             learning = 1 / rate(lambda model=model, rollouts=rollouts: bool(model.update(rollouts[-1])))
         print(f"{env}: weights {weights:,} bytes, order {order:,}, piece {sizes[-1]:,} for {rollouts[-1].steps:,} rows")

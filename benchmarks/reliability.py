@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 
 from rollick import DQN, PPO, Callback, EnvError
-from rollick.persistence.folder import Folder
+from rollick.persistence.folder import CheckpointFolder
 from rollick.training import checkpoints
+from rollick.training.launch import RunArguments, running
 
 
 class Gauge(Callback):
@@ -70,14 +71,14 @@ def checkpoint_cost():
     for name, (algorithm, policy, env, steps, settings) in runs.items():
         with (
             algorithm(policy, env, seed=0, **settings) as model,
-            model._running(steps) as run,
+            running(model, RunArguments(total_timesteps=steps, log_interval=None)) as run,
             tempfile.TemporaryDirectory() as path,
         ):
-            run.go()
+            run.take_all_rounds()
             seconds = []
             for number in range(5):
                 started = time.perf_counter()
-                Folder(Path(path), None)._save(run, checkpoints.capture(run), number)
+                CheckpointFolder(Path(path)).write(checkpoints.capture(run), number)
                 seconds.append(time.perf_counter() - started)
             size, middle = max(Path(path).iterdir()).stat().st_size, sorted(seconds)[2]
         print(f"{name}: {size / 1e6:.1f} MB in {middle:.3f} s, {middle / 60:.2%} of a minute", flush=True)

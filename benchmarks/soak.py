@@ -56,7 +56,7 @@ def train(name, folder, steps, losses, digest):
     model = algorithm(policy, env, n_envs=2, backend="process", n_workers=2, max_restarts=1, seed=0, **settings)
     with model, contextlib.suppress(KeyboardInterrupt):
         model.learn(total, Beacon(steps), **saving)
-        losses.value = len(model._sampler.storage.backend.losses)
+        losses.value = len(model.parts.environments.sampler.storage.backend.losses)
         digest.value = (
             hashlib.sha256(b"".join(w.tobytes() for w in model.policy.copy_of_weights().values())).hexdigest().encode()
         )

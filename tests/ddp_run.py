@@ -56,7 +56,11 @@ def trainer(**options):
 
 
 def outcome(model, run, **more):
-    counters = {"steps": model.num_timesteps, "updates": model.num_updates, "reward_factor": model._rewards.factor}
+    counters = {
+        "steps": model.num_timesteps,
+        "updates": model.num_updates,
+        "reward_factor": model.parts.learner.rewards.factor,
+    }
     metrics = {name: float(value) for name, value in run.callback_metrics.items()}
     return {"weights": model.policy.copy_of_weights(), "metrics": metrics} | counters | more
 

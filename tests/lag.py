@@ -12,7 +12,7 @@ class Auditor(Callback):
         self.lags, self.draws, self.most_waiting = set(), collections.Counter(), 0
 
     def on_rollout_end(self, rollout):
-        self.most_waiting = max(self.most_waiting, len(self.model._run.feed._fresh))
+        self.most_waiting = max(self.most_waiting, len(self.model.parts.run.collector._fresh))
         for index, trajectory in enumerate(rollout):
             self.lags.update((self.model.policy.version - trajectory["policy_version"]).tolist())
             self.draws.update((index, trajectory.start + row) for row in range(len(trajectory)))

@@ -13,6 +13,7 @@ __all__ = sorted(catalogue.HOMES)
 if TYPE_CHECKING:
     from rollick.algorithms.a2c import A2C as A2C
     from rollick.algorithms.algorithm import Algorithm as Algorithm
+    from rollick.algorithms.algorithm import load as load
     from rollick.algorithms.ddpg import DDPG as DDPG
     from rollick.algorithms.dqn import DQN as DQN
     from rollick.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
@@ -45,19 +46,18 @@ if TYPE_CHECKING:
     from rollick.learning.batches import ReplayBatch as ReplayBatch
     from rollick.learning.batches import RolloutBatch as RolloutBatch
     from rollick.learning.schedules import LinearSchedule as LinearSchedule
+    from rollick.learning.updates import Update as Update
     from rollick.logging.logger import Logger as Logger
     from rollick.networks.action_noise import NormalActionNoise as NormalActionNoise
     from rollick.networks.action_noise import OrnsteinUhlenbeckActionNoise as OrnsteinUhlenbeckActionNoise
     from rollick.networks.actor_critic import ActorCritic as ActorCritic
     from rollick.networks.targets import Target as Target
-    from rollick.persistence.agents import load as load
     from rollick.sampling.bounds import Episodes as Episodes
     from rollick.sampling.bounds import Reset as Reset
     from rollick.sampling.bounds import Steps as Steps
     from rollick.sampling.check import check as check
     from rollick.sampling.sampler import Sampler as Sampler
     from rollick.training.callbacks import Callback as Callback
-    from rollick.training.callbacks import Update as Update
     from rollick.training.stopping import StopOnReward as StopOnReward
     from rollick.training.stopping import StopOnTime as StopOnTime
 else:

@@ -1,39 +1,49 @@
-"""Checks of single settings. Each returns the value in its plain Python form, or raises `ConfigError`."""
+"""Checks of single settings. Each takes a name and a value, and returns the value in its plain Python form.
+
+A value that doesn't pass is a `ConfigError` with that name.
+"""
 
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from rollick.errors import ConfigError, suggest
 
-Check = Callable[[str, Any], Any]
+T = TypeVar("T", default=Any)
+Check: TypeAlias = Callable[[str, Any], T]
 
 
-def refuse(name: str, value: Any, wanted: str) -> ConfigError:
+def refuse(name: str, value: object, wanted: str) -> ConfigError:
+    """The error for a value that isn't what is `wanted`, such as "a whole number"."""
     return ConfigError(f"{name}={value!r} is not valid: it must be {wanted}.")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def whole(low: int = 1) -> Check:
-    """An integer from `low` up. A whole float passes too, since people write `1e5`."""
+def _is_whole(value: Any, low: int) -> bool:
+    return _is_number(value) and bool(low <= value < math.inf and value == int(value))
+
+
+def whole(low: int = 1) -> Check[int]:
+    """The check of an integer from `low` up. A whole float passes too, since people write `1e5`."""
 
     def check(name: str, value: Any) -> int:
-        if not (_is_number(value) and low <= value < math.inf and value == int(value)):
+        if not _is_whole(value, low):
             raise refuse(name, value, f"a whole number, {low} or more")
         return int(value)
 
     return check
 
 
-def real(low: float = 0.0, high: float = math.inf, *, above: bool = False, infinite: bool = False) -> Check:
-    """A number from `low` (or just `above` it) to `high`, finite unless `infinite` is set."""
+def real(low: float = 0.0, high: float = math.inf, *, above: bool = False, infinite: bool = False) -> Check[float]:
+    """The check of a number from `low` (or just `above` it) to `high`, which is finite unless `infinite` is set."""
     wanted = "a number" if infinite else "a finite number"
     if low > -math.inf:
         wanted += f" above {low:g}" if above else f" of at least {low:g}"
@@ -49,8 +59,10 @@ def real(low: float = 0.0, high: float = math.inf, *, above: bool = False, infin
     return check
 
 
-def one_of(*names: str) -> Check:
-    def check(name: str, value: Any) -> str:
+def one_of(*names: str) -> Check[str]:
+    """The check of a text that is one of `names`."""
+
+    def check(name: str, value: object) -> str:
         if not isinstance(value, str) or value not in names:
             raise ConfigError(f"{name}={value!r} is not known. {suggest(value, names)}")
         return value
@@ -58,22 +70,33 @@ def one_of(*names: str) -> Check:
     return check
 
 
-def optional(inner: Check) -> Check:
-    return lambda name, value: None if value is None else inner(name, value)
+def optional(inner: Check[T]) -> Check[T | None]:
+    """The check of None, or of what `inner` takes."""
+
+    def check(name: str, value: object) -> T | None:
+        return None if value is None else inner(name, value)
+
+    return check
 
 
-def scheduled(inner: Check) -> Check:
-    """A constant, or a function of the share of training that remains. Its values are checked in use."""
-    return lambda name, value: value if callable(value) else inner(name, value)
+def scheduled(inner: Check[float]) -> Check[float | Callable[[float], float]]:
+    """The check of a number that `inner` takes, or of a schedule. A schedule's values are checked in use."""
+
+    def check(name: str, value: Any) -> float | Callable[[float], float]:
+        return value if callable(value) else inner(name, value)
+
+    return check
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
+    """Check for True or False."""
     if not isinstance(value, bool | np.bool_):
         raise refuse(name, value, "True or False")
     return bool(value)
 
 
-def mapping(name: str, value: Any) -> dict[str, Any]:
+def mapping(name: str, value: object) -> dict[str, Any]:
+    """Check for a mapping whose keys are text, and return a copy. None stands for an empty one."""
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -81,24 +104,29 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def path(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not isinstance(os.fspath(value), str) or not os.fspath(value):
+def path(name: str, value: object) -> str:
+    """Check for a path that isn't empty, and return it as text."""
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
         raise refuse(name, value, "a path")
-    return str(os.fspath(value))
+    return str(text)
 
 
-def anything(name: str, value: Any) -> Any:
-    """For a setting that is checked where it is used."""
+def anything(name: str, value: T) -> T:
+    """Let any value pass. This is for a setting that is checked where it is used."""
     return value
 
 
 def period(name: str, value: Any) -> int:
-    """A number of steps, or SB3's -1 for "never"."""
-    if not (_is_number(value) and (value == -1 or (1 <= value < math.inf and value == int(value)))):
+    """Check for a number of steps, or SB3's -1 for "never"."""
+    if not _is_whole(value, -1) or value == 0:
         raise refuse(name, value, "a whole number, 1 or more, or -1")
     return int(value)
 
 
 limit = real(above=True, infinite=True)
+"""The check of a number above 0 that may be infinite."""
 positive = real(above=True)
+"""The check of a finite number above 0."""
 share = real(0, 1)
+"""The check of a number from 0 to 1."""

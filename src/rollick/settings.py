@@ -17,8 +17,16 @@ def setting(default: T, check: Check, help: str, *, live: bool = False) -> T:
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
 
+def default_of(field: dataclasses.Field[T]) -> T:
+    """The default of a field that `setting` declared."""
+    assert field.default_factory is not dataclasses.MISSING
+    return field.default_factory()
+
+
 @dataclasses.dataclass(kw_only=True)
 class Settings:
+    """The base of a dataclass of settings. Making one checks every value."""
+
     refused: ClassVar[Mapping[str, str]] = {}
     """Names that other libraries know and that have no meaning here, each with the reason."""
 
@@ -29,6 +37,7 @@ class Settings:
     @classmethod
     @functools.cache
     def fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        """The declaration of each setting. Its `metadata` holds "check", "help" and "live"."""
         return {field.name: field for field in dataclasses.fields(cls)}
 
     @classmethod
@@ -38,6 +47,7 @@ class Settings:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], owner: str) -> Self:
+        """The settings that a user gave, with defaults for the rest. Errors call whoever takes them `owner`."""
         known = cls.fields()
         for name in given:
             if name in cls.refused:
@@ -48,15 +58,16 @@ class Settings:
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that depend on other settings."""
+        """The defaults that depend on which other settings are `given`."""
         return {}
 
     def require_defaults(self, names: Iterable[str], needed: str) -> None:
         """Refuse settings that would have no effect, because what they need is missing."""
         for name in names:
             value = getattr(self, name)
-            if value != self.fields()[name].default_factory():  # type: ignore[operator]
+            if value != default_of(self.fields()[name]):
                 raise ConfigError(f"{name}={value!r} has an effect only with {needed}. Leave it out.")
 
     def as_dict(self) -> dict[str, Any]:
+        """The value of every setting, by its name."""
         return {name: getattr(self, name) for name in self.fields()}

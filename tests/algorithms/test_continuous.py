@@ -36,7 +36,7 @@ def constant(kind, outputs, length=10**6, **settings):
 
 def unit_actions(model, steps, n_envs=1):
     """`[n_envs, steps, 2]`, in [-1, 1], from two rollouts."""
-    with Sampler(model._env, n_envs, backend="inline", seed=0) as sampler:
+    with Sampler(model.parts.environments.env, n_envs, backend="inline", seed=0) as sampler:
         rollouts = [sampler.collect(model.policy, Steps(n)) for n in (1, steps - 1)]
     return (np.concatenate([[own["action"] for own in rollout] for rollout in rollouts], axis=1) - [0, 3]) / [2, 1]
 
@@ -167,7 +167,7 @@ def test_a_shared_encoder_is_trained_by_the_actor_alone(engine, kind, shared):
     model.learn(8)
     assert not any(torch.equal(next(own.parameters()), old) for own, old in zip(encoders, before, strict=True))
     assert (encoders[0] is encoders[1]) == shared
-    assert any("encoder" in name for name in model._optimisers["critic"].named) != shared
+    assert any("encoder" in name for name in model.parts.learner.engine.optimisers["critic"].named) != shared
 
 
 @engines

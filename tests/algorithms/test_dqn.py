@@ -10,7 +10,7 @@ from toys import Counter, zeros
 
 import rollick
 from rollick import DQN, CheckpointError, ConfigError, Rainbow, Sampler, Steps
-from rollick.algorithms.dqn import project
+from rollick.learning.losses import projected_distribution as project
 from rollick.networks.q_policy import NoisyLinear
 
 engines = pytest.mark.parametrize("engine", ["fused", "torch"])
@@ -28,7 +28,7 @@ def constant(env, online, target=None, **settings):
 
 
 def first_update(model, steps=1):
-    with Sampler(model._env, backend="inline") as sampler:
+    with Sampler(model.parts.environments.env, backend="inline") as sampler:
         return model.update(sampler.collect(zeros, Steps(steps)))
 
 
@@ -170,7 +170,7 @@ def test_the_target_interval_counts_environment_steps_across_calls(engine, n_env
     for _ in range(5):
         model.learn(6)
     model.save("agent")
-    model = DQN.load("agent", env=model._env)
+    model = DQN.load("agent", env=model.parts.environments.env)
     for _ in range(5):
         model.learn(6)
     assert model.policy.q_net_target.net.layers[0].bias[0].item() == pytest.approx(0.9**moves, rel=1e-5)

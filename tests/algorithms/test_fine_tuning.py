@@ -142,7 +142,7 @@ def test_the_reference_is_saved_and_can_be_dropped(engine):
     first = model.policy.copy_of_weights()
     model.learn(64).save("agent.zip")
     loaded = PPO.load("agent.zip", "CartPole-v1")
-    np.testing.assert_equal(loaded._state()["fine_tuning"]["reference"]["weights"], first)
+    np.testing.assert_equal(loaded.parts.state_dict()["fine_tuning"]["reference"]["weights"], first)
     model.set_env("CartPole-v1")
     assert_same_weights(loaded.learn(64), model.learn(64))
     assert loaded.engine == engine

@@ -33,7 +33,7 @@ def targets(model, env, *bounds):
     script = iter(bounds)
     with Sampler(env) as sampler:
         table = sampler.collect(model.policy, lambda rollout: next(script, None)).tables[0]
-    return model._with_targets(table, table.rows()).returns.tolist()
+    return model.parts.source.with_targets(table, table.rows()).returns.tolist()
 
 
 def valuing_the_observation(engine, env, policy="MlpPolicy", gae_lambda=0):
@@ -88,13 +88,15 @@ def test_observation_statistics_follow_the_update_and_rewards_are_scaled_as_by_v
     for _ in range(12):
         reference.step([0])
     rewards = np.array([1.0, 30, 1e4])
-    np.testing.assert_allclose(model._rewards.apply(rewards), reference.normalize_reward(rewards), rtol=1e-5)
+    np.testing.assert_allclose(
+        model.parts.learner.rewards.apply(rewards), reference.normalize_reward(rewards), rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize(("normalize", "obs", "reward"), [(False, 0, 0), ("obs", 1, 0), ("reward", 0, 1)])
 def test_either_half_of_normalisation(normalize, obs, reward):
     model = PPO("MlpPolicy", Counter, n_steps=8, normalize=normalize).learn(8)
-    assert ("inputs.moments" in model.policy.state_dict(), model._rewards.factor != 1) == (obs, reward)
+    assert ("inputs.moments" in model.policy.state_dict(), model.parts.learner.rewards.factor != 1) == (obs, reward)
 
 
 @ENGINES
@@ -170,7 +172,7 @@ def test_trpo_stays_in_its_region(policy, engine):
     table = rollout.tables[0]
 
     def chances():
-        batch = next(model._minibatches(model._with_targets(table, table.rows()), 128, None))
+        batch = next(model.parts.source.epochs.batches(model.parts.source.with_targets(table, table.rows()), 128, None))
         return torch.distributions.Categorical(logits=model.policy(batch)[0].log_p[0].detach())
 
     before, metrics = chances(), model.update(rollout).metrics
@@ -199,9 +201,9 @@ class FirstRatio(Callback):
 
     def on_rollout_end(self, rollout):
         model, table = self.model, rollout.tables[0]
-        data = model._with_targets(table, table.rows())
+        data = model.parts.source.with_targets(table, table.rows())
         with torch.no_grad():
-            for minibatch in model._minibatches(data, 7, np.random.default_rng(0)):
+            for minibatch in model.parts.source.epochs.batches(data, 7, np.random.default_rng(0)):
                 distribution, value = model.policy(minibatch)
                 ratio = (distribution.log_prob(minibatch.actions) - minibatch.old_log_prob).exp()
                 np.testing.assert_allclose(ratio, 1, atol=1e-5)

@@ -80,7 +80,7 @@ def test_an_updates_noise_comes_from_the_seed_alone(engine, kind, settings):
 def test_the_low_level_route_is_what_learn_does(kind):
     settings = {"train_freq": 4, "gradient_steps": 2, "n_envs": 2, "frame_stack": 2, "normalize": True}
     whole, parts = make(kind, **settings).learn(40), make(kind, **settings)
-    with Sampler(parts._env, 2, backend="inline", seed=0) as sampler:
+    with Sampler(parts.parts.environments.env, 2, backend="inline", seed=0) as sampler:
         updates = [parts.update(sampler.collect(parts.policy, Steps(4)), 1 - done / 40) for done in range(8, 41, 8)]
     assert [update.gradient_steps for update in updates] == [0, 2, 2, 2, 2]
     assert updates[-1].metrics["train/n_updates"] == parts.num_updates == 8
@@ -102,7 +102,7 @@ def test_a_loaded_model_acts_and_learns_as_the_saved_one(kind):
     np.testing.assert_allclose(actions[0], actions[2], atol=1e-5)
 
     model.replay_buffer.reset()
-    with Sampler(model._env, backend="inline", seed=9) as sampler:
+    with Sampler(model.parts.environments.env, backend="inline", seed=9) as sampler:
         for _ in range(3):
             rollout = sampler.collect(model.policy, Steps(9))
             assert model.update(rollout, 0.5) == loaded.update(rollout, 0.5)
@@ -136,7 +136,7 @@ def test_priorities_follow_the_errors_and_beta_rises_to_one():
     model.learn(2)
     np.testing.assert_allclose(np.bincount(model.replay_buffer.sample(400)["t"]), [100, 300], atol=1)
     model.replay_buffer.reset()
-    with Sampler(model._env, backend="inline") as sampler:
+    with Sampler(model.parts.environments.env, backend="inline") as sampler:
         model.update(sampler.collect(model.policy, Steps(2)))
         for progress, beta in [(1, 0.4), (0.5, 0.7), (0, 1)]:
             # Huber's losses are 0.5 and 2.5, in a quarter and three quarters of the draws.

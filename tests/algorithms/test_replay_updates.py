@@ -94,7 +94,7 @@ def assert_engines_agree(name, settings):
             assert got.metrics == pytest.approx(expected.metrics, rel=1e-4, abs=1e-6)
 
     # An optimiser hides a gradient's scale from the weights, but not from its moments.
-    got, expected = fused._state(), reference._state()
+    got, expected = fused.parts.state_dict(), reference.parts.state_dict()
     assert got["optimisers"].keys() == expected["optimisers"].keys()
     for optimiser, parameters in expected["optimisers"].items():
         assert got["optimisers"][optimiser].keys() == parameters.keys()
@@ -172,7 +172,9 @@ def test_torch_updates_are_those_of_sb3(name, settings, monkeypatch):
             metrics = ours.update(rollout).metrics
             with monkeypatch.context() as patch:
                 buffer = theirs.replay_buffer
-                patch.setattr(buffer, "sample", lambda *_, buffer=buffer, **__: buffer._get_samples(ours._drawn.rows))
+                patch.setattr(
+                    buffer, "sample", lambda *_, buffer=buffer, **__: buffer._get_samples(ours.parts.source.drawn.rows)
+                )
                 if name != "DQN":
                     give_noise(patch, noises_of(ours, step), matrix if theirs.use_sde else None)
                 theirs.train(gradient_steps=1, batch_size=32)
@@ -186,7 +188,9 @@ def test_torch_updates_are_those_of_sb3(name, settings, monkeypatch):
 def noises_of(model, step):
     """What that gradient step drew for the next action, and then for the fresh one."""
     buffer = model.replay_buffer
-    rows = Rows(buffer.table, {ROWS: model._drawn.rows}, torch.device("cpu"), step_key=mix(buffer.key, step))
+    rows = Rows(
+        buffer.table, {ROWS: model.parts.source.drawn.rows}, torch.device("cpu"), step_key=mix(buffer.key, step)
+    )
     return [rows.normal(1, StepNoise(purpose)) for purpose in (1, 2)]
 
 
@@ -203,7 +207,7 @@ def test_settings_and_networks_have_sb3s_defaults(name):
     env = "CartPole-v1" if name == "DQN" else "Pendulum-v1"
     kind, ours = getattr(sb3, name), getattr(rollick, name)("MlpPolicy", env)
     for key, parameter in inspect.signature(kind).parameters.items():
-        if key not in {"policy", "env", "policy_kwargs", "seed", "device", *ours._settings.refused}:
+        if key not in {"policy", "env", "policy_kwargs", "seed", "device", *ours.parts.settings.refused}:
             assert getattr(ours, key) == parameter.default, key
     with torch.random.fork_rng():
         theirs = kind("MlpPolicy", env, buffer_size=9, device="cpu")

@@ -22,7 +22,7 @@ from worlds import HYBRID, NESTED, Sleepy, Strict
 
 import rollick
 from rollick import A2C, DQN, PPO, ConfigError, Episodes, RollickError, evaluate_policy, make_vec_env
-from rollick.training.launch import as_callbacks
+from rollick.compat.callbacks import adapted_callback
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0}
 DOUBLED = {"wrapper_class": TransformReward, "wrapper_kwargs": {"func": lambda reward: 2 * reward}}
@@ -212,8 +212,8 @@ def test_sb3s_own_callbacks_work():
     rows = list(csv.DictReader(Path("logs/progress.csv").read_text().splitlines()))
     assert [row["time/total_timesteps"] for row in rows if row["eval/mean_reward"]] == ["8", "16", "24"]
 
-    [adapter], again = as_callbacks(evaluate), callbacks.StopTrainingOnNoModelImprovement(1)
-    [restored] = as_callbacks(callbacks.EvalCallback(make_vec_env(Counter), callback_after_eval=again))
+    adapter, again = adapted_callback(evaluate), callbacks.StopTrainingOnNoModelImprovement(1)
+    restored = adapted_callback(callbacks.EvalCallback(make_vec_env(Counter), callback_after_eval=again))
     restored.load_state_dict(adapter.state_dict())
     assert (restored.theirs.n_calls, restored.theirs.best_mean_reward, again.no_improvement_evals) == (12, 3, 2)
 
@@ -274,8 +274,8 @@ def test_none_of_this_imports_sb3():
 def test_every_setting_has_sb3s_default_or_is_refused_by_name(theirs, policy):
     model = getattr(rollick, theirs.__name__.removeprefix("Recurrent"))(policy)
     for name, parameter in inspect.signature(theirs).parameters.items():
-        if name not in ("policy", "env", "seed", "policy_kwargs", *model._settings.refused):
-            assert getattr(model._settings, name) == parameter.default, name
+        if name not in ("policy", "env", "seed", "policy_kwargs", *model.parts.settings.refused):
+            assert getattr(model.parts.settings, name) == parameter.default, name
 
 
 def test_returns_under_vec_normalize_are_raw_without_a_monitor():

@@ -91,7 +91,7 @@ class Race:
         for _ in range(count):
             rate = self._reference_step()
             optimiser.step(self._loss(self.network), rate, self._steps)
-        self.fused.restore(optimiser.state())
+        self.fused.load_state_dict(optimiser.state_dict())
         self._assert_level()
 
     def _assert_level(self):
@@ -113,7 +113,7 @@ def test_a_frozen_parameter_neither_decays_nor_counts_steps(spec):
     race.freeze_first_layer(True)
     race.fused_steps(6)
     assert torch.equal(race.network[0].weight, before)
-    assert set(race.fused.state()) == {"2.weight", "2.bias"}
+    assert set(race.fused.state_dict()) == {"2.weight", "2.bias"}
     race.torch_steps(1)
     for is_frozen in (False, True, False):
         race.freeze_first_layer(is_frozen)
@@ -135,8 +135,8 @@ def test_a_restored_optimiser_goes_on_with_the_same_bits(spec):
         race = Race(spec)
         race.fused_steps(7)
         if is_restored:
-            state, race.fused = race.fused.state(), FusedOptimiser(race.network.named_parameters(), spec)
-            race.fused.restore(state)
+            state, race.fused = race.fused.state_dict(), FusedOptimiser(race.network.named_parameters(), spec)
+            race.fused.load_state_dict(state)
         race.fused_steps(3)
         weights.append(nn.utils.parameters_to_vector(race.network.parameters()))
     assert torch.equal(*weights)

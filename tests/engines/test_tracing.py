@@ -258,7 +258,7 @@ def test_checks_change_no_bit(monkeypatch, name):
         monkeypatch.setattr(fused_engine, "CHECK_EVERY", period)
         env = "Pendulum-v1" if name == "SAC" else "CartPole-v1"
         model = getattr(rollick, name)("MlpPolicy", env, engine="fused", seed=0, policy_kwargs=options, **settings)
-        states.append(model.learn(64)._state())
+        states.append(model.learn(64).parts.state_dict())
     np.testing.assert_equal(*states)
 
 
@@ -277,7 +277,9 @@ def test_one_program_serves_a_range_of_sizes(algorithm, policy):
             assert fused.update(rollout).metrics == pytest.approx(plain.update(rollout).metrics, rel=5e-3, abs=1e-5)
             torch.testing.assert_close(fused.policy.state_dict(), plain.policy.state_dict(), atol=2e-4, rtol=0)
             plain.policy.load_state_dict(fused.policy.state_dict())
-    assert {key[1] for key in fused._engine._variants} & {37, 32, 63, 51, (32, 48, 63)} == {(32, 48, 63)}
+    assert {key[1] for key in fused.parts.learner.engine.present()._variants} & {37, 32, 63, 51, (32, 48, 63)} == {
+        (32, 48, 63)
+    }
 
 
 def test_a_loss_that_branches_on_its_size_gets_a_program_for_each():

@@ -221,7 +221,7 @@ def test_a_resume_from_an_epochs_end_is_exact(case, validates):
         model, seen = make(case), []
         note = LambdaCallback(
             on_train_epoch_end=lambda *_: seen.append((
-                model.num_timesteps, model.num_updates, model._now("learning_rate"),
+                model.num_timesteps, model.num_updates, model.parts.learner.now("learning_rate"),
                 getattr(model, "exploration_rate", 0), len(getattr(model, "replay_buffer", ())),
             ))
         )  # fmt: skip

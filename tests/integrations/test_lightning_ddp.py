@@ -98,4 +98,4 @@ def test_a_spawned_fit_brings_the_whole_model_home(tmp_path, method):
     model = rollick.load("spawned.zip")
     assert (model.num_timesteps, model.num_updates) == (64, 4)
     assert model.policy.inputs.moments[0, 0] == pytest.approx(64, abs=1e-3)
-    assert model._state()["optimisers"]["policy"]["actor.0.weight"]["step"] == 4
+    assert model.parts.state_dict()["optimisers"]["policy"]["actor.0.weight"]["step"] == 4

@@ -12,7 +12,7 @@ from random_spaces import SPACES
 from worlds import HYBRID, NESTED, Strict, option_ranges
 
 from rollick import A2C, PPO, TRPO, Sampler, Steps, View
-from rollick.training.callbacks import completed
+from rollick.learning.updates import completed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a Box without axes gets a NumPy scalar
 
@@ -91,9 +91,9 @@ def assert_same_gradients(algorithm, env, options, steps):
     for trajectory in rollout:  # as after some epochs, so that both kinds of clipping come into play
         trajectory["log_prob"] += rng.normal(0, 0.2, steps)
         trajectory["value"] += rng.normal(0, 0.1, steps)
-    expected = completed(plain._learn_from(rollout, edited=True))  # `update` would see that the rows aren't its own
+    expected = completed(plain.parts.learn_from(rollout))  # `update` would see that the rows aren't its own
     assert fused.update(rollout).metrics == pytest.approx(expected.metrics, rel=1e-3, abs=1e-4, nan_ok=True)
-    ours, theirs = (model._state()["optimisers"]["policy"] for model in (fused, plain))
+    ours, theirs = (model.parts.state_dict()["optimisers"]["policy"] for model in (fused, plain))
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert_close(ours[name]["exp_avg"], theirs[name]["exp_avg"], name, 1e-3)
@@ -124,7 +124,7 @@ def assert_same_updates(fused, plain, env, n_updates, share):
     with Sampler(env, 3, backend="inline", seed=0) as sampler:
         for _ in range(n_updates):
             rollout = sampler.collect(fused.policy, Steps(20))
-            expected, found = completed(plain._learn_from(rollout, edited=True)), fused.update(rollout)
+            expected, found = completed(plain.parts.learn_from(rollout)), fused.update(rollout)
             assert found.gradient_steps == expected.gradient_steps
             assert found.metrics == pytest.approx(expected.metrics, rel=share, abs=1e-5)
     ours, theirs = fused.policy.copy_of_weights(), plain.policy.copy_of_weights()
@@ -221,9 +221,9 @@ def test_gradients_through_chunks_that_are_longer_than_a_block(policy, longest):
     fused, plain = twins(A2C, env, options, use_rms_prop=False, max_grad_norm=np.inf)
     with Sampler(env, 2, backend="inline", seed=0) as sampler:
         rollout = sampler.collect(fused.policy, Steps(500))
-    completed(plain._learn_from(rollout, edited=True))
+    completed(plain.parts.learn_from(rollout))
     fused.update(rollout)
-    ours, theirs = (model._state()["optimisers"]["policy"] for model in (fused, plain))
+    ours, theirs = (model.parts.state_dict()["optimisers"]["policy"] for model in (fused, plain))
     assert ours.keys() == theirs.keys()
     for name in ours:
         assert_close(ours[name]["exp_avg"], theirs[name]["exp_avg"], name, 1e-3)

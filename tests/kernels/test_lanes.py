@@ -32,7 +32,7 @@ def train(name):
     with algorithm(policy, env, engine="fused", seed=0, **settings) as model:
         model.learn(steps)
     logged = {key: value for key, value in model.logger.name_to_value.items() if key.startswith("train/")}
-    state = model._state()
+    state = model.parts.state_dict()
     return {"updates": model.num_updates, "weights": state["weights"], "optimisers": state["optimisers"]} | logged
 
 

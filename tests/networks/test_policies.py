@@ -56,13 +56,18 @@ def test_padding_reaches_neither_outputs_nor_gradients(kind, layers):
 def test_every_row_is_trained_once_in_chunks_that_start_anew_with_each_episode():
     model = PPO("MlpLstmPolicy", Counter, max_seq_len=3, policy_kwargs={"lstm_hidden_size": 4})
     table = collect(model, lambda: Counter(7), 17, n_envs=2).tables[0]
-    data, chunks = model._with_targets(table, table.rows()), []
-    for minibatch in model._minibatches(data, 34, np.random.default_rng(0)):
+    data, chunks = model.parts.source.with_targets(table, table.rows()), []
+    for minibatch in model.parts.source.epochs.batches(data, 34, np.random.default_rng(0)):
         obs, state = minibatch["obs"][:, 0], minibatch["last_state_16"]
         assert (state.any(dim=1) <= (obs > 0)).all()
         chunks += [chunk.tolist() for chunk in obs.tensor_split(minibatch.opens.nonzero()[1:, 0])]
     assert sorted(chunks) == 6 * [[0, 1, 2]] + 4 * [[3, 4, 5]] + 4 * [[6]]
-    assert [len(m.old_values) for m in model._minibatches(data, 10, np.random.default_rng(0))] == [10, 10, 10, 4]
+    assert [len(m.old_values) for m in model.parts.source.epochs.batches(data, 10, np.random.default_rng(0))] == [
+        10,
+        10,
+        10,
+        4,
+    ]
 
 
 class Recall(Counter):

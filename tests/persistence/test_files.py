@@ -147,6 +147,6 @@ def test_the_checkpoint_of_format_1_resumes():
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*resume")
             model.learn(100, checkpoint_dir="run")
-        assert (model.seed, model.num_updates, model._pool._added) == (1, 20, 3)
+        assert (model.seed, model.num_updates, model.parts.pool._added) == (1, 20, 3)
         assert len(model.replay_buffer) > 32
         assert model.learn(140, checkpoint_dir="run").num_updates == 30

@@ -64,7 +64,7 @@ def test_targets_come_from_the_present_network():
             tower[-1].bias.data.numpy()[:] = bias
         model.policy.take_in_edits()
         table = rollout.tables[0]
-        data = model._with_targets(table, table.rows(), lagging=True)
+        data = model.parts.source.with_targets(table, table.rows(), is_lagging=True)
     # The last TD error is 9 + 9 - 10 = 8. V-trace weighs each step by 1/2: 4, then 0.45 * 4, then 0.45 * 1.8.
     np.testing.assert_allclose(data.returns, [10.81, 11.8, 14], rtol=1e-5)
     # An advantage bootstraps from the next target and has that weight too. Ratios are then against the present policy.
@@ -137,7 +137,7 @@ def test_central_batches_are_fixed_whatever_the_workers(env):
             assert_same_weights(local, model.learn(150))
             maps = [
                 m.path
-                for link in model._sampler.storage.backend.links
+                for link in model.parts.environments.sampler.storage.backend.links
                 for m in psutil.Process(link.process.pid).memory_maps()
             ]
         assert not any("libtorch" in path for path in maps)
@@ -157,11 +157,11 @@ def test_a_central_function_sees_every_stream_at_once():
 def test_asynchronous_central_inference_keeps_each_streams_memory():
     class Witness(Callback):
         def on_update(self, update):
-            self.server = self.model._run.feed.server
+            self.server = self.model.parts.run.collector.server
 
         def on_rollout_end(self, rollout):
             table = rollout.tables[0]  # unrolled from the stored states, the policy gives what was stored
-            _, log_prob = self.model._reassess(table, table.rows())
+            _, log_prob = self.model.parts.source.reassess(table, table.rows())
             np.testing.assert_allclose(log_prob, table["log_prob"][table.rows()], atol=1e-6)
 
     envs = [functools.partial(Drift, seconds) for seconds in (0.001, 0.001, 0.1)]

@@ -20,7 +20,7 @@ class Meddler(Callback):
 
     def on_update(self, update):
         if update.gradient_steps and self.model.num_updates % 7 == 0:
-            self.model._sampler.reset()
+            self.model.parts.environments.sampler.reset()
             if isinstance(self.model, A2C):
                 self.model.n_steps += 1
 
@@ -63,4 +63,4 @@ def test_a_failure_names_its_step_and_ends_the_sampler():
     model = A2C("MlpPolicy", make, seed=0)
     with np.errstate(divide="ignore"), pytest.raises(EnvError, match="at step 42: the reward is -inf"):
         model.learn(90)
-    assert model._sampler.is_closed
+    assert model.parts.environments.sampler.is_closed

@@ -112,7 +112,7 @@ def test_the_pool_holds_frozen_past_versions_whose_rows_are_not_learnt_from():
     with DQN("MlpPolicy", a_wins, pool_size=3, pool_every=200, pool_share=1.0, seed=0) as model:
         model.learn(420)
     assert len(model.replay_buffer) == 210  # A's two rows in one game, and B's one in the next
-    assert [member.version for member in model._pool.members] == [0, 25, 75]  # an update every 4 steps from 100
+    assert [member.version for member in model.parts.pool.members] == [0, 25, 75]  # an update every 4 steps from 100
 
 
 def test_different_spaces_under_one_policy_name_the_agent():

@@ -9,7 +9,7 @@ from toys import Counter, assert_same_weights
 
 import rollick
 from rollick import A2C, DQN, PPO, Callback, ConfigError, Evaluator, KeepBest, StopOnReward, StopOnTime
-from rollick.persistence.agents import CODEC
+from rollick.persistence.values import CODEC
 from rollick.training import stopping
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 0}
@@ -79,8 +79,8 @@ def test_the_events_come_in_order():
 @pytest.mark.parametrize(("callback", "exchanges"), [(Diary, 3), (StepDiary, 12)])
 def test_only_on_step_makes_the_sampler_go_step_by_step_and_nothing_changes_the_weights(callback, exchanges):
     model, calls = a2c("CartPole-v1"), []
-    dispatch = model._sampler._dispatch
-    model._sampler._dispatch = lambda *arguments: calls.append(1) or dispatch(*arguments)
+    dispatch = model.parts.environments.sampler._dispatch
+    model.parts.environments.sampler._dispatch = lambda *arguments: calls.append(1) or dispatch(*arguments)
     assert_same_weights(model.learn(12, callback()), a2c("CartPole-v1").learn(12))
     assert len(calls) == exchanges
 

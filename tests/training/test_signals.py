@@ -115,7 +115,11 @@ def test_an_update_that_is_cut_is_undone():
 def test_a_signal_to_the_workers_too_still_saves():
     class Scheduler(Sender):
         def send(self, *payload):
-            for link in self.model._sampler.storage.backend.links if self.model.num_timesteps == self.at else ():
+            for link in (
+                self.model.parts.environments.sampler.storage.backend.links
+                if self.model.num_timesteps == self.at
+                else ()
+            ):
                 link.process.terminate()
             super().send()
 

@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-import operator
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -13,40 +11,54 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.off_policy import OffPolicyAlgorithm, OffPolicySettings
+from rollick.algorithms.off_policy import OffPolicyAlgorithm
+from rollick.algorithms.spaces import unfit_actions
 from rollick.errors import ConfigError
-from rollick.kernels import acting
+from rollick.kernels.acting import EPSILON
 from rollick.learning.batches import ReplayBatch
+from rollick.learning.learner import Learner
+from rollick.learning.losses import projected_distribution
+from rollick.learning.replay_source import ReplaySource
+from rollick.learning.schedules import Schedule
+from rollick.learning.settings import OffPolicySettings
+from rollick.learning.state import Stateful, StoredNumber
+from rollick.logging.logger import Logger
 from rollick.networks.q_policy import QPolicy
 from rollick.settings import setting
 from rollick.spaces.spec import Spec
-from rollick.training.model import NewRows, unfit_actions
+from rollick.training.attributes import watched
 
-_edge = checks.optional(checks.real(-math.inf))
+_optional_number = checks.optional(checks.real(-math.inf))
 
 
 @dataclasses.dataclass(kw_only=True)
 class DQNSettings(OffPolicySettings):
-    learning_rate: Any = OffPolicySettings.with_default("learning_rate", 1e-4)
+    """The settings of `DQN`."""
+
+    learning_rate: Schedule = OffPolicySettings.with_default("learning_rate", 1e-4)
     batch_size: int = OffPolicySettings.with_default("batch_size", 32)
     tau: float = OffPolicySettings.with_default("tau", 1.0)
-    train_freq: Any = OffPolicySettings.with_default("train_freq", 4)
+    train_freq: int | tuple[int, str] = OffPolicySettings.with_default("train_freq", 4)
     target_update_interval: int = setting(
-        10_000, checks.whole(), "Environment steps between target updates.", live=True
+        10_000, checks.whole(), "The environment steps between target updates.", live=True
     )
     exploration_fraction: float = setting(
-        0.1, checks.real(), "The share of training over which epsilon falls.", live=True
+        0.1, checks.real(), "The share of training over which the chance of a random action falls.", live=True
     )
     exploration_initial_eps: float = setting(1.0, checks.share, "The first chance of a random action.", live=True)
     exploration_final_eps: float = setting(0.05, checks.share, "The last chance of a random action.", live=True)
     max_grad_norm: float = setting(10.0, checks.limit, "The gradient is clipped to this norm.", live=True)
-    double_q: bool = setting(False, checks.flag, "The online network picks the action that the target values.")
+    double_q: bool = setting(False, checks.flag, "The online network picks the action that the target network values.")
     dueling: bool = setting(False, checks.flag, "Learn a state's value and its options' advantages.")
     noisy: bool = setting(False, checks.flag, "Explore through noise on the dense layers' weights.")
-    noisy_std: float = setting(0.5, checks.positive, "The first scale of that noise.")
+    noisy_std: float = setting(0.5, checks.positive, "With noisy=True: the first scale of the weights' noise.")
     n_atoms: int = setting(1, checks.whole(), "Above 1, learn a distribution over this many values (C51).")
-    v_min: float | None = setting(None, _edge, "Its lowest value. By default -1 / (1 - gamma), and -10 for images.")
-    v_max: float | None = setting(None, _edge, "Its highest value. By default 1 / (1 - gamma), and 10 for images.")
+    v_min: float | None = setting(
+        None, _optional_number, "The lowest of the n_atoms values. By default -1 / (1 - gamma), and -10 for images."
+    )
+    v_max: float | None = setting(
+        None, _optional_number, "The highest of the n_atoms values. By default 1 / (1 - gamma), and 10 for images."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,75 +68,48 @@ class DQNSettings(OffPolicySettings):
             self.require_defaults(["v_min", "v_max"], "n_atoms above 1")
 
     def value_range(self, images: bool) -> tuple[float, float]:
-        reach = 10.0 if images else 1 / (1 - self.gamma) if self.gamma < 1 else math.inf
-        low, high = -reach if self.v_min is None else self.v_min, reach if self.v_max is None else self.v_max
+        """The lowest and the highest of the `n_atoms` values, for a policy that sees `images` or doesn't."""
+        if images:
+            reach = 10.0
+        elif self.gamma < 1:
+            reach = 1 / (1 - self.gamma)
+        else:
+            reach = math.inf
+        low = -reach if self.v_min is None else self.v_min
+        high = reach if self.v_max is None else self.v_max
         if not -math.inf < low < high < math.inf:
             raise ConfigError(f"The values would range from {low:g} to {high:g}. Give a finite v_min below v_max.")
         return low, high
 
 
-class DQN(OffPolicyAlgorithm):
-    """Deep Q-learning, with SB3's settings and defaults.
-
-    Attributes:
-        exploration_rate: The present chance of a random action. If you set it, that holds until the next update.
-    """
+class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
+    """Deep Q-learning, with SB3's settings and defaults."""
 
     algorithm_name = "DQN"
-    settings_class = DQNSettings
     policy_base = QPolicy
-    moving_properties: ClassVar = {"exploration_rate": operator.attrgetter("exploration_rate")}  # as in `Policy`
+    moving_properties = OffPolicyAlgorithm.moving_properties | watched("exploration_rate")
 
-    def _check_spec(self, spec: Spec) -> None:
+    @property
+    def exploration_rate(self) -> float:
+        """The present chance of a random action. If you set it, that holds until the next update."""
+        return float(self.policy.action_head.acting_state[EPSILON])
+
+    @exploration_rate.setter
+    def exploration_rate(self, rate: float) -> None:
+        rate = checks.share("exploration_rate", rate)
+        self.policy.action_head.acting_state[EPSILON] = rate
+        self.policy.runner.epsilon = rate
+
+    def check_spaces(self, spec: Spec) -> None:
         if not isinstance(spec.action_space, spaces.Discrete):
             raise unfit_actions(self.algorithm_name, "a Discrete action space", spec)
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
         return {"q_net": super().parameter_groups()["policy"]}
 
-    def _set_up(self) -> None:
-        super()._set_up()
-        self._warned_of_range = False
-        self._steps_seen = 0  # unlike `num_timesteps`, it goes on from one `learn` to the next
-
-    @property
-    def exploration_rate(self) -> float:
-        return float(self.policy.action_head.acting_state[acting.EPSILON])
-
-    @exploration_rate.setter
-    def exploration_rate(self, rate: float) -> None:
-        self.policy.action_head.acting_state[acting.EPSILON] = self.policy.runner.epsilon = checks.share(
-            "exploration_rate", rate
-        )
-
-    def _set_exploration(self) -> None:
-        s, done, policy = self._settings, 1 - self._progress, self.policy
-        first, last = s.exploration_initial_eps, s.exploration_final_eps
-        rate = last if done >= s.exploration_fraction else first + done * (last - first) / s.exploration_fraction
-        policy.runner.epsilon = rate
-        rate = 1.0 if self._warming_up else rate
-        self.logger.name_to_value["rollout/exploration_rate"] = policy.action_head.acting_state[acting.EPSILON] = rate
-
-    def _after_steps(self, share: NewRows) -> None:
-        s, n_envs = self._settings, share.n_envs
-        interval = (s.target_update_interval // n_envs or 1) * n_envs
-        before, self._steps_seen = self._steps_seen, self._steps_seen + share.steps
-        if due := self._steps_seen // interval - before // interval:
-            self.policy.q_net_target.follow(self.policy.q_net, 1 - (1 - s.tau) ** due)
-
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"steps_seen": self._steps_seen}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        super()._restore(state)
-        self._steps_seen, s = int(state.get("steps_seen", self.num_timesteps)), self._settings
-        if s.n_atoms > 1:
-            ends = self.policy.support[[0, -1]].tolist()
-            if any(
-                given is not None and np.float32(given) != end
-                for given, end in zip((s.v_min, s.v_max), ends, strict=True)
-            ):
-                raise ValueError(f"its distributions were learnt for v_min={ends[0]:g} and v_max={ends[1]:g}")
+    def make_source(self, learner: Learner[QPolicy]) -> ReplaySource:
+        parts = self.parts
+        return _DQNSource(learner, logger=lambda: parts.logger)
 
     def loss(self, batch: ReplayBatch) -> Tensor:
         """The Huber loss between each row's value and `reward + discount * Q_target(next, best legal option)`.
@@ -134,57 +119,107 @@ class DQN(OffPolicyAlgorithm):
         """
         policy = self.policy
         with torch.no_grad():
-            outputs, mask = policy.network_outputs(batch.next, target=True), batch.next.get("mask")
-            ranks = policy.q_values(batch.next) if self.double_q else policy.expected_values(outputs)
-            best = (ranks if mask is None else ranks.masked_fill(~mask, -math.inf)).argmax(1, keepdim=True)
-            following = _of_option(outputs, best)
-        chosen = _of_option(policy.network_outputs(batch, target=False), batch.actions)
+            target_outputs = policy.network_outputs(batch.next, target=True)
+            next_values = policy.q_values(batch.next) if self.double_q else policy.expected_values(target_outputs)
+            if "mask" in batch.next:
+                next_values = next_values.masked_fill(~batch.next["mask"], -math.inf)
+            following = _of_option(target_outputs, next_values.argmax(1, keepdim=True))
+        outputs = policy.network_outputs(batch, target=False)
+        assert isinstance(batch.actions, Tensor)
+        chosen = _of_option(outputs, batch.actions)
 
         if self.n_atoms == 1:
             errors = chosen[:, 0] - (batch.rewards + batch.discounts * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
         else:
             self._record_range(batch.rewards + batch.discounts * policy.expected_values(following[:, None])[:, 0])
-            target = project(following.softmax(1), batch.rewards, batch.discounts, policy.support)
-            errors = losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
+            target = projected_distribution(following.softmax(1), batch.rewards, batch.discounts, policy.support)
+            losses = torch.nn.functional.kl_div(chosen.log_softmax(1), target, reduction="none").sum(1)
+            errors = losses
         batch.set_errors(errors)
         return (batch.weights * losses).mean()
 
     def _record_range(self, targets: Tensor) -> None:
+        """Record what `_DQNSource` needs to warn of targets beyond the distribution's range. It isn't logged."""
         support = self.policy.support
-        self.record("_outside", ((targets < support[0] - 1e-3) | (targets > support[-1] + 1e-3)).float().mean())
+        is_outside = (targets < support[0] - 1e-3) | (targets > support[-1] + 1e-3)
+        self.record("_outside", is_outside.float().mean())
         self.record("_lowest", targets.min())
         self.record("_highest", targets.max())
 
-    def _recorded_means(self) -> dict[str, float]:
-        means = super()._recorded_means()
-        if "_outside" in means:
-            outside, lowest, highest = (means.pop(name) for name in ("_outside", "_lowest", "_highest"))
-            if outside > 0.25 and not self._warned_of_range:
-                self._warned_of_range = True
-                low, high = self.policy.support[[0, -1]].tolist()
-                warnings.warn(
-                    f"Targets from {lowest:.4g} to {highest:.4g} are being clipped to the distribution's range, "
-                    f"{low:g} to {high:g}. Widen v_min and v_max.",
-                    stacklevel=2,
-                )
+
+class _DQNSource(ReplaySource):
+    """Replay, with all that goes by environment steps in DQN: the chance of a random action, and the target network.
+
+    Attributes:
+        steps_seen: Unlike `num_timesteps`, it goes on from one call of `learn` to the next.
+    """
+
+    learner: Learner[QPolicy]
+    settings: DQNSettings
+
+    def __init__(self, learner: Learner[QPolicy], logger: Callable[[], Logger]) -> None:
+        super().__init__(learner)
+        self.steps_seen = 0
+        self._logger = logger
+        self._has_warned_of_range = False
+
+    def set_exploration(self) -> None:
+        settings = self.settings
+        policy = self.learner.policy
+        done = 1 - self.learner.progress.remaining
+        rate = settings.exploration_final_eps
+        if done < settings.exploration_fraction:
+            first = settings.exploration_initial_eps
+            rate = first + done * (rate - first) / settings.exploration_fraction
+        policy.runner.epsilon = rate  # that of `predict`
+        if self.is_warming_up:
+            rate = 1.0
+        policy.action_head.acting_state[EPSILON] = rate
+        self._logger().name_to_value["rollout/exploration_rate"] = rate
+
+    def count_environment_steps(self, steps: int, n_envs: int) -> None:
+        interval = (self.settings.target_update_interval // n_envs or 1) * n_envs
+        before = self.steps_seen
+        self.steps_seen += steps
+        n_due = self.steps_seen // interval - before // interval
+        if n_due:
+            policy = self.learner.policy
+            policy.q_net_target.follow(policy.q_net, 1 - (1 - self.settings.tau) ** n_due)
+
+    def recorded_means(self) -> dict[str, float]:
+        means = self.learner.engine.tallies.take_means()
+        if "_outside" not in means:
+            return means
+        share_outside = means.pop("_outside")
+        lowest = means.pop("_lowest")
+        highest = means.pop("_highest")
+        if share_outside > 0.25 and not self._has_warned_of_range:
+            self._has_warned_of_range = True
+            low, high = self._value_range()
+            warnings.warn(
+                f"Targets from {lowest:.4g} to {highest:.4g} are being clipped to the distribution's range, "
+                f"{low:g} to {high:g}. Widen v_min and v_max.",
+                stacklevel=2,
+            )
         return means
 
+    def saved_parts(self) -> dict[str, Stateful]:
+        return {"steps_seen": StoredNumber(self, "steps_seen", int)}
 
-def _of_option(outputs: Tensor, options: Any) -> Tensor:
+    def check_restored(self) -> None:
+        if self.settings.n_atoms == 1:
+            return
+        low, high = self._value_range()
+        for given, learnt in ((self.settings.v_min, low), (self.settings.v_max, high)):
+            if given is not None and np.float32(given) != learnt:
+                raise ValueError(f"its distributions were learnt for v_min={low:g} and v_max={high:g}")
+
+    def _value_range(self) -> tuple[float, float]:
+        support = self.learner.policy.support
+        return support[0].item(), support[-1].item()
+
+
+def _of_option(outputs: Tensor, options: Tensor) -> Tensor:
     """`[B, atoms]`, from `outputs` `[B, options, atoms]` and one option for each row, `[B, 1]`."""
     return outputs.gather(1, options[:, :, None].expand(-1, 1, outputs.shape[2]))[:, 0]
-
-
-def project(probabilities: Tensor, reward: Tensor, discount: Tensor, support: Tensor) -> Tensor:
-    """The distribution `[B, atoms]` of `reward + discount * value`, with each atom's mass shared between its two
-    neighbours on the `support` (Bellemare et al., 2017)."""
-    moved = (reward[:, None] + discount[:, None] * support).clamp(support[0], support[-1])
-    place = (moved - support[0]) / (support[-1] - support[0]) * (len(support) - 1)
-    below = place.floor().clamp(max=len(support) - 2)
-    upper = probabilities * (place - below)
-    return (
-        torch.zeros_like(upper)
-        .scatter_add(1, below.long(), probabilities - upper)
-        .scatter_add(1, below.long() + 1, upper)
-    )

@@ -10,6 +10,7 @@ from rollick import checks, settings
 from rollick.errors import ConfigError
 
 T = TypeVar("T")
+SettingsT = TypeVar("SettingsT", bound=settings.Settings)
 
 
 def setting(default: T, help: str = "", *, check: Callable[[Any], bool] | None = None, live: bool = True) -> T:
@@ -43,19 +44,24 @@ def setting(default: T, help: str = "", *, check: Callable[[Any], bool] | None =
     return settings.setting(default, checked, help, live=live)
 
 
-def with_own_settings(algorithm: Any, reserved: set[str]) -> type[settings.Settings] | None:
-    """The class of an algorithm's settings, if its body declares any. None may have a `reserved` name."""
-    base, fields = algorithm.settings_class, []
+def with_own_settings(algorithm: type, base: type[SettingsT], reserved: set[str]) -> type[SettingsT] | None:
+    """A subclass of `base` with the settings that a class's body declares, or None if it declares none.
+
+    No new setting may have a `reserved` name.
+    """
+    fields = []
     for name, field in vars(algorithm).items():
         if not isinstance(field, dataclasses.Field):
             continue
         if name in base.fields():
-            field = base.with_default(name, field.default_factory())  # type: ignore[operator]
+            field = base.with_default(name, settings.default_of(field))
         elif name in reserved or name in base.refused or name.startswith("_"):
             raise ConfigError(f"{algorithm.__name__} declares the setting {name!r}, but that name is taken. Rename it.")
         fields.append((name, Any, field))
     if not fields:
         return None
     made = dataclasses.make_dataclass(f"{algorithm.__name__}Settings", fields, bases=(base,), kw_only=True)
-    made.__module__, made.__qualname__ = algorithm.__module__, f"{algorithm.__qualname__}._settings_class"  # for pickle
+    # Pickle finds the class by these.
+    made.__module__ = algorithm.__module__
+    made.__qualname__ = f"{algorithm.__qualname__}.settings_class"
     return made

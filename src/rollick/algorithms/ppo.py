@@ -1,81 +1,114 @@
-"""Proximal policy optimisation (Schulman et al., 2017)."""
+"""Proximal policy optimisation (Schulman et al., 2017).
+
+This file has PPO's own settings and its gradient step. The rest is in four others:
+
+- `training/loop.py` collects a rollout and hands it to the source.
+- `learning/rollout_source.py` works out the advantages, and has the engine call `train_step` for each minibatch.
+- `learning/losses.py` has the terms of the loss.
+- `networks/actor_critic.py` has the networks.
+"""
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollick import checks
-from rollick.algorithms.on_policy import Experience
-from rollick.algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from rollick.algorithms.on_policy import OnPolicyAlgorithm
+from rollick.learning import losses
 from rollick.learning.batches import RolloutBatch
-from rollick.networks.names import resolve_policy
+from rollick.learning.fine_tuning import FineTuningSource, reference_penalty
+from rollick.learning.learner import Learner
+from rollick.learning.rollout_source import Passes, RolloutSource
+from rollick.learning.schedules import Schedule
+from rollick.learning.settings import PolicyGradientSettings
+from rollick.learning.steps import single
+from rollick.networks.actor_critic import ActorCritic
 from rollick.settings import setting
-from rollick.training.callbacks import Stepwise
 
 _width = checks.scheduled(checks.positive)
 
 
 @dataclasses.dataclass(kw_only=True)
 class PPOSettings(PolicyGradientSettings):
-    batch_size: int = setting(64, checks.whole(), "The rows in a minibatch. With memory: 128.", live=True)
+    """The settings of `PPO`."""
+
+    batch_size: int = setting(64, checks.whole(), "The rows in a minibatch. For a policy with memory, 128.", live=True)
     n_epochs: int = setting(10, checks.whole(), "The passes over each rollout.", live=True)
-    clip_range: Any = setting(0.2, _width, "How far the probability ratio may leave 1; or a schedule.", live=True)
-    clip_range_vf: Any = setting(None, checks.optional(_width), "How far a value may move; or a schedule.", live=True)
+    clip_range: Schedule = setting(0.2, _width, "How far the probability ratio may leave 1; or a schedule.", live=True)
+    clip_range_vf: Schedule | None = setting(
+        None, checks.optional(_width), "How far a value may move in an update; or a schedule.", live=True
+    )
     target_kl: float | None = setting(
         None, checks.optional(checks.positive), "An update ends when the KL passes 1.5 times this.", live=True
     )
 
+    @classmethod
+    def implied_by_memory(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults of sb3-contrib's `RecurrentPPO`."""
+        if given.get("bound") is None:
+            return {"batch_size": 128, "n_steps": 128}
+        return {"batch_size": 128}
 
-class PPO(PolicyGradient):
-    """Proximal policy optimisation, with SB3's settings and defaults. With an LSTM or GRU, `n_steps` and `batch_size`
-    are 128 by default, as in sb3-contrib."""
+
+class PPO(OnPolicyAlgorithm, PPOSettings):
+    """Proximal policy optimisation, with SB3's settings and defaults.
+
+    Args:
+        policy: A name such as "MlpPolicy", or a policy class. With an LSTM or GRU, `n_steps` and `batch_size` are 128
+            by default, as in sb3-contrib.
+        env: An id, a factory, an instance, a list of these, or an environment that is already batched. It may be
+            left out here and given to `learn`.
+    """
 
     algorithm_name = "PPO"
-    settings_class = PPOSettings
 
-    def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
-        if resolve_policy(policy, self.policy_base)[2] is not None:  # the defaults of sb3-contrib's RecurrentPPO
-            settings = {"batch_size": 128} | ({"n_steps": 128} if settings.get("bound") is None else {}) | settings
-        super().__init__(policy, env, **settings)
+    def make_source(self, learner: Learner[ActorCritic]) -> RolloutSource:
+        """`n_epochs` shuffled passes over each rollout, in minibatches of `batch_size` rows."""
+        return FineTuningSource(
+            learner,
+            passes=lambda n_rows: Passes(self.n_epochs, self.batch_size),
+            logged_settings=("clip_range", "clip_range_vf"),
+        )
 
     def loss(self, batch: RolloutBatch) -> Tensor:
-        """The clipped surrogate, with the value loss and the entropy bonus.
-
-        With the ratio r of an action's probability to its old one, and the advantage A, the surrogate is the mean of
-        `-min(r A, clip(r, 1 - clip_range, 1 + clip_range) A)`.
-        """
+        """The clipped surrogate, plus `vf_coef` times the values' squared error, less `ent_coef` times the entropy."""
         distribution, value = self.outputs(batch)
         log_prob = distribution.log_prob(batch.actions)
         advantage = self.normalized(batch.advantages)
 
         ratio = (log_prob - batch.old_log_prob).exp()
-        clip_range = self.now("clip_range")
-        held = ratio.clamp(1 - clip_range, 1 + clip_range)
-        policy_loss = -torch.min(advantage * ratio, advantage * held).mean()
+        policy_loss, clip_fraction = losses.clipped_surrogate(ratio, advantage, self.now("clip_range"))
         self.record("policy_gradient_loss", policy_loss)
-        self.record("clip_fraction", (held != ratio).float().mean())
+        self.record("clip_fraction", clip_fraction)
 
-        if self._is_set("clip_range_vf"):
+        if self.has_value("clip_range_vf"):
             reach = self.now("clip_range_vf")
             value = batch.old_values + (value - batch.old_values).clamp(-reach, reach)
-        value_loss = (value - batch.returns).square().mean()
-        return self._with_other_terms(policy_loss, value_loss, distribution, log_prob)
+        value_loss = losses.squared_error(value, batch.returns)
+        entropy_loss = losses.negative_entropy(distribution.entropy(), log_prob)
+        self.record("value_loss", value_loss)
+        self.record("entropy_loss", entropy_loss)
 
-    @torch.no_grad()
-    def _before_minimizing(self, batch: RolloutBatch) -> None:
-        log_ratio = self.outputs(batch)[0].log_prob(batch.actions) - batch.old_log_prob
-        kl = (log_ratio.exp() - 1 - log_ratio).mean()
-        if not self._is_set("target_kl"):
+        return policy_loss + self.now("ent_coef") * entropy_loss + self.now("vf_coef") * value_loss
+
+    def train_step(self, batch: RolloutBatch) -> None:
+        """Take one step down `loss`, unless the policy has already moved beyond `target_kl`."""
+        loss = single("The result of loss", self.loss(batch))
+        distribution, _ = self.outputs(batch)
+        if self.reference_kl_coef:  # in fine-tuning
+            loss = loss + reference_penalty(self.parts.learner, batch, distribution)
+        self.record("loss", loss)
+
+        with torch.no_grad():
+            kl = losses.approximate_kl(distribution.log_prob(batch.actions) - batch.old_log_prob)
+        if self.has_value("target_kl"):
+            kl = self.parts.learner.ranks.mean(kl)  # all ranks must stop together
             self.record("approx_kl", kl)
-            return
-        kl = self._team.mean(kl)
-        self.record("approx_kl", kl)
-        self.stop_if((kl > 1.5 * self.now("target_kl")) & (kl < math.inf))  # an infinite one is an error
-
-    def _train(self, data: Experience) -> Stepwise[dict[str, float]]:
-        metrics = yield from super()._train(data)
-        ranges = [name for name in ("clip_range", "clip_range_vf") if self._is_set(name)]
-        return metrics | {name: self._now(name) for name in ranges}
+            self.stop_if((kl > 1.5 * self.now("target_kl")) & (kl < math.inf))  # an infinite one is an error
+        else:
+            self.record("approx_kl", kl)
+        self.minimize(loss)

@@ -9,6 +9,8 @@ from rollick.algorithms.dqn import DQN, DQNSettings
 
 @dataclasses.dataclass(kw_only=True)
 class RainbowSettings(DQNSettings):
+    """The settings of `Rainbow`: those of DQN, with other defaults."""
+
     double_q: bool = DQNSettings.with_default("double_q", True)
     dueling: bool = DQNSettings.with_default("dueling", True)
     prioritized_replay: bool = DQNSettings.with_default("prioritized_replay", True)
@@ -20,12 +22,12 @@ class RainbowSettings(DQNSettings):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Without the noise, something else has to explore."""
-        return {} if given.get("noisy", True) else {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}
+        if given.get("noisy", True):
+            return {}
+        return {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.05}  # something else has to explore
 
 
-class Rainbow(DQN):
+class Rainbow(DQN, RainbowSettings):
     """`DQN` with all of its options on: double Q, dueling, priorities, 3-step returns, noisy layers and C51."""
 
     algorithm_name = "Rainbow"
-    settings_class = RainbowSettings

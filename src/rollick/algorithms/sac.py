@@ -3,43 +3,63 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rollick import checks
-from rollick.algorithms.continuous import Continuous, ContinuousSettings
+from rollick.algorithms.continuous import ContinuousAlgorithm, ContinuousSettings, ContinuousSource
 from rollick.engines.optimisers import OptimiserSpec
-from rollick.kernels import acting
 from rollick.learning.batches import ReplayBatch
+from rollick.learning.learner import Learner
+from rollick.learning.replay_source import ReplaySource
 from rollick.networks.continuous import SquashedPolicy
 from rollick.settings import setting
+from rollick.spaces.spec import Spec
 
 
-def _ent_coef(name: str, value: Any) -> float | str:
-    if not isinstance(value, str):
-        return checks.real()(name, value)  # type: ignore[no-any-return]
+def _first_weight(ent_coef: str) -> float:
+    """The weight of the entropy that "auto" or "auto_0.1" starts from. NaN for any other text."""
+    if ent_coef == "auto":
+        return 1.0
     try:
-        if value == "auto" or (value.startswith("auto_") and 0 < float(value[5:]) < math.inf):
-            return value
+        return float(ent_coef.removeprefix("auto_")) if ent_coef.startswith("auto_") else math.nan
     except ValueError:
-        pass  # refused below
-    raise checks.refuse(name, value, "a number, 'auto', or 'auto_0.1' to learn it from 0.1")
+        return math.nan
 
 
-def _target_entropy(name: str, value: Any) -> float | str:
-    return (checks.one_of("auto") if isinstance(value, str) else checks.real(-math.inf))(name, value)  # type: ignore[no-any-return]
+def _ent_coef(name: str, value: object) -> float | str:
+    if not isinstance(value, str):
+        return checks.real()(name, value)
+    if not 0 < _first_weight(value) < math.inf:
+        raise checks.refuse(name, value, "a number, 'auto', or 'auto_0.1' to learn it from 0.1")
+    return value
+
+
+def _target_entropy(name: str, value: object) -> float | str:
+    if isinstance(value, str):
+        return checks.one_of("auto")(name, value)
+    return checks.real(-math.inf)(name, value)
 
 
 @dataclasses.dataclass(kw_only=True)
 class SACSettings(ContinuousSettings):
-    ent_coef: Any = setting("auto", _ent_coef, "The entropy's weight. 'auto' learns it from 1, 'auto_0.1' from 0.1.")
-    target_entropy: Any = setting("auto", _target_entropy, "What a learnt weight aims at. 'auto' is -1 for each real.")
-    target_update_interval: int = setting(1, checks.whole(), "Gradient steps between target updates.", live=True)
+    """The settings of `SAC`."""
+
+    ent_coef: float | str = setting(
+        "auto", _ent_coef, "The entropy's weight. 'auto' learns it from 1, 'auto_0.1' from 0.1."
+    )
+    target_entropy: float | str = setting(
+        "auto",
+        _target_entropy,
+        "The entropy that a learnt ent_coef aims at. 'auto' is -1 for each number of an action.",
+    )
+    target_update_interval: int = setting(1, checks.whole(), "The gradient steps between target updates.", live=True)
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
-    sde_sample_freq: int = setting(-1, checks.period, "Steps between draws of that noise; -1 for once a rollout.")
-    use_sde_at_warmup: bool = setting(False, checks.flag, "Use that noise before learning starts, not random actions.")
+    sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
+    use_sde_at_warmup: bool = setting(
+        False, checks.flag, "Before learning starts, explore with gSDE and not with random actions."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,24 +69,26 @@ class SACSettings(ContinuousSettings):
             self.require_defaults(["target_entropy"], "ent_coef='auto'")
 
     def sde_period(self) -> int:
-        """Every update brings new noise too, but in the warm-up no update marks the end of a rollout."""
-        by_rollout = self.sde_sample_freq == -1 and self.use_sde_at_warmup and isinstance(self.train_freq, int)
-        return int(self.train_freq if by_rollout else self.sde_sample_freq)
+        """The steps between draws of gSDE's noise, or -1 if only an update brings new noise."""
+        if self.sde_sample_freq == -1 and self.use_sde_at_warmup and isinstance(self.train_freq, int):
+            return self.train_freq  # in the warm-up, no update marks the end of a rollout
+        return self.sde_sample_freq
 
 
-class SAC(Continuous):
+class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
     """Soft actor-critic, with SB3's settings and defaults."""
 
     algorithm_name = "SAC"
-    settings_class = SACSettings
     policy_base = SquashedPolicy
 
     def entropy_weight(self) -> Tensor:
         """The present weight of the entropy, learnt or given, as a tensor of one number without a gradient."""
-        return self.policy.log_ent_coef.detach().exp()[0] if self._learns_weight else self.now("ent_coef")
+        if self._learns_weight:
+            return self.policy.log_ent_coef.detach().exp()[0]
+        return self.now("ent_coef")
 
     def fresh_action(self, batch: ReplayBatch) -> tuple[Tensor, Tensor]:
-        """The action that the actor's loss is about, and its log-probability. It is drawn once for a batch."""
+        """The action that `actor_loss` is about, and its log-probability. It is drawn once for a batch."""
         drawn: tuple[Tensor, Tensor] | None = batch.recall("fresh_action")
         if drawn is None:
             with torch.enable_grad():
@@ -78,44 +100,49 @@ class SAC(Continuous):
         """Half the squared errors from `reward + discount * (min Q_target(next, a) - weight * log_prob(a))`."""
         with torch.no_grad():
             action, log_prob = self.policy.sample(batch.next)
-            value = self.policy.q_values(batch.next, action, target=True).amin(0) - self.entropy_weight() * log_prob
-        return 0.5 * self._squared_errors(batch, value)
+            lowest_value = self.policy.q_values(batch.next, action, target=True).amin(0)
+            next_value = lowest_value - self.entropy_weight() * log_prob
+        return 0.5 * self.critics_squared_error(batch, next_value)
 
     def actor_loss(self, batch: ReplayBatch) -> Tensor:
         """The mean of `weight * log_prob(a) - min Q(state, a)`, for a fresh action a."""
         action, log_prob = self.fresh_action(batch)
-        return (self.entropy_weight() * log_prob - self.policy.q_values(batch, action).amin(0)).mean()  # type: ignore[no-any-return]
+        return (self.entropy_weight() * log_prob - self.policy.q_values(batch, action).amin(0)).mean()
 
     def train_step(self, batch: ReplayBatch) -> None:
-        """A step of the critics, then of the actor, then of the entropy's weight. Last, the targets follow."""
+        """Step the critics, then the actor network, then the entropy's weight. Last, the targets follow."""
         policy = self.policy
         self.record("ent_coef", self.entropy_weight())
-        self._step_group("critic", self.critic_loss(batch))
+        self.record_and_minimize("critic", self.critic_loss(batch))
         _, log_prob = self.fresh_action(batch)
-        self._step_group("actor", self.actor_loss(batch))
+        self.record_and_minimize("actor", self.actor_loss(batch))
         if self._learns_weight:
-            aim = -policy.space_spec.action.n_reals if self.target_entropy == "auto" else self.target_entropy
-            self._step_group("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + aim)).mean())
+            target = self.target_entropy
+            if isinstance(target, str):
+                target = -policy.space_spec.action.n_reals
+            self.record_and_minimize("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + target)).mean())
         if self.every(self.target_update_interval):
             policy.critic_target.follow(policy.critic, self.now("tau"))
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
-        return {
-            **super().parameter_groups(),
-            **({"ent_coef": [self.policy.log_ent_coef]} if self._learns_weight else {}),
-        }
+        groups = dict(super().parameter_groups())
+        if self._learns_weight:
+            groups["ent_coef"] = [self.policy.log_ent_coef]
+        return groups
+
+    def optimiser_for(self, group: str | None = None) -> OptimiserSpec:
+        if group == "ent_coef":
+            return OptimiserSpec(torch.optim.Adam, {})
+        return super().optimiser_for(group)
+
+    def build_for(self, spec: Spec) -> None:
+        super().build_for(spec)
+        if isinstance(self.ent_coef, str):
+            self.policy.log_ent_coef.data.fill_(math.log(_first_weight(self.ent_coef)))
+
+    def make_source(self, learner: Learner[SquashedPolicy]) -> ReplaySource:
+        return ContinuousSource(learner, warms_up_at_random=not self.use_sde_at_warmup)
 
     @property
     def _learns_weight(self) -> bool:
-        return isinstance(self._settings.ent_coef, str)
-
-    def _group_recipe(self, group: str) -> OptimiserSpec:
-        return OptimiserSpec(torch.optim.Adam, {}) if group == "ent_coef" else super()._group_recipe(group)
-
-    def _set_up(self) -> None:
-        super()._set_up()
-        if self._learns_weight:
-            self.policy.log_ent_coef.data.fill_(math.log(float(self._settings.ent_coef[5:] or 1)))
-
-    def _set_exploration(self) -> None:
-        self.policy.action_head.acting_state[acting.EPSILON] = self._warming_up and not self._settings.use_sde_at_warmup
+        return isinstance(self.ent_coef, str)

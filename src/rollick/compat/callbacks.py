@@ -3,7 +3,7 @@
 import copy
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ class Tap:
 
     def __call__(self, action: Any) -> Any:
         result = self.inner(action)
-        if self.run.model._run is not self.run:
+        if self.run.lead.run is not self.run:
             self.remove()
         elif len(result) == 5:  # the environment may use these objects again when it is reset
             self.result = copy.deepcopy((result[0] if result[2] or result[3] else None, result[4]))
@@ -71,15 +71,22 @@ class Tap:
                 self.env.step = self.inner
 
 
+def adapted_callback(given: object) -> object:
+    """An `Adapter` around `given`, if that is one of SB3's callbacks. Anything else comes back as it is."""
+    if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(given).__mro__):
+        return Adapter(given)
+    return given
+
+
 class Adapter(Callback):
     def __init__(self, theirs: Any) -> None:
         self.theirs = theirs
 
-    def _prepare(self, sampler: Any) -> None:
+    def before_backend_choice(self, sampler: Any) -> None:
         sampler.local_envs()  # so that whether the callback reaches them doesn't depend on timing
 
     def on_training_start(self) -> None:
-        model, run = self.model, self.model._run
+        model, run = self.model, self.model.parts.run
         assert run is not None
         if run.sampler.agent_groups.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
@@ -94,7 +101,7 @@ class Adapter(Callback):
         self._taps = [Tap.on(env, run) for env in envs if self._batched or descends_from(env, "Env")]
         self._locals = Locals(self=model, env=model.get_env(), total_timesteps=run.total, callback=self.theirs)
         if model.uses_replay:
-            self._locals["replay_buffer"] = model.replay_buffer
+            self._locals["replay_buffer"] = cast(Any, model).replay_buffer
         self.theirs.init_callback(model)
         self.theirs.on_training_start(self._locals, {})
 

@@ -188,15 +188,19 @@ class EnvList(list[Any]):
 
     # The rest is for the library.
 
-    def _serve(self, model: Any) -> Self:
+    def serve(self, model: Any) -> Self:
         """From now on, these are the environments of `model`."""
         self._owner = weakref.ref(model)
         return self
 
+    def spare_copy_seed(self) -> tuple[bool, int | None]:
+        """Whether this is a model's list that the script hasn't touched, and the seed of its next `reset`."""
+        return self._owner() is not None and not self._in_use, self._seed
+
     @property
     def _sampler(self) -> Sampler | None:
         model = self._owner()
-        sampler = None if model is None or model.get_env() is not self else model._sampler
+        sampler = None if model is None or model.get_env() is not self else model.parts.environments.sampler
         return None if sampler is None or sampler.is_closed else sampler
 
     def _reachable(self) -> list[Any] | None:
@@ -213,7 +217,7 @@ class EnvList(list[Any]):
     def _to_play(self) -> list[Any]:
         model, sampler, envs = self._owner(), self._sampler, self.envs
         if envs is not self._copies:
-            if sampler is not None and model._run is not None:
+            if sampler is not None and model.parts.run is not None:
                 raise RollickError(
                     "The model is in the middle of training on these environments, so a callback can't step them. "
                     "Give it an environment of its own."

@@ -66,7 +66,7 @@ def _opened(env: Any, stack: contextlib.ExitStack) -> Any:
     """Instances, as a VecEnv if they can be one."""
     made = factories(env, None)
     # A model's list that the script hasn't touched is played in copies, which leaves the training as it is.
-    spare = isinstance(env, EnvList) and env._owner() is not None and not env._in_use
+    spare, seed = env.spare_copy_seed() if isinstance(env, EnvList) else (False, None)
     spare = spare and not any(isinstance(factory, Given) for factory in made)
     if is_vec_env(env) and not spare:
         return env
@@ -76,7 +76,7 @@ def _opened(env: Any, stack: contextlib.ExitStack) -> Any:
         if not isinstance(factory, Given):
             stack.callback(instances[-1].close)
     if all(isinstance(instance, gymnasium.Env) and not is_batched(instance) for instance in instances):
-        return EnvList(instances, env._seed if spare else None)
+        return EnvList(instances, seed if spare else None)
     return instances[0] if len(instances) == 1 else instances
 
 

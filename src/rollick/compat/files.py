@@ -19,12 +19,13 @@ from gymnasium import spaces
 
 from rollick import checks
 from rollick.compat import weights as sb3_weights
+from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import CheckpointError, ConfigError
 from rollick.files.archive import MANIFEST, located, understanding
 from rollick.files.codec import Missing
 from rollick.learning.schedules import LinearSchedule
 from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from rollick.persistence.agents import TORCH_CLASSES
+from rollick.persistence.values import TORCH_CLASSES
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.model import Model
 
@@ -71,7 +72,7 @@ def read_agent(cls: type[Model], given: Any, env: Any, overrides: dict[str, Any]
                     f"SB3 feeds the observation's {MASK_KEY!r} to the network, and Rollick takes it as a mask only, so "
                     f"the weights of {path} don't fit. Wrap env to give that key another name."
                 )
-            state = model._state()
+            state = model.parts.state_dict()
             state["weights"] = sb3_weights.fitted(path, weights | members["pytorch_variables"], model.policy, data)
             state["optimisers"] = sb3_weights.optimisers(path, members, model, data)
             steps = [int(own["step"]) for own in next(iter(state["optimisers"].values())).values() if "step" in own]
@@ -80,11 +81,11 @@ def read_agent(cls: type[Model], given: Any, env: Any, overrides: dict[str, Any]
                 "num_updates": max(steps, default=checks.whole(0)("_n_updates", data.get("_n_updates", 0))),
                 "progress": float(np.clip(data.get("_current_progress_remaining", 1.0), 0, 1)),
             }
-            model._restore(state)
+            model.parts.load_state_dict(state)
     except BaseException:
         model.close()
         raise
-    if "gae_lambda" in data and data.get("_last_original_obs") and model.get_vec_normalize_env() is None:
+    if "gae_lambda" in data and data.get("_last_original_obs") and vec_normalize_in(env) is None:
         warnings.warn(
             f"{path} was trained in a VecNormalize, whose statistics it doesn't hold. Unless that normalised only "
             "rewards, the agent will act badly. Pass env=VecNormalize.load(...).",

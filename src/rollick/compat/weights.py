@@ -101,7 +101,7 @@ def optimisers(path: Path, members: Mapping[str, Any], model: Any, data: Mapping
     """The state of each of the model's optimisers, from the file's `members`. One that can't be matched is empty."""
     weights = members["policy"] | members["pytorch_variables"]
     states: dict[str, Any] = {}
-    for ours in model._optimisers:
+    for ours in model.parts.learner.engine.optimisers:
         member, prefix = _OPTIMISERS[ours]
         names = _parameter_names(weights, prefix)
         stored = members.get(member)

@@ -2,16 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollick.engines.optimisers import TorchOptimiser
 from rollick.kernels.noise import mix
+from rollick.learning.learner import Learner
 from rollick.learning.minibatches import Minibatches, ReplayedMinibatches
-from rollick.learning.steps import Learner, Phase, Step, Tallies
+from rollick.learning.steps import Phase, Step, Tallies
+from rollick.learning.updates import Stepwise
 from rollick.networks.batches import Rows
+from rollick.seeding import Purpose, derive
 
 
 @contextlib.contextmanager
@@ -30,53 +33,74 @@ class _StoppedError(Exception):
 
 
 class _TorchStep(Step):
-    def __init__(self, engine: "TorchEngine", learner: Learner, source: Minibatches) -> None:
-        self._engine, self._learner, self._source = engine, learner, source
+    """A step whose every effect takes place at once."""
+
+    def __init__(self, engine: "TorchEngine", learner: Learner, minibatches: Minibatches) -> None:
+        self._engine = engine
+        self._learner = learner
+        self._minibatches = minibatches
 
     def now(self, name: str) -> Tensor:
-        return torch.tensor(self._learner._now(name), dtype=torch.float32, device=self._learner.policy.device)
+        return torch.tensor(self._learner.now(name), dtype=torch.float32, device=self._learner.policy.device)
 
     def every(self, period: int) -> bool:
-        return (self._learner.num_updates + 1) % period == 0
+        return (self._learner.progress.num_updates + 1) % period == 0
 
     def record(self, name: str, value: Tensor) -> None:
-        self._engine.tallies[name][:2] += value.item(), 1
+        tally = self._engine.tallies[name]
+        tally[Tallies.SUM] += value.item()
+        tally[Tallies.COUNT] += 1
 
-    def minimize(self, loss: Tensor, group: str, only: Sequence[nn.Parameter] | None, clips: bool) -> None:
+    def minimize(self, loss: Tensor, group: str, clips: bool) -> None:
         learner = self._learner
-        max_norm = learner._now("max_grad_norm") if clips else math.inf
-        self._engine.optimisers[group].step(loss, learner._now("learning_rate"), learner.num_updates, max_norm, only)
+        self._engine.optimisers[group].step(
+            loss,
+            rate=learner.now("learning_rate"),
+            updates=learner.progress.num_updates,
+            max_norm=learner.now("max_grad_norm") if clips else math.inf,
+            only=self.only,
+            ranks=learner.ranks,
+        )
 
     def stop_if(self, condition: Tensor) -> None:
         if condition:
             raise _StoppedError
 
     def prioritise(self, errors: Tensor) -> None:
-        assert isinstance(self._source, ReplayedMinibatches)
-        self._source.prioritise(errors.detach().float().cpu().numpy())
+        assert isinstance(self._minibatches, ReplayedMinibatches)
+        self._minibatches.prioritise(errors.detach().float().cpu().numpy())
 
 
 class TorchEngine:
+    """Runs gradient steps in eager torch."""
+
     def __init__(self, optimisers: dict[str, TorchOptimiser], tallies: Tallies) -> None:
         self.optimisers = optimisers
         self.tallies = tallies
 
-    def run(self, learner: Learner, phase: Phase, source: Minibatches) -> Generator[None, None, int]:
-        """Take the source's steps, up to one that stops, and return how many were completed.
+    def run(self, learner: Learner, phase: Phase, minibatches: Minibatches) -> Stepwise[int]:
+        """Take a step on each minibatch, up to one that stops, and return how many were completed.
 
-        It pauses before each that counts, so that Lightning can take them one at a time.
+        It pauses before each step that counts, so that Lightning can take them one at a time.
         """
-        policy, device = learner.policy, learner.policy.device
-        phase.mode(learner)
-        with seeded(learner._module_seed(), device):  # for dropout and the like
-            for index in range(source.n_steps):
+        policy = learner.policy
+        progress = learner.progress
+        device = policy.device
+        phase.set_mode()
+        with seeded(derive(learner.seed, Purpose.MODULES, progress.num_updates), device):  # for dropout and the like
+            for index in range(minibatches.n_steps):
                 if phase.counts:
                     yield
-                key = mix(source.key, learner.num_updates + (0 if phase.counts else index))
-                rows = Rows(source.table, source.minibatch(index, key), device, version=policy.version, step_key=key)
+                number = progress.num_updates if phase.counts else progress.num_updates + index
+                key = mix(minibatches.key, number)
+                columns = minibatches.minibatch(index, key)
+                rows = Rows(minibatches.table, columns, device, version=policy.version, step_key=key)
                 try:
-                    _TorchStep(self, learner, source).take(phase, learner, source.make_batch(rows, policy))
+                    learner.run_step(
+                        _TorchStep(self, learner, minibatches), phase, minibatches.make_batch(rows, policy)
+                    )
                 except _StoppedError:
                     return index
-                learner.num_updates += phase.counts
-        return source.n_steps
+                if phase.counts:
+                    progress.num_updates += 1
+        return minibatches.n_steps

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollick import checks
-from rollick.compat.names import refuse_vec_normalize
 from rollick.envs.source import factories, is_env
 from rollick.evaluation.episodes import evaluate
+from rollick.learning.updates import Update
 from rollick.sampling.actor_set import require_fit
 from rollick.sampling.sampler import Sampler
-from rollick.training.callbacks import Callback, Update
+from rollick.training.callbacks import Callback
 
 
 class KeepBest(Callback, ABC):
@@ -79,7 +79,7 @@ class KeepBest(Callback, ABC):
 
     def on_training_end(self) -> None:
         # Not after a stop: the run may be resumed, and must then give what an unbroken one does.
-        run = self.model._run
+        run = self.model.parts.run
         if run is not None and run.total <= self.model.num_timesteps != self._scored:
             self._take_score()
 
@@ -134,8 +134,8 @@ class Evaluator(KeepBest):
         if not is_env(self.env):  # an instance may be the one that the model trains on
             with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
                 require_fit(self.model.policy.space_spec, trial.agent_groups, range(len(trial.agent_groups.agents)))
-        if self.env is not self.model._env:
-            refuse_vec_normalize(self.model, "An Evaluator")
+        if self.env is not self.model.parts.environments.env:
+            self.model.parts.environments.refuse_vec_normalize("An Evaluator")
         return super().on_training_start()
 
     def score(self) -> float:

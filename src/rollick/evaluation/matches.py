@@ -17,7 +17,7 @@ from rollick.logging.outputs import printable
 from rollick.sampling.actor_set import require_agents
 from rollick.sampling.actors import as_actor
 from rollick.sampling.sampler import Sampler
-from rollick.training.players import opened
+from rollick.selfplay.opponents import opened
 
 _OUTCOMES: tuple[Literal["wins", "draws", "losses"], ...] = ("wins", "draws", "losses")
 _Z = 1.959964  # leaves 2.5% of a normal distribution above it

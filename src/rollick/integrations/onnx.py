@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from rollick import catalogue, checks
-from rollick.compat.names import refuse_vec_normalize
 from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
 from rollick.integrations.graph import ExportedPolicy
@@ -36,7 +35,7 @@ def export(model: Model, path: str | os.PathLike[str]) -> None:
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
-    refuse_vec_normalize(model, "An ONNX graph")
+    model.parts.environments.refuse_vec_normalize("An ONNX graph")
     graph = ExportedPolicy(model.policy, model.fallback_action).eval()
     examples = graph.examples(3)
     graph(*examples)  # a fault of the policy's own shows as itself here

@@ -2,8 +2,8 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,23 +26,36 @@ class Minibatch(PolicyBatch):
     def actions(self) -> Actions:
         """Each choice's index from 0 as int64 `[B, choices]`, real numbers as `[B, reals]`, or with both that pair.
 
-        For SAC, TD3 and DDPG the reals are mapped from their bounds to [-1, 1]. Otherwise they are as the policy drew
+        For SAC, TD3 and DDPG the reals are mapped from their limits to [-1, 1]. Otherwise they are as the policy drew
         them, before any squashing or clipping.
         """
-        spec, choices, reals = self._policy.space_spec.action, [], []
+        spec = self._policy.space_spec.action
+        choices = []
+        reals = []
         for leaf, stored in zip(spec.tree.leaves, self.rows.stored("action"), strict=True):
             values = stored.reshape(len(stored), -1)
-            if categories := leaf.categories():
-                choices.append(values.long() - torch.tensor([start for start, _ in categories], device=self.device))
+            starts = [start for start, _ in leaf.categories()]
+            if starts:
+                choices.append(values.long() - torch.tensor(starts, device=self.device))
             else:
                 reals.append(values.float())
         if not spec.n_reals:
             return torch.cat(choices, dim=1)
-        drawn = self.rows.stored("draw")[0] if "draw" in self._policy.action_head.columns else torch.cat(reals, dim=1)
-        if isinstance(self._policy, ContinuousPolicy):
-            low, high = (torch.from_numpy(bound.astype("f4")).to(self.device) for bound in (spec.low, spec.high))
-            drawn = torch.where(high > low, 2 * (drawn.clamp(low, high) - low) / (high - low) - 1, 0)
-        return (torch.cat(choices, dim=1), drawn) if choices else drawn
+        drawn = self._as_drawn(reals)
+        if not choices:
+            return drawn
+        return torch.cat(choices, dim=1), drawn
+
+    def _as_drawn(self, reals: list[Tensor]) -> Tensor:
+        """The real numbers of the actions in the policy's own units, from the leaves that the environment was given."""
+        has_own_column = "draw" in self._policy.action_head.columns
+        drawn = self.rows.stored("draw")[0] if has_own_column else torch.cat(reals, dim=1)
+        if not isinstance(self._policy, ContinuousPolicy):
+            return drawn
+        spec = self._policy.space_spec.action
+        low = torch.from_numpy(spec.low.astype(np.float32)).to(self.device)
+        high = torch.from_numpy(spec.high.astype(np.float32)).to(self.device)
+        return torch.where(high > low, 2 * (drawn.clamp(low, high) - low) / (high - low) - 1, 0)
 
     def normal(self, n: int) -> Tensor:
         """`[B, n]` standard normal numbers from the seed, new at every call, and the same on both engines."""
@@ -54,7 +67,7 @@ class RolloutBatch(Minibatch):
 
     @functools.cached_property
     def advantages(self) -> Tensor:
-        """By generalised advantage estimation. They aren't standardised."""
+        """Each row's advantage, by generalised advantage estimation and not standardised."""
         return self.rows.column("advantage")
 
     @functools.cached_property
@@ -98,14 +111,15 @@ class ReplayBatch(Minibatch):
     @functools.cached_property
     def next(self) -> PolicyBatch:
         """The states that follow the windows, for the networks. A final state without a legal option has them all."""
-        rows, policy = replace(self.rows, numbers=LAST_ROWS, ahead=1), self._policy
-        following = PolicyBatch(rows, policy.view_readers(rows.table.layout, training=True))
+        rows = replace(self.rows, numbers=LAST_ROWS, ahead=1)
+        following = PolicyBatch(rows, self._policy.view_readers(rows.table.layout, training=True))
         if "mask" in following:
-            blocks = following["mask"].split([n for _, n in policy.space_spec.action.choices], dim=1)
-            following["mask"] = torch.cat([block | ~block.any(1, keepdim=True) for block in blocks], dim=1)
+            sizes = [n_options for _, n_options in self._policy.space_spec.action.choices]
+            masks = [mask | ~mask.any(1, keepdim=True) for mask in following["mask"].split(sizes, dim=1)]
+            following["mask"] = torch.cat(masks, dim=1)
         return following
 
-    def set_errors(self, errors: Any) -> None:
+    def set_errors(self, errors: Tensor) -> None:
         """Give each row's error, `[B]`. With `prioritized_replay`, its size decides how often the row is drawn."""
         if not isinstance(errors, Tensor) or errors.shape != (len(self.rows),):
             found = f"the shape {tuple(errors.shape)}" if isinstance(errors, Tensor) else f"{errors!r:.80}"
@@ -113,3 +127,8 @@ class ReplayBatch(Minibatch):
                 f"set_errors needs a tensor with one number for each of {len(self.rows)} rows, not {found}."
             )
         self._errors[:] = [errors.detach()]
+
+    @property
+    def given_errors(self) -> Tensor | None:
+        """What `set_errors` was last given, if it was called."""
+        return self._errors[0] if self._errors else None

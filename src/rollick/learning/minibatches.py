@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from rollick.kernels import replay
 from rollick.kernels.batches import DRAW
 from rollick.kernels.noise import mix
 from rollick.networks.batches import LAST_ROWS, ROWS, PolicyBatch, Rows
+from rollick.networks.policy import Policy
 from rollick.spaces.tree import Array
 
-MakeBatch = Callable[[Rows, Any], PolicyBatch]
+MakeBatch = Callable[[Rows, Policy], PolicyBatch]
 """Takes the rows and the policy, and returns what a loss is given."""
 
 
@@ -22,9 +23,11 @@ class ListedMinibatches:
     """Minibatches of `size` entries each, in a given order.
 
     Attributes:
+        table: The table that the rows are in.
         columns: Contiguous arrays with an entry for each row: int64 row numbers under ROWS, and else float32.
         order: The entries of all minibatches, end to end.
         key: With the number of a gradient step, it decides that step's random numbers.
+        make_batch: Turns a minibatch's rows into what a loss is given.
         size_varies: Whether later updates are likely to have other sizes in the place of this one.
     """
 
@@ -38,6 +41,7 @@ class ListedMinibatches:
 
     @property
     def n_steps(self) -> int:
+        """The number of minibatches."""
         return len(self.order) // self.size
 
     def minibatch(self, index: int, step_key: int) -> dict[str, Array]:
@@ -61,10 +65,12 @@ class ReplayedMinibatches:
 
     @property
     def size(self) -> int:
+        """The number of rows in a minibatch."""
         return len(self.drawn.rows)
 
     @property
     def columns(self) -> dict[str, Array]:
+        """The arrays that each draw fills, by the names that a batch reads them under."""
         drawn = self.drawn
         return {
             ROWS: drawn.rows,
@@ -75,11 +81,12 @@ class ReplayedMinibatches:
         }
 
     def minibatch(self, index: int, step_key: int) -> dict[str, Array]:
-        """Draw, and return the columns."""
+        """Draw the minibatch that `step_key` decides, and return its columns."""
         replay.draw(self.ring, mix(step_key, DRAW), self.terms, self.drawn)
         return self.columns
 
     def prioritise(self, errors: Array) -> None:
+        """Set the priorities of the latest draw's rows from their errors."""
         replay.prioritise(self.ring, self.drawn.rows, errors.astype(np.float64), self.terms[replay.ALPHA])
 
 

@@ -1,42 +1,41 @@
-"""The learners that train copies of one model in step, and whatever takes their gradient steps."""
+"""The processes that train copies of one model in step."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollick.learning.updates import NewRows
 from rollick.spaces.tree import Array
-
-if TYPE_CHECKING:
-    from rollick.training.model import NewRows
 
 
 class RankGroup:
-    """A learner on its own. Under Lightning a subclass takes its place, and all ranks must make the same calls.
+    """A group of one rank, which is a model that trains on its own.
+
+    Under Lightning a subclass takes its place, and all ranks must then make the same calls in the same order.
 
     Attributes:
-        rank: This learner's number.
+        rank: This process's number in the group.
     """
 
     rank = 0
 
     def gather(self, *numbers: float) -> Array:
-        """`[learners, numbers]`"""
+        """The numbers of every rank, as `[ranks, numbers]`."""
         return np.array([numbers], np.float64)
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """Over the learners."""
+        """The mean of a tensor over the ranks."""
         return tensor
 
-    def pool(self, share: "NewRows") -> "NewRows":
-        """Count the steps, episodes and environments of all learners."""
-        return share
+    def count_all(self, new: NewRows) -> NewRows:
+        """`new` with the steps, episodes and environments of all ranks. The model's progress takes those steps in."""
+        return new
 
-    def pooling(self, statistics: Any) -> contextlib.AbstractContextManager[None]:
-        """What any learner adds to `statistics.moments` meanwhile, all of them have afterwards."""
+    def sharing(self, statistics: object) -> contextlib.AbstractContextManager[None]:
+        """A context after which every rank has what any of them added to `statistics.moments` within it."""
         return contextlib.nullcontext()
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[float, float | None]:
@@ -45,6 +44,7 @@ class RankGroup:
         return loss.item(), None
 
     def step(self, optimiser: torch.optim.Optimizer) -> None:
+        """Have a torch optimiser apply the gradients."""
         optimiser.step()
 
 

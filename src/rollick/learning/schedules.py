@@ -1,9 +1,13 @@
 """Settings that change in the course of training."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rollick import checks
+
+Schedule = float | Callable[[float], float]
+"""A constant, or a function of the share of training that remains, which falls from 1 to 0."""
 
 
 @dataclass(frozen=True)
@@ -21,4 +25,6 @@ class LinearSchedule:
 
     def __call__(self, progress_remaining: float) -> float:
         done = (1 - progress_remaining) / self.end_fraction
-        return self.end if done >= 1 else self.start + done * (self.end - self.start)
+        if done >= 1:
+            return self.end
+        return self.start + done * (self.end - self.start)

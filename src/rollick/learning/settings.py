@@ -1,6 +1,9 @@
-"""The settings that every algorithm has."""
+"""The settings that several algorithms share. An algorithm's own are in its file."""
 
 import dataclasses
+import functools
+import math
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,39 +12,58 @@ import torch
 from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.views import View, named_views
+from rollick.learning.schedules import Schedule
 from rollick.sampling.backends.ray import check_options
+from rollick.sampling.bounds import Bound, Steps, check_bound
 from rollick.sampling.sampler import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.settings import Settings, setting
 
-rate = checks.scheduled(checks.real())
-"""The check of a number from zero up that may have a schedule."""
+_rate = checks.scheduled(checks.real())
+_count = checks.optional(checks.whole())
+_same_steps = functools.lru_cache(16)(Steps)  # the sampler knows a bound that it has just met by its identity
 
 
 def _normalize(name: str, value: Any) -> bool | str:
     if isinstance(value, Mapping) and set(value) <= {"norm_obs", "norm_reward"}:  # VecNormalize's names
-        obs, reward = (checks.flag(key, value.get(key, True)) for key in ("norm_obs", "norm_reward"))
-        return obs if obs == reward else "obs" if obs else "reward"
-    if not (isinstance(value, bool) or (isinstance(value, str) and value in ("obs", "reward"))):
-        raise checks.refuse(name, value, "True, False, 'obs' or 'reward'")
-    return value
+        obs = checks.flag("norm_obs", value.get("norm_obs", True))
+        reward = checks.flag("norm_reward", value.get("norm_reward", True))
+        if obs == reward:
+            return obs
+        return "obs" if obs else "reward"
+    if isinstance(value, bool) or (isinstance(value, str) and value in ("obs", "reward")):
+        return value
+    raise checks.refuse(name, value, "True, False, 'obs' or 'reward'")
 
 
 def _device(name: str, value: Any) -> str:
+    if value == "auto":
+        return "auto"
     try:
-        return "auto" if value == "auto" else str(torch.device(value))
+        return str(torch.device(value))
     except (RuntimeError, TypeError):
         raise checks.refuse(name, value, "'auto', 'cpu', or another torch device such as 'cuda:0'") from None
 
 
 def _verbose(name: str, value: Any) -> int:
-    return int(value) if isinstance(value, bool) else checks.whole(0)(name, value)
+    if isinstance(value, bool):
+        return int(value)
+    return checks.whole(0)(name, value)
 
 
-_count = checks.optional(checks.whole())
+def _frequency(name: str, value: Any) -> int | tuple[int, str]:
+    if not isinstance(value, list | tuple):
+        return checks.whole()(name, value)
+    if len(value) != 2:
+        raise checks.refuse(name, value, "a number of steps, or a pair such as (1, 'episode')")
+    count = checks.whole()(f"{name}[0]", value[0])
+    unit = checks.one_of("step", "episode")(f"{name}[1]", value[1])
+    return count if unit == "step" else (count, unit)
 
 
 @dataclasses.dataclass(kw_only=True)
 class ModelSettings(Settings):
+    """The settings of every algorithm."""
+
     refused: ClassVar[Mapping[str, str]] = {
         "_init_setup_model": "leave out env to put off making the networks",
         "monitor_wrapper": "episode statistics are always kept",
@@ -54,34 +76,49 @@ class ModelSettings(Settings):
         "max_restarts",
         "ray_options",
     )
+    """The settings that say where a sampler's workers run."""
     placement: ClassVar[tuple[str, ...]] = (*machinery, "device", "verbose", "tensorboard_log", "action_log_limit")
-    """The settings that say where and how loudly a run takes place, and not what it is."""
+    """The settings that say where a run takes place and what it prints. They don't make it another run."""
 
-    learning_rate: Any = setting(3e-4, rate, "A number, or a function of the training that remains.", live=True)
-    gamma: float = setting(0.99, checks.share, "The discount.", live=True)
+    learning_rate: Schedule = setting(3e-4, _rate, "The optimiser's step size, or a schedule for it.", live=True)
+    gamma: float = setting(0.99, checks.share, "The discount of future rewards.", live=True)
     policy_kwargs: dict[str, Any] = setting({}, checks.mapping, "The networks' settings, such as net_arch.")
     seed: int | None = setting(None, checks.optional(checks.whole(0)), "Decides the whole run. None draws one.")
     n_envs: int | None = setting(None, _count, "How many environments to make from an id or a factory.")
-    normalize: bool | str = setting(False, _normalize, "Normalise 'obs', 'reward', or with True both.")
-    views: dict[str, View] = setting({}, named_views, "Views that the policy sees beside the observation.")
-    frame_stack: int | None = setting(None, _count, "See this many last observations. By default 1, for Atari 4.")
-    fallback_action: Any = setting(None, checks.anything, "The action that is legal where a mask leaves none.")
-    engine: str = setting("auto", checks.one_of("auto", "fused", "torch"), "What computes the networks.")
-    device: str = setting("auto", _device, "Where the networks are. 'auto' keeps dense ones on the CPU.")
-    backend: str = setting("auto", check_backend, "Where the environments run.")
-    n_workers: int | None = setting(None, _count, "How many workers share the environments.")
-    inference: str = setting("auto", check_inference, "Act in each worker ('local'), or here for all ('central').")
-    timeout: float | None = setting(
-        None, checks.optional(checks.positive), "Seconds that one environment call may take."
+    normalize: bool | str | Mapping[str, bool] = setting(
+        False, _normalize, "Normalise 'obs', 'reward', or with True both."
     )
-    max_restarts: int | None = setting(None, checks.optional(checks.whole(0)), "Dead or hung workers to replace.")
+    views: dict[str, View] = setting({}, named_views, "Views that the policy sees beside the observation.")
+    frame_stack: int | None = setting(
+        None, _count, "How many last observations the policy sees. By default 1, for Atari 4."
+    )
+    fallback_action: Any = setting(None, checks.anything, "The action that is legal where a mask leaves none.")
+    engine: str = setting(
+        "auto", checks.one_of("auto", "fused", "torch"), "What computes the networks: 'fused', 'torch' or 'auto'."
+    )
+    device: str | torch.device = setting("auto", _device, "Where the networks are. 'auto' keeps dense ones on the CPU.")
+    backend: str = setting(
+        "auto", check_backend, "Where the environments run: 'inline', 'thread', 'process', 'ray' or 'auto'."
+    )
+    n_workers: int | None = setting(None, _count, "How many workers share the environments.")
+    inference: str = setting(
+        "auto", check_inference, "Act in each worker ('local'), or in this process for all ('central')."
+    )
+    timeout: float | None = setting(
+        None, checks.optional(checks.positive), "The seconds that one call to an environment may take."
+    )
+    max_restarts: int | None = setting(
+        None, checks.optional(checks.whole(0)), "How many dead or hung workers are replaced."
+    )
     action_log_limit: int = setting(ACTION_LOG_LIMIT, checks.whole(0), "The longest episode that a resume repeats.")
-    ray_options: dict[str, Any] = setting({}, check_options, "The cluster's address, and each worker's resources.")
+    ray_options: dict[str, Any] = setting({}, check_options, "The Ray cluster's address, and each worker's resources.")
     pool_size: int = setting(0, checks.whole(0), "In self-play, how many past versions are kept to play against.")
-    pool_every: int = setting(20_000, checks.whole(), "Steps between new versions in that pool.", live=True)
-    pool_share: float = setting(0.5, checks.share, "The share of games that are against a past version.")
+    pool_every: int = setting(20_000, checks.whole(), "In self-play, the steps between new past versions.", live=True)
+    pool_share: float = setting(0.5, checks.share, "In self-play, the share of games that are against a past version.")
     verbose: int = setting(0, _verbose, "From 1 up, print the choices made and the metrics.", live=True)
-    tensorboard_log: str | None = setting(None, checks.optional(checks.path), "A folder for TensorBoard.", live=True)
+    tensorboard_log: str | os.PathLike[str] | None = setting(
+        None, checks.optional(checks.path), "A folder for TensorBoard's files.", live=True
+    )
     stats_window_size: int = setting(100, checks.whole(), "How many episodes the logged means cover.")
 
     def __post_init__(self) -> None:
@@ -91,15 +128,162 @@ class ModelSettings(Settings):
             self.require_defaults(["pool_every", "pool_share"], "pool_size above 0")
 
     def for_sampler(self) -> dict[str, Any]:
+        """The settings that are arguments of the model's `Sampler`."""
         return {name: getattr(self, name) for name in (*self.machinery, "fallback_action", "action_log_limit")}
 
     def normalizes(self, what: str) -> bool:
+        """Whether "obs" or "reward" is to be normalised."""
         return self.normalize is True or self.normalize == what
 
     def policy_views(self) -> dict[str, View]:
-        """`views`, with `frame_stack` spelt out."""
-        if (self.frame_stack or 1) == 1:
+        """The views that the policy's encoder reads: `views`, and the one that `frame_stack` stands for."""
+        if self.frame_stack is None or self.frame_stack == 1:
             return self.views
         if "frames" in self.views:
             raise ConfigError("frame_stack makes a view named 'frames', and views has one too. Rename it.")
-        return {"frames": View("obs", f"{1 - (self.frame_stack or 1)}:0")} | self.views
+        return {"frames": View("obs", f"{1 - self.frame_stack}:0")} | self.views
+
+    @classmethod
+    def implied_by_memory(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that differ for a policy with an LSTM or GRU, when these settings are `given`."""
+        return {}
+
+    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
+        """Refuse settings that don't go with a policy that has, or lacks, an LSTM or GRU."""
+        return
+
+
+@dataclasses.dataclass(kw_only=True)
+class OnPolicySettings(ModelSettings):
+    """The settings of every algorithm that learns from each rollout and then drops it."""
+
+    refused: ClassVar[Mapping[str, str]] = {
+        **ModelSettings.refused,
+        **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs"), "workers write straight into the rollout"),
+    }
+
+    n_steps: int = setting(
+        2048, checks.whole(), "The steps of each environment in a rollout. For PPO with memory, 128.", live=True
+    )
+    bound: Bound | None = setting(
+        None, checks.optional(check_bound), "Any bound or hook that ends a rollout, in place of n_steps.", live=True
+    )
+    gae_lambda: float = setting(0.95, checks.share, "The decay of the advantages' trace.", live=True)
+    normalize_advantage: bool = setting(True, checks.flag, "Standardise advantages in each minibatch.", live=True)
+    use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
+    sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
+    max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
+    max_staleness: int = setting(0, checks.whole(0), "Above 0, collect while learning, up to this many updates behind.")
+    max_reuse: int = setting(
+        1, checks.whole(), "With max_staleness above 0: how many updates may use one worker's rollout."
+    )
+    inference_deadline: float = setting(
+        0.002, checks.real(), "With max_staleness above 0: the seconds that a central batch waits to fill."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_placement(self.backend, {"max_staleness": self.max_staleness}, {})
+        if self.max_staleness:
+            self.require_defaults(["bound"], "max_staleness=0")
+        else:
+            self.require_defaults(["max_reuse", "inference_deadline"], "max_staleness above 0")
+        if self.bound is not None:
+            self.require_defaults(["n_steps"], "bound=None")
+        if not self.use_sde:
+            self.require_defaults(["sde_sample_freq"], "use_sde=True")
+
+    def for_sampler(self) -> dict[str, Any]:
+        arguments = super().for_sampler()
+        if self.max_staleness and self.backend == "auto":
+            arguments["backend"] = "process"
+        return arguments
+
+    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
+        if not has_memory:
+            self.require_defaults(["max_seq_len"], "a policy with memory, such as 'MlpLstmPolicy'")
+
+    def rollout_bound(self) -> Bound:
+        """How far a rollout goes: `bound`, or else `n_steps`."""
+        if self.bound is not None:
+            return self.bound
+        return _same_steps(self.n_steps)
+
+
+@dataclasses.dataclass(kw_only=True)
+class PolicyGradientSettings(OnPolicySettings):
+    """The settings that PPO and A2C share: the weights of their terms, and fine-tuning."""
+
+    ent_coef: float = setting(0.0, checks.real(-math.inf), "The weight of the entropy bonus.", live=True)
+    vf_coef: float = setting(0.5, checks.real(), "The weight of the value loss.", live=True)
+    max_grad_norm: float = setting(0.5, checks.limit, "The gradient is clipped to this norm.", live=True)
+    reference_kl_coef: Schedule = setting(
+        0.0, _rate, "The weight of the KL from the policy as it first was; or a schedule."
+    )
+    value_warmup_steps: int = setting(0, checks.whole(0), "For this many first steps, only the critic is trained.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.vf_coef:
+            self.require_defaults(["value_warmup_steps"], "vf_coef above 0")
+
+    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
+        super().check_for_policy(algorithm, has_memory)
+        if has_memory and self.reference_kl_coef and self.max_reuse > 1:
+            raise ConfigError(
+                "The reference of reference_kl_coef keeps only its latest recurrent state, so it can't go back to a "
+                "piece that max_reuse draws again. With a policy that has memory, leave max_reuse out."
+            )
+
+
+@dataclasses.dataclass(kw_only=True)
+class OffPolicySettings(ModelSettings):
+    """The settings of every algorithm that learns from a replay buffer."""
+
+    refused: ClassVar[Mapping[str, str]] = {
+        **ModelSettings.refused,
+        **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"), "there is one buffer, which has all options"),
+        "optimize_memory_usage": "each observation is always stored once",
+        "max_seq_len": "memory is for PPO, A2C and TRPO",
+        **dict.fromkeys(("max_staleness", "max_reuse"), "asynchronous training is for PPO, A2C and TRPO"),
+        "bound": "train_freq says how long a rollout is",
+    }
+
+    buffer_size: int = setting(1_000_000, checks.whole(), "The rows that the replay buffer holds.")
+    learning_starts: int = setting(
+        100, checks.whole(0), "The steps of random actions before the first update.", live=True
+    )
+    batch_size: int = setting(256, checks.whole(), "The rows in a minibatch.")
+    tau: float = setting(0.005, checks.share, "How far a target network moves toward its online one.", live=True)
+    train_freq: int | tuple[int, str] = setting(
+        1, _frequency, "The steps of each environment in a rollout, or (n, 'episode')."
+    )
+    gradient_steps: int = setting(
+        1, checks.whole(-1), "The gradient steps after each rollout; -1 for one for each environment step.", live=True
+    )
+    updates_per_step: float | None = setting(
+        None,
+        checks.optional(checks.real()),
+        "The gradient steps for each environment step, in place of gradient_steps.",
+        live=True,
+    )
+    n_steps: int = setting(1, checks.whole(), "The most rewards that a target sums up before it bootstraps.")
+    prioritized_replay: bool = setting(False, checks.flag, "Draw rows by the size of their last error.")
+    prioritized_replay_alpha: float = setting(0.6, checks.real(), "A row's priority is its error to this power.")
+    prioritized_replay_beta0: float = setting(
+        0.4, checks.share, "The first power of the importance weights. It rises to 1."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.updates_per_step is not None:
+            self.require_defaults(["gradient_steps"], "updates_per_step=None")
+        if not self.prioritized_replay:
+            self.require_defaults(["prioritized_replay_alpha", "prioritized_replay_beta0"], "prioritized_replay=True")
+
+    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
+        if has_memory:
+            raise ConfigError(
+                f"{algorithm} can't train a policy with memory. Use frame_stack or views with it, or else PPO, A2C or "
+                "TRPO."
+            )

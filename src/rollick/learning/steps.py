@@ -1,38 +1,59 @@
-"""What an engine asks of a model, and what a gradient step may ask of its engine."""
+"""One gradient step: the kinds that an algorithm defines, and what a step may ask of the engine that runs it."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from rollick.errors import ConfigError
 from rollick.networks.batches import PolicyBatch
-from rollick.networks.policy import Policy
 from rollick.spaces.tree import Array
 
+HOOKS = ("train_step", "loss", "critic_loss", "actor_loss")
+"""The methods of a model that the library calls in a gradient step, and that a user may override."""
 SOME_VALUE = object()
-"""For `Step.note_setting`: the step only knows that the setting isn't None."""
+"""For `Step.note_setting`: the step knows only that the setting isn't None."""
+
+_STEP_METHODS = frozenset(
+    {*HOOKS, "now", "record", "minimize", "every", "stop_if", "outputs", "normalized", "entropy_weight"}
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """One kind of gradient step. The fused engine keeps its programs by this object, so make each only once.
+
+    Attributes:
+        function: Takes a batch, and makes the step.
+        set_mode: Puts the policy's modules in training or evaluation mode.
+        counts: Whether each step adds one to `num_updates`.
+        trained: Gives the only parameters that the step may train. Without it, all may be trained.
+    """
+
+    function: Callable[[Any], None]
+    set_mode: Callable[[], object]
+    counts: bool = True
+    trained: Callable[[], Sequence[nn.Parameter]] | None = None
 
 
 class Step(ABC):
-    """One gradient step under way, or being traced."""
+    """One gradient step that is under way, or being traced. Each engine has a subclass.
+
+    Attributes:
+        batch: The minibatch of the step.
+        only: The only parameters that `minimize` may train, or None for all.
+    """
 
     batch: PolicyBatch
-
-    def take(self, phase: "Phase", learner: "Learner", batch: PolicyBatch) -> None:
-        """Run the phase's function on a batch, as this step."""
-        self.batch, learner._step = batch, self
-        try:
-            with learner._methods_uncovered():
-                phase.function(learner, batch)
-        finally:
-            learner._step = None
+    only: Sequence[nn.Parameter] | None = None
 
     @abstractmethod
     def now(self, name: str) -> Tensor:
-        """One of the model's numbers that may change from update to update."""
+        """The present value of a number that may change from update to update, as a tensor."""
 
     @abstractmethod
     def every(self, period: int) -> bool:
@@ -43,8 +64,8 @@ class Step(ABC):
         """Take a single number into the mean of that name."""
 
     @abstractmethod
-    def minimize(self, loss: Tensor, group: str, only: Sequence[nn.Parameter] | None, clips: bool) -> None:
-        """One step of a group's optimiser, for all its parameters or `only` some. `clips` goes by `max_grad_norm`."""
+    def minimize(self, loss: Tensor, group: str, clips: bool) -> None:
+        """Take one step of a group's optimiser. If it `clips`, the gradient's norm is at most `max_grad_norm`."""
 
     @abstractmethod
     def stop_if(self, condition: Tensor) -> None:
@@ -52,60 +73,56 @@ class Step(ABC):
 
     @abstractmethod
     def prioritise(self, errors: Tensor) -> None:
-        """Set the priorities of the drawn rows."""
+        """Set the priorities of the rows that were drawn from replay, by their errors."""
 
-    def note_setting(self, name: str, value: Any) -> None:
-        """The step has read a setting as a plain Python value."""
+    def note_setting(self, name: str, value: object) -> None:
+        """Note that the step has read a setting as a plain Python value."""
         return
 
     def note_assignment(self, name: str) -> None:
-        """The step is about to change a setting."""
+        """Note that the step is about to change a setting."""
         return
 
 
-class Learner(Protocol):
-    """A model, as its engine sees it. `_step` is set while one of its gradient steps runs."""
-
-    policy: Policy
-    num_updates: int
-    _step: Step | None
-    _settings: Any
-
-    def _now(self, name: str) -> float: ...
-
-    def _ready_to_update(self) -> None: ...
-
-    def _methods_uncovered(self) -> AbstractContextManager[None]: ...
-
-    def _module_seed(self) -> int: ...
-
-
-class Phase(NamedTuple):
-    """One kind of gradient step.
-
-    Attributes:
-        function: Takes the model and a batch.
-        mode: Takes the model, and puts its modules in training or evaluation mode.
-        counts: Whether each step adds one to `num_updates`.
-    """
-
-    function: Callable[[Any, Any], None]
-    mode: Callable[[Any], object]
-    counts: bool = True
-
-
 class Tallies(dict[str, Array]):
-    """For each recorded name, float64 that start with a sum and a count. Each has a cache line to itself."""
+    """For each recorded name, a float64 array that starts with a sum and a count."""
+
+    SUM = 0
+    COUNT = 1
 
     def __missing__(self, name: str) -> Array:
-        self[name] = np.zeros(16)
+        self[name] = np.zeros(16)  # a cache line to itself, since threads write to different tallies
         return self[name]
 
     def take_means(self) -> dict[str, float]:
-        """The means since the last call."""
+        """The mean of each name that was recorded since the last call."""
         means = {}
         for name, tally in self.items():
-            if count := tally.item(1):
-                means[name] = tally.item(0) / count
+            count = tally.item(self.COUNT)
+            if count:
+                means[name] = tally.item(self.SUM) / count
                 tally.fill(0)
         return means
+
+
+def single(what: str, value: object) -> Tensor:
+    """A tensor of one number, without axes. `what` names the value in the error for anything else."""
+    if not isinstance(value, Tensor):
+        found = f"is {value!r:.80}"
+    elif value.numel() != 1:
+        found = f"has the shape {tuple(value.shape)}"
+    else:
+        return value.reshape(())
+    raise ConfigError(f"{what} must be a tensor of one number, but it {found}. Take its mean, or its sum.")
+
+
+@contextlib.contextmanager
+def methods_uncovered(model: object) -> Iterator[None]:
+    """Set aside any data that a script keeps on the model under the name of a method, such as `model.loss = 0.3`."""
+    attributes = vars(model)
+    hidden = [name for name in _STEP_METHODS & attributes.keys() if not callable(attributes[name])]
+    data = {name: attributes.pop(name) for name in hidden}
+    try:
+        yield
+    finally:
+        attributes.update(data)

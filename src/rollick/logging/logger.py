@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partialmethod
 from pathlib import Path
@@ -12,7 +13,10 @@ from rollick import checks
 from rollick.errors import ConfigError
 from rollick.logging.outputs import OUTPUTS, Output, TensorBoard, Terminal, printable
 
-_DEBUG, _INFO, _WARN, _ERROR = 10, 20, 30, 40
+_DEBUG = 10
+_INFO = 20
+_WARN = 30
+_ERROR = 40
 
 
 class _Latest(dict[str, Any]):
@@ -37,6 +41,22 @@ class _Latest(dict[str, Any]):
         return _Latest, (), vars(self), None, iter(self.items())
 
 
+class Relay(ABC):
+    """An output that passes metrics and messages on to another library's logger, which decides what is printed."""
+
+    @abstractmethod
+    def write(self, values: Mapping[str, Any], step: int) -> None:
+        """Pass on the metrics of one `dump`."""
+
+    @abstractmethod
+    def log(self, *words: object, level: int) -> None:
+        """Pass on a message."""
+
+    @abstractmethod
+    def set_level(self, level: int) -> None:
+        """Pass on the least level of message to print."""
+
+
 class Logger:
     """Gathers metrics, and writes them to its outputs. Files that exist are added to.
 
@@ -53,11 +73,14 @@ class Logger:
         self.dir = checks.optional(checks.path)("folder", folder)
         self.name_to_value = _Latest()
         self._level = _INFO
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, int] = {}  # of the values in each mean
         self._excluded: dict[str, tuple[str, ...]] = {}
-        names = check_formats(formats) if formats is not None else ["stdout", "csv"] if self.dir else []
-        if self.dir is None and (needy := [name for name in names if name != "stdout"]):
-            raise ConfigError(f"The format {needy[0]!r} needs a folder, as in Logger('logs', {names}).")
+        if formats is None:
+            formats = ["stdout", "csv"] if self.dir else []
+        names = check_formats(formats)
+        file_formats = [name for name in names if name != "stdout"]
+        if self.dir is None and file_formats:
+            raise ConfigError(f"The format {file_formats[0]!r} needs a folder, as in Logger('logs', {names}).")
         self.outputs: list[Any] = [OUTPUTS[name](Path(self.dir or ".")) for name in names]
 
     def record(self, key: str, value: Any, exclude: str | Iterable[str] | None = None) -> None:
@@ -74,28 +97,37 @@ class Logger:
 
     def record_mean(self, key: str, value: float | None, exclude: str | Iterable[str] | None = None) -> None:
         """Like `record`, but the metric is the mean of the values since the last `dump`. None is no value."""
-        if value is not None:
-            count = self._counts.get(key, 0) + 1
-            total = float(value) + (self.name_to_value[key] * (count - 1) if count > 1 else 0)
-            self.record(key, total / count, exclude)
-            self._counts[key] = count
+        if value is None:
+            return
+        earlier = self._counts.get(key, 0)
+        total = float(value)
+        if earlier:
+            total += self.name_to_value[key] * earlier
+        self.record(key, total / (earlier + 1), exclude)
+        self._counts[key] = earlier + 1
 
     def dump(self, step: int = 0) -> None:
         """Write the metrics that were set since the last call."""
         step = checks.whole(0)("step", step)
-        values, self.name_to_value.fresh, self._counts = self.name_to_value.fresh, {}, {}
+        values = self.name_to_value.fresh
+        self.name_to_value.fresh = {}
+        self._counts = {}
         for output in self.outputs:
             name = getattr(output, "format", None)
-            if kept := {key: value for key, value in values.items() if name not in self._excluded.get(key, ())}:
+            kept = {key: value for key, value in values.items() if name not in self._excluded.get(key, ())}
+            if kept:
                 output.write(kept, step)
 
-    def log(self, *words: Any, level: int = _INFO) -> None:
+    def log(self, *words: object, level: int = _INFO) -> None:
         """As in SB3, print a line if "stdout" is among the outputs, and `level` is at least that of `set_level`."""
-        for output in self.outputs if level >= self._level else ():
+        if level < self._level:
+            return
+        for output in self.outputs:
             if isinstance(output, Terminal):
-                print("\n".join(map(printable, " ".join(map(str, words)).split("\n"))), flush=True)
-            elif isinstance(output, _ToSB3):
-                output.theirs.log(*words, level=level)
+                lines = " ".join(map(str, words)).split("\n")
+                print("\n".join(map(printable, lines)), flush=True)
+            elif isinstance(output, Relay):
+                output.log(*words, level=level)
 
     debug = partialmethod(log, level=_DEBUG)
     info = partialmethod(log, level=_INFO)
@@ -103,14 +135,15 @@ class Logger:
     error = partialmethod(log, level=_ERROR)
 
     def set_level(self, level: int) -> None:
-        """The least level that `log` prints: 10 for `debug`, 20 for `info`, 30 for `warn` and 40 for `error`."""
+        """Set the least level that `log` prints: 10 for `debug`, 20 for `info`, 30 for `warn` and 40 for `error`."""
         self._level = checks.whole(0)("level", level)
         for output in self.outputs:
-            if isinstance(output, _ToSB3):
-                output.theirs.set_level(level)
+            if isinstance(output, Relay):
+                output.set_level(level)
 
     def get_dir(self) -> str | None:
-        return self.dir  # type: ignore[no-any-return]
+        """The folder that the files go to, if there is one."""
+        return self.dir
 
     def close(self) -> None:
         """Finish what TensorBoard and Weights & Biases have under way. The other files are whole after each `dump`."""
@@ -118,35 +151,47 @@ class Logger:
             if isinstance(output, Output):
                 output.close()
 
+    # The rest is internal to the library.
+
+    def formats_excluded_for(self, key: str) -> tuple[str, ...] | None:
+        """The `exclude` that a metric was last recorded with."""
+        return self._excluded.get(key)
+
     def rewind(self, step: int) -> None:
-        """A run goes on from `step`, so what it had written beyond that is about to be written again."""
+        """Take back what was written for steps after `step`, since a run that goes on from there writes it again."""
         for output in self.outputs:
             if isinstance(output, Output):
                 output.rewind(step)
 
     @contextlib.contextmanager
-    def during_run(self, settings: Any, algorithm: str, name: str | None, fresh: bool) -> Iterator[None]:
-        """Add the outputs that an agent's settings ask for, for one call of `learn`."""
-        name = checks.optional(checks.path)("tb_log_name", name)
+    def during_run(self, prints: bool, tensorboard_stem: Path | None, is_new_run: bool) -> Iterator[None]:
+        """Add outputs for one call of `learn`.
+
+        Args:
+            prints: Whether to print the metrics. As in SB3, an output that prints already decides that alone.
+            tensorboard_stem: The path of TensorBoard's folder, without its number. None adds no such output.
+            is_new_run: Whether that folder gets the next number, or else the last one.
+        """
         added: list[Output] = []
-        folder = self.dir
-        # As in SB3, a logger of its own decides alone what is printed.
-        if settings.verbose and not any(isinstance(output, Terminal | _ToSB3) for output in self.outputs):
+        own_folder = self.dir
+        if prints and not any(isinstance(output, Terminal | Relay) for output in self.outputs):
             added.append(Terminal(Path()))
-        if settings.tensorboard_log is not None:
-            numbered = _numbered(Path(settings.tensorboard_log, name or algorithm), fresh)
-            added.append(TensorBoard(numbered))
-            self.dir = folder or str(numbered)
+        if tensorboard_stem is not None:
+            folder = _numbered(tensorboard_stem, is_new_run)
+            added.append(TensorBoard(folder))
+            self.dir = own_folder or str(folder)
         self.outputs += added
         try:
             yield
         finally:
-            self.outputs, self.dir = [output for output in self.outputs if output not in added], folder
+            self.outputs = [output for output in self.outputs if output not in added]
+            self.dir = own_folder
             for output in added:
                 output.close()
 
 
 def check_formats(formats: Iterable[str]) -> list[str]:
+    """The names of log formats without repeats. One that is unknown, or whose package is missing, is an error."""
     names = [formats] if isinstance(formats, str) else formats
     checked = list(dict.fromkeys(checks.one_of(*OUTPUTS)("formats", name) for name in names))
     for name in checked:
@@ -154,30 +199,11 @@ def check_formats(formats: Iterable[str]) -> list[str]:
     return checked
 
 
-def _numbered(stem: Path, fresh: bool) -> Path:
+def _numbered(stem: Path, is_new_run: bool) -> Path:
     """SB3's folder of a run: `PPO_1`, `PPO_2` and so on, or the last of those for a run that goes on."""
     names = os.listdir(stem.parent) if stem.parent.is_dir() else []
-    numbers = [int(match[1]) for name in names if (match := re.fullmatch(rf"{re.escape(stem.name)}_([0-9]+)", name))]
-    return stem.with_name(f"{stem.name}_{max(numbers, default=0) + fresh}")
-
-
-class _ToSB3:
-    def __init__(self, theirs: Any, excluded: Mapping[str, tuple[str, ...]]) -> None:
-        self.theirs, self._excluded = theirs, excluded
-
-    def write(self, values: Mapping[str, Any], step: int) -> None:
-        for key, value in values.items():
-            self.theirs.record(key, value, self._excluded.get(key))
-        self.theirs.dump(step)
-
-
-def as_logger(given: Any) -> Logger:
-    if isinstance(given, Logger):
-        return given
-    ancestors = {f"{base.__module__}.{base.__name__}" for base in type(given).__mro__}
-    if "stable_baselines3.common.logger.Logger" not in ancestors:
-        raise checks.refuse("logger", given, "a rollick.Logger, or one of Stable-Baselines3")
-    logger = Logger(given.get_dir(), [])
-    logger._level = given.level
-    logger.outputs.append(_ToSB3(given, logger._excluded))
-    return logger
+    matches = [re.fullmatch(rf"{re.escape(stem.name)}_([0-9]+)", name) for name in names]
+    number = max((int(match[1]) for match in matches if match), default=0)
+    if is_new_run:
+        number += 1
+    return stem.with_name(f"{stem.name}_{number}")

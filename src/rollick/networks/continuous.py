@@ -132,10 +132,9 @@ class ContinuousPolicy(Policy):
         n_reals = plan.spec.action.n_reals
         noise = plan.algorithm.noise()
         own_columns = {}
-        self.views = {}
         if isinstance(noise, OrnsteinUhlenbeckActionNoise):  # each step's noise follows from the last, so rows store it
             own_columns["noise"] = Column.flat("f4", (n_reals,))
-            self.views = {"last_noise": View("noise", -1)}
+            self.views = {**self.views, "last_noise": View("noise", -1)}
         super().__init__(plan, own_columns)
         self.action_head.squashed = True
         self.action_head.action_noise = None if noise is None else noise_table(noise, n_reals)

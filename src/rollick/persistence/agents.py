@@ -1,4 +1,4 @@
-"""An agent as the content of a file, and back."""
+"""A saved agent: what a model is and what it has learnt, as a file, and the model that a file describes."""
 
 import contextlib
 import os
@@ -6,121 +6,114 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, NotRequired, Protocol, TypedDict
 
 import torch
+from gymnasium import Space
 from gymnasium.spaces import flatdim
 
 from rollick import catalogue, checks
 from rollick.envs.source import fixes_count
 from rollick.errors import CheckpointError, ConfigError
-from rollick.experience.views import View
 from rollick.files import archive
-from rollick.files.codec import Codec, Missing
-from rollick.learning.schedules import LinearSchedule
-from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from rollick.sampling.bounds import Episodes, Steps
+from rollick.learning.settings import ModelSettings
+from rollick.learning.state import Stateful
+from rollick.persistence.values import CODEC, missing_in
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
-if TYPE_CHECKING:
-    from rollick.training.model import Model
 
-_ACTIVATIONS = (
-    "CELU", "ELU", "GELU", "Hardsigmoid", "Hardswish", "Hardtanh", "Identity", "LeakyReLU", "Mish", "PReLU", "ReLU",
-    "ReLU6", "SELU", "SiLU", "Sigmoid", "Softplus", "Softsign", "Tanh",
-)  # fmt: skip
-_OPTIMISERS = ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SGD")
-TORCH_CLASSES = {f"nn.{name}": getattr(torch.nn, name) for name in _ACTIVATIONS}
-TORCH_CLASSES |= {f"optim.{name}": getattr(torch.optim, name) for name in _OPTIMISERS}
-RECORDS = (View, Steps, Episodes, LinearSchedule, NormalActionNoise, OrnsteinUhlenbeckActionNoise)
-CODEC = Codec(RECORDS, TORCH_CLASSES)
+class Identity(TypedDict):
+    """What a model is, as opposed to what it has learnt. `subclass` names a class of the user's that trained it."""
 
-
-def identity(model: "Model") -> dict[str, Any]:
-    """What a model is, as opposed to what it has learnt."""
-    spec = model.policy.space_spec
-    subclass = {"subclass": type(model).__name__} if model.changes_training else {}
-    return subclass | {
-        "algorithm": model.algorithm_name,
-        "policy": model._policy_given,
-        "observation_space": spec.observation_space,
-        "action_space": spec.action_space,
-        "masked": spec.masked,
-        "settings": model._settings.as_dict(),
-    }
+    subclass: NotRequired[str]
+    algorithm: str
+    policy: Any
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    masked: bool
+    settings: dict[str, Any]
 
 
-def encode(model: "Model", arrays: list[Array]) -> dict[str, Any]:
+class Saveable(Stateful, Protocol):
+    """What a saved agent is written from."""
+
+    def identity(self) -> Identity:
+        """The model's algorithm, policy, spaces and settings."""
+
+
+class Loadable(Protocol):
+    """What loading needs of a model and of its class."""
+
+    algorithm_name: ClassVar[str]
+    changes_training: ClassVar[bool]
+    settings_class: ClassVar[type[ModelSettings]]
+
+    @property
+    def parts(self) -> Stateful:
+        """What takes the stored state."""
+
+    def build_for(self, spec: Spec) -> None:
+        """Make the networks for these spaces."""
+
+    def set_env(self, env: Any) -> None:
+        """Train on `env` from now on."""
+
+
+def encode_agent(model: Saveable, arrays: list[Array]) -> dict[str, Any]:
+    """An agent as JSON. Its arrays are appended to `arrays`, and the JSON refers to them there."""
     return {
-        "identity": CODEC.encode(identity(model), arrays, lenient=True),
-        "state": CODEC.encode(model._state(), arrays),
+        "identity": CODEC.encode(model.identity(), arrays, lenient=True),
+        "state": CODEC.encode(model.state_dict(), arrays),
     }
 
 
-def save(model: "Model", given: Any) -> None:
+def save_agent(model: Saveable, given: str | os.PathLike[str]) -> None:
+    """Write an agent's file. A path without a suffix gets ".zip"."""
     path = Path(checks.path("path", given))
+    if not path.suffix:
+        path = path.with_name(path.name + ".zip")
     arrays: list[Array] = []
-    content = encode(model, arrays)
-    archive.write(path if path.suffix else path.with_name(path.name + ".zip"), "agent", content, arrays)
+    content = encode_agent(model, arrays)
+    archive.write(path, "agent", content, arrays)
 
 
-def missing_in(value: Any, name: str) -> Iterator[tuple[str, Missing]]:
-    """The code that a stored value lacks, each with the name under which it has to be passed."""
-    if isinstance(value, Missing):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from missing_in(inner, f"{name}[{key!r}]")
+def load_agent(asked: type[Loadable] | None, given: str | os.PathLike[str], env: Any, overrides: dict[str, Any]) -> Any:
+    """The model that an agent's file or a checkpoint holds.
 
-
-def load(path: str | os.PathLike[str], env: Any = None, **settings: Any) -> "Model":
-    """Open a saved agent of any algorithm. The arguments are those of `PPO.load`."""
-    return load_as(None, path, env, settings)
-
-
-def load_as(cls: type["Model"] | None, given: Any, env: Any, overrides: dict[str, Any]) -> "Model":
+    Args:
+        asked: The class whose `load` was called. With None, the file's algorithm decides.
+        given: The file's path.
+        env: An environment to go on training on, or None.
+        overrides: Settings that take the place of stored ones, and "policy".
+    """
     path = archive.located(Path(checks.path("path", given)))
     kind, content, arrays = archive.read(path, "agent", "checkpoint")
     with archive.understanding(path):
-        content = content if kind == "agent" else content["learners"][0]
-        stored, state = CODEC.decode(content["identity"], arrays), CODEC.decode(content["state"], arrays)
-        saved = _class_for(stored, cls, path)
+        if kind == "checkpoint":
+            content = content["learners"][0]
+        identity: Identity = CODEC.decode(content["identity"], arrays)
+        state = CODEC.decode(content["state"], arrays)
+        saved_class = _class_for(identity, asked, path)
         # Where a run took place is no part of its agent, and a file must not name clusters or folders to use.
-        here = {*saved.settings_class.machinery, "device", "tensorboard_log"}
-        settings = {name: value for name, value in stored["settings"].items() if name not in here}
-        views = saved.settings_class.parse(settings, saved.__name__).policy_views()
-        # There is room for what a user's module makes and then discards.
-        budget = 4 * sum(array.size for array in state["weights"].values()) + 10_000_000
-        frames = 1 + sum(len(view.shifts) for view in views.values())
-        sizes = [flatdim(stored[name]) for name in ("observation_space", "action_space")]
-        if frames * sum(sizes) > 10 * budget or max(sizes) > budget:
-            raise ValueError("its spaces and views are far larger than its weights")
-        spec = Spec(stored["observation_space"], stored["action_space"], stored["masked"])
-    if cls is not None and not (issubclass(cls, saved) or issubclass(saved, cls)):
-        raise CheckpointError(f"{path} holds a {saved.__name__} agent. Use {saved.__name__}.load or rollick.load.")
+        of_the_machine = {*saved_class.settings_class.machinery, "device", "tensorboard_log"}
+        settings = {name: value for name, value in identity["settings"].items() if name not in of_the_machine}
+        budget = _weight_budget(identity, saved_class.settings_class.parse(settings, saved_class.__name__), state)
+        spec = Spec(identity["observation_space"], identity["action_space"], identity["masked"])
 
-    custom = checks.mapping("custom_objects", overrides.pop("custom_objects", None))
-    if "lr_schedule" in custom:  # SB3's name for the learning rate as a function
-        custom.setdefault("learning_rate", custom.pop("lr_schedule"))
-    overrides = custom | overrides
-    policy = overrides.pop("policy", stored["policy"])
-    overrides["policy_kwargs"] = settings["policy_kwargs"] | checks.mapping(
-        "policy_kwargs", overrides.get("policy_kwargs")
-    )
-    if "n_envs" in overrides or fixes_count(env):
-        settings["n_envs"] = None
-    settings |= overrides
-    for name, lacking in (*missing_in(policy, "policy"), *missing_in(settings["policy_kwargs"], "policy_kwargs")):
-        raise CheckpointError(
-            f"{path} was saved with {name} = {lacking.description}, and files hold no code. Pass it to load, as "
-            "policy=... or inside policy_kwargs={...}."
-        )
-    model = (cls if cls is not None and issubclass(cls, saved) else saved)(policy, None, **settings)
+    model_class: Any = saved_class
+    if asked is not None and issubclass(asked, saved_class):
+        model_class = asked
+    elif asked is not None and not issubclass(saved_class, asked):
+        name = saved_class.__name__
+        raise CheckpointError(f"{path} holds a {name} agent. Use {name}.load or rollick.load.")
+
+    arguments = _arguments({"policy": identity["policy"], **settings}, overrides, env, path)
+    model: Loadable = model_class(arguments.pop("policy"), None, **arguments)
     try:
         with _at_most(budget):
-            model._build(spec)
-        model._restore(state)
+            model.build_for(spec)
+        model.parts.load_state_dict(state)
     except ConfigError:
         raise
     except (RuntimeError, MemoryError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -130,13 +123,14 @@ def load_as(cls: type["Model"] | None, given: Any, env: Any, overrides: dict[str
     return model
 
 
-def _class_for(stored: Mapping[str, Any], asked: type["Model"] | None, path: Path) -> type["Model"]:
+def _class_for(identity: Identity, asked: type[Loadable] | None, path: Path) -> type[Loadable]:
     """The class whose settings and networks a file holds. Files hold no code, so the user's must be `asked` for."""
-    algorithm, subclass = stored["algorithm"], stored.get("subclass")
+    algorithm = identity["algorithm"]
+    subclass = identity.get("subclass")
     if subclass and asked is not None and asked.changes_training and asked.algorithm_name == algorithm:
         return asked
-    shipped = catalogue.lookup(algorithm) if algorithm in catalogue.ALGORITHMS else None
-    if subclass and (shipped is None or stored["settings"].keys() - shipped.settings_class.fields().keys()):
+    shipped: type[Loadable] | None = catalogue.lookup(algorithm) if algorithm in catalogue.ALGORITHMS else None
+    if subclass and (shipped is None or identity["settings"].keys() - shipped.settings_class.fields().keys()):
         raise CheckpointError(
             f"{path} holds an agent of the class {subclass}, and files hold no code. Use {subclass}.load."
         )
@@ -148,7 +142,38 @@ def _class_for(stored: Mapping[str, Any], asked: type["Model"] | None, path: Pat
             f"plain {algorithm} does. To go on training, use {subclass}.load.",
             stacklevel=4,
         )
-    return shipped  # type: ignore[no-any-return]
+    return shipped
+
+
+def _arguments(stored: dict[str, Any], overrides: dict[str, Any], env: Any, path: Path) -> dict[str, Any]:
+    """The constructor's arguments: the stored ones, with the user's `overrides` in their place."""
+    custom = checks.mapping("custom_objects", overrides.pop("custom_objects", None))
+    if "lr_schedule" in custom:  # SB3's name for the learning rate as a function
+        custom.setdefault("learning_rate", custom.pop("lr_schedule"))
+    overrides = custom | overrides
+    if fixes_count(env):
+        stored["n_envs"] = None
+    arguments = stored | overrides
+    given_policy_kwargs = checks.mapping("policy_kwargs", overrides.get("policy_kwargs"))
+    arguments["policy_kwargs"] = stored["policy_kwargs"] | given_policy_kwargs
+    for argument in ("policy", "policy_kwargs"):
+        for name, lacking in missing_in(arguments[argument], argument):
+            raise CheckpointError(
+                f"{path} was saved with {name} = {lacking.description}, and files hold no code. Pass it to load, as "
+                "policy=... or inside policy_kwargs={...}."
+            )
+    return arguments
+
+
+def _weight_budget(identity: Identity, settings: ModelSettings, state: Mapping[str, Any]) -> int:
+    """The most weights that a file may have us allocate, so that a small one can't use up the memory."""
+    # There is room for what a user's module makes and then discards.
+    budget: int = 4 * sum(array.size for array in state["weights"].values()) + 10_000_000
+    n_frames = 1 + sum(len(view.shifts) for view in settings.policy_views().values())
+    sizes = [flatdim(identity["observation_space"]), flatdim(identity["action_space"])]
+    if n_frames * sum(sizes) > 10 * budget or max(sizes) > budget:
+        raise ValueError("its spaces and views are far larger than its weights")
+    return budget
 
 
 @contextlib.contextmanager
@@ -158,7 +183,9 @@ def _at_most(budget: int) -> Iterator[None]:
 
     def count(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
         nonlocal budget
-        budget -= 1000 + parameter.numel() if threading.get_ident() == thread else 0
+        if threading.get_ident() != thread:
+            return
+        budget -= 1000 + parameter.numel()
         if budget < 0:
             raise ValueError("they describe far more weights than it has")
 
@@ -166,12 +193,13 @@ def _at_most(budget: int) -> Iterator[None]:
         yield
 
 
-def require_code(model: "Model") -> None:
-    """A loaded model can act without its schedules and hooks, but it can't learn."""
-    lacking = [found for name, value in model._settings.as_dict().items() for found in missing_in(value, name)]
+def require_code(settings: ModelSettings) -> None:
+    """Refuse to train a loaded model that lacks its schedules or hooks. It can act without them."""
+    lacking = [found for name, value in settings.as_dict().items() for found in missing_in(value, name)]
     if lacking:
         listed = ", ".join(f"{name} (it was {code.description})" for name, code in lacking)
+        first_name, _ = lacking[0]
         raise ConfigError(
             f"Files hold no code, so this model lacks {listed}. Pass it to load, as in "
-            f"load(path, {lacking[0][0]}=...). A rollick.LinearSchedule is saved whole."
+            f"load(path, {first_name}=...). A rollick.LinearSchedule is saved whole."
         )

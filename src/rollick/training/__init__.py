@@ -1,1 +1,1 @@
-"""The one loop, and all that surrounds it: agents, callbacks, logs, evaluation, files and self-play."""
+"""The model's methods, and one call of `learn`: its players, its loop, its callbacks and its checkpoints."""

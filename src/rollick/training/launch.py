@@ -1,106 +1,119 @@
 """From the arguments of `learn` to a run that has started, and its end."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollick import checks
-from rollick.compat.callbacks import Adapter
 from rollick.errors import ConfigError, RollickError
-from rollick.persistence import agents as saving
-from rollick.persistence.folder import Folder
+from rollick.persistence.folder import LearnCall
+from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback
-from rollick.training.checkpoints import Origin
 from rollick.training.loop import Run
-from rollick.training.players import RunPlayers
+from rollick.training.origins import FolderOrigin, Origin
+from rollick.training.parts import ModelParts
+from rollick.training.players import RunPlayers, Trainable
 
-if TYPE_CHECKING:
-    from rollick.training.model import Model
+
+@dataclass(kw_only=True)
+class RunArguments:
+    """The arguments of `learn` that say what a run does. Making this object checks them."""
+
+    total_timesteps: int
+    log_interval: int | None
+    callbacks: Sequence[Callback] = ()
+    tb_log_name: str | None = None
+    reset_num_timesteps: bool = True
+    players: Mapping[Hashable, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.total_timesteps = checks.whole()("total_timesteps", self.total_timesteps)
+        self.log_interval = checks.optional(checks.whole())("log_interval", self.log_interval)
+        self.tb_log_name = checks.optional(checks.path)("tb_log_name", self.tb_log_name)
+        self.reset_num_timesteps = checks.flag("reset_num_timesteps", self.reset_num_timesteps)
 
 
-def checkpoint_folder(path: Any, every: Any) -> Folder | None:
+def folder_origin(path: str | os.PathLike[str] | None, every: int | None) -> FolderOrigin | None:
+    """The origin for `learn`'s `checkpoint_dir` and `checkpoint_every`. None if there is no folder."""
     every = checks.optional(checks.whole())("checkpoint_every", every)
-    if path is None and every is not None:
+    if path is not None:
+        return FolderOrigin(Path(checks.path("checkpoint_dir", path)), every)
+    if every is not None:
         raise ConfigError("checkpoint_every has an effect only with checkpoint_dir. Give a folder.")
-    return None if path is None else Folder(Path(checks.path("checkpoint_dir", path)), every)
+    return None
 
 
 @contextlib.contextmanager
-def running(
-    model: "Model",
-    total_timesteps: int,
-    callback: Any = None,
-    log_interval: int | None = -1,
-    tb_log_name: str | None = None,
-    reset_num_timesteps: bool = True,
-    progress_bar: bool = False,
-    players: Any = None,
-    origin: Origin | None = None,
-) -> Iterator[Run]:
-    """A run that has started, for the caller to take the rounds of. Give an `origin` if it is to be captured."""
-    checkpoints, origin = origin is not None, origin or Origin()
-    steps, callbacks = checks.whole()("total_timesteps", total_timesteps), as_callbacks(callback)
-    interval = model.default_log_interval if log_interval == -1 else log_interval
-    interval = checks.optional(checks.whole())("log_interval", interval)
-    fresh = checks.flag("reset_num_timesteps", reset_num_timesteps)
+def running(model: Trainable, arguments: RunArguments, origin: Origin | None = None) -> Iterator[Run]:
+    """A run that has started, for the caller to take the rounds of. Give an `origin` if it is to be saved."""
+    is_saved = origin is not None
+    origin = origin or Origin()
+    lead = model.parts
+    _require_idle(lead)
     with contextlib.ExitStack() as stack:
-        _require_idle(model)
-        if checks.flag("progress_bar", progress_bar):
-            from rollick.training.progress_bar import Progress  # rich takes a while to import
-
-            callbacks.append(stack.enter_context(contextlib.closing(Progress())))
-        first = 0 if fresh else model.num_timesteps
         stack.enter_context(origin.held())
-        total = origin.plan(model, first, steps)
-        resumes = origin.newest is not None
-        sampler = model._open_sampler(origin.sampler_seed if resumes else None)
-        for own in callbacks:
-            own._prepare(sampler)
-        players_of_run = RunPlayers(model, sampler.agent_groups, players, sampler.seed)
-        learners = [learner for learner, _ in players_of_run.learners]
-        for learner in learners:
-            _require_idle(learner)
-            saving.require_code(learner)
-            learner._ready_to_update()
-        for learner in learners if fresh else ():
-            learner.num_timesteps = 0
-            learner._recent.clear()
-        sampler.expected_steps = steps
-        run = Run(players_of_run, sampler, total - first, callbacks, interval)
+        first = 0 if arguments.reset_num_timesteps else lead.progress.num_timesteps
+        call = origin.plan(lead, LearnCall(first, arguments.total_timesteps))
+        is_restored = origin.checkpoint is not None
+
+        sampler = lead.environments.open_sampler(origin.sampler_seed if is_restored else None)
+        for callback in arguments.callbacks:
+            callback.before_backend_choice(sampler)
+        players = RunPlayers(model, sampler.agent_groups, arguments.players, sampler.seed)
+        _prepare_models(players, arguments.reset_num_timesteps)
+        sampler.expected_steps = arguments.total_timesteps
+        run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
         origin.resume(run)
-        for learner in learners:
-            settings, name = learner._settings, learner.algorithm_name
-            stack.enter_context(learner.logger.during_run(settings, name, tb_log_name, fresh and not resumes))
-            if resumes:
-                learner.logger.rewind(learner.num_timesteps)
-            if settings.verbose:
-                print(f"{name} runs on the {learner.engine} engine: {learner.engine_reason}.")
-                print(
-                    f"The backend is {sampler.backend}, with n_workers={sampler.n_workers}: {sampler.backend_reason}."
-                )
-                if resumes:
-                    print(f"The run goes on from step {learner.num_timesteps:,}.")
-            learner._run = run
-            stack.callback(setattr, learner, "_run", None)
+
+        for parts in run.models:
+            stack.enter_context(_logging(parts, arguments, is_restored))
+            if parts.settings.verbose:
+                _print_choices(parts, sampler, is_restored)
+            parts.run = run
+            stack.callback(setattr, parts, "run", None)
         stack.push(lambda kind, error, traceback: run.close(error))
-        run.start(checkpoints)
+        run.start(is_restored=is_restored, is_saved=is_saved)
         yield run
         run.finish()
         origin.conclude(run)
 
 
-def as_callbacks(given: Any) -> list[Callback]:
-    callbacks = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    for i, callback in enumerate(callbacks):
-        if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(callback).__mro__):
-            callbacks[i] = Adapter(callback)
-        elif not isinstance(callback, Callback):
-            wanted = "an instance of a subclass of rollick.Callback or of SB3's BaseCallback, or a list of those"
-            raise checks.refuse("callback", callback, wanted)
-    return callbacks
-
-
-def _require_idle(model: "Model") -> None:
-    if model._run is not None:
+def _require_idle(parts: ModelParts) -> None:
+    if parts.run is not None:
         raise RollickError("This model's learn is already running.")
+
+
+def _prepare_models(players: RunPlayers, counts_from_zero: bool) -> None:
+    """Check every model before any of them is changed."""
+    for parts, _ in players.learning:
+        _require_idle(parts)
+        parts.prepare_to_train()
+    if counts_from_zero:
+        for parts, _ in players.learning:
+            parts.progress.num_timesteps = 0
+            parts.recent_episodes.clear()
+
+
+@contextlib.contextmanager
+def _logging(parts: ModelParts, arguments: RunArguments, is_restored: bool) -> Iterator[None]:
+    """A context in which a model's logger has the outputs that its settings ask for."""
+    settings = parts.settings
+    stem = None
+    if settings.tensorboard_log is not None:
+        stem = Path(settings.tensorboard_log, arguments.tb_log_name or parts.kind.algorithm)
+    is_new_run = arguments.reset_num_timesteps and not is_restored
+    with parts.logger.during_run(prints=bool(settings.verbose), tensorboard_stem=stem, is_new_run=is_new_run):
+        if is_restored:
+            parts.logger.rewind(parts.progress.num_timesteps)
+        yield
+
+
+def _print_choices(parts: ModelParts, sampler: Sampler, is_restored: bool) -> None:
+    runner = parts.settled_runner()
+    print(f"{parts.kind.algorithm} runs on the {runner.engine} engine: {runner.reason}.")
+    print(f"The backend is {sampler.backend}, with n_workers={sampler.n_workers}: {sampler.backend_reason}.")
+    if is_restored:
+        print(f"The run goes on from step {parts.progress.num_timesteps:,}.")

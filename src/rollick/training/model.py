@@ -1,128 +1,134 @@
-"""What every algorithm's model can do."""
+"""The public methods of every algorithm's model. The state behind them is in `model.parts`."""
 
-import collections
+import contextlib
+import functools
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast
 
 import torch
-from gymnasium import spaces
+from gymnasium import Space
 from torch import nn
 
 from rollick import checks
-from rollick.compat.env_list import EnvList
-from rollick.compat.names import SB3Names
-from rollick.engines.choice import choose_device, choose_runner
-from rollick.engines.optimisers import OptimiserSpec
-from rollick.engines.torch_engine import seeded
 from rollick.envs.source import is_atari
-from rollick.errors import ConfigError, RollickError
-from rollick.experience.rollout import Episode, Rollout
-from rollick.experience.table import Table
-from rollick.experience.views import View
-from rollick.kernels.preparing import prepare_kernels
-from rollick.kernels.records import SOUND, first_unsound
-from rollick.learning.rewards import RewardScale
+from rollick.errors import RollickError
+from rollick.experience.rollout import Rollout
+from rollick.learning.learner import PolicyT
 from rollick.learning.settings import ModelSettings
-from rollick.learning.steps import Step
-from rollick.logging.logger import Logger, as_logger
-from rollick.networks import names as building
-from rollick.networks.policy import Blueprint, Policy
-from rollick.networks.running import Runner
-from rollick.persistence import agents as saving
+from rollick.learning.updates import Update, completed
+from rollick.logging.logger import Logger
+from rollick.networks.names import resolve_policy
+from rollick.networks.policy import Policy
+from rollick.persistence.agents import load_agent, save_agent
 from rollick.sampling.actor_set import one_spec, require_fit
-from rollick.sampling.bounds import Bound
 from rollick.sampling.policy_actor import PolicyActor
 from rollick.sampling.sampler import Sampler
-from rollick.seeding import Purpose, derive, fresh_seed
-from rollick.selfplay.pool import Pool
 from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import Spec
-from rollick.spaces.tree import Array
-from rollick.training import launch
-from rollick.training.attributes import expose
-from rollick.training.callbacks import Stepwise, Update, completed
-from rollick.training.loop import Run
-from rollick.training.predict import Predictor
-
-MEASURES_OF_PROGRESS = ("num_timesteps", "progress_remaining")
+from rollick.training.attributes import ModelType, Resolved, positional, watched
+from rollick.training.callbacks import Callback, check_callback, listed_callbacks
+from rollick.training.launch import RunArguments, folder_origin, running
+from rollick.training.parts import ModelKind, ModelParts, NoSpacesError
+from rollick.training.rollouts import player_of
+from rollick.training.saving_loop import SavingLoop
 
 
-class NewRows(NamedTuple):
-    """A learner's part in one rollout."""
+class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
+    """A policy, with the means to train, run and save it. The type argument is the class of `policy`.
 
-    streams: Array  # those of its table that the learner may have rows in
-    player: int | None  # None where all rows are the learner's
-    steps: int
-    episodes: int
-    n_envs: int
-    bound: Bound | None  # that the loop collected with
-    seen: Array | None = None  # in an asynchronous run, each stream's cursor up to which it was drawn before
-
-
-def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
-    action, fitting = spec.action, ["PPO", "A2C", "TRPO"]
-    if isinstance(spec.action_space, spaces.Discrete):
-        fitting += ["DQN", "Rainbow"]
-    elif not action.n_options and action.bounded and all(leaf.dtype.kind == "f" for leaf in action.tree.leaves):
-        fitting += ["SAC", "TD3", "DDPG"]
-    return ConfigError(f"{algorithm} needs {needed}, but this one is {spec.action_space}. Use {', '.join(fitting)}.")
-
-
-class Model(SB3Names, ABC):
-    """
     Args:
         policy: A name such as "MlpPolicy", or a policy class.
         env: An id, a factory, an instance, a list of these, or an environment that is already batched. It may be
             left out here and given to `learn`.
-        **settings: See `docs/settings.md`. Each can be read back as an attribute.
-
-    Attributes:
-        policy: The networks, as one `nn.Module`. It exists once the spaces are known.
-        num_timesteps: The environment steps taken.
-        num_updates: The minibatch updates made.
-        engine: The engine in use, and `engine_reason` says why.
+        **settings: Each can be read back as an attribute.
     """
 
     algorithm_name: ClassVar[str]
+    """The name that logs and saved agents give the algorithm."""
     settings_class: ClassVar[type[ModelSettings]]
+    """The dataclass that declares the algorithm's settings."""
     policy_base: ClassVar[type[Policy]]
+    """The class of the algorithm's policies, and the base of a custom one."""
+    uses_replay: ClassVar[bool] = False
+    """Whether the model has a replay buffer."""
+    changes_training: ClassVar[bool] = False
+    """Whether this is a class of the user's that has losses, networks or settings of its own."""
     default_log_interval: ClassVar[int] = 1
-    changes_training: ClassVar[bool] = False  # it is a class of the user's, with losses, networks or settings
-    uses_replay: ClassVar[bool] = False  # it has a replay buffer, and so can learn from rollouts of any bound
+    """The `log_interval` of `learn`, unless one is given."""
+    moving_properties: ClassVar = watched("policy", "num_timesteps", "num_updates", "logger")
+    """The properties that the fused engine watches, if the user's code names them."""
 
-    policy: Any
-    _step: Step | None = None  # the gradient step that is under way
+    if TYPE_CHECKING:
+        _policy_argument: str | type[nn.Module] = positional(default="MlpPolicy", alias="policy")
+        _env_argument: Any = positional(default=None, alias="env")
+        seed: Resolved[int | None, int] = cast(Any, None)
+        device: Resolved[str | torch.device, torch.device] = cast(Any, "auto")
 
     def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
-        self._settings: Any = self.settings_class.parse(settings, self.algorithm_name)
-        self._seed_was_drawn = self._settings.seed is None
-        if self._seed_was_drawn:
-            self._settings.seed = fresh_seed()
-        self._policy_given = policy
-        self._policy_plan = building.resolve_policy(policy, self.policy_base)
-        self._policy_settings = self._policy_plan[0].settings_class.parse(self._settings.policy_kwargs, "policy_kwargs")
-        self._check_settings(has_memory=self._policy_plan[2] is not None)
-        self.num_timesteps = self.num_updates = 0
-        self.logger = Logger()
-        self._progress = 1.0
-        self._recent: collections.deque[Episode] = collections.deque(maxlen=self._settings.stats_window_size)
-        self._rewards = RewardScale(self._settings.normalizes("reward"))
-        self._env: Any = None
-        self._sampler: Sampler | None = None
-        self._samplers_made = 0
-        self._run: Run | None = None
-        self._pool: Pool | None = None
-        self._checkpointed: object = None  # the folder and step of the checkpoint that this very model made last
+        has_memory = resolve_policy(policy, self.policy_base).memory is not None
+        if has_memory:
+            settings = self.settings_class.implied_by_memory(settings) | settings
+        parsed = self.settings_class.parse(settings, self.algorithm_name)
+        subclass = type(self).__name__ if self.changes_training else None
+        self.parts = ModelParts(ModelKind(self.algorithm_name, subclass, policy, self.uses_replay), parsed)
+        self.check_settings_for(has_memory)
         if env is not None:
             self.set_env(env)
 
     @property
+    def policy(self) -> PolicyT:
+        """The networks, as one `nn.Module`. It exists once the model knows its spaces."""
+        return cast(PolicyT, self.parts.learner.policy)
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.parts.learner.policy = policy
+
+    @functools.cached_property
+    def observation_space(self) -> Space[Any]:
+        """The space of the observations that the policy takes."""
+        return self._spec_for("observation_space").observation_space
+
+    @functools.cached_property
+    def action_space(self) -> Space[Any]:
+        """The space of the actions that the policy chooses."""
+        return self._spec_for("action_space").action_space
+
+    @property
+    def num_timesteps(self) -> int:
+        """The environment steps taken."""
+        return self.parts.progress.num_timesteps
+
+    @num_timesteps.setter
+    def num_timesteps(self, steps: int) -> None:
+        self.parts.progress.num_timesteps = steps
+
+    @property
+    def num_updates(self) -> int:
+        """The gradient steps taken."""
+        return self.parts.progress.num_updates
+
+    @num_updates.setter
+    def num_updates(self, steps: int) -> None:
+        self.parts.progress.num_updates = steps
+
+    @property
+    def logger(self) -> Logger:
+        """What holds the latest metrics, and writes them."""
+        return self.parts.logger
+
+    @logger.setter
+    def logger(self, logger: Logger) -> None:
+        self.parts.logger = logger
+
+    @property
     def engine_reason(self) -> str:
         """Why the model runs on the engine that `engine` names."""
-        return self._settled_runner().reason
+        return self.parts.settled_runner().reason
 
     def learn(
         self,
@@ -154,16 +160,32 @@ class Model(SB3Names, ABC):
             checkpoint_dir: A folder to save the run in as it goes. If that holds this run, it goes on from there.
             checkpoint_every: The steps between checkpoints. By default there is one a minute.
         """
-        folder = launch.checkpoint_folder(checkpoint_dir, checkpoint_every)
-        if env is not None and env is not self._env:
-            self._set_env(env, plays_all=players is None)
-        with self._running(
-            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, players, folder
-        ) as run:
-            run.go() if folder is None else folder.go(run)
-        return self
+        origin = folder_origin(checkpoint_dir, checkpoint_every)
+        if env is not None and env is not self.parts.environments.env:
+            self.use_env(env, plays_every_agent=players is None)
+        with contextlib.ExitStack() as stack:
+            callbacks = [self.accept_callback(given) for given in listed_callbacks(callback)]
+            if checks.flag("progress_bar", progress_bar):
+                from rollick.training.progress_bar import ProgressDisplay  # rich takes a while to import
 
-    _running = launch.running
+                callbacks.append(stack.enter_context(contextlib.closing(ProgressDisplay())))
+            if self.parts.run is None:  # or else this call is about to be refused
+                for each in callbacks:
+                    each.model = cast(Any, self)
+            arguments = RunArguments(
+                total_timesteps=total_timesteps,
+                log_interval=self.default_log_interval if log_interval == -1 else log_interval,
+                callbacks=callbacks,
+                tb_log_name=tb_log_name,
+                reset_num_timesteps=reset_num_timesteps,
+                players=players,
+            )
+            run = stack.enter_context(running(self, arguments, origin))
+            if origin is None:
+                run.take_all_rounds()
+            else:
+                SavingLoop(run, origin).take_all_rounds()
+        return self
 
     def update(self, rollout: Rollout, progress_remaining: float = 1.0) -> Update:
         """Learn from a rollout that you collected yourself, with `sampler.collect(model.policy, ...)`.
@@ -172,16 +194,16 @@ class Model(SB3Names, ABC):
         """
         if not isinstance(rollout, Rollout):
             raise checks.refuse("rollout", rollout, "what Sampler.collect returns")
-        self._progress = checks.share("progress_remaining", progress_remaining)
-        saving.require_code(self)
-        self._ready_to_update()
-        player = self._player_in(rollout)
-        table = rollout.tables[rollout.players[player].group]
-        wanted = replace(self.policy.space_spec, masked=table.layout.spec.masked)
-        wanted.require(table.layout.spec, "The rollout", "Use one with the spaces that the model was made for.")
-        self._check_rollout(rollout, player)
-        self.num_timesteps += rollout.steps
-        return completed(self._learn_from(rollout, True, None, player))
+        parts = self.parts
+        parts.progress.remaining = checks.share("progress_remaining", progress_remaining)
+        parts.prepare_to_train()
+        player = player_of(self.policy, rollout)
+        found = rollout.tables[rollout.players[player].group].layout.spec
+        wanted = replace(self.policy.space_spec, masked=found.masked)
+        wanted.require(found, "The rollout", "Use one with the spaces that the model was made for.")
+        parts.source.check_rollout(rollout, player)
+        parts.progress.num_timesteps += rollout.steps
+        return completed(parts.learn_from(rollout, player))
 
     def predict(
         self,
@@ -203,291 +225,100 @@ class Model(SB3Names, ABC):
             action_masks: The legal options. An observation's own "action_mask" is found without this.
             reward: What followed the last action, for a policy with a view of rewards.
         """
-        return self._predictor(observation, state, episode_start, bool(deterministic), action_masks, reward)
+        return self.parts.predictor(observation, state, episode_start, bool(deterministic), action_masks, reward)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write settings, weights, normaliser and optimiser to one file. Without a suffix, `path` gets ".zip"."""
-        saving.save(self, path)
+        save_agent(self.parts, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Self:
-        """Open a saved agent. `settings` take the place of stored ones, and supply the code that no file holds:
-        `policy=MyPolicy`, `policy_kwargs={"features_extractor_class": MyEncoder}`, `learning_rate=my_schedule`.
+        """Open a saved agent.
+
+        `settings` take the place of stored ones, and supply the code that no file holds: `policy=MyPolicy`,
+        `policy_kwargs={"features_extractor_class": MyEncoder}`, `learning_rate=my_schedule`.
         """
-        return saving.load_as(cls, path, env, settings)  # type: ignore[return-value]
-
-    @classmethod
-    def from_sb3(cls, path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Self:
-        """Read an agent that Stable-Baselines3 saved. Its spaces come from `env`, since the file pickles them."""
-        from rollick.compat.files import read_agent
-
-        return read_agent(cls, path, env, settings)  # type: ignore[no-any-return]
+        model: Self = load_agent(cls, path, env, settings)
+        return model
 
     def set_logger(self, logger: Logger) -> None:
         """Write the metrics to the outputs of `logger`."""
-        self.logger = as_logger(logger)
+        if not isinstance(logger, Logger):
+            raise checks.refuse("logger", logger, "a rollick.Logger, or one of Stable-Baselines3")
+        self.parts.logger = logger
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on `env` from now on. Its spaces must be the model's. It is always reset, whatever `force_reset`."""
-        self._set_env(env, plays_all=True)
+        self.use_env(env, plays_every_agent=True)
 
     def stop(self) -> None:
         """Have `learn` return after its present update. Any thread may call this."""
-        if (run := self._run) is not None:
+        run = self.parts.run
+        if run is not None:
             run.stopping = True
 
     def close(self) -> None:
         """Stop the workers, and close the environments that the model made. It can still act and be saved."""
-        sampler, self._sampler = self._sampler, None
-        if sampler is not None:
-            sampler.close()
+        self.parts.environments.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if error is not None and self._sampler is not None:
-            self._sampler.abort(error)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        sampler = self.parts.environments.sampler
+        if error is not None and sampler is not None:
+            sampler.abort(error)
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        if "policy" in vars(self):
+        if self.parts.is_built:
             raise RollickError(
                 "A model can't be pickled or copied, since it holds workers and compiled code. Use save and load, or "
                 "copy model.policy."
             )
         return vars(self)
 
-    def as_actor(self, deterministic: bool = False) -> PolicyActor:
-        """The policy in the form that a sampler runs."""
-        return self.policy.as_actor(deterministic)  # type: ignore[no-any-return]
-
-    if TYPE_CHECKING:  # each setting is an attribute
-
-        def __getattr__(self, name: str) -> Any: ...
-
-    def __init_subclass__(cls) -> None:
-        expose(cls)
-
-    # What an algorithm defines.
+    # The rest is internal to the library.
 
     @abstractmethod
-    def _check_settings(self, has_memory: bool) -> None:
+    def build_for(self, spec: Spec) -> None:
+        """Make the networks for these spaces, with their optimisers and the batch source."""
+
+    @abstractmethod
+    def check_settings_for(self, has_memory: bool) -> None:
         """Refuse settings that don't go together."""
 
-    @abstractmethod
-    def _recipe(self) -> OptimiserSpec:
-        """The optimiser that the algorithm uses unless `policy_kwargs` name another."""
-
-    @abstractmethod
-    def _set_up(self) -> None:
-        """Make the optimisers and whatever else the new policy needs."""
-
-    @abstractmethod
-    def _add_networks(self) -> None:
-        """Give the new policy any further modules."""
-
-    @abstractmethod
-    def _settled_runner(self) -> Runner:
-        """The policy's runner, once it is known whether the fused engine can take this model."""
-
-    @property
-    @abstractmethod
-    def _optimisers(self) -> Mapping[str, Any]:
-        """By the names of their groups of parameters."""
-
-    @abstractmethod
-    def _bound(self) -> Bound: ...
-
-    @abstractmethod
-    def _update(self, table: Table, share: NewRows) -> Stepwise[Update]:
-        """Learn from the model's own rows."""
-
-    def _check_spec(self, spec: Spec) -> None:
-        """Refuse spaces that the algorithm can't handle."""
-        return
-
-    def _check_rollout(self, rollout: Rollout, player: int) -> None:
-        """Refuse a user's rollout that the algorithm can't learn from."""
-        return
-
-    def _set_exploration(self) -> None:
-        return
-
-    def _log_count(self, rounds: int, episodes: int) -> int:
-        """What `log_interval` counts."""
-        return rounds
-
-    # What an algorithm can use.
-
-    def _now(self, name: str) -> float:
-        """A setting's value at the present progress, or one of the two measures of that progress."""
-        if name in MEASURES_OF_PROGRESS:
-            return self.num_timesteps if name == "num_timesteps" else self._progress
-        value = getattr(self._settings, name)
-        if not callable(value):
-            return value  # type: ignore[no-any-return]
-        return checks.real()(f"{name}({self._progress:g})", value(self._progress))  # type: ignore[no-any-return]
-
-    # The rest.
-
-    def _chosen_recipe(self) -> OptimiserSpec:
-        own, kind, options = (
-            self._recipe(),
-            self._policy_settings.optimizer_class,
-            self._policy_settings.optimizer_kwargs,
-        )
-        return (
-            OptimiserSpec(own.kind, {**own.options, **options})
-            if kind in (None, own.kind)
-            else OptimiserSpec(kind, options)
-        )
-
-    def _build(self, spec: Spec) -> None:
-        self._check_spec(spec)
-        prepare_kernels()
-        settings, (kind, images, memory) = self._settings, self._policy_plan
-        plan = Blueprint(spec, self._policy_settings, settings, settings.policy_views(), images, memory)
-        try:
-            with seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
-                self.policy = policy = kind(plan)  # type: ignore[call-arg]
-                self.observation_space, self.action_space = spec.observation_space, spec.action_space
-                self._add_networks()
-            # `device` is a setting too. As an attribute it tells what came of that.
-            device = vars(self)["device"] = choose_device(settings.device, policy)
-            policy.to(device).eval()
-            policy.runner = choose_runner(settings.engine, policy, self._chosen_recipe(), device)
-            self._make_predictor()
-            self._parameters = list(policy.parameters())
-            self._set_up()
-        except BaseException:
-            for name in ("policy", "_predictor", "observation_space", "action_space", "device"):
-                vars(self).pop(name, None)
-            raise
-        self._set_exploration()
-
-    def _make_predictor(self) -> None:
-        fallback, parts = self._settings.fallback_action, self.policy.space_spec.action.tree.template
-        if isinstance(fallback, Mapping) and not (isinstance(parts, dict) and set(fallback) == set(parts)):
-            fallback = None  # it is by agent, and predict isn't told which agent it acts for
-        self._predictor = Predictor(self.policy, self._settings.seed, fallback)
-
-    def _reseed(self, seed: int) -> None:
-        """Become the model that was made with this seed, but for the weights and the environments."""
-        self._settings.seed = seed
-        self._make_predictor()
-
-    def _set_env(self, env: Any, plays_all: bool, seed: int | None = None) -> None:
-        if self._run is not None:
-            raise RollickError("The environment can't be changed while learn is running.")
-        s = self._settings
-        if seed is None:  # a later sampler must not play the episodes of the first again
-            seed = derive(s.seed, Purpose.SAMPLER, self._samplers_made) if self._samplers_made else s.seed
-        sampler = Sampler(env, s.n_envs, seed=seed, **s.for_sampler())
-        try:
-            if "policy" not in vars(self) and s.frame_stack is None and is_atari(env):
-                s.frame_stack = 4
-            if plays_all:
-                self._take_seats(sampler.agent_groups, range(len(sampler.agent_groups.agents)))
-        except BaseException as error:
-            sampler.abort(error)
-            raise
-        previous, self._sampler, self._env = self._sampler, sampler, env
-        self._samplers_made += 1
-        if isinstance(env, EnvList):
-            env._serve(self)
-        if previous is not None:
-            previous.close()
-
-    def _open_sampler(self, seed: int | None = None) -> Sampler:
-        if self._env is None:
-            raise ConfigError("The model has no environment to learn from. Pass env=... to learn, or to load.")
-        if self._sampler is None or self._sampler.is_closed or seed not in (None, self._sampler.seed):
-            self._set_env(self._env, False, seed)
-        assert self._sampler is not None
-        return self._sampler
-
-    def _take_seats(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
-        """Make the networks for these agents, or else check that they fit."""
-        if "policy" not in vars(self):
-            self._build(one_spec(agent_groups, agents))
+    def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
+        """Make the networks for these agents, or else check that the present ones fit them."""
+        if not self.parts.is_built:
+            self.build_for(one_spec(agent_groups, agents))
         require_fit(self.policy.space_spec, agent_groups, agents)
 
-    def _player_in(self, rollout: Rollout) -> int:
-        """Whose rows the model learns from. Where one actor played every agent, that may be any actor."""
-        own = [getattr(player.actor, "conduct", None) is self.policy.action_head for player in rollout.players]
-        if len(own) > 1 and not any(own):
-            raise ConfigError("The rollout has several players, and this model's policy is none of them.")
-        if len(own) == 1 and len(rollout.tables) > 1:
-            one_spec(rollout.agent_groups, range(len(rollout.agent_groups.agents)))
-        return own.index(True) if any(own) else 0
+    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+        """The policy in the form that a sampler runs."""
+        return self.policy.as_actor(deterministic)
 
-    def _ready_to_update(self) -> None:
-        """Take in edits to the policy, and refuse those that the optimiser would miss."""
-        if list(map(id, self.policy.parameters())) != list(map(id, self._parameters)):
-            raise ConfigError(
-                "Parameters of the policy were added or replaced, and the optimiser would miss them. Copy values into "
-                "the existing ones, or build the module in a policy class."
-            )
-        self.policy.take_in_edits()
-        self._settled_runner()
+    def accept_callback(self, given: object) -> Callback:
+        """One entry of `learn`'s `callback` as a `Callback`. Anything that can't be one is an error."""
+        return check_callback(given)
 
-    def _learn_from(
-        self, rollout: Rollout, edited: bool, bound: Bound | None = None, player: int = 0
-    ) -> Stepwise[Update]:
-        (_, group, streams), episodes = rollout.players[player], 0
-        table, agent_groups = rollout.tables[group], rollout.agent_groups
-        if edited:
-            _check_edits(table, table.rows(), self.policy.action_head.views)
-        for ending in rollout.endings:
-            episodes += ending.moves is not None
-        seen = None if rollout.seen is None else rollout.seen[group]
-        share = NewRows(
-            streams, player if agent_groups.is_game else None, rollout.steps, episodes, agent_groups.n_envs, bound, seen
-        )
-        update = yield from self._update(table, share)
-        self._set_exploration()
-        return update
+    def use_env(self, env: Any, plays_every_agent: bool) -> None:
+        """Train on `env` from now on. If the model `plays_every_agent`, its networks are made or checked now."""
+        parts = self.parts
+        if parts.run is not None:
+            raise RollickError("The environment can't be changed while learn is running.")
 
-    def _state(self) -> dict[str, Any]:
-        """A copy of all that the model has learnt."""
-        counters = {name: getattr(self, name) for name in _COUNTERS}
-        return {
-            "weights": self.policy.copy_of_weights(),
-            "optimisers": {name: optimiser.state() for name, optimiser in self._optimisers.items()},
-            "rewards": self._rewards.state(),
-            "counters": {name.lstrip("_"): value for name, value in counters.items()}
-            | {"version": self.policy.version},
-        }
+        def accept(sampler: Sampler) -> None:
+            if not parts.is_built and parts.settings.frame_stack is None and is_atari(env):
+                parts.settings.frame_stack = 4
+            if plays_every_agent:
+                self.fit_to_agents(sampler.agent_groups, range(len(sampler.agent_groups.agents)))
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self.policy.restore_weights(state["weights"])
-        for name, optimiser in self._optimisers.items():
-            optimiser.restore(state["optimisers"][name])
-        self._rewards.restore(state["rewards"])
-        for name in _COUNTERS:
-            setattr(self, name, type(getattr(self, name))(state["counters"][name.lstrip("_")]))
-        self.policy.version = state["counters"]["version"]
-        self._set_exploration()
+        parts.environments.replace(env, accept)
 
-
-_COUNTERS = ("num_timesteps", "num_updates", "_progress", "_samplers_made")
-
-
-def _check_edits(table: Table, rows: Array, views: Mapping[str, View]) -> None:
-    """Kernels trust their rows, so those that a user could have written to are checked again."""
-    for column, rules in (("obs", table.layout.checks), ("action", table.layout.action_checks)):
-        unsound = first_unsound(table.records, rows, rules)
-        if unsound != SOUND:
-            row = int(rows[unsound])
-            raise ConfigError(
-                f"The rollout was edited, and in row {row % table.capacity - table.history} of trajectory "
-                f"{row // table.capacity}, {table.layout.fault(table.records, row, column)}."
-            )
-    for name in [name for name, view in views.items() if view.root == "reward" and view.for_acting][:1]:
-        inner = rows[table["t"][rows + 1] == table["t"][rows] + 1]
-        if (table["_return"][inner] + table["reward"][inner] != table["_return"][inner + 1]).any():
-            raise ConfigError(
-                f"The rollout's rewards were edited, but the policy reads them through the view {name!r}, and acted on "
-                "the original ones. Shape rewards in a wrapper of the environment."
-            )
+    def _spec_for(self, attribute: str) -> Spec:
+        if not self.parts.is_built:
+            raise NoSpacesError(attribute)
+        return self.policy.space_spec

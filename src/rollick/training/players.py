@@ -1,117 +1,136 @@
-"""The players of a run: learners, their past versions, frozen agents and functions."""
+"""The players of a run: the models that learn, their past versions, and fixed opponents."""
 
-import hashlib
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rollick import checks
-from rollick.envs.player_map import ONE_PLAYER, PastOpponents
+from rollick.envs.player_map import ONE_PLAYER, PastOpponents, PlayerMap
 from rollick.envs.states import same
 from rollick.errors import ConfigError
-from rollick.files.archive import located
-from rollick.files.codec import describe
-from rollick.networks.policy import Policy
-from rollick.persistence import agents as saving
 from rollick.sampling.actor_set import seat
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.bounds import Bound
 from rollick.seeding import Purpose, derive
-from rollick.selfplay.pool import Pool, frozen
+from rollick.selfplay.opponents import describe_opponent, fixed_opponent
+from rollick.selfplay.pool import Pool
 from rollick.spaces.groups import AgentGroups
-
-if TYPE_CHECKING:
-    from rollick.training.model import Model
+from rollick.training.parts import ModelParts
 
 
-def opened(player: Any) -> Any:
-    """A path stands for the agent that is saved there."""
-    if not isinstance(player, str | os.PathLike) or player == "random":
-        return player
-    if not located(Path(player)).exists():
-        raise ConfigError(f"The player {os.fspath(player)!r} is neither 'random' nor the path of a saved agent.")
-    return saving.load(player)
+@runtime_checkable
+class Trainable(Protocol):
+    """A model, as a run sees it."""
+
+    parts: ModelParts
+
+    def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
+        """Make the networks for these agents, or else check that the present ones fit them."""
+
+
+class LearningPlayer(NamedTuple):
+    """A model that learns in a run, and its number as a player."""
+
+    parts: ModelParts
+    number: int
 
 
 class RunPlayers:
-    """
+    """Who plays each agent in one call of `learn`.
+
+    Args:
+        lead: The model whose `learn` was called.
+        mapping: The `players` argument of that call. With None, the lead plays every agent.
+        seed: Decides which games are against past versions.
+
     Attributes:
-        learners: Each model that learns, with its number as a player. The first is the one whose `learn` was called.
+        learning: The models that learn, with the lead first.
+        actors: The actor of each player, by its number.
         names: What plays each agent, in words. A checkpoint compares them.
     """
 
-    def __init__(self, lead: "Model", agent_groups: AgentGroups, mapping: Any, seed: int) -> None:
-        from rollick.training.model import Model
-
-        if not isinstance(mapping, Mapping | None):
-            raise checks.refuse(
-                "players", mapping, "a dict from agents to models, policies, paths, functions or 'random'"
-            )
-        players, player_map = ([lead], ONE_PLAYER) if mapping is None else seat(agent_groups, mapping)
-        self.learners = [(model, index) for index, model in enumerate(players) if isinstance(model, Model)]
-        self.learners.sort(key=lambda learner: learner[0] is not lead)
-        if not self.learners or self.learners[0][0] is not lead:
+    def __init__(
+        self, lead: Trainable, agent_groups: AgentGroups, mapping: Mapping[Hashable, Any] | None, seed: int
+    ) -> None:
+        players, player_map = _seated(lead, agent_groups, mapping)
+        models = [(model, number) for number, model in enumerate(players) if isinstance(model, Trainable)]
+        models.sort(key=lambda entry: entry[0] is not lead)
+        if not models or models[0][0] is not lead:
             raise ConfigError("players gives no agent to the model whose learn was called. Call it on one that plays.")
+        self.learning = [LearningPlayer(model.parts, number) for model, number in models]
+
+        descriptions = {number: f"learner {place}" for place, (_, number) in enumerate(models)}
+        past_players: list[Any] = []
         past_opponents = []
-        for model, index in self.learners:
-            agents, s = player_map.agents_of(len(agent_groups.agents), index), model._settings
-            model._take_seats(agent_groups, agents)
-            if s.fallback_action is not None and not same(s.fallback_action, lead._settings.fallback_action):
-                raise ConfigError(
-                    "The learners have different fallback_action settings. Give one, as a dict by agent, to the model "
-                    "whose learn is called."
-                )
-            if model is not lead and model._env is None:  # or else these are for its own environment
-                differing = [
-                    name for name in ("n_envs", *s.machinery) if getattr(s, name) != getattr(lead._settings, name)
-                ]
-                s.require_defaults(differing, "the model whose learn is called")
-            if s.pool_size:
-                if len(agents) < 2:
-                    raise ConfigError("pool_size is for self-play, but the model plays only one agent. Leave it out.")
-                model._pool = model._pool or Pool(model.policy, s.pool_size)
-                past_opponents.append(
-                    PastOpponents(index, tuple(range(len(players), len(players) + s.pool_size)), s.pool_share)
-                )
-                players += model._pool.members
-        self.player_map = player_map._replace(
-            past_opponents=tuple(past_opponents), key=derive(seed, Purpose.SEATS) if past_opponents else 0
-        )
-        own = set(player_map.usual(len(agent_groups.agents)))
-        self.actors: list[Actor] = []
-        words = []
-        for index, player in enumerate(players):
-            if isinstance(player, Model):
-                words.append(f"learner {[model for model, _ in self.learners].index(player)}")
-            elif index in own:
-                player = opened(player)
-                player = player.policy if isinstance(player, Model) else player
-                player = frozen(player) if isinstance(player, Policy) else player
-                words.append(_name(player))
-            self.actors.append(as_actor(player))
-        self.names = dict(
-            zip(agent_groups.agents, (words[i] for i in player_map.usual(len(agent_groups.agents))), strict=True)
-        )
-        self._pacers = [model for model, _ in self.learners if not model.uses_replay] or [lead]
-        if len(self.learners) > 1 and any(getattr(model, "max_staleness", 0) for model, _ in self.learners):
+        for model, number in models:
+            agents = player_map.agents_of(len(agent_groups.agents), number)
+            model.fit_to_agents(agent_groups, agents)
+            _require_shared_sampler(model.parts, lead.parts)
+            if model.parts.settings.pool_size:
+                members = _pool_of(model.parts, len(agents)).members
+                first = len(players) + len(past_players)
+                numbers = tuple(range(first, first + len(members)))
+                past_opponents.append(PastOpponents(number, numbers, model.parts.settings.pool_share))
+                past_players += members
+        for number, player in enumerate(players):
+            if number not in descriptions:
+                players[number] = fixed_opponent(player)
+                descriptions[number] = describe_opponent(players[number])
+
+        if past_opponents:
+            player_map = player_map._replace(past_opponents=tuple(past_opponents), key=derive(seed, Purpose.SEATS))
+        self.player_map = player_map
+        self.actors: list[Actor] = [as_actor(player) for player in players + past_players]
+        usual_players = player_map.usual(len(agent_groups.agents))
+        self.names = {
+            agent: descriptions[number] for agent, number in zip(agent_groups.agents, usual_players, strict=True)
+        }
+
+        if len(self.learning) > 1 and any(getattr(parts.settings, "max_staleness", 0) for parts, _ in self.learning):
             raise ConfigError("max_staleness is for one learner, and players has several. Leave it out.")
+        # An on-policy model needs rollouts of its own length. Off-policy ones keep their update ratio with any.
+        on_policy = [parts.source for parts, _ in self.learning if not parts.kind.uses_replay]
+        self._deciding_source, *self._agreeing_sources = on_policy or [lead.parts.source]
         self.bound()
 
     def bound(self) -> Bound:
-        """An on-policy learner needs its own rollouts. Off-policy ones keep their update ratio with any."""
-        bound = self._pacers[0]._bound()
-        for model in self._pacers[1:]:
-            if model._bound() != bound:
+        """How far the next rollout is to go. It is an error if the on-policy models disagree."""
+        bound = self._deciding_source.bound()
+        for source in self._agreeing_sources:
+            if source.bound() != bound:
                 raise ConfigError(
                     f"The on-policy learners of a game share its rollouts, but one wants {bound} and another "
-                    f"{model._bound()}. Give them the same n_steps."
+                    f"{source.bound()}. Give them the same n_steps."
                 )
         return bound
 
 
-def _name(player: Any) -> str:
-    if isinstance(player, Policy):
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in player.copy_of_weights().values()))
-        return f"the frozen policy {digest.hexdigest()[:8]}"
-    return player if isinstance(player, str) else f"the function {describe(player)}"
+def _seated(lead: Trainable, agent_groups: AgentGroups, mapping: object) -> tuple[list[Any], PlayerMap]:
+    """The distinct players of the `players` argument, and which agents each has."""
+    if mapping is None:
+        return [lead], ONE_PLAYER
+    if not isinstance(mapping, Mapping):
+        raise checks.refuse("players", mapping, "a dict from agents to models, policies, paths, functions or 'random'")
+    return seat(agent_groups, mapping)
+
+
+def _require_shared_sampler(parts: ModelParts, lead: ModelParts) -> None:
+    """Refuse a model's settings for the sampler where they differ from the lead's, whose sampler all models share."""
+    settings = parts.settings
+    if settings.fallback_action is not None and not same(settings.fallback_action, lead.settings.fallback_action):
+        raise ConfigError(
+            "The learners have different fallback_action settings. Give one, as a dict by agent, to the model whose "
+            "learn is called."
+        )
+    if parts is not lead and parts.environments.env is None:  # or else they are for its own environment
+        names = ("n_envs", *settings.machinery)
+        differing = [name for name in names if getattr(settings, name) != getattr(lead.settings, name)]
+        settings.require_defaults(differing, "the model whose learn is called")
+
+
+def _pool_of(parts: ModelParts, n_agents: int) -> Pool:
+    """The pool of a model that plays so many agents. Its first call of `learn` makes that."""
+    if n_agents < 2:
+        raise ConfigError("pool_size is for self-play, but the model plays only one agent. Leave it out.")
+    if parts.pool is None:
+        parts.pool = Pool(parts.learner.policy, parts.settings.pool_size)
+    return parts.pool

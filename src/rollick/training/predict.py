@@ -23,7 +23,15 @@ from rollick.spaces.tree import Array, numeric
 
 class Predictor:
     def __init__(self, policy: Policy, seed: int, fallback_action: Any = None) -> None:
-        self._policy, self._spec, self._fallback_action = policy, policy.space_spec, fallback_action
+        self._policy = policy
+        self._spec = policy.space_spec
+        self._fallback_action = fallback_action
+        parts = self._spec.action.tree.template
+        is_one_action = (
+            isinstance(parts, dict) and isinstance(fallback_action, Mapping) and set(fallback_action) == set(parts)
+        )
+        if isinstance(fallback_action, Mapping) and not is_one_action:
+            self._fallback_action = None  # it is by agent, and predict isn't told which agent it acts for
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
         self._layout = Layout(
             replace(policy.space_spec, masked=policy.space_spec.action.n_options > 0), policy.action_head.columns

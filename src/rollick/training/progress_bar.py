@@ -7,19 +7,23 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from rollick.training.callbacks import Callback, Update
+from rollick.learning.updates import Update
+from rollick.training.callbacks import Callback
 
-_LIVE_SECONDS, _PLAIN_SECONDS = 0.2, 5.0
+_LIVE_SECONDS = 0.2
+_PLAIN_SECONDS = 5.0
 
 
-class Progress(Callback):
-    _reads_only = True
+class ProgressDisplay(Callback):
+    """Shows the steps taken, the mean return, the speed and where the time goes."""
+
+    may_edit_policy = False
 
     def __init__(self) -> None:
         self._console = Console()
         self._live: Live | None = None
-        self._due = 0.0
-        self._shown = -1
+        self._due_time = 0.0
+        self._shown_steps = -1
 
     def on_training_start(self) -> None:
         if self._console.is_terminal and not self._console.is_dumb_terminal:
@@ -27,29 +31,33 @@ class Progress(Callback):
             self._live.start()
 
     def on_update(self, update: Update) -> None:
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._due_time:
             self._show()
 
     def on_training_end(self) -> None:
         self._show()
 
     def close(self) -> None:
+        """Give the terminal back."""
         if self._live is not None:
             self._live.stop()
 
     def _show(self) -> None:
-        run, done = self.model._run, self.model.num_timesteps
-        if run is None or done == self._shown:
+        run = self.model.parts.run
+        steps = self.model.num_timesteps
+        if run is None or steps == self._shown_steps:
             return
         run.record()
-        values = self.model.logger.name_to_value
-        mean = values.get("rollout/ep_rew_mean")
-        status = f"{done:,} of {run.total:,} steps, return {'unknown' if mean is None else f'{mean:,.2f}'}"
-        status += f", {values['time/fps']:,} steps/s"
-        parts = ("environments", "acting", "learning")
-        shares = ", ".join(f"{part} {values.get(f'time/share_{part}', 0):.0%}" for part in parts)
+        metrics = self.model.logger.name_to_value
+        mean_return = metrics.get("rollout/ep_rew_mean")
+        return_text = "unknown" if mean_return is None else f"{mean_return:,.2f}"
+        status = f"{steps:,} of {run.total:,} steps, return {return_text}, {metrics['time/fps']:,} steps/s"
+        activities = ("environments", "acting", "learning")
+        shares = ", ".join(f"{name} {metrics.get(f'time/share_{name}', 0):.0%}" for name in activities)
         if self._live is None:
             print(f"{status} ({shares})", flush=True)
+            self._due_time = time.monotonic() + _PLAIN_SECONDS
         else:
-            self._live.update(Group(ProgressBar(run.total, done), Text(f"\n{status}\n{shares}")), refresh=True)
-        self._due, self._shown = time.monotonic() + (_PLAIN_SECONDS if self._live is None else _LIVE_SECONDS), done
+            self._live.update(Group(ProgressBar(run.total, steps), Text(f"\n{status}\n{shares}")), refresh=True)
+            self._due_time = time.monotonic() + _LIVE_SECONDS
+        self._shown_steps = steps

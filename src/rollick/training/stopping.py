@@ -8,7 +8,8 @@ from typing import Any
 
 from rollick import checks
 from rollick.experience.rollout import Episode
-from rollick.training.callbacks import Callback, Update
+from rollick.learning.updates import Update
+from rollick.training.callbacks import Callback
 
 
 class StopOnReward(Callback):

@@ -32,7 +32,7 @@ def test_what_other_libraries_write_is_read_back(content, name, dump):
     assert meaning(read(dump(content), name), quoted_too=False) == content
 
 
-@given(st.text(st.sampled_from("é😀\udc80\x7f\x85\u2028\ufffd\n '1")), st.booleans())
+@given(st.text(st.sampled_from("é😀\udc80\x7f\x85\u2028\n '1")), st.booleans())
 def test_json_keeps_any_text_as_a_run_stores_it(text, ascii_only):
     stored = json.dumps({"a": text}, indent=2, ensure_ascii=ascii_only).encode(errors="backslashreplace")
     assert meaning(read(stored, "x.json"), quoted_too=False) == {"a": text}
@@ -121,8 +121,7 @@ SAME_SETTINGS = {  # with ~ for a space of either kind
     "x.toml": "# café\ngamma = 0.9\n\nn_steps =~8",
     "x.json": '{\n"gamma": 0.9,\n\n~"n_steps": 8}',
 }
-ENCODINGS = [(name, encoding) for name in SAME_SETTINGS for encoding in ("utf-8", "utf-8-sig")]
-ENCODINGS += [("x.yml", "utf-16"), ("x.json", "utf-16")]
+ENCODINGS = [(name, encoding) for name in SAME_SETTINGS for encoding in ("utf-8", "utf-8-sig", "utf-16")]
 
 
 @pytest.mark.parametrize(("name", "encoding"), ENCODINGS)
@@ -134,6 +133,11 @@ def test_encodings_line_endings_and_spaces_make_no_difference(name, encoding, en
     assert meaning(found, quoted_too=False) == {"gamma": 0.9, "n_steps": 8}
     if name == "x.yml":
         assert found.lines == {"gamma": 2, "n_steps": 4}
+
+
+@pytest.mark.parametrize("name", ["x.yml", "x.toml"])
+def test_a_comment_may_be_in_another_encoding(name):
+    assert list(read(SAME_SETTINGS[name].replace("~", " ").encode("cp1252"), name)) == ["gamma", "n_steps"]
 
 
 def test_merged_keys_keep_their_lines_and_yield_to_own_and_earlier_ones():
@@ -185,9 +189,8 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in rang
         ("x.yml", "gamma = 0.9", "holds no settings"),
         ("x.yml", b"PK\3\4\0\0", "is not text"),
         ("x.yml", codecs.BOM_UTF8 + b"a: 1\nb: caf\xe9", "line 2: this is not UTF-8"),
-        ("x.toml", b"a = True\n# caf\xe9", "line 2: this is not UTF-8"),
-        ("x.json", b'{"a":\n"caf\xe9"}', "line 2: this is not UTF-8"),
-        ("x.toml", "a = 1".encode("utf-16"), "saved as UTF-8"),
+        ("x.toml", b"a = 'caf\xe9'", "x.toml: this is not UTF-8"),
+        ("x.json", b'{"a":\n"caf\xe9"}', "x.json: this is not UTF-8"),
     ],
     ids=lambda value: value[:20],
 )

@@ -92,7 +92,7 @@ def test_ways_of_typing_give_the_same_plan(file, text):
     found = plan(text, file)
     assert (found.algorithm, found.total_timesteps, found.preset) == (rollick.DQN, 100_000, None)
     expected = rollick.DQN(learning_rate=0.0003, dueling=True, policy_kwargs={"net_arch": [8, 4]})
-    assert found.settings == expected._settings.as_dict() | {"seed": None}
+    assert found.settings == expected.parts.settings.as_dict() | {"seed": None}
 
 
 @pytest.mark.parametrize(

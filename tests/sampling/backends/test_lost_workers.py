@@ -61,7 +61,7 @@ def test_a_replaced_worker_changes_no_bit(algorithm, env, kind, settings, tmp_pa
             model.learn(240)
     assert caplog.text.count("being replaced") == 1
     assert_same_weights(alone, model)
-    assert list(model._recent) == list(alone._recent)
+    assert list(model.parts.recent_episodes) == list(alone.parts.recent_episodes)
 
 
 def test_a_worker_that_dies_between_bounds_is_replaced_too():
@@ -107,7 +107,7 @@ def test_a_frozen_worker_cannot_block_a_long_message(monkeypatch):
     monkeypatch.setattr("rollick.sampling.backends.process.FROZEN_SECONDS", 1)
     settings = {"n_steps": 8, "policy_kwargs": {"net_arch": [256, 256]}, "timeout": 2, "max_restarts": 1}
     with PPO("MlpPolicy", "CartPole-v1", **settings) as model:
-        backend = model.learn(8)._sampler.storage.backend
+        backend = model.learn(8).parts.environments.sampler.storage.backend
         psutil.Process(backend.links[0].process.pid).suspend()
         assert model.learn(8).num_timesteps == 8
     assert len(backend.losses) == 1

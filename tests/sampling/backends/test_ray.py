@@ -76,7 +76,7 @@ def test_the_streams_of_a_lost_node_go_on_elsewhere(cluster):
     # These take all six CPUs, so the head has none to spare for the lost node's workers.
     with make(backend="inline") as calm, make(backend="ray", n_workers=6) as model:
         assert_same_weights(calm.learn(400), model.learn(400, Saboteur(cluster)))
-        assert model._sampler.storage.backend.losses
+        assert model.parts.environments.sampler.storage.backend.losses
     cluster.second = cluster.grow()
 
 

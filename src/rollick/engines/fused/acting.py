@@ -11,18 +11,15 @@ import torch
 from torch import Tensor
 
 from rollick.engines.fused import checking
-from rollick.engines.fused.eager import keeping_modes
 from rollick.engines.fused.graph import UntraceableError
 from rollick.engines.fused.row_trace import CHECKED_ROWS, COLUMN_PREFIX, NamedRowFunction, RowTrace
 from rollick.errors import ConfigError
 from rollick.experience.table import Table
 from rollick.networks.batches import PolicyBatch
-from rollick.networks.policy import Policy
-from rollick.networks.running import WRITTEN_BY_DECIDE, RowFunction, Runner, TorchActor
+from rollick.networks.policy import Policy, RowFunction, Runner
+from rollick.networks.torch_actor import WRITTEN_BY_DECIDE, TorchActor
 from rollick.sampling.policy_actor import LOG_STD, NOISE, OUTPUTS, FusedActor, PolicyActor
 from rollick.spaces.tree import Array, Tree
-
-__all__ = ["FusedRunner", "keeping_modes"]
 
 _LARGE_CONVOLUTIONS = 2e6
 """Multiply-adds for one row. Beyond this, torch's own convolutions are faster."""

@@ -28,8 +28,6 @@ from rollick.kernels.arranging import COPY_AXES
 from rollick.kernels.elementwise import FORMULA_NUMBERS, SPECIAL_FUNCTIONS
 from rollick.spaces.tree import Array
 
-__all__ = ["LARGEST_EXACT", "Graph", "Op", "UntraceableError", "Value"]
-
 LARGEST_EXACT = 2**24
 """Float32 holds every whole number up to this."""
 

@@ -129,10 +129,10 @@ class FusedOptimiser:
     def on_torch(self) -> TorchOptimiser:
         """The optimiser that goes on from here on the torch engine."""
         optimiser = TorchOptimiser(self.named.items(), self._spec)
-        optimiser.restore(self.state())
+        optimiser.load_state_dict(self.state_dict())
         return optimiser
 
-    def state(self) -> State:
+    def state_dict(self) -> State:
         """A copy of the steps and moments of each parameter that has taken a step, under torch's keys."""
         state = {}
         for name, moments in self._moments.items():
@@ -142,7 +142,7 @@ class FusedOptimiser:
                 state[name] |= {key: getattr(moments, field).copy() for key, field in self._keys.items()}
         return state
 
-    def restore(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Go on from either engine's `state()`. A parameter that it lacks starts afresh."""
         for name, moments in self._moments.items():
             for array in moments:

@@ -16,12 +16,12 @@ from rollick.engines.fused.eager import LOCK, EagerRun, keeping_modes
 from rollick.engines.fused.graph import Graph, UntraceableError
 from rollick.engines.fused.inputs import StepInputs
 from rollick.engines.fused.ops import INT64_FLOATS, Op
-from rollick.engines.fused.rehearsal import made_up_rows
 from rollick.engines.fused.strides import Shape
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
 from rollick.engines.fused.watch import Move
 from rollick.experience.linking import CLOCK, ROW_NUMBERS, TABLE, TableLink, WritePlan
+from rollick.experience.made_up import made_up_rows
 from rollick.experience.table import Table
 from rollick.kernels import batches, lanes
 from rollick.kernels.instructions import DONE

@@ -32,6 +32,7 @@ _MODULE_HOOKS = tuple(f"_{kind}" for kind in _HOOK_KINDS)
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _NOT_OF_A_CALL = frozenset({"build_memory"})  # methods of a module that no forward pass runs
+_LOOKUPS_BY_TEXT = frozenset({"getattr", "attrgetter", "__getattribute__"})
 _MOST_FOLLOWED = 1000  # items of one container
 
 
@@ -155,14 +156,12 @@ class Survey:
         ]
         self._seen: dict[int, object] = {}  # kept alive, so that nothing else takes their ids
         self._properties: list[tuple[str, str, Callable[[], object]]] = []  # the name, label and reader of each
+        self._names_in_code = set(self.names)  # `names`, without those that the code has only as text
         for kind in _HOOK_KINDS:
             self._visit(f"torch's global {kind}", getattr(nn.modules.module, f"_global_{kind}"))
         for label, root in roots.items():
             self._visit(label, root)
         self._follow_names()
-        for name, label, read in self._properties:
-            if name in self.names:
-                self.results.append(SeenResult(label, read, read()))
 
     def _visit(self, label: str, value: object) -> None:
         """Note a value by its type, and go on to what it holds."""
@@ -271,6 +270,7 @@ class Survey:
         for code in codes:  # the list grows by the functions and comprehensions within
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
             self.names.update(code.co_names)
+            self._names_in_code.update(code.co_names)
             self.names.update(text for text in code.co_consts if isinstance(text, str))  # as for getattr
             for name in code.co_names:
                 if name in function.__globals__:
@@ -290,11 +290,25 @@ class Survey:
         self._visit(label, holder[key])
         return True
 
+    def _follow_properties(self) -> None:
+        """Note the value of each property that the code may read, and visit it.
+
+        Text counts only where the code looks attributes up by text, since `now("num_timesteps")` reads no property.
+        """
+        names = self.names if self._names_in_code & _LOOKUPS_BY_TEXT else self._names_in_code
+        named = [entry for entry in self._properties if entry[0] in names]
+        self._properties = [entry for entry in self._properties if entry[0] not in names]
+        for _, label, read in named:
+            value = read()
+            self.results.append(SeenResult(label, read, value))
+            self._visit(label, value)
+
     def _follow_names(self) -> None:
         """Add the attributes that have one of the names, until none is new: each may be a function with more names."""
         count = -1
-        while count != len(self.attributes):
-            count = len(self.attributes)
+        while count != len(self.attributes) + len(self.results):
+            count = len(self.attributes) + len(self.results)
+            self._follow_properties()
             for label, holder, is_users_object in self.namespaces:
                 for key in sorted(self.names.intersection(holder) - {"training"}):
                     attribute = Attribute(f"{label}.{key}", holder, key)

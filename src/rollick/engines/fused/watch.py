@@ -230,7 +230,7 @@ class Watch:
     def _undo_attributes(self) -> None:
         """Restore the old attributes, and remove new ones. A class's own dict can't be written, and is left out."""
         for (_, holder, key), old in self._attributes.values():
-            if isinstance(holder, MutableMapping):
+            if isinstance(holder, MutableMapping) and holder.get(key, ABSENT) is not old:  # it may be read-only
                 holder[key] = old
         for (_, holder, _), present in zip(self._namespaces, self._names_present, strict=True):
             if isinstance(holder, MutableMapping):

@@ -1,11 +1,12 @@
 """Reading a settings file: which library gets its bytes."""
 
+import codecs
 import re
 from pathlib import Path
 
 from rollick.errors import ConfigError
 from rollick.experiments.config.json_reader import read_json
-from rollick.experiments.config.sections import MAX_BYTES, MAX_DEPTH, MAX_VALUES, Bare, Section
+from rollick.experiments.config.sections import MAX_BYTES, MAX_DEPTH, MAX_VALUES, Bare, Place, Section
 from rollick.experiments.config.toml_reader import read_toml
 from rollick.experiments.config.yaml_reader import read_yaml
 
@@ -35,7 +36,7 @@ def read(path: Path) -> Section:
     A name that ends in .toml means TOML. One that ends in .json means JSON, unless the file shows a sign of YAML.
     Every other file is YAML.
     """
-    raw = _read_bytes(path)
+    raw = _as_utf8(_read_bytes(path))
     suffix = path.suffix.lower()
     if suffix == ".toml":
         found = read_toml(raw, path)
@@ -47,7 +48,26 @@ def read(path: Path) -> Section:
         raise ConfigError(
             f"{path} holds no settings. Write one a line, as in `gamma: 0.9`, or `gamma = 0.9` in a .toml file."
         )
+    _refuse_replacements(found, Place(path))
     return found
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    """The file in UTF-8. A BOM may say that it is UTF-16, and bytes of any other encoding become U+FFFD."""
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if is_utf16 else "utf-8", errors="replace").encode()
+
+
+def _refuse_replacements(value: object, place: Place) -> None:
+    """Refuse U+FFFD in any key or value, so that bytes of another encoding pass only in comments."""
+    if isinstance(value, Section):
+        for key, inner in value.items():
+            _refuse_replacements([key, inner], Place(place.path, value.lines.get(key)))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            _refuse_replacements(inner, place)
+    elif isinstance(value, str) and "\N{REPLACEMENT CHARACTER}" in value:
+        raise place.error("this is not UTF-8. Save the file as UTF-8.")
 
 
 def _read_bytes(path: Path) -> bytes:

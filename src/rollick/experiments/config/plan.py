@@ -102,7 +102,7 @@ def resolve(
     total_timesteps = values.pop("total_timesteps")
     try:
         # A model without an environment checks the settings against each other, and fills in the defaults.
-        settings = algorithm(policy, None, **values)._settings.as_dict()
+        settings = algorithm(policy, None, **values).parts.settings.as_dict()
     except ConfigError as error:
         if preset is None and config is None:
             raise

@@ -5,14 +5,14 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config.sections import MAX_DEPTH, Bare
 from rollick.learning.schedules import LinearSchedule
-from rollick.persistence.agents import RECORDS, TORCH_CLASSES
+from rollick.persistence.values import RECORDS, TORCH_CLASSES
 
 NONE_WORDS = ("", "~", "null", "none")
 """The words for None, in small letters."""
@@ -94,7 +94,7 @@ def torch_class(name: str) -> type:
     for full_name, kind in TORCH_CLASSES.items():
         class_name = full_name.partition(".")[2]
         if wanted in (full_name.lower(), class_name.lower()):
-            return cast(type, kind)
+            return kind
     raise ConfigError(
         f"{name!r} is not an activation or an optimiser of torch, and other classes can be given only in Python. "
         + suggest(name, TORCH_CLASSES)

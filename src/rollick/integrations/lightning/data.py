@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from rollick import checks
-from rollick.compat.names import refuse_vec_normalize
 from rollick.errors import ConfigError
 from rollick.evaluation.episodes import evaluate
 from rollick.integrations.lightning.ranks import TrainerRanks
@@ -40,11 +39,11 @@ class EpisodeLoader:
 
     def play(self, model: Model, ranks: TrainerRanks, stage: str) -> Array:
         """`[2, episodes]`: the returns and the lengths, of which each rank plays its share."""
-        env = model._env if self.env is None else self.env
+        env = model.parts.environments.env if self.env is None else self.env
         if env is None:
             raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
-        if env is not model._env:
-            refuse_vec_normalize(model, f"The {stage} environment")
+        if env is not model.parts.environments.env:
+            model.parts.environments.refuse_vec_normalize(f"The {stage} environment")
         episodes = np.zeros((2, 0))
         if owed := (self.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
             seed = derive(self.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else self.seed

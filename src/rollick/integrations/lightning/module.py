@@ -15,15 +15,18 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor
 
 from rollick import checks
+from rollick.engines.choice import ChosenEngine
 from rollick.errors import CheckpointError, ConfigError
 from rollick.integrations.lightning import states
 from rollick.integrations.lightning.data import EnvDataModule, EpisodeLoader, StepCounter, refuse_loader
 from rollick.integrations.lightning.ranks import TrainerRanks
 from rollick.learning.ranks import SINGLE_RANK
+from rollick.learning.updates import Stepwise
+from rollick.persistence.folder import Checkpoint
 from rollick.sampling.bounds import Steps
-from rollick.training import checkpoints
-from rollick.training.callbacks import Stepwise
+from rollick.training.launch import RunArguments, running
 from rollick.training.model import Model
+from rollick.training.origins import Origin
 
 _STEPS_PER_EPOCH = 1000
 
@@ -42,21 +45,27 @@ class AgentModule(LightningModule):
         super().__init__()
         if not isinstance(model, Model):
             raise checks.refuse("model", model, "a model, such as PPO('MlpPolicy', env)")
-        if model._settings.engine == "fused":
+        if model.parts.settings.engine == "fused":
             raise ConfigError("Lightning trains on the torch engine, and the model has engine='fused'. Leave that out.")
-        self.model: Any = model
+        self.model = model
         self.total_timesteps = checks.optional(checks.whole())("total_timesteps", total_timesteps)
         self.steps_per_epoch = checks.optional(checks.whole())("steps_per_epoch", steps_per_epoch)
         if self.steps_per_epoch is None and model.uses_replay:
             self.steps_per_epoch = _STEPS_PER_EPOCH
         self.automatic_optimization = False
-        if "policy" in vars(model):
+        if model.parts.is_built:
             self.policy = model.policy
         self._home = os.getpid()
         self._stack = contextlib.ExitStack()  # undoes what was done for one `fit`
         self._resumed: Mapping[str, Any] | None = None
         self._run: Any = None
         self._goes_home = False
+
+    @property
+    def _engine(self) -> ChosenEngine:
+        engine = self.model.parts.learner.engine
+        assert isinstance(engine, ChosenEngine)
+        return engine
 
     # Setting up.
 
@@ -66,26 +75,25 @@ class AgentModule(LightningModule):
             raise ConfigError(f"An AgentModule can't use {type(trainer.strategy).__name__}. Use one device, or DDP.")
         if trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
             raise checks.refuse("precision", trainer.precision, "'32-true', '16-mixed' or 'bf16-mixed'")
-        if self._home != os.getpid() and model._sampler is not None:  # after a fork, the workers are the parent's
-            model._sampler.disown()
-            model._sampler = None
+        if self._home != os.getpid():
+            model.parts.environments.disown()
         data = trainer.datamodule  # type: ignore[attr-defined]
         env = data.train if isinstance(data, EnvDataModule) else None
-        if env is not None and env is not model._env and (stage == "fit" or "policy" not in vars(model)):
+        if env is not None and env is not model.parts.environments.env and (stage == "fit" or not model.parts.is_built):
             model.set_env(env)
-        self.policy, self._ranks, self._resumed = model.policy, TrainerRanks(self, model), None
+        self.policy, self._ranks, self._resumed = model.policy, TrainerRanks(self, model.parts.progress), None
         if stage == "fit" or trainer.strategy.root_device.type != "cpu":
-            model._leave_fused_engine("Lightning trains the model")
+            self._engine.leave_fused("Lightning trains the model")
         if stage == "fit":
             if self.total_timesteps is not None and (trainer.min_epochs or trainer.min_steps):
                 raise ConfigError("min_epochs and min_steps could train beyond total_timesteps. Leave them out.")
-            model._ready_to_update()
+            model.parts.prepare_to_train()
             self._skip_validation_without_env()
         self._follow_device()
 
     def _skip_validation_without_env(self) -> None:
         """Our loaders fall back on the training environment, which is meant for `validate` and not for `fit`."""
-        source = self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance
+        source = self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance  # noqa: SLF001 (no public name)
         ours = getattr(type(source), "val_dataloader", None) in (
             AgentModule.val_dataloader,
             EnvDataModule.val_dataloader,
@@ -95,10 +103,10 @@ class AgentModule(LightningModule):
             self.trainer.limit_val_batches = 0
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        optimisers = [optimiser.inner for optimiser in self.model._optimisers.values()]
+        optimisers = [optimiser.inner for optimiser in self._engine.on_torch().optimisers.values()]
         for optimiser in optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = self.model._now("learning_rate")
+                group["lr"] = self.model.parts.learner.now("learning_rate")
         return optimisers
 
     def configure_callbacks(self) -> list[TrainerCallback]:
@@ -126,13 +134,14 @@ class AgentModule(LightningModule):
         stack, self._stopping = self._stack, False
         if ranks.size > 1:
             self._join_ranks(stack)
-        origin = checkpoints.Origin(None if self._resumed is None else self._resume(self._resumed))
-        for holder in (model, *model._optimisers.values()):
-            name = "_team" if holder is model else "team"
-            setattr(holder, name, ranks)
-            stack.callback(setattr, holder, name, SINGLE_RANK)
+        origin = Origin(None if self._resumed is None else self._resume(self._resumed))
+        model.parts.learner.ranks = ranks
+        stack.callback(setattr, model.parts.learner, "ranks", SINGLE_RANK)
         left = self._budget() - (0 if fresh else model.num_timesteps)
-        self._run = stack.enter_context(model._running(max(left, 1), reset_num_timesteps=fresh, origin=origin))
+        arguments = RunArguments(
+            total_timesteps=max(left, 1), log_interval=model.default_log_interval, reset_num_timesteps=fresh
+        )
+        self._run = stack.enter_context(running(model, arguments, origin))
         self._work: Stepwise[None] | None = None
         self._epoch_from: Any = None  # `num_timesteps` at the start of an epoch that is under way
         self._random = _random_states(self.device)
@@ -142,10 +151,10 @@ class AgentModule(LightningModule):
     def _join_ranks(self, stack: contextlib.ExitStack) -> None:
         """Rank 0's seed holds, and every rank gets environments of its own from it."""
         model, ranks, broadcast = self.model, self._ranks, self.trainer.strategy.broadcast
-        if getattr(model._settings, "max_staleness", 0):
+        if getattr(model.parts.settings, "max_staleness", 0):
             raise ConfigError("Ranks take their steps together, which max_staleness doesn't. Leave it out with DDP.")
-        seed, made = broadcast((model.seed, model._samplers_made))
-        model._reseed(seed)
+        seed, made = broadcast((model.seed, model.parts.environments.samplers_made))
+        model.parts.reseed(seed)
         if self._resumed is None:
             self._fresh_environments(made)
         if ranks.rank:
@@ -156,17 +165,17 @@ class AgentModule(LightningModule):
     def _fresh_environments(self, made: int) -> None:
         model = self.model
         model.close()
-        model._samplers_made = made + self._ranks.rank  # which decides the sampler's seed
-        model._open_sampler()
-        model._samplers_made = made + self._ranks.size
+        model.parts.environments.samplers_made = made + self._ranks.rank  # which decides the sampler's seed
+        model.parts.environments.open_sampler()
+        model.parts.environments.samplers_made = made + self._ranks.size
 
     def _budget(self) -> int:
-        model, epochs, bound = self.model, self.trainer.max_epochs or -1, self.model._bound()
+        model, epochs, bound = self.model, self.trainer.max_epochs or -1, self.model.parts.source.bound()
         if self.total_timesteps is not None:
             return int(self.total_timesteps)
         epoch = self.steps_per_epoch or 0
         if isinstance(bound, Steps):  # an epoch is at least one rollout
-            epoch = max(epoch, bound.n * self._ranks.gather(model._open_sampler().n_envs).sum())
+            epoch = max(epoch, bound.n * self._ranks.gather(model.parts.environments.open_sampler().n_envs).sum())
         limit = self.trainer.limit_train_batches
         is_cut = not (getattr(self.trainer, "fast_dev_run", False) or (isinstance(limit, float) and limit == 1))
         if epochs > 0 and epoch and not is_cut:
@@ -180,7 +189,7 @@ class AgentModule(LightningModule):
 
     def _moving(self) -> list[str]:
         """The settings that follow the progress of training."""
-        settings = self.model._settings.as_dict()
+        settings = self.model.parts.settings.as_dict()
         moving = [name for name, value in settings.items() if callable(value) and name != "bound"]
         return moving + [name for name in ("exploration_fraction", "prioritized_replay") if settings.get(name)]
 
@@ -266,13 +275,13 @@ class AgentModule(LightningModule):
         self.log(name, float(value), prog_bar=name.endswith("ep_rew_mean"), sync_dist=True, batch_size=1)
 
     def on_train_end(self) -> None:
-        self._leave(None)
+        self.leave_fit(None)
 
-    def _leave(self, error: BaseException | None) -> None:
+    def leave_fit(self, error: BaseException | None) -> None:
         self._stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
     def teardown(self, stage: str) -> None:
-        self._leave(None)
+        self.leave_fit(None)
         self.model.policy.eval()
         self._follow_device()
         self._goes_home = stage == "fit" and self._home != os.getpid()
@@ -282,8 +291,7 @@ class AgentModule(LightningModule):
         model = self.model
         model.policy.runner.forget_actors()
         model.policy.take_in_edits()
-        vars(model).update(device=model.policy.device)
-        model._make_predictor()
+        model.parts.make_predictor()
 
     # Playing.
 
@@ -320,19 +328,19 @@ class AgentModule(LightningModule):
         states.restore_agent(self.model, stored["agent"])
         self._resumed = stored
 
-    def _resume(self, stored: Mapping[str, Any]) -> checkpoints.Checkpoint | None:
+    def _resume(self, stored: Mapping[str, Any]) -> Checkpoint | None:
         """This rank's whole run, if the checkpoint has it. Otherwise the environments start afresh."""
         owners, ranks, self._resumed = stored.get("ranks", []), self._ranks, None
         if len(owners) == ranks.size:
             if owners[ranks.rank]["whole"]:
                 return states.snapshot(owners[ranks.rank])
-            checkpoints.restore_training(self.model, states.unpack(owners[ranks.rank]))
+            self.model.parts.checkpointed_parts().load_state_dict(states.unpack(owners[ranks.rank]))
         elif self.model.uses_replay:
             raise CheckpointError(
                 f"The checkpoint holds the replay buffers of {len(owners)} ranks, and there are {ranks.size}. Resume "
                 "on as many, or begin anew from AgentModule.load_from_checkpoint."
             )
-        self._fresh_environments(self.model._samplers_made)
+        self._fresh_environments(self.model.parts.environments.samplers_made)
         return None
 
     @classmethod
@@ -354,7 +362,7 @@ class AgentModule(LightningModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.model = states.unpickled(state["model"])
-        if "policy" in vars(self.model):
+        if self.model.parts.is_built:
             self.policy = self.model.policy
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -366,10 +374,10 @@ class AgentModule(LightningModule):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         if states.KEY in state_dict:
             agent, model = states.unpack(state_dict[states.KEY]), self.model
-            if "policy" not in vars(model):
+            if not model.parts.is_built:
                 model.set_env(self.trainer.datamodule.train)  # type: ignore[attr-defined]
                 self.policy = model.policy
-            model._restore(agent["state"])
+            model.parts.load_state_dict(agent["state"])
         result = super().load_state_dict({k: v for k, v in state_dict.items() if k != states.KEY}, *args, **kwargs)
         self.model.policy.take_in_edits()
         return result
@@ -380,7 +388,7 @@ class _Cleanup(TrainerCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(pl_module, AgentModule):
-            pl_module._leave(exception)
+            pl_module.leave_fit(exception)
 
 
 def _random_states(device: torch.device) -> list[Tensor]:

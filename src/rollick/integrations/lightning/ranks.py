@@ -1,6 +1,7 @@
 """A Lightning trainer's ranks as a `RankGroup`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
+from rollick.learning.progress import Progress
 from rollick.learning.ranks import RankGroup
+from rollick.learning.updates import NewRows
 from rollick.spaces.tree import Array
-from rollick.training.model import Model, NewRows
 
 
 class TrainerRanks(RankGroup):
@@ -20,8 +22,10 @@ class TrainerRanks(RankGroup):
         loss: That of the latest gradient step.
     """
 
-    def __init__(self, module: LightningModule, model: Model) -> None:
-        self._module, self._model, self._strategy = module, model, module.trainer.strategy
+    def __init__(self, module: LightningModule, progress: Progress) -> None:
+        self._module = module
+        self._progress = progress
+        self._strategy = module.trainer.strategy
         self.rank, self.size = module.trainer.global_rank, module.trainer.world_size
         self.loss: Tensor | None = None
 
@@ -38,16 +42,13 @@ class TrainerRanks(RankGroup):
     def mean(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size
 
-    def pool(self, share: NewRows) -> NewRows:
-        model, run = self._model, self._model._run
-        assert run is not None
-        steps, episodes, n_envs = map(int, self.gather(share.steps, share.episodes, share.n_envs).sum(axis=0))
-        model.num_timesteps += steps - share.steps
-        model._progress = max(0.0, 1 - model.num_timesteps / run.total)
-        return share._replace(steps=steps, episodes=episodes, n_envs=n_envs)
+    def count_all(self, new: NewRows) -> NewRows:
+        steps, episodes, n_envs = map(int, self.gather(new.steps, new.episodes, new.n_envs).sum(axis=0))
+        self._progress.advance(steps - new.steps)
+        return dataclasses.replace(new, steps=steps, episodes=episodes, n_envs=n_envs)
 
     @contextlib.contextmanager
-    def pooling(self, statistics: Any) -> Iterator[None]:
+    def sharing(self, statistics: Any) -> Iterator[None]:
         if self.size == 1 or not hasattr(statistics, "moments"):
             yield
             return

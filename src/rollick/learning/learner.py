@@ -1,0 +1,138 @@
+"""The learner: a policy with all that its gradient steps need. Batch sources and engines meet here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
+
+from rollick import checks
+from rollick.errors import ConfigError, RollickError
+from rollick.learning.minibatches import Minibatches
+from rollick.learning.progress import Progress
+from rollick.learning.ranks import SINGLE_RANK
+from rollick.learning.rewards import RewardScale
+from rollick.learning.settings import ModelSettings
+from rollick.learning.state import Stateful
+from rollick.learning.steps import Phase, Step, Tallies, methods_uncovered
+from rollick.learning.updates import Stepwise
+from rollick.networks.batches import PolicyBatch
+from rollick.networks.policy import Policy
+
+MEASURES_OF_PROGRESS = ("num_timesteps", "progress_remaining")
+"""The names that `now` takes besides those of settings."""
+
+PolicyT = TypeVar("PolicyT", bound=Policy, default=Policy, covariant=True)
+SettingsT = TypeVar("SettingsT", bound=ModelSettings)
+
+
+class HasTrainStep(Protocol):
+    """A model, as its learner sees it."""
+
+    def train_step(self, batch: Any) -> None:
+        """Make one gradient step on a batch."""
+
+
+class Engine(ABC):
+    """Runs gradient steps, and owns the optimisers. It knows no algorithm.
+
+    Attributes:
+        tallies: What the steps have recorded.
+    """
+
+    tallies: Tallies
+
+    @property
+    @abstractmethod
+    def optimisers(self) -> Mapping[str, Stateful]:
+        """The optimisers, by the names of their groups of parameters."""
+
+    @abstractmethod
+    def rehearse(self, learner: "Learner", examples: Iterable[tuple[Phase, Minibatches]]) -> None:
+        """Find out on made-up rows how these kinds of step can be run. Nothing is trained."""
+
+    @abstractmethod
+    def run(self, learner: "Learner", phase: Phase, minibatches: Minibatches) -> Stepwise[int]:
+        """Take a step on each minibatch, up to one that stops. Returns how many were completed."""
+
+
+class Learner(Generic[PolicyT]):
+    """One model's policy, with its engine, its reward statistics and the gradient step that is under way.
+
+    Attributes:
+        model: The object whose methods are the losses. The fused engine watches it for changes.
+        name: The algorithm's name, for messages.
+        engine: It is set once the policy has all its networks.
+        ranks: The processes that train copies of this model in step.
+        step: The gradient step that is under way, if one is.
+    """
+
+    engine: Engine
+
+    def __init__(
+        self, model: HasTrainStep, name: str, settings: ModelSettings, progress: Progress, policy: PolicyT
+    ) -> None:
+        self.model = model
+        self.name = name
+        self.settings = settings
+        self.progress = progress
+        self.policy = policy
+        self.rewards = RewardScale(settings.normalizes("reward"))
+        self.ranks = SINGLE_RANK
+        self.step: Step | None = None
+        self._optimised: list[object] = []
+
+    def set_engine(self, engine: Engine) -> None:
+        """Take the engine whose optimisers have the policy's present parameters."""
+        self.engine = engine
+        self._optimised = list(self.policy.parameters())
+
+    @property
+    def seed(self) -> int:
+        """The model's seed, given or drawn."""
+        assert self.settings.seed is not None
+        return self.settings.seed
+
+    def settings_as(self, kind: type[SettingsT]) -> SettingsT:
+        """The model's settings, for code that needs those of a particular class."""
+        assert isinstance(self.settings, kind)
+        return self.settings
+
+    def now(self, name: str) -> float:
+        """A setting's value at the present progress, or one of the `MEASURES_OF_PROGRESS`."""
+        if name == "num_timesteps":
+            return self.progress.num_timesteps
+        if name == "progress_remaining":
+            return self.progress.remaining
+        value: float = getattr(self.settings, name)
+        if callable(value):
+            remaining = self.progress.remaining
+            value = checks.real()(f"{name}({remaining:g})", value(remaining))
+        return value
+
+    def take_in_edits(self) -> None:
+        """Take in what the user's code did to the policy, and refuse changes that the optimisers would miss."""
+        if list(map(id, self.policy.parameters())) != list(map(id, self._optimised)):
+            raise ConfigError(
+                "Parameters of the policy were added or replaced, and the optimiser would miss them. Copy values into "
+                "the existing ones, or build the module in a policy class."
+            )
+        self.policy.take_in_edits()
+
+    def run_step(self, step: Step, phase: Phase, batch: PolicyBatch) -> None:
+        """Call a phase's function on a batch. Meanwhile, the model's `record`, `minimize` and so on go to `step`."""
+        step.batch = batch
+        if phase.trained is not None:
+            step.only = phase.trained()
+        self.step = step
+        try:
+            with methods_uncovered(self.model):
+                phase.function(batch)
+        finally:
+            self.step = None
+
+    def present_step(self, caller: str) -> Step:
+        """The gradient step that is under way. Outside one, it is an error that names the method `caller`."""
+        if self.step is None:
+            raise RollickError(f"{caller} is for train_step, while the model runs that. Call learn or update.")
+        return self.step

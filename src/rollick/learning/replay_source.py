@@ -1,0 +1,200 @@
+"""The off-policy source: it appends each rollout to a replay buffer, and trains on draws from that."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rollick.errors import ConfigError
+from rollick.experience.layout import Layout
+from rollick.experience.made_up import made_up_rows
+from rollick.experience.replay import ReplayBuffer
+from rollick.kernels import records, replay
+from rollick.learning.batches import ReplayBatch
+from rollick.learning.learner import Learner
+from rollick.learning.minibatches import Minibatches, ReplayedMinibatches
+from rollick.learning.ranks import SINGLE_RANK
+from rollick.learning.settings import OffPolicySettings
+from rollick.learning.source import Source
+from rollick.learning.state import Stateful, StoredNumber
+from rollick.learning.steps import Phase
+from rollick.learning.updates import NewRows, Stepwise, Update
+from rollick.networks.policy import Policy
+from rollick.sampling.bounds import Bound, Episodes, Steps
+from rollick.seeding import Purpose, derive
+
+
+class ReplaySource(Source):
+    """Owns the replay buffer, and keeps the ratio of gradient steps to environment steps.
+
+    Attributes:
+        drawn: The rows of the latest minibatch, and their n-step terms.
+        credit: The fraction of a gradient step that is owed.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        settings = learner.settings_as(OffPolicySettings)
+        self.learner = learner
+        self.settings = settings
+        self.buffer = ReplayBuffer(
+            settings.buffer_size,
+            n_steps=settings.n_steps,
+            gamma=settings.gamma,
+            views=learner.policy.action_head.views,
+            prioritized=settings.prioritized_replay,
+            alpha=settings.prioritized_replay_alpha,
+            seed=settings.seed,
+        )
+        self.buffer.require_room(learner.policy.record_layout)
+        self.drawn = replay.blank_draw(settings.batch_size)
+        self.credit = 0.0
+        self._training = Phase(self._step, set_mode=lambda: learner.policy.train())
+        self._bound: Steps | Episodes
+        if isinstance(settings.train_freq, int):
+            self._bound = Steps(settings.train_freq)
+        else:
+            self._bound = Episodes(settings.train_freq[0])
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the model is in its first `learning_starts` steps, and has never trained."""
+        progress = self.learner.progress
+        return progress.num_updates == 0 and progress.num_timesteps < self.settings.learning_starts
+
+    def bound(self) -> Bound:
+        return self._bound
+
+    def update(self, new: NewRows) -> Stepwise[Update]:
+        learner = self.learner
+        progress = learner.progress
+        action_head = learner.policy.action_head
+        self.buffer.add_rows(new.table, new.streams, new.player, action_head.columns)
+        if self.settings.normalize:
+            self._update_statistics(new)
+        new = learner.ranks.count_all(new)
+        self.count_environment_steps(new.steps, new.n_envs)
+
+        n_steps = self._steps_due(new)
+        if not n_steps:
+            return Update(0, {})
+        steps_before = progress.num_updates
+        yield from learner.engine.run(learner, self._training, self._draws(n_steps))
+        action_head.count_update()
+
+        metrics = {f"train/{name}": mean for name, mean in self.recorded_means().items()}
+        metrics["train/learning_rate"] = learner.now("learning_rate")
+        metrics["train/n_updates"] = progress.num_updates
+        return Update(progress.num_updates - steps_before, metrics)
+
+    def count_environment_steps(self, steps: int, n_envs: int) -> None:
+        """Do what goes by environment steps. It is called for each rollout, before the gradient steps."""
+        return
+
+    def recorded_means(self) -> dict[str, float]:
+        """The means of what the gradient steps have recorded since the last call."""
+        return self.learner.engine.tallies.take_means()
+
+    def _step(self, batch: ReplayBatch) -> None:
+        self.learner.model.train_step(batch)
+        if self.settings.prioritized_replay:
+            if batch.given_errors is None:
+                raise ConfigError(
+                    "prioritized_replay needs each row's error. Have the loss call batch.set_errors(errors)."
+                )
+            self.learner.present_step("set_errors").prioritise(batch.given_errors)
+
+    def _update_statistics(self, new: NewRows) -> None:
+        """Merge the new rows into the normalisers of rewards and of observations."""
+        ranks = self.learner.ranks
+        rewards = self.learner.rewards
+        inputs = self.learner.policy.inputs
+        rows = new.table.rows(new.player)
+        with ranks.sharing(rewards), ranks.sharing(inputs):
+            rewards.absorb(new.table, rows, self.settings.gamma)
+            inputs.absorb(new.table, rows)
+
+    def _steps_due(self, new: NewRows) -> int:
+        """How many gradient steps to take after these rows."""
+        settings = self.settings
+        ranks = self.learner.ranks
+        has_rows = len(self.buffer) > 0
+        if ranks is not SINGLE_RANK:
+            has_rows = bool(ranks.gather(len(self.buffer)).all())
+        if not has_rows or self.learner.progress.num_timesteps <= settings.learning_starts:
+            return 0
+
+        if settings.updates_per_step is not None:
+            self.credit += new.steps * settings.updates_per_step
+        elif settings.gradient_steps == -1:
+            self.credit += new.steps
+        elif new.bound is None or new.bound is self._bound:
+            self.credit += settings.gradient_steps
+        else:  # the rollout is as long as another model in the game wanted it
+            done = new.steps if isinstance(self._bound, Steps) else new.episodes
+            self.credit += settings.gradient_steps * done / (self._bound.n * new.n_envs)
+        due = int(self.credit + 1e-9)  # so that ten times 0.1 is one
+        self.credit -= due
+        return due
+
+    def _draws(self, n_steps: int) -> ReplayedMinibatches:
+        """So many minibatches from the buffer, with the present discount, importance weights and reward scale."""
+        settings = self.settings
+        learner = self.learner
+        buffer = self.buffer
+        assert buffer.table is not None
+        assert buffer.ring is not None
+        buffer.terms[replay.GAMMA] = settings.gamma
+        if settings.prioritized_replay:
+            buffer.terms[replay.BETA] = 1 - (1 - settings.prioritized_replay_beta0) * learner.progress.remaining
+        if settings.normalize:
+            buffer.terms[replay.REWARD_FACTOR] = learner.rewards.factor
+            buffer.terms[replay.REWARD_LIMIT] = learner.rewards.limit
+        key = buffer.key ^ learner.ranks.rank
+        return ReplayedMinibatches(buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps, key, ReplayBatch)
+
+    def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
+        policy = self.learner.policy
+        table, _ = made_up_rows(policy.record_layout, 2, policy.space_spec.masked)
+        counts = np.zeros(3, np.int64)
+        counts[replay.SIZE] = 2
+        counts[replay.FILLED] = 1
+        ring = replay.blank_ring()._replace(records=table.records, finals=table.finals, counts=counts)
+        terms = self.buffer.terms.copy()
+        terms[replay.N_STEPS] = 1
+        minibatches = ReplayedMinibatches(table, ring, terms, self.drawn, n_steps=1, key=0, make_batch=ReplayBatch)
+        yield self._training, minibatches
+
+    def reseed(self, seed: int) -> None:
+        self.buffer.key = derive(seed, Purpose.REPLAY)
+
+    def checkpointed_parts(self) -> dict[str, Stateful]:
+        return {
+            "replay": _StoredBuffer(self.buffer, self.learner.policy),
+            "credit": StoredNumber(self, "credit", float),
+        }
+
+
+class _StoredBuffer:
+    """A replay buffer as a part of a checkpoint. The layout of its rows follows from the policy."""
+
+    def __init__(self, buffer: ReplayBuffer, policy: Policy) -> None:
+        self._buffer = buffer
+        self._policy = policy
+
+    def state_dict(self) -> Mapping[str, Any] | None:
+        return self._buffer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        if state is None:
+            self._buffer.reset()
+            return
+        columns = {name: self._policy.action_head.columns[name] for name in state["extras"]}
+        spec = replace(self._policy.space_spec, masked=state["masked"])
+        self._buffer.restore(state, Layout(spec, columns))
+        table = self._buffer.table
+        assert table is not None
+        # Kernels trust their rows.
+        closed = np.flatnonzero(table["_state"] == records.CLOSED)
+        if records.first_unsound(table.records, closed, table.layout.action_checks) != records.SOUND:
+            raise ValueError("a stored row is outside its space")

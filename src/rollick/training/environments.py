@@ -1,0 +1,92 @@
+"""The environments that a model trains on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rollick.envs.vectors import vec_normalize_in
+from rollick.errors import ConfigError
+from rollick.learning.settings import ModelSettings
+from rollick.sampling.sampler import Sampler
+from rollick.seeding import Purpose, derive
+
+
+class Environments:
+    """Owns a model's sampler, and makes a new one when that is closed or the environment changes.
+
+    Attributes:
+        env: The environment as the user gave it, or None.
+        sampler: The latest sampler. It is None after `close`, and an error may have closed it too.
+        samplers_made: How many there have been. This decides the next one's seed.
+    """
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.env: Any = None
+        self.sampler: Sampler | None = None
+        self.samplers_made = 0
+        self._settings = settings
+
+    def replace(self, env: Any, accept: Callable[[Sampler], None] | None = None, seed: int | None = None) -> Sampler:
+        """Start a sampler for `env`, and close the last one. If `accept` raises for the new one, the last one stays."""
+        if seed is None:
+            seed = self._next_seed()
+        sampler = Sampler(env, self._settings.n_envs, seed=seed, **self._settings.for_sampler())
+        try:
+            if accept is not None:
+                accept(sampler)
+        except BaseException as error:
+            sampler.abort(error)
+            raise
+        previous = self.sampler
+        self.sampler = sampler
+        self.env = env
+        self.samplers_made += 1
+        if previous is not None:
+            previous.close()
+        return sampler
+
+    def open_sampler(self, seed: int | None = None) -> Sampler:
+        """The present sampler, or a new one if that is closed or has another `seed` than one that is given."""
+        if self.env is None:
+            raise ConfigError("The model has no environment to learn from. Pass env=... to learn, or to load.")
+        if self.sampler is None or self.sampler.is_closed or seed not in (None, self.sampler.seed):
+            return self.replace(self.env, seed=seed)
+        return self.sampler
+
+    def close(self) -> None:
+        """Stop the workers, and close the environments that they made."""
+        sampler = self.sampler
+        self.sampler = None
+        if sampler is not None:
+            sampler.close()
+
+    def disown(self) -> None:
+        """Forget the sampler without closing it. After a fork, its workers belong to the parent process."""
+        if self.sampler is not None:
+            self.sampler.disown()
+            self.sampler = None
+
+    def refuse_vec_normalize(self, what: str) -> None:
+        """Refuse `what`, such as "An ONNX graph", if it would lack a wrapper that normalises the observations."""
+        wrapper = vec_normalize_in(self.env)
+        if wrapper is not None and wrapper.norm_obs:
+            raise ConfigError(
+                f"{what} would lack the statistics of the VecNormalize that the model trains under, so the policy "
+                "would act badly. Leave that wrapper out, and make the model with normalize=True."
+            )
+
+    def require_fixed_scale(self, algorithm: str) -> None:
+        """Refuse a wrapper whose normalisation changes, for an algorithm that keeps rows in a replay buffer."""
+        wrapper = vec_normalize_in(self.env)
+        if wrapper is not None and wrapper.training and (wrapper.norm_obs or wrapper.norm_reward):
+            raise ConfigError(
+                f"{algorithm} can't train under a VecNormalize whose statistics change: the replay buffer would hold "
+                "values that older ones had scaled. Leave that wrapper out and make the model with normalize=True, or "
+                "freeze it with training=False."
+            )
+
+    def _next_seed(self) -> int:
+        """The first sampler has the model's seed. A later one must not play the first one's episodes again."""
+        assert self._settings.seed is not None
+        if not self.samplers_made:
+            return self._settings.seed
+        return derive(self._settings.seed, Purpose.SAMPLER, self.samplers_made)
