@@ -23,7 +23,7 @@ _Known = TypeVar("_Known", covariant=True)
 _OF_THE_SAMPLER = ("n_envs", "backend", "n_workers")
 
 
-def positional(*, default: object, alias: str, kw_only: Literal[False] = False) -> Any:
+def positional(*, default: object, alias: str, kw_only: Literal[False]) -> Any:
     """Tells a type checker of the constructor's argument `alias`, which may be given by position."""
 
 

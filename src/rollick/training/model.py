@@ -63,8 +63,8 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
     """The properties that the fused engine watches, if the user's code names them."""
 
     if TYPE_CHECKING:
-        _policy_argument: str | type[nn.Module] = positional(default="MlpPolicy", alias="policy")
-        _env_argument: Any = positional(default=None, alias="env")
+        _policy_argument: str | type[nn.Module] = positional(default="MlpPolicy", alias="policy", kw_only=False)
+        _env_argument: Any = positional(default=None, alias="env", kw_only=False)
         seed: Resolved[int | None, int] = cast(Any, None)
         device: Resolved[str | torch.device, torch.device] = cast(Any, "auto")
 

@@ -11,6 +11,5 @@ The modules, in the order of the work:
   program serve many sizes of minibatch.
 - Guard. `tracing` puts a `watch` on all the Python that `survey` finds, with the user's floats as `moving` inputs.
   `checking` holds a program to eager torch.
-- Use. `acting` and `row_trace` run a policy, first on the made-up rows of `rehearsal`. `engine`, `steps` and
-  `optimiser` run an update.
+- Use. `acting` and `row_trace` run a policy. `engine`, `steps`, `recording` and `optimiser` run an update.
 """
