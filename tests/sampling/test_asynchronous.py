@@ -26,14 +26,15 @@ def test_no_row_is_too_old_or_drawn_too_often(max_staleness, max_reuse):
     assert 0 < max(auditor.lags) <= max_staleness
     assert max(auditor.draws.values()) == max_reuse
     assert auditor.most_waiting <= (max_staleness + 1) * 3
-    logged, rows = model.logger.name_to_value, collections.Counter(env for env, _ in auditor.draws)
+    logged = model.logger.name_to_value
+    rows = collections.Counter(env for env, _ in auditor.draws)
     assert rows[2] < rows[0] / 2  # nobody waited for the slow worker
     assert model.num_timesteps * (1 - logged["rollout/dropped_share"]) == pytest.approx(len(auditor.draws))
     assert 0 <= logged["train/policy_lag"] <= max_staleness
     assert logged["train/trace_length"] >= 16
 
 
-def test_joined_pieces_keep_their_ends_and_views():
+def test_joined_fragments_keep_their_ends_and_views():
     class Reader(Callback):
         longest = 0
 

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,25 +18,31 @@ from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
 Acting = Callable[[Array], int | None]
-"""Writes an action, and whatever goes with it, into each of the given waiting rows. A policy returns SOUND, or else the
-index of a row for which its outputs aren't finite."""
+"""A function that writes an action, and whatever goes with it, into each of the given waiting rows.
+
+A policy's returns SOUND, or else the index of a row for which the outputs aren't finite.
+"""
 NOT_FINITE = "the action is NaN or infinite, because the policy's outputs are"
 
 
 class BadActionError(BadValueError):
+    """An actor wrote an action that the environment can't be given, into the table's row number `row`."""
+
     def __init__(self, row: int, message: str | None) -> None:
         super().__init__(message)
         self.row = row
 
 
 class Actor(ABC):
-    """
+    """Whatever chooses actions in a sampler: a policy, a user's function, or chance.
+
     Attributes:
-        spec: The spaces that it was made for, if it was made for any.
-        columns: The columns that it is known to write, besides the action.
-        views: The views that it reads, besides the sampler's.
+        spec: The spaces that the actor was made for, if it was made for any.
+        columns: The columns that the actor is known to write, besides the action.
+        views: The views that the actor reads, besides the sampler's.
         batch_invariant: Whether a row's action has the same bits in every batch.
-        changes_only_in_arrays: Whether all of it stays as it is, but for the contents of contiguous arrays.
+        on_cpu: False for a policy on an accelerator, which by default acts centrally.
+        changes_only_in_arrays: Whether the actor stays as it is, but for the contents of contiguous arrays.
     """
 
     spec: Spec | None = None
@@ -48,19 +54,19 @@ class Actor(ABC):
 
     @abstractmethod
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        """Get ready to act on `table`, for as long as it keeps its records.
+        """Return the function that acts on `table`, for as long as the table keeps its records.
 
-        `written` takes the names of columns that are written and aren't among `columns`.
+        That function adds to `written` the names of the columns that it writes and that aren't among `columns`.
         """
 
     @property
     def current(self) -> "Actor":
-        """The actor that does this one's work now."""
+        """The actor that does the work at present. Only a `LiveActor` has another do it."""
         return self
 
 
 class FunctionActor(Actor):
-    """A user's function from a `ActingBatch` to actions, or to a mapping with "action" and further columns."""
+    """A user's function from an `ActingBatch` to actions, or to a mapping with "action" and further columns."""
 
     def __init__(self, function: Callable[[ActingBatch], Any]) -> None:
         self.function = function
@@ -68,24 +74,23 @@ class FunctionActor(Actor):
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         readers = acting_readers(table.layout, views)
-        actions = table.layout.spec.action.tree
-        keys = actions.template if isinstance(actions.template, dict) else {}
+        action_tree = table.layout.spec.action.tree
+        action_keys: Collection[str] = action_tree.template if isinstance(action_tree.template, dict) else ()
 
         def act(rows: Array) -> None:
-            result = self.function(ActingBatch(table, rows.copy(), readers))
+            action = self.function(ActingBatch(table, rows.copy(), readers))
             extras = {}
-            if isinstance(result, Mapping) and "action" in result:
+            if isinstance(action, Mapping) and "action" in action:
                 # A Dict action may itself have a part named "action".
-                inner = result["action"]
-                if "action" not in keys or (isinstance(inner, Mapping) and set(inner) == set(keys)):
-                    extras = dict(result)
-                    result = extras.pop("action")
+                inner = action["action"]
+                if "action" not in action_keys or (isinstance(inner, Mapping) and set(inner) == set(action_keys)):
+                    extras = dict(action)
+                    action = extras.pop("action")
             try:
-                if isinstance(result, Mapping) and not set(result) <= set(keys):
-                    raise BadValueError(f"it has the keys {list(result)}, and none is 'action'")
-                for column, array in zip(
-                    table.leaves("action"), actions.split(result, "action", rows.shape), strict=True
-                ):
+                if isinstance(action, Mapping) and not set(action) <= set(action_keys):
+                    raise BadValueError(f"it has the keys {list(action)}, and none is 'action'")
+                arrays = action_tree.split(action, "action", rows.shape)
+                for column, array in zip(table.leaves("action"), arrays, strict=True):
                     column[rows] = array
                 if written and written != {"action", *extras}:
                     raise BadValueError(f"it has the columns {sorted(extras)}, unlike an earlier one")
@@ -95,7 +100,7 @@ class FunctionActor(Actor):
             except BadValueError as error:
                 raise ConfigError(f"The actor's answer for a batch of {len(rows)} doesn't fit: {error}.") from None
             table["policy_version"][rows] = getattr(self.function, "version", 0)
-            check_actions(table, rows)
+            _require_sound_actions(table, rows)
             if table.layout.spec.masked and not self._warned and not _are_legal(table, rows):
                 self._warned = True
                 warnings.warn("A function chose an action that batch['mask'] rules out.", stacklevel=1)
@@ -104,16 +109,19 @@ class FunctionActor(Actor):
 
 
 def _are_legal(table: Table, rows: Array) -> bool:
-    spec, first = table.layout.spec.action, 0
-    for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
-        for (start, n), values in zip(leaf.categories(), column[rows].reshape(len(rows), -1).T, strict=False):
-            if not table["mask"][rows, first - start + values.astype(np.int64)].all():
+    """Whether the masks of the rows allow every choice of their actions."""
+    first_option = 0
+    for leaf, column in zip(table.layout.spec.action.tree.leaves, table.leaves("action"), strict=True):
+        by_choice = column[rows].reshape(len(rows), -1).T
+        for (start, n_options), values in zip(leaf.categories(), by_choice, strict=False):
+            if not table["mask"][rows, first_option - start + values.astype(np.int64)].all():
                 return False
-            first += n
+            first_option += n_options
     return True
 
 
-def check_actions(table: Table, rows: Array) -> None:
+def _require_sound_actions(table: Table, rows: Array) -> None:
+    """Raise a `BadActionError` for the first of the rows whose action fails the layout's checks."""
     unsound = first_unsound(table.records, rows, table.layout.action_checks)
     if unsound != SOUND:
         row = int(rows[unsound])
@@ -121,52 +129,66 @@ def check_actions(table: Table, rows: Array) -> None:
 
 
 class RandomActor(Actor):
-    """Uniform over the legal options and the bounded reals, and standard normal where there are no bounds."""
+    """Draws uniformly from the legal options and between two limits.
+
+    A number without limits is standard normal, and one with a single limit is half-normal from that limit.
+    """
 
     changes_only_in_arrays = True
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         spec = table.layout.spec.action
-        bounded = np.isfinite(spec.low) & np.isfinite(spec.high)
-        low, span = np.where(bounded, spec.low, 0), np.where(bounded, spec.high, 0) - np.where(bounded, spec.low, 0)
+        has_limits = np.isfinite(spec.low) & np.isfinite(spec.high)
+        low = np.where(has_limits, spec.low, 0)
+        width = np.where(has_limits, spec.high, 0) - low
         boxes = [leaf for leaf in spec.tree.leaves if not leaf.categories()]
-        whole = np.repeat([leaf.dtype.kind != "f" for leaf in boxes], [leaf.size for leaf in boxes]) if boxes else 0
+        if boxes:
+            # Whole numbers are rounded down, so they need one more to reach their upper limit.
+            width = width + np.repeat([leaf.dtype.kind != "f" for leaf in boxes], [leaf.size for leaf in boxes])
 
         def act(rows: Array) -> None:
             batch = ActingBatch(table, rows, {})
-            scores, reals = np.split(batch.uniform(spec.n_options + spec.n_reals), [spec.n_options], axis=1)
+            scores, uniform = np.split(batch.uniform(spec.n_options + spec.n_reals), [spec.n_options], axis=1)
             normal = batch.normal(spec.n_reals)
-            beyond = np.where(spec.low > -np.inf, spec.low + abs(normal), spec.high - abs(normal))
-            reals = np.where(bounded, low + (span + whole) * reals, np.where(np.isinf(beyond), normal, beyond))
+            one_sided = np.where(spec.low > -np.inf, spec.low + abs(normal), spec.high - abs(normal))
+            unlimited = np.where(np.isinf(one_sided), normal, one_sided)
+            reals = np.where(has_limits, low + width * uniform, unlimited)
             if table.layout.spec.masked:
                 scores = scores * table["mask"][rows]
+            # Each leaf takes its part off the front of `scores` or `reals`.
             for leaf, column in zip(spec.tree.leaves, table.leaves("action"), strict=True):
                 picks = []
-                for start, n in leaf.categories():
-                    picks.append(start + scores[:, :n].argmax(axis=1))
-                    scores = scores[:, n:]
-                values, reals = (np.stack(picks, 1), reals) if picks else np.split(reals, [leaf.size], axis=1)
-                column[rows] = (values if leaf.dtype.kind == "f" else np.floor(values)).reshape(len(rows), *leaf.shape)
+                for start, n_options in leaf.categories():
+                    picks.append(start + scores[:, :n_options].argmax(axis=1))
+                    scores = scores[:, n_options:]
+                if picks:
+                    values = np.stack(picks, axis=1)
+                else:
+                    values, reals = np.split(reals, [leaf.size], axis=1)
+                if leaf.dtype.kind != "f":
+                    values = np.floor(values)
+                column[rows] = values.reshape(len(rows), *leaf.shape)
             table["policy_version"][rows] = 0
 
         return act
 
 
 class ServedActor(Actor):
-    """Stands in a worker for an actor that has written the actions already, from the parent."""
+    """A worker's stand-in for an actor that runs centrally, and so has written the actions already."""
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         return lambda rows: None
 
 
 def as_actor(actor: Any, deterministic: bool = False) -> Actor:
-    """The actor for a model, a model's policy, a function, or "random"."""
+    """The `Actor` for what a user gave: a model, a model's policy, a function, or "random"."""
     if isinstance(actor, str) and actor == "random":
         return RandomActor()
     if isinstance(actor, Actor):
         return actor
     if hasattr(actor, "as_actor") and not isinstance(actor, type):
-        return actor.as_actor(deterministic)  # type: ignore[no-any-return]
+        policy_actor: Actor = actor.as_actor(deterministic)
+        return policy_actor
     if not callable(actor) or isinstance(actor, type):
         raise checks.refuse("actor", actor, "a model's policy, a function from a batch to its actions, or 'random'")
     return FunctionActor(actor)

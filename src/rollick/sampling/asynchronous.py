@@ -1,218 +1,333 @@
-"""Asynchronous collection: each worker keeps producing pieces, and the learner takes whichever are ready."""
+"""Asynchronous collection: each worker keeps collecting, and the learner takes whatever is ready.
+
+A *fragment* is what one worker collects in one bound. Messages and the manual call it a piece.
+"""
 
 import copy
 import threading
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from rollick.envs.journal import EnvSnapshot
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
+from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.backends.link import WorkerLink
+from rollick.sampling.backends.packing import PackedActors
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
 from rollick.sampling.central import InferenceServer
-from rollick.sampling.storage import Storage, joined
+from rollick.sampling.storage import Storage, join_worker_tables
 from rollick.sampling.worker import Job
+from rollick.spaces.groups import AgentGroups
 
-if TYPE_CHECKING:
-    from rollick.sampling.sampler import Sampler
+_DROPS_IN_A_ROW = 5  # of one worker's fragments, before a warning
 
-_DROPS_IN_A_ROW = 5
+
+class PreparedSampler(Protocol):
+    """All that an `AsyncCollector` uses of a `Sampler`, on which `prepare` has been called."""
+
+    agent_groups: AgentGroups
+    storage: Storage | None
+    actor_set: ActorSet
+    worker_actor_set: ActorSet
+
+    @property
+    def acts_centrally(self) -> bool:
+        """Whether the actors run in this process, so that the workers have only stand-ins."""
+
+    def new_rollout(self, tables: list[Table]) -> Rollout:
+        """A rollout on these tables, with the views, columns and players of the present actors."""
+
+    def snapshot(self) -> tuple[list[Table], dict[int, EnvSnapshot]]:
+        """Copies of the rows that the streams go on from, and each environment's snapshot by its index."""
+
+    def abort(self, error: BaseException) -> None:
+        """Stop the workers because of `error`."""
 
 
 @dataclass(eq=False)
-class _Piece:
-    """One bound of one worker."""
+class _Fragment:
+    """What one worker collected in one bound, with the policy of `version`."""
 
     worker: int
-    envs: int
+    n_envs: int
     version: int
     rollout: Rollout
     draws: int = 0
 
 
-class AsyncCollector:
-    """A thread for each worker runs the same exchange as a synchronous sampler, on tables of its own.
+class _Published(NamedTuple):
+    """What the learner last gave the workers to collect with."""
 
-    A draw has as many rows as a synchronous rollout. A worker starts a piece only if at most `max_staleness` draws lie
-    ahead of it, which bounds the queue and keeps pieces fresh as long as workers are about equally fast.
+    version: int
+    actors: PackedActors
+    n_steps: int
+
+
+class AsyncCollector:
+    """Borrows a sampler's workers until `close`, and has each collect at its own pace.
+
+    A thread for each worker runs the same exchange as a synchronous sampler, on tables of its own. A draw has as many
+    rows as a synchronous rollout. A worker starts a fragment only if at most `max_staleness` draws lie ahead of it,
+    which limits the queue and keeps fragments fresh as long as workers are about equally fast.
+
+    Args:
+        sampler: A sampler that is prepared for its actors, and whose workers are in other processes.
+        max_staleness: By how many policy versions a fragment may lag when it is drawn.
+        max_reuse: In how many draws one fragment may be.
+        deadline: With central inference, the seconds that a batch waits for more workers.
+        remember: Whether workers take snapshots of their environments after each fragment, which `snapshot` needs.
 
     Attributes:
-        taken, dropped: The steps that have arrived, and those of them that were too old to train on.
+        taken: The steps that have arrived from the workers.
+        dropped: Those of them that were too old to train on.
+        server: What acts for the workers with central inference, and else None.
     """
 
-    def __init__(self, sampler: "Sampler", max_staleness: int, max_reuse: int, deadline: float, remember: bool) -> None:
-        whole = sampler.storage
-        assert whole is not None
-        assert isinstance(whole.backend, RemoteBackend)
-        self._sampler, self._whole, self._backend = sampler, whole, whole.backend
-        self._max_staleness, self._max_reuse, self._remember = max_staleness, max_reuse, remember
-        snapshots = sampler.snapshot()[1] if remember else {}
-        whole.reserve(0)
-        self._parts: list[RemoteBackend[Any]] = self._backend.split()
-        self._storages = [Storage(part, [slab.tail() for slab in part.slabs[0]]) for part in self._parts]
-        self._tails = [[table.tail() for table in storage.tables] for storage in self._storages]
-        self._snapshots = snapshots
-        for storage in self._storages:
-            storage.timing = whole.timing
-        self.server = (
-            None if sampler._central is None else InferenceServer(sampler.agent_groups, whole.tables, deadline)
-        )
-        self.taken = self.dropped = 0
-        self._drops, self._warned = [0] * len(self._parts), False  # each worker's, in a row
-        self._fresh: list[_Piece] = []
-        self._used: list[_Piece] = []
-        self._ahead = 0  # environments in pieces that are under way, that wait, or that the learner is training on
-        self._training = 0
-        self._published: tuple[int, Any, int] | None = None
+    def __init__(
+        self, sampler: PreparedSampler, max_staleness: int, max_reuse: int, deadline: float, remember: bool
+    ) -> None:
+        storage = sampler.storage
+        assert storage is not None
+        assert isinstance(storage.backend, RemoteBackend)
+        self._sampler = sampler
+        self._sampler_storage = storage
+        self._backend: RemoteBackend[WorkerLink] = storage.backend
+        self._n_envs = sampler.agent_groups.n_envs
+        self._max_staleness = max_staleness
+        self._max_reuse = max_reuse
+        self._takes_snapshots = remember
+        self._snapshots: dict[int, EnvSnapshot] = {}
+        if remember:
+            _, self._snapshots = sampler.snapshot()
+
+        # Each of these lists has an entry for each worker.
+        storage.reserve(0)
+        self._backends = self._backend.split()
+        self._storages = [Storage(own, [table.tail() for table in own.worker_tables[0]]) for own in self._backends]
+        for own_storage in self._storages:
+            own_storage.timing = storage.timing
+        self._tails = [[table.tail() for table in own.tables] for own in self._storages]  # after its last fragment
+        self._drops_in_a_row = [0] * len(self._backends)
+
+        self.server: InferenceServer | None = None
+        if sampler.acts_centrally:
+            self.server = InferenceServer(sampler.agent_groups, storage.tables, deadline)
+        self.taken = 0
+        self.dropped = 0
+        self._warned = False
+        self._reusable: list[_Fragment] = []  # those that were drawn and may be again, oldest first
+        self._envs_in_training = 0  # in the fresh fragments of the last draw
+
+        # The threads share what follows, and `_tails` and `_snapshots`, under this condition's lock.
+        self._changed = threading.Condition()
+        self._fresh: list[_Fragment] = []  # those that wait for their first draw
+        self._envs_ahead = 0  # in fragments that are under way, that wait, or that the learner is training on
+        self._published: _Published | None = None
         self._closing = False
         self._error: BaseException | None = None
-        self._changed = threading.Condition()
         self._threads = [
             threading.Thread(target=self._produce, args=(worker,), name="rollick-feed", daemon=True)
-            for worker in range(len(self._parts))
+            for worker in range(len(self._backends))
         ]
         for thread in self._threads:
             thread.start()
 
-    def draw(self, version: int, n_steps: int) -> Rollout:
-        """Publish the players as they are now, as `version`, and wait for enough rows that are recent enough.
+    @property
+    def waiting_envs(self) -> int:
+        """The environments of the fragments that wait for their first draw, added up."""
+        with self._changed:
+            return sum(fragment.n_envs for fragment in self._fresh)
 
-        A stream's pieces are joined, so its trajectory may be longer than a piece, or empty.
+    @property
+    def has_failed(self) -> bool:
+        """Whether a worker has met an error, which the next `draw` raises."""
+        return self._error is not None
+
+    def draw(self, version: int, n_steps: int) -> Rollout:
+        """Publish the actors as they are now, as `version`, and wait for enough rows that are recent enough.
+
+        Fragments are `n_steps` long from now on. A stream's fragments are joined, so its trajectory may be longer
+        than one, or empty.
         """
-        wanted, actor_set = self._sampler.n_envs, self._backend.pack(self._sampler._for_workers)
+        published = _Published(version, self._backend.pack(self._sampler.worker_actor_set), n_steps)
         if self.server is not None:
             self.server.publish(self._sampler.actor_set)
-        arrived: list[_Piece] = []
+        oldest_version = version - self._max_staleness
         with self._changed:
-            self._published, self._ahead, self._training = (
-                (version, actor_set, n_steps),
-                self._ahead - self._training,
-                0,
-            )
-            self._used = [piece for piece in self._used if version - piece.version <= self._max_staleness]
+            self._published = published
+            self._envs_ahead -= self._envs_in_training
+            self._envs_in_training = 0
+            self._reusable = [fragment for fragment in self._reusable if fragment.version >= oldest_version]
             self._changed.notify_all()
-            while True:
-                if self._error is not None:
-                    raise self._error
-                for piece in [piece for piece in self._fresh if version - piece.version > self._max_staleness]:
-                    self._fresh.remove(piece)
-                    arrived.append(piece)
-                    self._note_drop(piece.worker)
-                    self._ahead, self.dropped = self._ahead - piece.envs, self.dropped + piece.rollout.steps
-                    self._changed.notify_all()
-                if self._fresh and sum(piece.envs for piece in self._fresh + self._used) >= wanted:
-                    break
-                self._changed.wait(POLL_SECONDS)
-            fresh, again = [], list[_Piece]()
-            while self._fresh and self._training < wanted:
+            dropped = self._wait_for_enough(oldest_version)
+            fresh = []
+            while self._fresh and self._envs_in_training < self._n_envs:
                 fresh.append(self._fresh.pop(0))
-                self._training += fresh[-1].envs
-        for piece in reversed(self._used):
-            if self._training + sum(other.envs for other in again) < wanted:
-                again.insert(0, piece)
-        self._used += fresh
-        for piece in fresh:
-            self._drops[piece.worker] = 0
-        for piece in again + fresh:
-            piece.draws += 1
-            if piece.draws == self._max_reuse:  # the worker's older pieces go too, so that what is drawn has no gap
-                later = self._used.index(piece) + 1
-                self._used = [p for p in self._used[:later] if p.worker != piece.worker] + self._used[later:]
-        return self._assemble(again, fresh, arrived + fresh, n_steps)
+                self._envs_in_training += fresh[-1].n_envs
+        reused = self._latest_reusable(self._n_envs - self._envs_in_training)
+        self._count_draw(reused, fresh)
 
-    def _note_drop(self, worker: int) -> None:
-        self._drops[worker] += 1
-        if self._drops[worker] == _DROPS_IN_A_ROW and not self._warned:
-            self._warned, span = True, self._parts[worker].links[0].assignment.span
-            warnings.warn(
-                f"The last {_DROPS_IN_A_ROW} pieces from the environments {list(range(span.start, span.stop))} were "
-                "too old, so nothing is learnt from those. Raise max_staleness, or give slow workers fewer of them.",
-                stacklevel=2,
-            )
-
-    def _assemble(self, again: list[_Piece], fresh: list[_Piece], arrived: list[_Piece], n_steps: int) -> Rollout:
-        most = int(np.bincount([piece.worker for piece in again + fresh]).max()) * n_steps
-        tables = [Table.empty(t.layout, len(t.records), t.history + most + 1, t.history) for t in self._whole.tables]
-        rollout = self._sampler._rollout(tables)
-        for pieces in (again, fresh):
-            rollout.seen = [table.cursors.copy() for table in tables]
-            for piece in pieces:
-                for table, part, members in zip(
-                    tables, piece.rollout.tables, rollout.agent_groups.members, strict=True
-                ):
-                    table.append(part, self._backend.firsts[piece.worker] * len(members))
-        for piece in arrived:
-            rollout.steps += piece.rollout.steps
-            rollout.endings += piece.rollout.endings
+        rollout = self._join(reused, fresh, n_steps)
+        for fragment in dropped + fresh:
+            rollout.steps += fragment.rollout.steps
+            rollout.endings += fragment.rollout.endings
         self.taken += rollout.steps
         return rollout
 
+    def _wait_for_enough(self, oldest_version: int) -> list[_Fragment]:
+        """Wait, holding the lock, until a draw with something fresh in it can be made. Return what was too old."""
+        dropped = []
+        while True:
+            if self._error is not None:
+                raise self._error
+            for fragment in [fragment for fragment in self._fresh if fragment.version < oldest_version]:
+                self._drop(fragment)
+                dropped.append(fragment)
+            if self._fresh and sum(fragment.n_envs for fragment in self._fresh + self._reusable) >= self._n_envs:
+                return dropped
+            self._changed.wait(POLL_SECONDS)
+
+    def _drop(self, fragment: _Fragment) -> None:
+        self._fresh.remove(fragment)
+        self._drops_in_a_row[fragment.worker] += 1
+        if self._drops_in_a_row[fragment.worker] == _DROPS_IN_A_ROW and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The last {_DROPS_IN_A_ROW} pieces from the environments {list(self._env_indices(fragment.worker))} "
+                "were too old, so nothing is learnt from those. Raise max_staleness, or give slow workers fewer of "
+                "them.",
+                stacklevel=3,
+            )
+        self._envs_ahead -= fragment.n_envs
+        self.dropped += fragment.rollout.steps
+        self._changed.notify_all()
+
+    def _latest_reusable(self, missing_envs: int) -> list[_Fragment]:
+        """The latest fragments that make up for so many environments, oldest first."""
+        reused: list[_Fragment] = []
+        for fragment in reversed(self._reusable):
+            if missing_envs <= 0:
+                break
+            reused.insert(0, fragment)
+            missing_envs -= fragment.n_envs
+        return reused
+
+    def _count_draw(self, reused: list[_Fragment], fresh: list[_Fragment]) -> None:
+        """Note that these fragments are drawn, and forget those that are used up."""
+        self._reusable += fresh
+        for fragment in fresh:
+            self._drops_in_a_row[fragment.worker] = 0
+        for fragment in reused + fresh:
+            fragment.draws += 1
+            if fragment.draws == self._max_reuse:
+                # The worker's older fragments go too, so that what is drawn has no gap.
+                after = self._reusable.index(fragment) + 1
+                of_others = [other for other in self._reusable[:after] if other.worker != fragment.worker]
+                self._reusable = of_others + self._reusable[after:]
+
+    def _join(self, reused: list[_Fragment], fresh: list[_Fragment], n_steps: int) -> Rollout:
+        """A rollout with the rows of these fragments. Its `seen` marks where the fresh ones begin."""
+        most_of_one_worker = int(np.bincount([fragment.worker for fragment in reused + fresh]).max())
+        tables = [
+            Table.empty(own.layout, len(own.records), own.history + most_of_one_worker * n_steps + 1, own.history)
+            for own in self._sampler_storage.tables
+        ]
+        rollout = self._sampler.new_rollout(tables)
+        self._append(reused, rollout)
+        rollout.seen = [table.cursors.copy() for table in tables]
+        self._append(fresh, rollout)
+        return rollout
+
+    def _append(self, fragments: list[_Fragment], rollout: Rollout) -> None:
+        for fragment in fragments:
+            first_env = self._backend.first_envs[fragment.worker]
+            groups = zip(rollout.tables, fragment.rollout.tables, rollout.agent_groups.members, strict=True)
+            for table, part, members in groups:
+                table.append(part, first_env * len(members))
+
+    def _env_indices(self, worker: int) -> range:
+        return self._backends[worker].links[0].assignment.env_indices
+
     def _produce(self, worker: int) -> None:
-        envs, room = self._parts[worker].worker_groups[0].n_envs, (self._max_staleness + 1) * self._sampler.n_envs
+        """The main function of a worker's thread: collect fragments until `close`, or until an error."""
+        n_envs = self._backends[worker].worker_groups[0].n_envs
+        most_envs_ahead = (self._max_staleness + 1) * self._n_envs
+
+        def may_go_on() -> bool:
+            return self._closing or (self._published is not None and self._envs_ahead + n_envs <= most_envs_ahead)
+
         try:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._closing or (self._published and self._ahead + envs <= room))
-                    if self._closing or self._published is None:
+                    self._changed.wait_for(may_go_on)
+                    published = self._published
+                    if self._closing or published is None:
                         return
-                    version, actor_set, n_steps = self._published
-                    self._ahead += envs
-                rollout = self._collect(worker, actor_set, n_steps)
-                span = self._parts[worker].links[0].assignment.span
-                own = {env: self._backend.snapshots[env] for env in range(span.start, span.stop) if self._remember}
+                    self._envs_ahead += n_envs
+                rollout = self._collect(worker, published.actors, published.n_steps)
+                snapshots = {}
+                if self._takes_snapshots:
+                    snapshots = {env: self._backend.snapshots[env] for env in self._env_indices(worker)}
                 with self._changed:
-                    self._fresh.append(_Piece(worker, envs, version, rollout))
+                    self._fresh.append(_Fragment(worker, n_envs, published.version, rollout))
                     self._tails[worker] = [table.tail() for table in rollout.tables]
-                    self._snapshots |= copy.deepcopy(own)
+                    self._snapshots |= copy.deepcopy(snapshots)
                     self._changed.notify_all()
         except BaseException as error:
             with self._changed:
                 self._error = self._error or error
                 self._changed.notify_all()
 
-    def _collect(self, worker: int, actor_set: Any, n_steps: int) -> Rollout:
+    def _collect(self, worker: int, actors: PackedActors, n_steps: int) -> Rollout:
+        """The rows of one fragment, in tables of their own."""
         storage = self._storages[worker]
-        rollout = self._sampler._rollout(storage.tables)
+        rollout = self._sampler.new_rollout(storage.tables)
         if self.server is None:
-            storage.exchange(actor_set, Job(n_steps, remember=self._remember), rollout)
+            storage.exchange(actors, Job(n_steps, take_snapshots=self._takes_snapshots), rollout)
         else:
             storage.reserve(n_steps)
             with self.server.client():
-                for left in reversed(range(n_steps)):
-                    self.server.serve(self._backend.firsts[worker], storage.tables)
-                    storage.exchange(actor_set, Job(1, remember=self._remember and not left), rollout)
+                for steps_left in reversed(range(n_steps)):
+                    self.server.serve(self._backend.first_envs[worker], storage.tables)
+                    job = Job(1, take_snapshots=self._takes_snapshots and steps_left == 0)
+                    storage.exchange(actors, job, rollout)
         rollout.tables = [table.copy() for table in storage.tables]
         storage.rewind()
         return rollout
 
     def snapshot(self) -> tuple[list[Table], dict[int, EnvSnapshot]]:
-        """As `Sampler.snapshot`, with each worker at the end of its last whole piece."""
+        """What `Sampler.snapshot` returns, with each worker at the end of its last whole fragment."""
         with self._changed:
-            return joined(self._tails), dict(self._snapshots)
+            return join_worker_tables(self._tails), dict(self._snapshots)
 
     def close(self, after: BaseException | None = None) -> None:
-        """Let the pieces under way end, and hand the workers back. Pieces that wait are dropped."""
+        """Let the fragments under way end, and hand the workers back. Fragments that wait are dropped.
+
+        If this is called `after` an error, or meets one, nothing is waited for and the sampler is closed too.
+        """
         with self._changed:
             self._closing = True
             self._changed.notify_all()
         try:
-            for thread in self._threads if after is None else ():
-                thread.join()
-            if after is None and self._error is not None:
-                raise self._error
+            if after is None:
+                for thread in self._threads:
+                    thread.join()
+                if self._error is not None:
+                    raise self._error
         except BaseException as error:
             after = error
             raise
         finally:
-            for part in self._parts:
-                part.cancelled = True
+            for backend in self._backends:
+                backend.cancelled = True
             for thread in self._threads:
                 thread.join()
-            self._backend.join(self._parts)
+            self._backend.join(self._backends)
             if after is None:
-                self._whole.replace(joined(self._tails))
+                self._sampler_storage.replace(join_worker_tables(self._tails))
             else:
                 self._sampler.abort(after)

@@ -1,4 +1,4 @@
-"""How far a collection goes."""
+"""Bounds: how far a collection goes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from rollick.experience.rollout import Rollout
 
 @dataclass(frozen=True)
 class _Count:
+    """A bound that is a whole number, 1 or more."""
+
     n: int
 
     def __post_init__(self) -> None:
@@ -24,12 +26,12 @@ class _Count:
 
 @dataclass(frozen=True)
 class Steps(_Count):
-    """`n` more steps of every environment."""
+    """The bound of `n` more steps of every environment."""
 
 
 @dataclass(frozen=True)
 class Episodes(_Count):
-    """`n` more episode ends in every environment."""
+    """The bound of `n` more episode ends in every environment."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,13 @@ class Reset:
 
 
 Hook: TypeAlias = Callable[[Rollout], Steps | Episodes | Reset | None]
+"""A function that is shown the rollout so far, and answers with how to go on. None ends the collection."""
 Bound: TypeAlias = Steps | Episodes | Hook
 
 
-def check_bound(name: str, value: Any) -> Any:
+def check_bound(name: str, value: Any) -> Bound:
+    """Return `value` if it is a bound, and else raise a `ConfigError` for the argument `name`."""
     if isinstance(value, type) or not (isinstance(value, Steps | Episodes) or callable(value)):
         raise checks.refuse(name, value, "Steps(n), Episodes(n), or a function of the rollout so far")
-    return value
+    bound: Bound = value
+    return bound

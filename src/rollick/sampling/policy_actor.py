@@ -1,9 +1,9 @@
 """The actor of a policy, as far as it needs no torch. That is all of it on the fused engine."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rollick.experience.table import Table
 from rollick.experience.views import View
 from rollick.kernels import acting, batches
 from rollick.kernels.binding import bind
-from rollick.kernels.heads import ABSENT, HeadLayout
+from rollick.kernels.heads import ABSENT, CHOICE_COLUMNS, NOISE_ROWS, REAL_COLUMNS, HeadLayout
 from rollick.kernels.instructions import BAD_INDEX, INVALID
 from rollick.kernels.pointers import F32, TYPE_CODES
 from rollick.kernels.program import Linked, Program
@@ -23,9 +23,14 @@ from rollick.sampling.actors import Acting, Actor
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
-OUTPUTS, LOG_STD, NOISE = "the outputs", "the log deviation", "the noise"
-"""The ports in which a policy's program leaves what `kernels.acting.decide` takes."""
+# The ports in which a policy's program leaves what `kernels.acting.decide` takes.
+OUTPUTS = "the outputs"
+LOG_STD = "the log deviation"
+NOISE = "the noise"
+
 ROWS_AT_ONCE = 32
+"""The most rows that one run of an acting program takes."""
+_DRAW_BYTES = 4  # the column "draw" holds float32
 
 
 def failure(status: int) -> RollickError:
@@ -35,63 +40,108 @@ def failure(status: int) -> RollickError:
     return RollickError(f"In the compiled networks, {cause}. With engine='torch', the error names the line.")
 
 
+class _ChoiceRow(NamedTuple):
+    """A row of `HeadLayout.choices`."""
+
+    first_option: int
+    n_options: int
+    offset: int
+    type_code: int
+    first_value: int
+
+
+class _RealRow(NamedTuple):
+    """A row of `HeadLayout.reals`. Without a column "draw", the action itself is the Gaussian draw."""
+
+    offset: int
+    type_code: int
+    draw_offset: int
+    draw_type_code: int
+
+
 @dataclass(eq=False)
 class ActionHead:
-    """How a policy's outputs become stored actions. The policy and its actors share this object."""
+    """How a policy's outputs become stored actions. The policy and its actors share this object.
+
+    Attributes:
+        spec: The spaces that the policy was made for.
+        columns: The columns that the policy writes, besides the action.
+        views: The views that the policy reads.
+        acting_state: The numbers that change between updates, indexed by the constants of `kernels.acting`.
+        squashed: Whether tanh squashes the Gaussian draws into the action space's limits.
+        action_noise: The parameters of the exploration noise, as in `HeadLayout`, if there is any.
+    """
 
     spec: Spec
     columns: dict[str, Column]
     views: dict[str, View]
     acting_state: Array
     squashed: bool = False
-    action_noise: Array | None = None  # as in `HeadLayout`
+    action_noise: Array | None = None
 
     def count_update(self) -> None:
+        """Raise the policy's version, which its actors write into every row."""
         self.acting_state[acting.POLICY_VERSION] = self.acting_state.item(acting.POLICY_VERSION) + 1
 
     def layout_in(self, layout: Layout) -> HeadLayout:
-        if self in layout.plans:
-            return layout.plans[self]  # type: ignore[no-any-return]
-        action, choices, first = self.spec.action, [], 0
-        reals: list[tuple[int, ...]] = []
-        at = {name: layout.offsets[name][0] for name in self.columns}
-        for leaf, offset in zip(action.tree.leaves, layout.offsets["action"], strict=True):
-            code, size = TYPE_CODES[leaf.dtype], leaf.dtype.itemsize
-            for i, (start, n) in enumerate(leaf.categories()):
-                choices.append((first, n, offset + i * size, code, start))
-                first += n
-            for i in range(0 if leaf.categories() else leaf.size):
-                own = (offset + i * size, code)
-                reals.append((*own, *((at["draw"] + 4 * len(reals), F32) if "draw" in at else own)))
-        head = layout.plans[self] = HeadLayout(
-            np.array(choices, np.int64).reshape(-1, 5),
-            np.array(reals, np.int64).reshape(-1, 4),
-            np.array([action.low, action.high]),
-            np.zeros((5, 0)) if self.action_noise is None else self.action_noise,
-            layout.offsets["mask"][0] if layout.spec.masked else ABSENT,
-            at.get("log_prob", ABSENT),
-            at.get("value", ABSENT),
-            at.get("noise", ABSENT),
-            self.squashed,
-        )
+        """Where the action and the policy's columns lie in records of this layout. It is worked out once."""
+        head: HeadLayout | None = layout.plans.get(self)
+        if head is None:
+            head = self._make_layout(layout)
+            layout.plans[self] = head
         return head
+
+    def _make_layout(self, layout: Layout) -> HeadLayout:
+        action = self.spec.action
+        offsets = {name: layout.offsets[name][0] for name in self.columns}
+        choices = []
+        reals: list[_RealRow] = []
+        first_option = 0
+        for leaf, leaf_offset in zip(action.tree.leaves, layout.offsets["action"], strict=True):
+            type_code = TYPE_CODES[leaf.dtype]
+            element_offsets = range(leaf_offset, leaf_offset + leaf.nbytes, leaf.dtype.itemsize)
+            if leaf.categories():
+                for offset, (first_value, n_options) in zip(element_offsets, leaf.categories(), strict=True):
+                    choices.append(_ChoiceRow(first_option, n_options, offset, type_code, first_value))
+                    first_option += n_options
+            elif "draw" in offsets:
+                for offset in element_offsets:
+                    reals.append(_RealRow(offset, type_code, offsets["draw"] + _DRAW_BYTES * len(reals), F32))
+            else:
+                reals += [_RealRow(offset, type_code, offset, type_code) for offset in element_offsets]
+        return HeadLayout(
+            choices=np.array(choices, np.int64).reshape(-1, CHOICE_COLUMNS),
+            reals=np.array(reals, np.int64).reshape(-1, REAL_COLUMNS),
+            bounds=np.array([action.low, action.high]),
+            action_noise=np.zeros((NOISE_ROWS, 0)) if self.action_noise is None else self.action_noise,
+            mask=layout.offsets["mask"][0] if layout.spec.masked else ABSENT,
+            log_prob=offsets.get("log_prob", ABSENT),
+            value=offsets.get("value", ABSENT),
+            noise=offsets.get("noise", ABSENT),
+            squashed=self.squashed,
+        )
 
 
 class PolicyActor(Actor):
+    """The base of the actors of a policy. A `greedy` one takes the best action, and any other explores."""
+
     def __init__(self, action_head: ActionHead, greedy: bool) -> None:
-        self.action_head, self.greedy = action_head, greedy
-        self.spec, self.columns, self.views = action_head.spec, action_head.columns, action_head.views
+        self.action_head = action_head
+        self.greedy = greedy
+        self.spec = action_head.spec
+        self.columns = action_head.columns
+        self.views = action_head.views
 
     def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         return self.bind_with(table, self.action_head.acting_state)
 
     @abstractmethod
     def bind_with(self, table: Table, acting_state: Array) -> Acting:
-        """`bind`, with these in place of the policy's own `acting_state`."""
+        """Return the function that acts on `table`, with this `acting_state` in place of the policy's own."""
 
 
 class FusedActor(PolicyActor):
-    """It runs a program on the policy's own weights. A pickle holds a copy of those that the program reads."""
+    """Acts by running a program on the policy's own weights. A pickle holds a copy of those that the program reads."""
 
     changes_only_in_arrays = True
 
@@ -103,7 +153,9 @@ class FusedActor(PolicyActor):
         linked = Linked(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
         link = TableLink(linked)
         link.point_at(table)
-        rows, clock = linked.port(ROW_NUMBERS, np.int64).reshape(-1), linked.port(CLOCK, np.int64)[0]
+        # A port that the program doesn't read is empty, but the kernel writes these two all the same.
+        rows = linked.port(ROW_NUMBERS, np.int64).reshape(-1)
+        clock = linked.port(CLOCK, np.int64)[0]
         acting_program = acting.ActingProgram(
             records=table.records,
             greedy=self.greedy,
@@ -117,11 +169,11 @@ class FusedActor(PolicyActor):
             noise=linked.port(NOISE),
         )
         kernel: Any = bind(acting.act, acting_program, table.cursors)
-        kernel.link = link  # it keeps the program's memory alive
+        kernel.link = link  # it keeps the program's arena alive
 
         def act(rows: Array) -> int:
             unsound: int = kernel(rows)
-            if unsound < SOUND:
+            if unsound < SOUND:  # the kernel returns a failed program's status as SOUND - 1 - status
                 raise failure(SOUND - 1 - unsound)
             return unsound
 
@@ -133,9 +185,9 @@ def _itself(actor: Actor) -> Actor:
 
 
 class LiveActor(PolicyActor):
-    """A policy's actor, which stays the same object when the policy is traced again or changes its engine.
+    """A policy's actor that stays the same object when the policy is traced again or changes its engine.
 
-    A copy or a pickle of it is one of its `current`.
+    Copying or pickling it gives a copy of its `current` actor.
     """
 
     def __init__(self, current: PolicyActor) -> None:
@@ -143,24 +195,28 @@ class LiveActor(PolicyActor):
         self.hand_over(current)
 
     def hand_over(self, actor: PolicyActor) -> None:
-        """Have another actor do the work from now on, also where this one is bound already."""
+        """Have another actor do the work from now on, also on the tables that this one is prepared for already."""
         self._current = actor
-        self.batch_invariant, self.on_cpu = actor.batch_invariant, actor.on_cpu
+        self.batch_invariant = actor.batch_invariant
+        self.on_cpu = actor.on_cpu
 
     @property
     def current(self) -> PolicyActor:
         return self._current
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[Actor], Actor], tuple[Actor]]:
         return _itself, (self._current,)
 
     def bind_with(self, table: Table, acting_state: Array) -> Acting:
-        bound, acting = self._current, self._current.bind_with(table, acting_state)
+        prepared = self._current
+        acting = prepared.bind_with(table, acting_state)
 
         def act(rows: Array) -> int | None:
-            nonlocal bound, acting
-            if bound is not self._current:
-                bound, acting = self._current, self._current.bind_with(table, acting_state)
+            nonlocal prepared, acting
+            if prepared is not self._current:
+                current = self._current
+                acting = current.bind_with(table, acting_state)
+                prepared = current
             return acting(rows)
 
         return act

@@ -1,16 +1,16 @@
-"""The worker: some environments, their actors, and one exchange per bound. Every backend runs this class."""
+"""The worker, which holds some environments and does jobs on them. Every backend runs this one class."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from rollick.envs.batched import BatchedDriver
-from rollick.envs.driver import IDLE, Driver, Options, failure
+from rollick.envs.driver import IDLE, PULSE_ENV, Driver, Options, failure
 from rollick.envs.games import ParallelDriver, TurnDriver
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
@@ -22,15 +22,26 @@ from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels import noise, records
 from rollick.kernels.jit import specialised
-from rollick.sampling.actor_set import ActorDispatcher, ActorSet
+from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet
 from rollick.sampling.actors import ServedActor
+from rollick.sampling.pulse import local_pulse
 from rollick.seeding import Purpose, derive
 from rollick.spaces.groups import AgentGroups
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One worker's share of a sampler's environments, and how it is to be looked after."""
+    """One worker's share of a sampler's environments, and how the worker is supervised.
+
+    Attributes:
+        factories: One for each of the worker's environments.
+        first: The sampler's index of the worker's first environment.
+        total: How many factories the whole sampler has.
+        options: What the worker's driver needs to know.
+        timeout: The seconds that one call to an environment may take.
+        max_restarts: How many lost workers the backend replaces in all. It may be infinite.
+        ray_options: The sampler's argument of that name.
+    """
 
     factories: Sequence[Factory]
     first: int
@@ -41,58 +52,93 @@ class Assignment:
     ray_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def span(self) -> slice:
-        return slice(self.first, self.first + len(self.factories))
+    def env_indices(self) -> range:
+        """The sampler's indices of the worker's environments."""
+        return range(self.first, self.first + len(self.factories))
 
 
 class Job(NamedTuple):
-    """Step every environment `steps` times or until it has met its `quota` of ends; or else reset it."""
+    """What every worker is to do in one exchange.
+
+    Attributes:
+        steps: The most steps that each environment takes.
+        quota: For every environment of the sampler, the number of episode ends after which it stops.
+        reset: Whether to start fresh episodes, in place of any steps.
+        restore: The snapshots that the environments are first brought back to, by environment index.
+        take_snapshots: Whether to report snapshots of the environments at the end.
+        repeat_steps: In place of all the above: take the last job's number of steps again, its rows being dropped.
+    """
 
     steps: float = math.inf
-    quota: Sequence[float] | None = None  # for every environment of the sampler
+    quota: Sequence[float] | None = None
     reset: bool = False
-    restore: Mapping[int, EnvSnapshot] | None = None  # first bring the environments back, each from its memory
-    remember: bool = False
+    restore: Mapping[int, EnvSnapshot] | None = None
+    take_snapshots: bool = False
+    repeat_steps: int = 0
 
 
-class Report(NamedTuple):
-    steps: int
-    endings: list[Ending]
-    finals: list[list[Final]]  # for each group
-    quota: list[float]  # what is still owed
-    written: list[set[str]]  # for each player, the columns that it turned out to write
-    acting_seconds: float
-    seconds: float
-    snapshots: list[EnvSnapshot]
-    problems: list[str]  # why environments couldn't be brought back
+@dataclass(slots=True)
+class Report:
+    """What came of one worker's job, apart from the rows in its tables.
+
+    Attributes:
+        steps: The steps of all its environments, added up.
+        endings: The episodes that ended.
+        finals: For each group of agents, the final observations of those episodes.
+        quota: The episode ends that each of its environments still owes.
+        written: For each player, the columns that it turned out to write.
+        acting_seconds: The time spent in choosing actions.
+        seconds: The time of the whole job.
+        snapshots: One for each of its environments, if the job asked for them.
+        problems: Why environments couldn't be brought back to their snapshots.
+    """
+
+    steps: int = 0
+    endings: list[Ending] = field(default_factory=list)
+    finals: Sequence[list[Final]] = ()
+    quota: Sequence[float] = ()
+    written: Sequence[set[str]] = ()
+    acting_seconds: float = 0.0
+    seconds: float = 0.0
+    snapshots: Sequence[EnvSnapshot] = ()
+    problems: Sequence[str] = ()
 
 
 class Worker:
-    """It writes into the tables that it is handed. One that is too small is moved to the worker's own memory,
-    and the sampler finds that out by looking at it."""
+    """Makes the environments of an assignment, and steps them into the tables that it is handed.
+
+    A table that is too small is moved to the worker's own memory. `Storage` finds that out by looking at it.
+
+    Attributes:
+        envs: The environments. There are none after `close`.
+        tables: The worker's part of each group's table. At first they hold only the opening observations.
+        driver: Steps the environments and writes their rows.
+        dispatcher: Has the actors write the actions.
+    """
 
     def __init__(self, assignment: Assignment, pulse: memoryview | None = None) -> None:
         self.assignment = assignment
         self.envs: list[Any] = []
         self.tables: list[Table] = []
-        self._pulse = pulse or memoryview(bytearray(16)).cast("q")
+        self._report = Report()
+        self._pulse = local_pulse() if pulse is None else pulse
         if assignment.timeout is not None:
             _compile_ahead()
         try:
-            self.driver = self._build()
+            self._make_envs()
+            self.driver = self._make_driver()
             self.agent_groups: AgentGroups = self.driver.agent_groups
-            self.set_actors(ActorSet([], []))
+            self.set_actors(NO_ACTORS)
             self.attach([self._first_table(group) for group in range(len(self.agent_groups.groups))])
             self.driver.begin()
         except BaseException as error:
             self.close(after=error)
             raise
-        self._pulse[0] = IDLE
+        self._pulse[PULSE_ENV] = IDLE
 
-    def _build(self) -> Driver:
-        first, options = self.assignment.first, self.assignment.options
-        for index, factory in enumerate(self.assignment.factories, first):
-            self._pulse[0] = index
+    def _make_envs(self) -> None:
+        for index, factory in enumerate(self.assignment.factories, self.assignment.first):
+            self._pulse[PULSE_ENV] = index
             try:
                 env = factory()
             except Exception as error:
@@ -101,104 +147,145 @@ class Worker:
             if not is_env(env):
                 raise ConfigError(f"The factory of environment {index} returned {env!r:.80}, which is no environment.")
             self.envs.append(env)
+
+    def _make_driver(self) -> Driver:
+        assignment = self.assignment
         if any(map(is_batched, self.envs)):
-            if self.assignment.total > 1:
+            if assignment.total > 1:
                 raise ConfigError("A batched environment must be the only one. Leave out n_envs, or give no list.")
-            return BatchedDriver(self.envs[0], options, self._pulse)
-        kinds = {
-            SingleDriver
-            if isinstance(env, gymnasium.Env)
-            else TurnDriver
-            if descends_from(env, "AECEnv")
-            else ParallelDriver
-            for env in self.envs
-        }
-        if len(kinds) > 1:
+            return BatchedDriver(self.envs[0], assignment.options, self._pulse)
+        driver_classes = set(map(_driver_class, self.envs))
+        if len(driver_classes) > 1:
             raise ConfigError("The environments mix Gymnasium's, AEC and parallel interfaces. Use one of them.")
-        return kinds.pop()(self.envs, first, options, self._pulse)
+        return driver_classes.pop()(self.envs, assignment.first, assignment.options, self._pulse)
 
     def _first_table(self, group: int) -> Table:
-        streams = [
-            (env, agent) for env in range(self.agent_groups.n_envs) for agent in self.agent_groups.members[group]
+        """A group's table with room for the opening observations, and the key of each stream's random numbers."""
+        keys = [
+            derive(self.assignment.options.seed, Purpose.STREAM, self.assignment.first + env, agent)
+            for env in range(self.agent_groups.n_envs)
+            for agent in self.agent_groups.members[group]
         ]
-        table = Table.empty(Layout(self.agent_groups.groups[group]), len(streams), 1, 0)
-        seed, first = self.assignment.options.seed, self.assignment.first
-        table["_key"][:] = np.array([derive(seed, Purpose.STREAM, first + env, agent) for env, agent in streams])
+        table = Table.empty(Layout(self.agent_groups.groups[group]), len(keys), capacity=1, history=0)
+        table["_key"][:] = np.array(keys)
         return table
 
     def attach(self, tables: list[Table]) -> None:
-        self.tables = self.dispatcher.tables = tables
+        """Write into these tables from now on, one for each group of agents."""
+        self.tables = tables
+        self.dispatcher.tables = tables
         self.driver.attach(tables)
 
     def set_actors(self, actor_set: ActorSet) -> None:
+        """Act with these actors from now on."""
         self.dispatcher = ActorDispatcher(actor_set, self.agent_groups, self.assignment.first)
-        self.dispatcher.tables, self.driver.player_map = self.tables, actor_set.player_map
+        self.dispatcher.tables = self.tables
+        self.driver.player_map = actor_set.player_map
 
     def run(self, job: Job) -> Report:
-        driver, dispatcher, first, started = self.driver, self.dispatcher, self.assignment.first, time.perf_counter()
-        driver.steps, driver.endings, dispatcher.seconds, problems = 0, [], 0.0, []
-        finals: list[list[Final]] = []
+        """Do one job, and return the worker's one `Report`, which the next job overwrites.
+
+        A round may be a few cheap steps, beside which every call shows, and so would making a new report.
+        """
+        started = perf_counter()
+        driver = self.driver
+        dispatcher = self.dispatcher
+        report = self._report
+
+        driver.steps = 0
+        driver.endings = []
+        dispatcher.seconds = 0.0
         for recorder in driver.recorders:
-            recorder.finals = []
-            finals.append(recorder.finals)
+            recorder.finals.clear()
+
+        steps = job.repeat_steps
+        if steps:
+            # The driver still has the last job's quota, and the table has room, so `Driver.run` has nothing to check.
+            driver.tick = 0
+            while driver.tick < steps:
+                driver.play(dispatcher.act, steps - driver.tick)
+        else:
+            self._do(job, report)
+        self._pulse[PULSE_ENV] = IDLE
+
+        report.steps = driver.steps
+        report.endings = driver.endings
+        report.acting_seconds = dispatcher.seconds
+        report.seconds = perf_counter() - started
+        return report
+
+    def _do(self, job: Job, report: Report) -> None:
+        """Restore, reset or step, and take snapshots, as the job asks. Fill in what a repeat leaves as it is."""
+        driver = self.driver
+        steps = job.steps
+        report.problems = ()
         if job.restore is not None:
-            problems = driver.restore(list(map(job.restore.__getitem__, range(first, first + len(self.envs)))))
+            report.problems = driver.restore([job.restore[env] for env in self.assignment.env_indices])
+            if report.problems and self._is_served():
+                steps = 0  # the parent chose its actions for episodes that are lost
         if job.reset:
             driver.reset()
+        elif job.quota is None:
+            driver.run(self.dispatcher.act, steps, None)
         else:
-            # Actions that the parent chose for episodes that are now lost must not be taken.
-            steps = (
-                0
-                if problems and any(isinstance(actor, ServedActor) for actor in dispatcher.actor_set.actors)
-                else job.steps
-            )
-            driver.run(dispatcher.act, steps, job.quota and job.quota[first : first + self.agent_groups.n_envs])
-        snapshots = driver.remember() if job.remember else []
-        self._pulse[0] = IDLE
-        seconds = time.perf_counter() - started
-        return Report(
-            driver.steps,
-            driver.endings,
-            finals,
-            driver.quota,
-            dispatcher.written,
-            dispatcher.seconds,
-            seconds,
-            snapshots,
-            problems,
-        )
+            first = self.assignment.first
+            driver.run(self.dispatcher.act, steps, job.quota[first : first + self.agent_groups.n_envs])
+        report.finals = [recorder.finals for recorder in driver.recorders]
+        report.quota = driver.quota
+        report.written = self.dispatcher.written
+        report.snapshots = driver.remember() if job.take_snapshots else ()
+
+    def _is_served(self) -> bool:
+        """Whether the parent process writes the actions."""
+        return any(isinstance(actor, ServedActor) for actor in self.dispatcher.actor_set.actors)
 
     def close(self, after: BaseException | None = None) -> None:
-        """Close every environment that was made here. A failure is raised, or noted on an earlier error."""
-        envs, self.envs, errors = self.envs, [], []
-        for index, (env, factory) in enumerate(
-            zip(envs, self.assignment.factories, strict=False), self.assignment.first
-        ):
+        """Close every environment that was made here. A failure is raised, or noted on the earlier error `after`."""
+        envs = self.envs
+        self.envs = []
+        errors = []
+        # There are fewer environments than factories if one of those failed.
+        for index, env, factory in zip(self.assignment.env_indices, envs, self.assignment.factories, strict=False):
+            if isinstance(factory, Given):
+                continue
             try:
-                if not isinstance(factory, Given):
-                    env.close()
+                env.close()
             except Exception as error:
                 errors.append(failure(index, "while being closed", error))
         raise_all(errors, after)
 
 
+def _driver_class(env: Any) -> type[SingleDriver | TurnDriver | ParallelDriver]:
+    if isinstance(env, gymnasium.Env):
+        return SingleDriver
+    if descends_from(env, "AECEnv"):
+        return TurnDriver
+    return ParallelDriver
+
+
 def require_distinct(envs: Sequence[Any]) -> None:
+    """Raise a `ConfigError` if two of the environments are, or wrap, the same instance."""
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
         raise ConfigError("A factory returned an instance in use. Have it make a new environment at every call.")
 
 
 def _compile_ahead() -> None:
     """Compile what drivers call between two environments' calls, or the wait would count against `timeout`."""
-    block, rows, checks = np.zeros((1, 1, 1), np.uint8), np.zeros(1, np.int64), np.zeros((1, 1), np.int64)
-    for function, row in ((records.begin_episode, 0), (records.close_row, 0), (records.close_rows, rows)):
-        specialised(function, block, row, checks)
+    block = np.zeros((1, 1, 1), np.uint8)
+    rows = np.zeros(1, np.int64)
+    checks = np.zeros((1, 1), np.int64)
+    specialised(records.begin_episode, block, 0, checks)
+    specialised(records.close_row, block, 0, checks)
+    specialised(records.close_rows, block, rows, checks)
     specialised(records.carry_over, block, rows, block, 0, rows)
     noise.uniform(noise.mix(0, 0), 0)
 
 
 def raise_all(errors: Sequence[BaseException], after: BaseException | None = None) -> None:
-    """Raise the first of `errors` with the rest as notes, or note them all on an error that is under way."""
-    for error in errors[after is None :]:
-        (after or errors[0]).add_note(f"Also: {error}")
-    if errors and after is None:
+    """Raise the first of `errors` with the rest as notes. If an error `after` is under way, note them all on that."""
+    if after is not None:
+        for error in errors:
+            after.add_note(f"Also: {error}")
+    elif errors:
+        raise_all(errors[1:], after=errors[0])
         raise errors[0]

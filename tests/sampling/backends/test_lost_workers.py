@@ -121,7 +121,7 @@ def test_a_central_action_for_a_lost_episode_is_not_taken(tmp_path):
     np.testing.assert_array_equal(trajectory["saw"], trajectory["obs"])
 
 
-def test_joined_pieces_keep_the_observation_before_a_cut():
+def test_joined_fragments_keep_the_observation_before_a_cut():
     with Sampler(Drift, seed=0) as sampler:
         first = sampler.collect(zeros, Steps(3))
         sampler.reset()

@@ -27,9 +27,14 @@ def cluster():
     node = {"num_cpus": 3, "object_store_memory": 100 * 2**20}
     with private_nodes():
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    cluster.grow = functools.partial(cluster.add_node, **node)
-    cluster.second = cluster.grow()
-    ray.init(cluster.address)
+        cluster.second = cluster.add_node(**node)
+        ray.init(cluster.address)
+
+    def grow():
+        with private_nodes():
+            return cluster.add_node(**node)
+
+    cluster.grow = grow
     yield cluster
     ray.shutdown()
     cluster.shutdown()
@@ -53,7 +58,8 @@ def test_weights_equal_the_inline_backends(cluster, algorithm, env, settings):
 def test_hooks_resets_growth_and_new_columns(cluster):
     def collect(backend):
         answers = iter([Steps(2), Reset(), Episodes(1), Steps(3), None])
-        envs, views = [Counter, lambda: Counter(70)], {"stack": View("obs", "-2:1")}
+        envs = [Counter, lambda: Counter(70)]
+        views = {"stack": View("obs", "-2:1")}
         with Sampler(envs, backend=backend, n_workers=2, views=views) as sampler:
             return sampler.collect(lambda b: {"action": zeros(b), "twice": 2 * b["obs"]}, lambda rollout: next(answers))
 
@@ -80,7 +86,7 @@ def test_the_streams_of_a_lost_node_go_on_elsewhere(cluster):
     cluster.second = cluster.grow()
 
 
-def test_the_staleness_bound_holds_while_an_actor_is_lost(cluster, tmp_path):
+def test_max_staleness_holds_while_a_worker_is_lost(cluster, tmp_path):
     envs = [Drift, lambda: doomed(Drift(0.002), 20, "kill", tmp_path / "struck")]
     with PPO("MlpPolicy", envs, backend="ray", n_workers=2, max_staleness=2, **SMALL) as model:
         model.learn(3000, auditor := Auditor())
@@ -113,7 +119,7 @@ def test_resources_that_nobody_has_are_an_error(cluster):
         Sampler(Counter, backend="ray", ray_options={"resources": {"unobtainium": 1}, "wait": 1})
 
 
-def test_closing_removes_our_actors_and_leaves_ray_running(cluster):
+def test_closing_removes_our_ray_actors_and_leaves_ray_running(cluster):
     import ray
 
     for _ in range(2):  # the second fits only if the first is gone

@@ -1,13 +1,31 @@
-"""What a sampler asks of the place where its workers run."""
+"""What a sampler asks of the place where its workers run.
+
+A backend starts one `Worker` for each `Assignment`, and then has all of them do one `Job` at a time. To add one:
+
+1. Make a file beside this one, with a subclass of whichever of these is nearest:
+
+   - `LocalBackend`, for workers in this process. Implement `run_job`. An example is `thread.py`.
+   - `RemoteBackend`, for workers elsewhere. Implement `start_worker`, `send_job`, `wait_for_answers`, `take_answer`
+     and `close`, and a `WorkerLink`. Timeouts, restarts and asynchronous collection then come with it. Examples
+     are `process.py`, whose workers share memory with the sampler, and `ray.py`, whose workers send their rows.
+   - `Backend`, for anything else. Set `worker_groups` and `worker_tables` in `__init__`, and implement `run_workers`
+     and `close`.
+
+2. Give it a name in `BACKENDS`, in `registry.py`. `Sampler` and every model then take that name as `backend=`.
+   Every program imports the file, so import an optional package only when the backend starts.
+3. Add the name to `BACKENDS` in `tests/worlds.py`, which runs the sampler's tests on it, and to `docs/sampler.md`.
+"""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from rollick.envs.journal import EnvSnapshot
 from rollick.experience.table import Table
+from rollick.machine import usable_cores
 from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.worker import Assignment, Job, Report
 from rollick.spaces.groups import AgentGroups
@@ -15,45 +33,81 @@ from rollick.spaces.tree import Array
 
 
 class Backend(ABC):
-    """
+    """A sampler's workers, in the place where they run. A subclass starts them in `__init__`.
+
     Attributes:
-        firsts: The index of each worker's first environment.
-        casts: What each worker found in its environments.
-        slabs: Each worker's part of each table. At first they hold the opening observations. After `attach`
-            they are windows on the sampler's tables, unless a worker had to move one to its own memory.
-        memories: Each environment, by its index, as of the last job that was to remember it.
+        first_envs: The index of each worker's first environment.
+        worker_groups: The agents and spaces that each worker found in its environments.
+        worker_tables: Each worker's part of each group's table. At first they hold the opening observations. After
+            `attach` they are windows on the sampler's tables, unless a worker had to move one to its own memory.
+        snapshots: Each environment's, by its index, as of the last job that took snapshots.
+        shares_memory: Whether `allocate` gives memory that other processes map. No rollout may keep that.
+        default_max_restarts: How many lost workers are replaced, unless the user says.
     """
 
     worker_groups: list[AgentGroups]
-    slabs: list[list[Table]]
+    worker_tables: list[list[Table]]
     shares_memory = False
+    default_max_restarts: float = 0
 
     def __init__(self, assignments: Sequence[Assignment]) -> None:
-        self.firsts = [assignment.first for assignment in assignments]
+        self.first_envs = [assignment.first for assignment in assignments]
         self.snapshots: dict[int, EnvSnapshot] = {}
         self._warned = False
 
+    # What a backend must implement.
+
+    @abstractmethod
+    def run_workers(self, actor_set: ActorSet, job: Job) -> list[Report]:
+        """Have every worker do the job with these actors, bring `worker_tables` up to date, and return the reports."""
+
+    @abstractmethod
+    def close(self, after: BaseException | None = None) -> None:
+        """Stop the workers. A failure is raised, or noted on the error `after` which this is called."""
+
+    # What a backend may override.
+
+    @classmethod
+    def default_workers(cls, n_factories: int) -> int:
+        """How many workers share so many environment objects, unless the user says."""
+        return min(usable_cores(), n_factories)
+
     def allocate(self, streams: int, capacity: int, width: int) -> Array:
-        """Zeroed records that the workers can reach."""
+        """Zeroed, contiguous `[streams, capacity, width]` bytes for a table's records, which workers can reach."""
         return np.zeros((streams, capacity, width), np.uint8)
 
     def attach(self, tables: list[Table]) -> None:
-        """Hand the workers their parts of tables whose records came from `allocate`."""
-        self.slabs, first = [], 0
+        """Hand the workers their windows on tables whose records came from `allocate`."""
+        self.worker_tables = []
+        first_env = 0
         for agent_groups in self.worker_groups:
-            parts = []
+            windows = []
             for table, members in zip(tables, agent_groups.members, strict=True):
-                span = slice(first * len(members), (first + agent_groups.n_envs) * len(members))
-                parts.append(Table(table.layout, table.records[span], table.history, table.cursors[span]))
-            self.slabs.append(parts)
-            first += agent_groups.n_envs
+                streams = slice(first_env * len(members), (first_env + agent_groups.n_envs) * len(members))
+                windows.append(Table(table.layout, table.records[streams], table.history, table.cursors[streams]))
+            self.worker_tables.append(windows)
+            first_env += agent_groups.n_envs
+
+    def local_envs(self) -> list[Any] | None:
+        """The environments themselves, or None if they aren't in this process."""
+        return None
+
+    def direct_runner(self) -> Callable[[Job], Report] | None:
+        """A function that does a `Job` of `repeat_steps` at less cost than `run`, or None if there is none.
+
+        It needs one worker with one table, whose report lists the episodes in the order of their ends, and which
+        never outgrows a window that has room for the steps. `Storage.repeater` uses it.
+        """
+        return None
+
+    # What all backends share.
 
     def run(self, actor_set: ActorSet, job: Job) -> list[Report]:
-        """Have every worker do the job, and bring `slabs` up to date."""
-        reports = self._run(actor_set, job)
+        """Have every worker do the job. Keep the snapshots that they report, and warn once of an inexact resume."""
+        reports = self.run_workers(actor_set, job)
         for worker, report in enumerate(reports):
             if report.snapshots:
-                self._keep_snapshots(self.firsts[worker], report.snapshots)
+                self.keep_snapshots(worker, report.snapshots)
             if report.problems and not self._warned:
                 self._warned = True
                 warnings.warn(
@@ -63,13 +117,7 @@ class Backend(ABC):
                 )
         return reports
 
-    def _keep_snapshots(self, first: int, snapshots: Sequence[EnvSnapshot]) -> None:
-        for index, snapshot in enumerate(snapshots, first):
-            self.snapshots[index] = snapshot.after(self.snapshots.get(index))
-
-    @abstractmethod
-    def _run(self, actor_set: ActorSet, job: Job) -> list[Report]: ...
-
-    @abstractmethod
-    def close(self, after: BaseException | None = None) -> None:
-        """Stop the workers. A failure is raised, or noted on the error `after` which this is called."""
+    def keep_snapshots(self, worker: int, snapshots: Sequence[EnvSnapshot]) -> None:
+        """Bring `snapshots` up to date with a worker's, which hold only what is new since its last."""
+        for env, snapshot in enumerate(snapshots, self.first_envs[worker]):
+            self.snapshots[env] = snapshot.after(self.snapshots.get(env))

@@ -1,100 +1,148 @@
-"""The main function of a worker process."""
+"""The main function of a worker process, and what passes through the pipe between it and `process.py`.
+
+    The parent sends                                The child answers
+    the pulse's memory; then a pair of the          its `first_answer`
+      registrations and the pickled assignment
+    a job's message; then the memory of any         the job's result
+      new windows
+    None, to close                                  None
+
+An exception may take the place of any answer. A job's message and result are plain tuples, which pickle quickest:
+`_do_job` names their parts.
+"""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from multiprocessing import connection
-from typing import Any
+from types import FrameType
+from typing import NamedTuple, TypeAlias
 
 import cloudpickle
 
 from rollick.errors import RollickError
+from rollick.experience.layout import Layout
 from rollick.experience.table import Table
-from rollick.sampling.backends import registry, shared
-from rollick.sampling.backends.parcels import Unpacker, unpickle
-from rollick.sampling.backends.remote import opening, portable
-from rollick.sampling.worker import Worker
+from rollick.sampling.backends import shared
+from rollick.sampling.backends.link import build_worker, first_answer, portable_error
+from rollick.sampling.backends.packing import Unpacker
+from rollick.sampling.backends.shared import Pipe
+from rollick.sampling.pulse import PULSE_HEARTBEAT
+from rollick.sampling.worker import Job, Report, Worker
+
+_LINGER_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 0.25
+_ORPHAN_SECONDS = 0.5  # between the parent's end and our own
+
+Cursors: TypeAlias = list[list[int]]
+"""The cursors of each of a worker's tables."""
+JobResult: TypeAlias = tuple[Report, Cursors, list[bytes | None]]
+"""The report, the new cursors, and each table pickled if it has outgrown its window and moved."""
+
+
+class SharedWindow(NamedTuple):
+    """Where a worker's part of a table lies in the table's shared memory."""
+
+    layout: Layout
+    history: int
+    start: int  # in bytes
+    shape: tuple[int, ...]  # streams, capacity, width
 
 
 def main(handle: int, parent: int, lifeline: int) -> None:
-    if sys.platform == "win32":
-        pipe = connection.PipeConnection(handle)
-    else:
-        pipe = connection.Connection(handle)
+    """Be a worker until the parent closes it or is gone.
+
+    Args:
+        handle: This process's end of the pipe to the parent.
+        parent: The parent's process id.
+        lifeline: The reading end of a pipe that is never written to, and that closes when the parent ends.
+    """
+    pipe = Pipe(handle)
+    if sys.platform != "win32":
         os.set_inheritable(handle, False)  # or a process that an environment starts would hide our death
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone, and nobody is left to tell
         pulse = shared.receive(pipe).data.cast("q")
-        threading.Thread(target=_follow, args=(parent, pulse), daemon=True).start()
-        signal.signal(signal.SIGTERM, _linger)
-        signal.signal(signal.SIGINT, _linger)
+        threading.Thread(target=_beat_while_parent_lives, args=(parent, pulse), daemon=True).start()
+        signal.signal(signal.SIGTERM, _delay_signal)
+        signal.signal(signal.SIGINT, _delay_signal)
         _serve(pipe, pulse, lifeline)
 
 
-def _linger(number: int, frame: Any) -> None:
-    """Slurm and systemd signal every process of a job. The parent needs us a moment longer, for its checkpoint."""
+def _delay_signal(number: int, frame: FrameType | None) -> None:
+    """Obey a signal a little later.
+
+    Slurm and systemd signal every process of a job. The parent needs us a moment longer, for its checkpoint.
+    """
     signal.signal(number, signal.SIG_DFL)
-    timer = threading.Timer(2.0, signal.raise_signal, [number])
+    timer = threading.Timer(_LINGER_SECONDS, signal.raise_signal, [number])
     timer.daemon = True
     timer.start()
 
 
-def _follow(parent: int, pulse: memoryview) -> None:
+def _beat_while_parent_lives(parent: int, pulse: memoryview) -> None:
     """Give signs of life, and end this process when the parent has ended, even by SIGKILL."""
-    while _waited_with(parent):
-        pulse[2] += 1
-    time.sleep(0.5)  # an idle worker closes its environments meanwhile
+    while _parent_outlives_a_beat(parent):
+        pulse[PULSE_HEARTBEAT] += 1
+    time.sleep(_ORPHAN_SECONDS)  # an idle worker closes its environments meanwhile
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)  # with whatever its environments started
     os._exit(1)
 
 
-def _waited_with(parent: int) -> bool:
-    """Wait a moment. False if the parent is gone."""
+def _parent_outlives_a_beat(parent: int) -> bool:
+    """Wait until the next heartbeat is due. False if the parent is gone."""
     if sys.platform == "win32":
         import _winapi
 
         handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
-        outcome = _winapi.WaitForSingleObject(handle, 250)
+        outcome = _winapi.WaitForSingleObject(handle, int(1000 * _HEARTBEAT_SECONDS))
         _winapi.CloseHandle(handle)
         return outcome == _winapi.WAIT_TIMEOUT
-    time.sleep(0.25)
+    time.sleep(_HEARTBEAT_SECONDS)
     return os.getppid() == parent
 
 
-def _tie(lifeline: int, tight: bool) -> None:
-    """While it is `tight`, Linux kills our process group when the parent's end of this pipe closes. That ends even an
-    environment that hangs without releasing the GIL, which `_follow` can't."""
+def _die_with_parent(lifeline: int, enabled: bool) -> None:
+    """While `enabled`, have Linux kill our process group when the parent's end of the lifeline closes.
+
+    That ends even an environment that hangs without releasing the GIL, which the heartbeat's thread can't.
+    """
     if sys.platform == "linux":
         import fcntl
 
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC if tight else 0)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC if enabled else 0)
 
 
-def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
-    specs, assignment = pipe.recv()
-    _tie(lifeline, tight=True)
+def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
+    """Make the worker, and answer the parent's messages."""
+    registrations, assignment = pipe.recv()
+    _die_with_parent(lifeline, enabled=True)
+    answer: bytes | JobResult | Exception
     try:
-        registry.install(specs)
-        worker = Worker(unpickle(assignment, "environment factory"), pulse)
-        answer = opening(worker)
+        worker = build_worker(registrations, assignment, pulse)
+        answer = first_answer(worker)
     except Exception as error:
-        pipe.send(portable(error))
+        pipe.send(portable_error(error))
         return
     unpacker = Unpacker()
     try:
         while True:
-            _tie(lifeline, tight=False)  # an idle worker gets to close its environments
+            _die_with_parent(lifeline, enabled=False)  # an idle worker gets to close its environments
             pipe.send(answer)
-            if (order := pipe.recv()) is None:
+            message = pipe.recv()
+            if message is None:
                 break
-            _tie(lifeline, tight=True)
-            answer = _obey(pipe, worker, unpacker, *order)
+            _die_with_parent(lifeline, enabled=True)
+            try:
+                answer = _do_job(pipe, worker, unpacker, *message)
+            except Exception as error:
+                answer = portable_error(error)
     finally:
         try:
             worker.close()
@@ -104,30 +152,32 @@ def _serve(pipe: Any, pulse: memoryview, lifeline: int) -> None:
             pipe.send(None)
 
 
-def _obey(
-    pipe: Any,
+def _do_job(
+    pipe: Pipe,
     worker: Worker,
     unpacker: Unpacker,
-    job: Any,
-    cursors: Any,
-    actor_set: bytes | None,
-    storage: bytes | None,
-) -> Any:
-    try:
-        if storage is not None:
-            tables = []
-            for layout, history, start, shape in pickle.loads(storage):
-                records = shared.receive(pipe)[start:][: shape[0] * shape[1] * shape[2]].reshape(shape)
-                tables.append(Table(layout, records, history))
-            worker.attach(tables)
-        if actor_set is not None:
-            unpacker.deliver(actor_set, worker)
-        handed = [table.records for table in worker.tables]
-        for table, positions in zip(worker.tables, cursors, strict=True):
-            table.cursors[:] = positions
-        report = worker.run(job)
-        tables = worker.tables
-        moved = [None if t.records is r else cloudpickle.dumps(t) for t, r in zip(tables, handed, strict=True)]
-        return report, [table.cursors.tolist() for table in tables], moved
-    except Exception as error:
-        return portable(error)
+    job: Job,
+    cursors: Cursors,
+    actors: bytes | None,
+    windows: bytes | None,
+) -> JobResult:
+    """Do one job. The packed `actors` and the pickled list of `SharedWindow`s are None unless they have changed."""
+    if windows is not None:
+        worker.attach([_receive_table(pipe, window) for window in pickle.loads(windows)])
+    if actors is not None:
+        unpacker.deliver(actors, worker)
+    records_before = [table.records for table in worker.tables]
+    for table, own_cursors in zip(worker.tables, cursors, strict=True):
+        table.cursors[:] = own_cursors
+    report = worker.run(job)
+    moved = [
+        None if table.records is before else cloudpickle.dumps(table)
+        for table, before in zip(worker.tables, records_before, strict=True)
+    ]
+    return report, [table.cursors.tolist() for table in worker.tables], moved
+
+
+def _receive_table(pipe: Pipe, window: SharedWindow) -> Table:
+    memory = shared.receive(pipe)
+    records = memory[window.start : window.start + math.prod(window.shape)].reshape(window.shape)
+    return Table(window.layout, records, window.history)

@@ -1,4 +1,4 @@
-"""Workers in fresh interpreters, writing into shared memory."""
+"""Workers in fresh interpreters, writing into shared memory. `child.py` is their side, and lists the messages."""
 
 import contextlib
 import json
@@ -12,18 +12,21 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from multiprocessing import connection
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
-from rollick.envs.driver import IDLE
+from rollick.envs.driver import IDLE, PULSE_ENV
 from rollick.experience.table import Table
-from rollick.sampling.backends import registry
-from rollick.sampling.backends.parcels import for_workers
-from rollick.sampling.backends.remote import FROZEN_SECONDS, POLL_SECONDS, Link, RemoteBackend
-from rollick.sampling.backends.shared import Block
+from rollick.sampling.backends import env_registrations
+from rollick.sampling.backends.child import JobResult, SharedWindow
+from rollick.sampling.backends.link import FROZEN_SECONDS, WorkerLink
+from rollick.sampling.backends.packing import pickle_for_worker
+from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
+from rollick.sampling.backends.shared import SharedBytes
+from rollick.sampling.pulse import PULSE_BYTES, PulseReading
 from rollick.sampling.worker import Assignment, Job, Report, raise_all
 from rollick.spaces.tree import Array
 
@@ -33,68 +36,94 @@ _BOOTSTRAP = (
     "gc.disable(); from rollick.sampling.backends.child import main; gc.enable(); main(*ends)"
 )
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_GRACE_SECONDS = 3.0
-_CLOSE_SECONDS = 10.0
+_GRACE_SECONDS = 3.0  # for a process to exit, and after an error for its environments to close
+_CLOSE_SECONDS = 10.0  # for its environments to close otherwise
+_BUSY_CLOSE_SECONDS = 0.5  # for a worker in the middle of a job, whose rows are of no use any more
 
 
-class _Child(Link):
+class ProcessLink(WorkerLink):
+    """The parent's end of one worker process.
+
+    Attributes:
+        process: The worker's interpreter.
+        pipe: Carries the messages both ways.
+        mapped: The shared memory of the tables that the worker has.
+        busy: Whether the worker owes an answer.
+    """
+
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
-        self._opening: bytes | None = for_workers(assignment, "environment factory")
-        self._pulse_block = Block(24)
-        self._pulse = self._pulse_block.bytes.view("i8")
-        self._pulse[0] = IDLE
-        self.blocks: list[Block] = []  # those that it has mapped
+        self._unsent_assignment: bytes | None = pickle_for_worker(assignment, "environment factory")
+        self._pulse_memory = SharedBytes(PULSE_BYTES)
+        self._pulse = self._pulse_memory.array.view(np.int64)
+        self._pulse[PULSE_ENV] = IDLE
+        self.mapped: list[SharedBytes] = []
         self.busy = True
-        self.pipe, theirs = multiprocessing.Pipe()
-        handle = theirs.fileno()
-        # In a process group of their own, workers get no Ctrl-C: the parent decides what follows one.
-        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
-        options: dict[str, Any] = {"pass_fds": [handle, lifeline.fileno()], "process_group": 0}
-        if sys.platform == "win32":
-            os.set_handle_inheritable(handle, True)
-            startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
-            options = {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        arguments = json.dumps([list(map(os.fspath, sys.path)), sys.argv, handle, os.getpid(), lifeline.fileno()])
-        with theirs, lifeline:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, arguments],
-                env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
-                stdin=subprocess.DEVNULL,
-                **options,
-            )
+        self.pipe, their_pipe = multiprocessing.Pipe()
+        their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        with their_pipe, their_lifeline:
+            self.process = _start_interpreter(their_pipe.fileno(), their_lifeline.fileno())
 
-    def open(self) -> None:
+    def send_assignment(self) -> None:
         """Send the assignment, if that is still to do. It waits for the interpreter, so all are started first."""
-        opening, self._opening = self._opening, None
-        if opening is not None:
-            with contextlib.suppress(ConnectionError):  # waiting for its answer finds out why
-                self._pulse_block.send(self.pipe, self.process.pid)
-                self.pipe.send((registry.export(), opening))
-            if self.assignment.timeout is not None and sys.platform != "win32":
-                # A frozen worker would block us in the middle of a long message, where nobody watches it.
-                limit = struct.pack("ll", math.ceil(max(self.assignment.timeout, FROZEN_SECONDS)), 0)
-                with socket.socket(fileno=os.dup(self.pipe.fileno())) as twin:
-                    twin.setblocking(True)
-                    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-                        twin.setsockopt(socket.SOL_SOCKET, option, limit)
+        assignment = self._unsent_assignment
+        if assignment is None:
+            return
+        self._unsent_assignment = None
+        with contextlib.suppress(ConnectionError):  # waiting for its answer finds out why
+            self._pulse_memory.send(self.pipe, self.process.pid)
+            self.pipe.send((env_registrations.export(), assignment))
+        if self.assignment.timeout is not None and sys.platform != "win32":
+            # A frozen worker would block us in the middle of a long message, where nobody watches it.
+            seconds = math.ceil(max(self.assignment.timeout, FROZEN_SECONDS))
+            timeval = struct.pack("ll", seconds, 0)
+            with socket.socket(fileno=os.dup(self.pipe.fileno())) as twin:
+                twin.setblocking(True)
+                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                    twin.setsockopt(socket.SOL_SOCKET, option, timeval)
 
-    def pulse(self) -> Sequence[int]:
-        return self._pulse.tolist()  # type: ignore[no-any-return]
+    def read_pulse(self) -> PulseReading:
+        return PulseReading(*self._pulse.tolist())
 
     def receive(self) -> Any:
         # A process that an environment forked can keep the pipe open after the worker's death.
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
-                answer, self.busy = self.pipe.recv(), False
+                answer = self.pipe.recv()
+                self.busy = False
                 return answer
+        raise self.lost_error(self._fate(), int(self._pulse[PULSE_ENV]))
+
+    def _fate(self) -> str:
+        """What became of a worker that gives no answer, in words."""
         try:
             code = self.process.wait(_GRACE_SECONDS)
-            names = {-number.value: number.name for number in signal.Signals}
-            fate = f"was killed by signal {-code} ({names[code]})" if code in names else f"exited with code {code}"
         except subprocess.TimeoutExpired:
-            fate = "closed its connection"
-        raise self.lost(fate, int(self._pulse[0]))
+            return "closed its connection"
+        signal_names = {number.value: number.name for number in signal.Signals}
+        if -code in signal_names:
+            return f"was killed by signal {-code} ({signal_names[-code]})"
+        return f"exited with code {code}"
+
+    def wait_until_closed(self, asked_at: float, patience: float) -> Exception | None:
+        """Wait for a worker that was told to close at the monotonic time `asked_at`, and return any failure.
+
+        An idle worker has `patience` seconds to close its environments.
+        """
+
+        def left_of(seconds: float) -> float:
+            return max(asked_at + seconds - time.monotonic(), 0)
+
+        failure: Exception | None = None
+        with contextlib.suppress(subprocess.TimeoutExpired, EOFError, OSError):
+            if self.busy:
+                self.process.wait(left_of(_BUSY_CLOSE_SECONDS))
+            elif self.pipe.poll(left_of(patience)):
+                failure = self.pipe.recv()
+                self.process.wait(left_of(_GRACE_SECONDS))  # for its exit handlers
+            else:
+                failure = self.lost_error(f"was killed, since closing took over {patience:.0f} s")
+        return failure
 
     def kill(self) -> None:
         """End the worker, and on POSIX any process that its environments started."""
@@ -107,68 +136,101 @@ class _Child(Link):
         self._lifeline.close()
 
 
-class ProcessBackend(RemoteBackend[_Child]):
+def _start_interpreter(handle: int, lifeline: int) -> "subprocess.Popen[bytes]":
+    """Start a process that runs `child.main` with these ends of two pipes.
+
+    It has a process group of its own, and so gets no Ctrl-C: the parent decides what follows one.
+    """
+    options: dict[str, Any]
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+        options = {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        options = {"pass_fds": [handle, lifeline], "process_group": 0}
+    arguments = json.dumps([list(map(os.fspath, sys.path)), sys.argv, handle, os.getpid(), lifeline])
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, arguments],
+        env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+
+
+class ProcessBackend(RemoteBackend[ProcessLink]):
+    """Runs each worker in a process of its own on this machine. The tables lie in memory that all share."""
+
     shares_memory = True
-    _fresh: tuple[Block, ...] = ()
-    _blocks: list[Block]
+    _allocated: tuple[SharedBytes, ...] = ()  # since the last `attach`; a tuple, as `split`'s copies mustn't share it
+    _attached: list[SharedBytes]  # one for each table
 
     def allocate(self, streams: int, capacity: int, width: int) -> Array:
-        self._fresh += (Block(streams * capacity * width),)
-        return self._fresh[-1].bytes.reshape(streams, capacity, width)
+        memory = SharedBytes(streams * capacity * width)
+        self._allocated += (memory,)
+        return memory.array.reshape(streams, capacity, width)
 
     def attach(self, tables: list[Table]) -> None:
         super().attach(tables)
-        self._blocks, self._fresh = list(self._fresh), ()
+        self._attached = list(self._allocated)
+        self._allocated = ()
 
-    def _start(self, assignment: Assignment) -> _Child:
-        return _Child(assignment)
+    def start_worker(self, assignment: Assignment) -> ProcessLink:
+        return ProcessLink(assignment)
 
-    def _order(self, link: _Child, slabs: list[Table], actor_set: Any, job: Job) -> None:
-        storage = None
-        if link.blocks is not self._blocks:
-            starts = [s.records.ctypes.data - b.bytes.ctypes.data for s, b in zip(slabs, self._blocks, strict=True)]
-            parts = [(s.layout, s.history, start, s.records.shape) for s, start in zip(slabs, starts, strict=True)]
-            storage = cloudpickle.dumps(parts)
-        link.blocks, link.busy = self._blocks, True
+    def send_job(self, link: ProcessLink, tables: list[Table], actors: bytes | None, job: Job) -> None:
+        windows = None
+        if link.mapped is not self._attached:
+            windows = self._pickled_windows(tables)
+            link.mapped = self._attached
+        link.busy = True
+        cursors = [table.cursors.tolist() for table in tables]
         try:
-            link.pipe.send((job, [slab.cursors.tolist() for slab in slabs], actor_set, storage))
-            for block in self._blocks if storage else ():
-                block.send(link.pipe, link.process.pid)
+            link.pipe.send((job, cursors, actors, windows))
+            if windows is not None:
+                for memory in self._attached:
+                    memory.send(link.pipe, link.process.pid)
         except BlockingIOError:  # it has stopped reading
             link.process.kill()
         except ConnectionError:
             pass  # waiting for its answer finds out why
 
-    def _ready(self, links: list[_Child]) -> list[_Child]:
-        for link in links:
-            link.open()
-        ready = connection.wait([link.pipe for link in links], POLL_SECONDS)
-        return [link for link in links if link.pipe in ready or (not ready and link.process.poll() is not None)]
+    def _pickled_windows(self, tables: list[Table]) -> bytes:
+        windows = []
+        for table, memory in zip(tables, self._attached, strict=True):
+            start = table.records.ctypes.data - memory.array.ctypes.data
+            windows.append(SharedWindow(table.layout, table.history, start, table.records.shape))
+        pickled: bytes = cloudpickle.dumps(windows)
+        return pickled
 
-    def _take(self, answer: Any, slabs: list[Table]) -> Report:
+    def wait_for_answers(self, links: list[ProcessLink]) -> list[ProcessLink]:
+        for link in links:
+            link.send_assignment()
+        readable = connection.wait([link.pipe for link in links], POLL_SECONDS)
+        if readable:
+            return [link for link in links if link.pipe in readable]
+        return [link for link in links if link.process.poll() is not None]
+
+    def take_answer(self, answer: JobResult, tables: list[Table]) -> Report:
         report, cursors, moved = answer
-        for group, slab in enumerate(slabs):
-            slab.cursors[:] = cursors[group]
-            if moved[group] is not None:
-                slabs[group] = pickle.loads(moved[group])
-        return report  # type: ignore[no-any-return]
+        for group, pickled in enumerate(moved):
+            tables[group].cursors[:] = cursors[group]
+            if pickled is not None:
+                tables[group] = pickle.loads(pickled)
+        return report
 
     def close(self, after: BaseException | None = None) -> None:
-        children, self.links, self._blocks, errors = self.links, [], [], []
-        for child in children:
+        links = self.links
+        self.links = []
+        self._attached = []
+        for link in links:
             with contextlib.suppress(OSError):
-                child.pipe.send(None)
-        started = time.monotonic()
-        for child in children:
-            # A worker in the middle of a bound gets only a moment, since its rows are of no use any more.
-            patience = started + (0.5 if child.busy else _CLOSE_SECONDS if after is None else _GRACE_SECONDS)
-            with contextlib.suppress(subprocess.TimeoutExpired, EOFError, OSError):
-                if child.busy:
-                    child.process.wait(max(patience - time.monotonic(), 0))
-                elif not child.pipe.poll(max(patience - time.monotonic(), 0)):
-                    errors.append(child.lost(f"was killed, since closing took over {patience - started:.0f} s"))
-                else:
-                    errors += filter(None, [child.pipe.recv()])
-                    child.process.wait(max(started + _GRACE_SECONDS - time.monotonic(), 0))  # for its exit handlers
-            child.kill()
-        raise_all(errors, after)
+                link.pipe.send(None)
+        asked_at = time.monotonic()
+        patience = _CLOSE_SECONDS if after is None else _GRACE_SECONDS
+        failures = []
+        for link in links:
+            failure = link.wait_until_closed(asked_at, patience)
+            if failure is not None:
+                failures.append(failure)
+            link.kill()
+        raise_all(failures, after)

@@ -9,28 +9,36 @@ import os
 import secrets
 import sys
 import tempfile
-from multiprocessing import reduction
-from typing import Any
+from multiprocessing import connection, reduction
+from typing import IO, TypeAlias
 
 import numpy as np
 
 from rollick.errors import RollickError
 from rollick.spaces.tree import Array
 
+if sys.platform == "win32":
+    Pipe: TypeAlias = connection.PipeConnection
+else:
+    Pipe: TypeAlias = connection.Connection
 
-class Block:
+
+class SharedBytes:
+    """Zeroed memory that this process can share with its workers.
+
+    Attributes:
+        array: The memory, as `size` bytes.
+    """
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._file: Any = None
+        self._file: IO[bytes] | None = None  # Windows shares by name, and other systems by an open file
         self._name = f"rollick-{secrets.token_hex(16)}"
         try:
             if sys.platform == "win32":
                 memory = mmap.mmap(-1, size, self._name)
             else:
-                if hasattr(os, "memfd_create"):
-                    self._file = open(os.memfd_create("rollick"), "r+b", buffering=0)  # noqa: SIM115
-                else:
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                self._file = _nameless_file()
                 self._file.truncate(size)
                 memory = mmap.mmap(self._file.fileno(), size)
         except OSError as error:
@@ -38,22 +46,29 @@ class Block:
                 f"{size / 1e6:,.0f} MB of shared memory can't be had: {error}. Collect fewer steps at a time, or "
                 "use backend='thread'."
             ) from error
-        self.bytes: Array = np.frombuffer(memory, np.uint8)
+        self.array: Array = np.frombuffer(memory, np.uint8)
 
-    def send(self, connection: Any, pid: int) -> None:
-        connection.send((self.size, self._name))
+    def send(self, pipe: Pipe, pid: int) -> None:
+        """Share the memory with the process `pid`, which calls `receive` at the other end of the pipe."""
+        pipe.send((self.size, self._name))
         if self._file is not None:
-            reduction.send_handle(connection, self._file.fileno(), pid)
+            reduction.send_handle(pipe, self._file.fileno(), pid)
 
     def __del__(self) -> None:
         if self._file is not None:
             self._file.close()
 
 
-def receive(connection: Any) -> Array:
-    """The bytes of a block that the other end sends."""
-    size, name = connection.recv()
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rollick"), "r+b", buffering=0)
+    return tempfile.TemporaryFile()
+
+
+def receive(pipe: Pipe) -> Array:
+    """Map the memory that `SharedBytes.send` shares at the other end of the pipe, and return it as bytes."""
+    size, name = pipe.recv()
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(-1, size, name), np.uint8)
-    with open(reduction.recv_handle(connection), "r+b", buffering=0) as file:
+    with open(reduction.recv_handle(pipe), "r+b", buffering=0) as file:
         return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)

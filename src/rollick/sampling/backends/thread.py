@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from concurrent import futures
 
-from rollick.sampling.backends.inline import InlineBackend
+from rollick.sampling.backends.local import LocalBackend
 from rollick.sampling.worker import Assignment, Job, Report
 
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 2.0  # for the other workers to stop, after one has failed
 
 
-class ThreadBackend(InlineBackend):
+class ThreadBackend(LocalBackend):
+    """Runs its workers side by side in a pool of threads."""
+
     def __init__(self, assignments: Sequence[Assignment]) -> None:
-        self._pool = futures.ThreadPoolExecutor(len(assignments), "rollick-worker")
+        self._pool = futures.ThreadPoolExecutor(len(assignments), thread_name_prefix="rollick-worker")
         super().__init__(assignments)
 
-    def _work(self, job: Job) -> list[Report]:
+    def run_job(self, job: Job) -> list[Report]:
         running = [self._pool.submit(worker.run, job) for worker in self.workers]
         try:
             done, _ = futures.wait(running, return_when=futures.FIRST_EXCEPTION)

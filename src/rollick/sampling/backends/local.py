@@ -1,0 +1,57 @@
+"""The base of the backends whose workers are in this process."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from rollick.errors import RollickError
+from rollick.experience.table import Table
+from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.backends.base import Backend
+from rollick.sampling.worker import Assignment, Job, Report, Worker, raise_all, require_distinct
+
+
+class LocalBackend(Backend):
+    """A backend that holds its `workers` as objects. A subclass says how they are run."""
+
+    def __init__(self, assignments: Sequence[Assignment]) -> None:
+        super().__init__(assignments)
+        self.workers: list[Worker] = []
+        self._actor_set: ActorSet | None = None
+        try:
+            for assignment in assignments:
+                self.workers.append(Worker(assignment))
+            require_distinct(self.local_envs())
+        except BaseException as error:
+            self.close(after=error)
+            raise
+        self.worker_groups = [worker.agent_groups for worker in self.workers]
+        self.worker_tables = [worker.tables for worker in self.workers]
+
+    @abstractmethod
+    def run_job(self, job: Job) -> list[Report]:
+        """Call every worker's `run`, and return the reports in the workers' order."""
+
+    def local_envs(self) -> list[Any]:
+        return [env for worker in self.workers for env in worker.envs]
+
+    def attach(self, tables: list[Table]) -> None:
+        super().attach(tables)
+        for worker, windows in zip(self.workers, self.worker_tables, strict=True):
+            worker.attach(windows)
+
+    def run_workers(self, actor_set: ActorSet, job: Job) -> list[Report]:
+        if actor_set is not self._actor_set:
+            self._actor_set = actor_set
+            for worker in self.workers:
+                worker.set_actors(actor_set)
+        return self.run_job(job)
+
+    def close(self, after: BaseException | None = None) -> None:
+        errors = []
+        for worker in self.workers:
+            try:
+                worker.close()
+            except RollickError as error:
+                errors.append(error)
+        raise_all(errors, after)
