@@ -8,7 +8,7 @@ from toys import assert_same_weights, zeros
 import rollick
 from rollick import DQN, PPO, SAC, Callback, ConfigError, Sampler, Steps, View
 from rollick.envs.player_map import PastOpponents, PlayerMap
-from rollick.evaluation.matches import Tally
+from rollick.evaluation.matches import Outcomes
 
 GAME = "classic/tictactoe-v3"
 SMALL = {"n_steps": 32, "batch_size": 32, "n_epochs": 2, "seed": 0}
@@ -142,7 +142,7 @@ def test_a_pool_needs_two_seats():
 
 def test_a_match_counts_each_seat():
     result = rollick.match(zeros, "random", a_wins, n_games=7, seed=0)
-    assert result.seats == {"A": Tally(4, 0, 0, 3.0), "B": Tally(0, 0, 3, 3.0)}
+    assert result.seats == {"A": Outcomes(4, 0, 0, 3.0), "B": Outcomes(0, 0, 3, 3.0)}
     assert (result.wins, result.draws, result.losses, result.games, result.mean_length) == (4, 0, 3, 7, 3.0)
     assert "100.0% (51.0% to 100.0%)" in str(result)
 
@@ -160,7 +160,7 @@ def test_intervals_are_wilsons():
 
     for wins in (0, 3, 40):
         expected = binomtest(wins, 40).proportion_ci(method="wilson")
-        assert Tally(wins, 0, 40 - wins, 1).interval("wins") == pytest.approx(tuple(expected), abs=1e-6)
+        assert Outcomes(wins, 0, 40 - wins, 1).interval("wins") == pytest.approx(tuple(expected), abs=1e-6)
 
 
 def test_two_deterministic_players_are_warned_of():

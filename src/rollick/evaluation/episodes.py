@@ -16,23 +16,30 @@ from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
 from rollick.spaces.tree import Array
 
-_LONGEST_GAME = 100_000
+_LONGEST_GAME = 100_000  # in steps
 _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The return and the length of each episode. In a game: the mean over the agents, and the environment's steps."""
+    """The episodes that `evaluate` played.
+
+    Attributes:
+        returns: Each episode's return. In a game, this is the mean over the agents.
+        lengths: Each episode's length. In a game, this counts the environment's steps, and not one agent's.
+    """
 
     returns: Array
     lengths: Array
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     def __repr__(self) -> str:
@@ -65,39 +72,62 @@ def evaluate(
     """
     n_episodes = checks.whole()("n_episodes", n_episodes)
     deterministic = checks.flag("deterministic", deterministic)
-    fallback_action = fallback_of(list(model.values()) if isinstance(model, Mapping) else [model], fallback_action)
+    players = list(model.values()) if isinstance(model, Mapping) else [model]
+    fallback_action = choose_fallback_action(players, fallback_action)
     with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler:
-        players, player_map = seat(sampler.agent_groups, model) if isinstance(model, Mapping) else ([model], ONE_PLAYER)
-        played = play(sampler, [as_actor(player, deterministic) for player in players], n_episodes, player_map)
-    returns = [np.mean([ending.episode.reward for ending in endings]) for endings in played]
-    lengths = np.array([endings[-1].moves for endings in played], np.int64)
-    return Evaluation(np.array(returns), lengths)
+        player_map = ONE_PLAYER
+        if isinstance(model, Mapping):
+            players, player_map = seat(sampler.agent_groups, model)
+        actors = [as_actor(player, deterministic) for player in players]
+        episodes = play_episodes(sampler, actors, n_episodes, player_map)
+    returns = [np.mean([ending.reward for ending in endings]) for endings in episodes]
+    lengths = [endings[-1].moves for endings in episodes]
+    return Evaluation(np.array(returns), np.array(lengths, np.int64))
 
 
-def fallback_of(players: Sequence[Any], given: Any) -> Any:
-    """The `fallback_action` that is given, or else that of the first model that has one."""
-    actions = (given, *(getattr(player, "fallback_action", None) for player in players))
-    return next((action for action in actions if action is not None), None)
+def choose_fallback_action(players: Sequence[object], given: Any = None) -> Any:
+    """The `fallback_action` that is given, or else that of the first player who has one, or else None."""
+    if given is not None:
+        return given
+    for player in players:
+        action = getattr(player, "fallback_action", None)
+        if action is not None:
+            return action
+    return None
 
 
-def play(
+def equal_shares(total: int, n_shares: int) -> list[int]:
+    """`total` split into whole numbers that differ by one at most, with the larger ones first."""
+    return [(total + index) // n_shares for index in reversed(range(n_shares))]
+
+
+def play_episodes(
     sampler: Sampler, actors: Sequence[Actor], n_episodes: int, player_map: PlayerMap = ONE_PLAYER
 ) -> list[list[Ending]]:
-    """The first episodes of each environment, each as the endings of all its agents."""
-    shares = [(n_episodes + env) // sampler.n_envs for env in reversed(range(sampler.n_envs))]
-    found: list[list[list[Ending]]] = [[[]] for _ in shares]  # the last of each is still running
-    idle = 0
-    # An end in the rows need not be that of a whole episode (an Atari game has several lives), so count anew.
-    while any(owed := [max(share + 1 - len(own), 0) for share, own in zip(shares, found, strict=True)]):
-        idle += _STEPS_AT_ONCE
-        if sampler.agent_groups.is_game and idle > _LONGEST_GAME:
+    """Play an equal share of `n_episodes` in each environment, and return each episode as its agents' endings.
+
+    The episodes are in the order of their environments. The last ending of each has the episode's length in `moves`.
+    """
+    shares = equal_shares(n_episodes, sampler.n_envs)
+    finished: list[list[list[Ending]]] = [[] for _ in shares]  # each environment's episodes
+    running: list[list[Ending]] = [[] for _ in shares]  # the endings so far of each environment's present episode
+    owed = shares
+    steps_without_end = 0
+    while any(owed):
+        steps_without_end += _STEPS_AT_ONCE
+        if sampler.agent_groups.is_game and steps_without_end > _LONGEST_GAME:
             raise EnvError(
                 f"No game has ended in {_LONGEST_GAME:,} steps. Deterministic players can go round in circles, so give "
                 "the game a time limit, or have them draw their actions."
             )
-        for ending in sampler.collect_with(actors, Job(_STEPS_AT_ONCE, owed), False, player_map=player_map).endings:
-            found[ending.episode.env][-1].append(ending)
-            if ending.moves is not None:
-                found[ending.episode.env].append([])
-                idle = 0
-    return [endings for share, own in zip(shares, found, strict=True) for endings in own[:share]]
+        job = Job(steps=_STEPS_AT_ONCE, quota=owed)
+        rollout = sampler.collect_with(actors, job, keep=False, player_map=player_map)
+        for ending in rollout.endings:
+            running[ending.env].append(ending)
+            if ending.moves is not None:  # the episode is over for all agents
+                finished[ending.env].append(running[ending.env])
+                running[ending.env] = []
+                steps_without_end = 0
+        # An end in the rows need not be that of a whole episode (an Atari game has several lives), so count anew.
+        owed = [max(share - len(episodes), 0) for share, episodes in zip(shares, finished, strict=True)]
+    return [episode for share, episodes in zip(shares, finished, strict=True) for episode in episodes[:share]]

@@ -5,7 +5,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from rollick import checks
 from rollick.envs.source import factories, is_env
@@ -16,8 +16,20 @@ from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback
 
 
+class KeepBestOptions(TypedDict, total=False):
+    """The arguments of `KeepBest`, which its subclasses pass on."""
+
+    every: int
+    path: str | os.PathLike[str] | None
+    stop_at: float | None
+    patience: int | None
+    min_delta: float
+
+
 class KeepBest(Callback, ABC):
-    """Subclass this and define `score`. It is called between updates, and once more when the budget is spent.
+    """A callback that scores the model at intervals, saves the best one, and can stop training.
+
+    Subclass it and define `score`, which is called between updates, and once more when the budget is spent.
 
     Args:
         every: The environment steps between scores, of all environments together.
@@ -27,7 +39,7 @@ class KeepBest(Callback, ABC):
         min_delta: How far above the last improvement a score must be to count as one.
 
     Attributes:
-        history: `(num_timesteps, score)` of every time so far.
+        history: `(num_timesteps, score)` of every score so far.
     """
 
     def __init__(
@@ -47,12 +59,13 @@ class KeepBest(Callback, ABC):
         if self.min_delta and patience is None:
             raise checks.refuse("min_delta", min_delta, "left out, or given with patience")
         self.history: list[tuple[int, float]] = []
-        self._owner: weakref.ref[Any] | None = None
-        self._seen = self._scored = 0  # `num_timesteps` at the last update, and at the last score
+        self._scored_model: weakref.ref[object] | None = None  # the model that `history` is of
+        self._last_update_step = 0
+        self._last_score_step: int | None = None
 
     @abstractmethod
     def score(self) -> float:
-        """How good `self.model` is now. Higher is better. What this records in the model's logger is written."""
+        """How good `self.model` is now. Higher is better. Metrics recorded in its logger here are written too."""
 
     @property
     def best(self) -> float:
@@ -60,31 +73,40 @@ class KeepBest(Callback, ABC):
         return max((score for _, score in self.history), default=-math.inf)
 
     def on_training_start(self) -> bool:
-        if self._owner is not None and self._owner() is not self.model:  # another model's scores are no bar for this
-            self.history = []
-        self._owner = weakref.ref(self.model)
-        self._seen = self.model.num_timesteps
-        self._scored = self.history[-1][0] if self.history and self.history[-1][0] <= self._seen else -1
-        return self._scored != self._seen or self._goes_on()  # a run that was stopped here stays stopped
+        if self._scored_model is not None and self._scored_model() is not self.model:
+            self.history = []  # another model's scores say nothing about this one
+        self._scored_model = weakref.ref(self.model)
+        step = self.model.num_timesteps
+        self._last_update_step = step
+        self._last_score_step = None
+        if self.history:
+            last_step, _ = self.history[-1]
+            if last_step == step:
+                self._last_score_step = step
+                return not self._should_stop()  # a run that was stopped at this step stays stopped
+        return True
 
     def on_update(self, update: Update) -> bool:
-        before, self._seen = self._seen, self.model.num_timesteps
-        if self._seen // self.every == before // self.every:
+        previous_step = self._last_update_step
+        step = self.model.num_timesteps
+        self._last_update_step = step
+        if step // self.every == previous_step // self.every:
             return True
         self._take_score()
-        return self._goes_on()
-
-    def _goes_on(self) -> bool:
-        return not ((self.stop_at is not None and self.history[-1][1] >= self.stop_at) or self._is_stuck())
+        return not self._should_stop()
 
     def on_training_end(self) -> None:
-        # Not after a stop: the run may be resumed, and must then give what an unbroken one does.
         run = self.model.parts.run
-        if run is not None and run.total <= self.model.num_timesteps != self._scored:
+        step = self.model.num_timesteps
+        # No score follows an early stop: the run may be resumed, and must then give what an unbroken one does.
+        is_budget_spent = run is not None and step >= run.total
+        if is_budget_spent and step != self._last_score_step:
             self._take_score()
 
     def _take_score(self) -> None:
-        model, self._scored = self.model, self.model.num_timesteps
+        """Score the model, save it if it is the best so far, and write the logger's metrics."""
+        model = self.model
+        self._last_score_step = model.num_timesteps
         score: float = checks.real(-math.inf)(f"{type(self).__name__}.score()", self.score())
         if score > self.best and self.path is not None:
             model.save(self.path)
@@ -92,22 +114,34 @@ class KeepBest(Callback, ABC):
         model.logger.record("time/total_timesteps", model.num_timesteps)
         model.logger.dump(model.num_timesteps)
 
-    def _is_stuck(self) -> bool:
-        bar, waited = -math.inf, 0
+    def _should_stop(self) -> bool:
+        """Whether the latest score reaches `stop_at`, or uses up the `patience`."""
+        _, latest_score = self.history[-1]
+        if self.stop_at is not None and latest_score >= self.stop_at:
+            return True
+        return self.patience is not None and self._scores_since_improvement() >= self.patience
+
+    def _scores_since_improvement(self) -> int:
+        last_improvement = -math.inf
+        count = 0
         for _, score in self.history:
-            bar, waited = (score, 0) if score > bar + self.min_delta else (bar, waited + 1)
-        return self.patience is not None and waited >= self.patience
+            if score > last_improvement + self.min_delta:
+                last_improvement = score
+                count = 0
+            else:
+                count += 1
+        return count
 
     def state_dict(self) -> Mapping[str, Any]:
         return {"history": list(self.history)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.history = [(int(step), float(score)) for step, score in state["history"]]
-        self._owner = None
+        self._scored_model = None
 
 
 class Evaluator(KeepBest):
-    """Scores the model by its mean return. The episodes are the same every time, so that scores compare.
+    """A callback that scores the model by its mean return, on the same episodes every time, so that scores compare.
 
     The arguments are those of `rollick.evaluate`, and then those of `KeepBest`.
     """
@@ -120,25 +154,28 @@ class Evaluator(KeepBest):
         *,
         deterministic: bool = True,
         n_envs: int | None = None,
-        **options: Any,
+        **options: Unpack[KeepBestOptions],
     ) -> None:
         super().__init__(**options)
         factories(env, n_envs)  # a misspelt id is refused now, and not at the first score
-        self.env, self.n_envs = env, n_envs
+        self.env = env
+        self.n_envs = n_envs
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self.seed: int = checks.whole(0)("seed", seed)
         self.deterministic = checks.flag("deterministic", deterministic)
 
     def on_training_start(self) -> bool:
-        """An environment that doesn't fit is refused now, and not at the first score."""
+        """Refuse an environment that doesn't fit the model, without waiting for the first score."""
         if not is_env(self.env):  # an instance may be the one that the model trains on
             with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
-                require_fit(self.model.policy.space_spec, trial.agent_groups, range(len(trial.agent_groups.agents)))
+                all_agents = range(len(trial.agent_groups.agents))
+                require_fit(self.model.policy.space_spec, trial.agent_groups, all_agents)
         if self.env is not self.model.parts.environments.env:
             self.model.parts.environments.refuse_vec_normalize("An Evaluator")
         return super().on_training_start()
 
     def score(self) -> float:
+        """The mean return. It is logged as "eval/mean_reward", beside "eval/mean_ep_length"."""
         result = evaluate(
             self.model, self.env, self.n_episodes, self.seed, deterministic=self.deterministic, n_envs=self.n_envs
         )
