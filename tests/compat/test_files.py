@@ -156,7 +156,8 @@ def test_the_actions_are_the_same_and_training_goes_on(case):
 )
 def test_critics_and_optimisers_carry_over(case, ours, their_layer):
     theirs, env, kind = trained(case)
-    state, (optimiser, layer) = kind.from_sb3("theirs.zip", env)._state(), their_layer(theirs)
+    state = kind.from_sb3("theirs.zip", env).parts.state_dict()
+    optimiser, layer = their_layer(theirs)
     np.testing.assert_array_equal(state["weights"][ours[1]], layer.weight.detach())
     assert optimiser.state[layer.weight]
     for key, value in optimiser.state[layer.weight].items():
@@ -171,8 +172,9 @@ def test_settings_carry_over_and_can_be_replaced():
 
     wandering = noise.OrnsteinUhlenbeckActionNoise(np.zeros(2), np.array([0.1, 0.25]), theta=0.3)
     theirs, env, _ = trained("sac", action_noise=wandering, tau=0.1)
-    with pytest.warns(UserWarning, match="train_freq"):
+    with pytest.warns(UserWarning, match="train_freq") as caught:
         model = rollick.SAC.from_sb3("theirs.zip", env)
+    assert caught.pop(UserWarning).filename == __file__
     assert (model.action_noise.sigma.tolist(), model.action_noise.theta, model.tau) == ([0.1, 0.25], 0.3, 0.1)
     assert model.policy.log_ent_coef.item() == theirs.log_ent_coef.item() != 0
 
@@ -254,8 +256,9 @@ def test_what_would_act_otherwise_is_refused():
 def test_missing_normalisation_is_pointed_out():
     env = VecNormalize(make_vec_env("CartPole-v1"))
     sb3.A2C("MlpPolicy", env).learn(5).save("theirs")
-    with pytest.warns(UserWarning, match="VecNormalize"):
+    with pytest.warns(UserWarning, match="VecNormalize") as caught:
         rollick.A2C.from_sb3("theirs", "CartPole-v1")
+    assert caught.pop(UserWarning).filename == __file__
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert rollick.A2C.from_sb3("theirs", env).learn(5).num_timesteps == 5

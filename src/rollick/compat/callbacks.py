@@ -1,179 +1,259 @@
-"""An SB3 `BaseCallback` as one of ours."""
+"""Running one of SB3's callbacks as a `rollick.Callback`."""
 
 import copy
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 
 from rollick.envs.source import descends_from
 from rollick.errors import ConfigError, RollickError
-from rollick.experience.rollout import Rollout
+from rollick.experience.rollout import Episode, Rollout
+from rollick.sampling.sampler import Sampler
+from rollick.spaces.tree import Array
 from rollick.training.callbacks import Callback
+from rollick.training.parts import ActiveRun, ModelParts
 
-_ABSENT = (
+_MAY_BE_ABSENT = (
     "rollout_buffer", "obs_tensor", "buffer_actions", "n_rollout_steps", "num_collected_steps",
     "num_collected_episodes", "infos", "values", "log_probs",
 )  # fmt: skip
+"""The names in SB3's `locals` at a step that Rollick gives in some runs only, or never."""
 
 
-class Locals(dict[str, Any]):
-    """A name that SB3 has and we don't is an error even for `get`, or the callback would carry on without it."""
+class SB3Callback(Protocol):
+    """The methods of SB3's `BaseCallback` that a training loop calls."""
 
-    stepping = False
+    def init_callback(self, model: object) -> None: ...
+    def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None: ...
+    def on_rollout_start(self) -> None: ...
+    def update_locals(self, locals_: dict[str, Any]) -> None: ...
+    def on_step(self) -> bool: ...
+    def on_rollout_end(self) -> None: ...
+    def on_training_end(self) -> None: ...
+
+
+class CallbackLocals(dict[str, Any]):
+    """What an SB3 callback finds in `self.locals`.
+
+    A name that SB3 has and Rollick lacks is an error even for `get`, or the callback would carry on without the value.
+
+    Attributes:
+        has_stepped: Whether a step has been taken. Before that, SB3 lacks those names too.
+    """
+
+    has_stepped = False
 
     def __missing__(self, name: str) -> Any:
-        raise _MissingError(
+        raise _MissingLocalError(
             f"self.locals has no {name!r} here, only {sorted(self)}. 'infos' needs Gymnasium environments or a VecEnv, "
             "and the inline or thread backend. For all else, a rollick.Callback is given the whole rollout."
         )
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self or (self.stepping and name in _ABSENT) else default
+        """The value of `name`, or `default` if SB3 would have no such name either."""
+        if name in self or (self.has_stepped and name in _MAY_BE_ABSENT):
+            return self[name]
+        return default
 
 
-class _MissingError(RollickError, KeyError):
-    __str__ = RollickError.__str__
+class _MissingLocalError(RollickError, KeyError):
+    __str__ = RollickError.__str__  # a KeyError would put the message in quotes
 
 
-class Tap:
-    """Stands in for an environment's `step` during a run and keeps the result, since a rollout holds no `info`."""
+class StepInterceptor:
+    """Takes the place of an environment's `step` during a run and keeps the result, since a rollout holds no `info`.
 
-    def __init__(self, env: Any, run: Any) -> None:
-        self.env, self.run = env, run
-        self.result: Any = None
-        self.inner, self.had_own = env.step, "step" in vars(env)
-        env.step = self
+    Attributes:
+        parts: The parts of the model that is being trained.
+        run: The run whose steps are wanted. Once that is over, the next step puts the environment's own `step` back.
+        result: Of a Gymnasium environment's latest step, the observation (None unless the episode ended) and the info.
+            Of a VecEnv's, all four values.
+    """
+
+    def __init__(self, env: Any, parts: ModelParts, run: ActiveRun) -> None:
+        self.parts = parts
+        self.run = run
+        self.result: tuple[Any, ...] = ()
+        self._env = env
+        self._original_step = env.step
+        self._was_instance_attribute = "step" in vars(env)
 
     @classmethod
-    def on(cls, env: Any, run: Any) -> "Tap":
-        if isinstance(env.step, Tap):  # another callback's, or left by a run that raised
-            env.step.run = run
-            return env.step
-        return cls(env, run)
+    def install(cls, env: Any, parts: ModelParts, run: ActiveRun) -> "StepInterceptor":
+        """Intercept the steps of `env` until `run` is over. An environment never has more than one interceptor."""
+        interceptor = env.step
+        if isinstance(interceptor, StepInterceptor):  # another callback's, or left by a run that raised
+            interceptor.parts = parts
+            interceptor.run = run
+            return interceptor
+        interceptor = cls(env, parts, run)
+        env.step = interceptor
+        return interceptor
 
     def __call__(self, action: Any) -> Any:
-        result = self.inner(action)
-        if self.run.lead.run is not self.run:
+        """Step the environment, and keep what the callbacks need of the result."""
+        result = self._original_step(action)
+        if self.parts.run is not self.run:
             self.remove()
-        elif len(result) == 5:  # the environment may use these objects again when it is reset
-            self.result = copy.deepcopy((result[0] if result[2] or result[3] else None, result[4]))
+        elif len(result) == 5:  # Gymnasium's form
+            obs, _, terminated, truncated, info = result
+            final_obs = obs if terminated or truncated else None
+            self.result = copy.deepcopy((final_obs, info))  # the environment may use these again when it is reset
         else:
             self.result = result
         return result
 
     def remove(self) -> None:
-        if vars(self.env).get("step") is self:
-            del self.env.step
-            if self.had_own:
-                self.env.step = self.inner
+        """Give the environment its own `step` back, unless something else has taken this object's place."""
+        if vars(self._env).get("step") is self:
+            del self._env.step
+            if self._was_instance_attribute:
+                self._env.step = self._original_step
 
 
 def adapted_callback(given: object) -> object:
-    """An `Adapter` around `given`, if that is one of SB3's callbacks. Anything else comes back as it is."""
+    """An `SB3CallbackAdapter` around `given`, if that is one of SB3's callbacks. Anything else comes back as it is."""
     if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(given).__mro__):
-        return Adapter(given)
+        return SB3CallbackAdapter(cast(SB3Callback, given))
     return given
 
 
-class Adapter(Callback):
-    def __init__(self, theirs: Any) -> None:
+class SB3CallbackAdapter(Callback):
+    """Passes a run's events on to one of SB3's callbacks, with the `locals` that SB3 would give it.
+
+    Attributes:
+        theirs: SB3's callback. A checkpoint looks for this attribute, and stores the state under its class's name.
+    """
+
+    def __init__(self, theirs: SB3Callback) -> None:
         self.theirs = theirs
 
-    def before_backend_choice(self, sampler: Any) -> None:
-        sampler.local_envs()  # so that whether the callback reaches them doesn't depend on timing
+    def before_backend_choice(self, sampler: Sampler) -> None:
+        """Have "auto" keep the environments inline, so that whether the callback reaches them isn't left to timing."""
+        sampler.local_envs()
 
     def on_training_start(self) -> None:
-        model, run = self.model, self.model.parts.run
+        model = self.model
+        run = model.parts.run
         assert run is not None
         if run.sampler.agent_groups.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
-        for member in _family(self.theirs) if model.uses_replay else ():
-            if descends_from(member, "CheckpointCallback") and member.save_replay_buffer:
-                raise ConfigError(
-                    "CheckpointCallback(save_replay_buffer=True) can't be honoured, since a buffer has no file of its "
-                    "own. learn(checkpoint_dir=...) keeps it, with the rest of the run."
-                )
+        if model.uses_replay:
+            _refuse_saving_replay_buffer(self.theirs)
+
         envs = run.sampler.local_envs() or []
-        self._batched = any(descends_from(env, "VecEnv") for env in envs)
-        self._taps = [Tap.on(env, run) for env in envs if self._batched or descends_from(env, "Env")]
-        self._locals = Locals(self=model, env=model.get_env(), total_timesteps=run.total, callback=self.theirs)
+        self._has_vec_env = any(descends_from(env, "VecEnv") for env in envs)
+        if not self._has_vec_env:
+            envs = [env for env in envs if descends_from(env, "Env")]
+        self._interceptors = [StepInterceptor.install(env, model.parts, run) for env in envs]
+
+        self._locals = CallbackLocals(self=model, env=model.get_env(), total_timesteps=run.total, callback=self.theirs)
         if model.uses_replay:
             self._locals["replay_buffer"] = cast(Any, model).replay_buffer
         self.theirs.init_callback(model)
         self.theirs.on_training_start(self._locals, {})
 
     def on_rollout_start(self) -> None:
-        self._lengths: Any = 0
-        self._steps = self._episodes = 0
+        self._rows_seen: Array | int = 0  # for each environment
+        self._steps_seen = 0
+        self._episodes_seen = 0
         self.theirs.on_rollout_start()
 
     def on_step(self, rollout: Rollout) -> bool:
         table = rollout.tables[0]
-        lengths, waiting = table.cursors - table.history, table.waiting_rows()
+        spec = table.layout.spec
+        n_rows = table.cursors - table.history
         # An environment that has met its quota of episodes, or that is being reset, takes no step.
-        stepped, self._lengths = lengths > self._lengths, lengths
-        rows, spec = waiting - (lengths > 0), table.layout.spec
-        terminated, truncated = (table[name][rows] & stepped for name in ("terminated", "truncated"))
-        actions, rewards = [leaf[rows] for leaf in table.leaves("action")], np.where(stepped, table["reward"][rows], 0)
-        step = {
-            "new_obs": spec.obs.nest([leaf[waiting] for leaf in table.leaves("obs")]),
+        stepped = n_rows > self._rows_seen
+        self._rows_seen = n_rows
+        waiting_rows = table.waiting_rows()  # these hold the observations that are acted on next
+        rows = waiting_rows - np.minimum(n_rows, 1)  # each environment's latest, if it has one
+
+        terminated = table["terminated"][rows] & stepped
+        truncated = table["truncated"][rows] & stepped
+        actions = [leaf[rows] for leaf in table.leaves("action")]
+        rewards = np.where(stepped, table["reward"][rows], 0)
+        step_locals = {
+            "new_obs": spec.obs.nest([leaf[waiting_rows] for leaf in table.leaves("obs")]),
             "actions": spec.action.tree.nest(actions),
             "clipped_actions": spec.action.tree.nest(spec.action.clip(actions)),
             "rewards": rewards.astype(np.float32),
             "dones": terminated | truncated,
-            "n_steps": self._steps,
+            "n_steps": self._steps_seen,
         }
         if "value" in self.model.policy.action_head.columns:
-            step["values"] = torch.from_numpy(table["value"][rows])[:, None]
-            step["log_probs"] = torch.from_numpy(table["log_prob"][rows])
-        if self._batched:
-            step["infos"] = self._taps[0].result[3]
-        elif self._taps:
-            ended = {episode.env: episode for episode in rollout.episodes[self._episodes :]}
-            step["infos"] = [
-                _info(tap.result, terminated[i], truncated[i], ended.get(i)) if stepped[i] else {}
-                for i, tap in enumerate(self._taps)
+            step_locals["values"] = torch.from_numpy(table["value"][rows])[:, None]
+            step_locals["log_probs"] = torch.from_numpy(table["log_prob"][rows])
+        if self._has_vec_env:
+            _, _, _, infos = self._interceptors[0].result
+            step_locals["infos"] = infos
+        elif self._interceptors:
+            ended = {episode.env: episode for episode in rollout.episodes[self._episodes_seen :]}
+            step_locals["infos"] = [
+                _vec_env_info(interceptor, terminated[env], truncated[env], ended.get(env)) if stepped[env] else {}
+                for env, interceptor in enumerate(self._interceptors)
             ]
-        self._steps, self._episodes = self._steps + 1, len(rollout.episodes)
-        self._locals.stepping = True
-        self.theirs.update_locals(step)
+
+        self._steps_seen += 1
+        self._episodes_seen = len(rollout.episodes)
+        self._locals.has_stepped = True
+        self.theirs.update_locals(step_locals)
         return bool(self.theirs.on_step())
 
     def on_rollout_end(self, rollout: Rollout) -> None:
         self.theirs.on_rollout_end()
 
     def on_training_end(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+        for interceptor in self._interceptors:
+            interceptor.remove()
         self.theirs.on_training_end()
 
     def state_dict(self) -> Mapping[str, Any]:
-        """The attributes that are numbers, such as `n_calls` and `best_mean_reward`."""
-        members = (vars(member).items() for member in _family(self.theirs))
-        return {"numbers": [{name: v for name, v in own if isinstance(v, numbers.Real)} for own in members]}
+        """The numeric attributes, such as `n_calls` and `best_mean_reward`, of SB3's callback and those within it."""
+        return {"numbers": [_numeric_attributes(callback) for callback in _with_descendants(self.theirs)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for member, own in zip(_family(self.theirs), state["numbers"], strict=True):
-            vars(member).update(own)
+        for callback, attributes in zip(_with_descendants(self.theirs), state["numbers"], strict=True):
+            vars(callback).update(attributes)
 
 
-def _info(result: Any, terminated: Any, truncated: Any, episode: Any) -> dict[str, Any]:
-    """What a VecEnv of monitored environments would have made of it."""
-    last_obs, given = result
-    info: dict[str, Any] = given | {"TimeLimit.truncated": bool(truncated and not terminated)}
+def _refuse_saving_replay_buffer(callback: SB3Callback) -> None:
+    for member in _with_descendants(callback):
+        if descends_from(member, "CheckpointCallback") and member.save_replay_buffer:
+            raise ConfigError(
+                "CheckpointCallback(save_replay_buffer=True) can't be honoured, since a buffer has no file of its "
+                "own. learn(checkpoint_dir=...) keeps it, with the rest of the run."
+            )
+
+
+def _vec_env_info(
+    interceptor: StepInterceptor, terminated: bool, truncated: bool, episode: Episode | None
+) -> dict[str, Any]:
+    """The info of an environment's latest step, with the keys that SB3's VecEnv and Monitor would have added."""
+    final_obs, own_info = interceptor.result
+    info: dict[str, Any] = own_info | {"TimeLimit.truncated": bool(truncated and not terminated)}
     if terminated or truncated:
-        info["terminal_observation"] = last_obs
+        info["terminal_observation"] = final_obs
         if episode is not None and "episode" not in info:
             info["episode"] = {"r": episode.reward, "l": episode.length}
     return info
 
 
-def _family(callback: Any) -> Iterator[Any]:
+def _numeric_attributes(callback: object) -> dict[str, numbers.Real]:
+    return {name: value for name, value in vars(callback).items() if isinstance(value, numbers.Real)}
+
+
+def _with_descendants(callback: Any) -> Iterator[Any]:
+    """An SB3 callback, and then all those that it holds, at any depth."""
     yield callback
-    inner = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
-    for child in [*inner, *getattr(callback, "callbacks", ())]:
+    children = [
+        getattr(callback, "callback", None),
+        getattr(callback, "callback_on_new_best", None),
+        *getattr(callback, "callbacks", ()),
+    ]
+    for child in children:
         if descends_from(child, "BaseCallback"):
-            yield from _family(child)
+            yield from _with_descendants(child)

@@ -1,7 +1,7 @@
 """`evaluate_policy`, with SB3's arguments and results."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -15,7 +15,11 @@ from rollick.errors import ConfigError
 from rollick.evaluation.episodes import evaluate
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.spec import MASK_KEY, has_mask
+from rollick.spaces.tree import Array
 from rollick.training.model import Model
+
+StepCallback = Callable[[dict[str, Any], dict[str, Any]], None]
+"""A function of SB3's local and global variables."""
 
 
 def evaluate_policy(
@@ -24,12 +28,14 @@ def evaluate_policy(
     n_eval_episodes: int = 10,
     deterministic: bool = True,
     render: bool = False,
-    callback: Callable[[dict[str, Any], dict[str, Any]], None] | None = None,
+    callback: StepCallback | None = None,
     reward_threshold: float | None = None,
     return_episode_rewards: bool = False,
     warn: bool = True,
 ) -> Any:
-    """The mean and deviation of the return. It steps `env` as SB3 does, so the same seed gives the same episodes.
+    """Play whole episodes, and return the mean and the standard deviation of their returns.
+
+    `env` is stepped as SB3 steps it, so the same seed gives the same episodes.
 
     Args:
         model: Anything with a `predict`, or a policy. A model of Rollick's is given the action masks too.
@@ -46,84 +52,128 @@ def evaluate_policy(
     """
     n_episodes = checks.whole()("n_eval_episodes", n_eval_episodes)
     with contextlib.ExitStack() as stack:
-        env = _opened(env, stack)
+        env = _env_to_play(env, stack)
         if hasattr(model, "predict") and is_vec_env(env):
-            returns, lengths = _play(model, env, n_episodes, deterministic, render, callback)
+            returns, lengths = _play_vec_env(
+                model, env, n_episodes, deterministic=deterministic, render=render, callback=callback
+            )
         elif render or callback is not None:
             raise ConfigError(
                 "render and callback need a model, and Gymnasium environments or a VecEnv. Leave them out."
             )
         else:
             result = evaluate(model, env, n_episodes, deterministic=deterministic)
-            returns, lengths = result.returns.tolist(), result.lengths.tolist()
+            returns = result.returns.tolist()
+            lengths = result.lengths.tolist()
     mean = np.mean(returns)
     if reward_threshold is not None and not mean > reward_threshold:
         raise AssertionError(f"The mean return is {mean:.6g}, which is not above the threshold {reward_threshold:g}.")
-    return (returns, lengths) if return_episode_rewards else (mean, np.std(returns))
+    if return_episode_rewards:
+        return returns, lengths
+    return mean, np.std(returns)
 
 
-def _opened(env: Any, stack: contextlib.ExitStack) -> Any:
-    """Instances, as a VecEnv if they can be one."""
-    made = factories(env, None)
-    # A model's list that the script hasn't touched is played in copies, which leaves the training as it is.
-    spare, seed = env.spare_copy_seed() if isinstance(env, EnvList) else (False, None)
-    spare = spare and not any(isinstance(factory, Given) for factory in made)
-    if is_vec_env(env) and not spare:
+def _env_to_play(env: Any, stack: contextlib.ExitStack) -> Any:
+    """The instances of `env`, as a VecEnv if they can be one. Those that are made here are closed by `stack`."""
+    env_factories = factories(env, n_envs=None)
+    has_instances = any(isinstance(factory, Given) for factory in env_factories)
+    seed = None
+    if isinstance(env, EnvList) and env.is_used_only_by_model and not has_instances:
+        seed = env.next_seed  # for the copies that are played in its place, which leaves the training as it is
+    elif is_vec_env(env):
         return env
+
     instances = []
-    for factory in made:
-        instances.append(factory())
+    for factory in env_factories:
+        instance = factory()
+        instances.append(instance)
         if not isinstance(factory, Given):
-            stack.callback(instances[-1].close)
+            stack.callback(instance.close)
     if all(isinstance(instance, gymnasium.Env) and not is_batched(instance) for instance in instances):
-        return EnvList(instances, seed if spare else None)
+        return EnvList(instances, seed)
     return instances[0] if len(instances) == 1 else instances
 
 
-def _play(
-    model: Any, env: Any, n_episodes: int, deterministic: bool, render: bool, callback: Any
+def _play_vec_env(
+    model: Any, env: Any, n_episodes: int, *, deterministic: bool, render: bool, callback: StepCallback | None
 ) -> tuple[list[float], list[int]]:
-    n = env.num_envs
-    owed, running = (n_episodes + np.arange(n)) // n, np.zeros((n, 2))
-    monitored, returns, lengths = isinstance(env, EnvList) or is_vec_monitored(env), [], []
-    observations, state, dones, rewards = env.reset(), None, np.ones(n, bool), np.zeros(n)
-    infos: Any = [{}] * n
+    """The return and the length of each episode, in the order of their ends."""
+    n_envs = env.num_envs
+    episodes_owed = (n_episodes + np.arange(n_envs)) // n_envs
+    is_monitored = isinstance(env, EnvList) or is_vec_monitored(env)
     normaliser = vec_normalize_in(env)
-    while owed.any():
-        more = {"action_masks": _masks(env, infos, dones), "reward": rewards} if isinstance(model, Model) else {}
+    returns = []
+    lengths = []
+    running_returns = np.zeros(n_envs)
+    running_lengths = np.zeros(n_envs, np.int64)
+
+    observations = env.reset()
+    state = None
+    rewards = np.zeros(n_envs)
+    dones = np.ones(n_envs, bool)
+    infos: Sequence[dict[str, Any]] = [{}] * n_envs
+    while episodes_owed.any():
+        if isinstance(model, Model):
+            extra_inputs = {"action_masks": _action_masks(env, infos, dones), "reward": rewards}
+        else:
+            extra_inputs = {}
         actions, state = model.predict(
-            observations, state=state, episode_start=dones, deterministic=deterministic, **more
+            observations, state=state, episode_start=dones, deterministic=deterministic, **extra_inputs
         )
         new_observations, rewards, dones, infos = env.step(actions)
-        running[:, 0] += rewards if normaliser is None else normaliser.get_original_reward()
-        running[:, 1] += 1
-        for i in np.flatnonzero(owed).tolist():
+        running_returns += rewards if normaliser is None else normaliser.get_original_reward()
+        running_lengths += 1
+
+        for i in np.flatnonzero(episodes_owed).tolist():
             if callback is not None:
-                step = {"observations": observations, "actions": actions, "new_observations": new_observations}
-                step |= {"rewards": rewards, "dones": dones, "infos": infos, "states": state, "model": model}
-                callback(step | {"env": env, "i": i, "reward": rewards[i], "done": dones[i], "info": infos[i]}, {})
-            # With a Monitor, only its word ends an episode: an Atari game goes on after a lost life.
-            if dones[i] and (not monitored or "episode" in infos[i]):
-                total, length = (infos[i]["episode"][key] for key in "rl") if monitored else running[i]
-                returns.append(float(total))
-                lengths.append(int(length))
-                owed[i] -= 1
-        observations, running[dones] = new_observations, 0
+                sb3_locals = {
+                    "observations": observations,
+                    "actions": actions,
+                    "new_observations": new_observations,
+                    "rewards": rewards,
+                    "dones": dones,
+                    "infos": infos,
+                    "states": state,
+                    "model": model,
+                    "env": env,
+                    "i": i,
+                    "reward": rewards[i],
+                    "done": dones[i],
+                    "info": infos[i],
+                }
+                callback(sb3_locals, {})
+            if not dones[i]:
+                continue
+            if not is_monitored:
+                returns.append(float(running_returns[i]))
+                lengths.append(int(running_lengths[i]))
+                episodes_owed[i] -= 1
+            elif "episode" in infos[i]:  # only a Monitor's report ends an episode: Atari goes on after a lost life
+                returns.append(float(infos[i]["episode"]["r"]))
+                lengths.append(int(infos[i]["episode"]["l"]))
+                episodes_owed[i] -= 1
+
+        observations = new_observations
+        running_returns[dones] = 0
+        running_lengths[dones] = 0
         if render:
             env.render()
     return returns, lengths
 
 
-def _masks(env: Any, infos: Any, starts: Any) -> Any:
-    """Those that `predict` doesn't find in the observation."""
+def _action_masks(env: Any, step_infos: Sequence[dict[str, Any]], episode_starts: Array) -> Array | None:
+    """A VecEnv's present masks, `[envs, options]`. None if it has none, or `predict` finds them in the observation."""
     if has_mask(env.observation_space):
         return None
-    latest = [first if start else info for first, start, info in zip(env.unwrapped.reset_infos, starts, infos)]  # noqa: B905
-    if MASK_KEY in latest[0]:
-        masks = [info[MASK_KEY] for info in latest]
+    infos = [
+        reset_info if is_start else step_info
+        for reset_info, step_info, is_start in zip(env.unwrapped.reset_infos, step_infos, episode_starts, strict=False)
+    ]
+    if MASK_KEY in infos[0]:
+        masks = [info[MASK_KEY] for info in infos]
     elif env.has_attr("action_masks"):
         masks = env.env_method("action_masks")
     else:
         return None
-    action = ActionSpec(env.action_space)
-    return np.stack([action.flat_mask(mask, "the action mask") for mask in masks])
+    action_spec = ActionSpec(env.action_space)
+    return np.stack([action_spec.flat_mask(mask, "the action mask") for mask in masks])

@@ -22,8 +22,7 @@ class SB3Model(Model[PolicyT]):
     @classmethod
     def from_sb3(cls, path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Self:
         """Read an agent that Stable-Baselines3 saved. Its spaces come from `env`, since the file pickles them."""
-        model: Self = read_agent(cls, path, env, settings)
-        return model
+        return read_agent(cls, path, env, settings)
 
     def get_env(self) -> Any:
         """The environments that the model trains on, to be used like SB3's `VecEnv`.
@@ -32,7 +31,7 @@ class SB3Model(Model[PolicyT]):
         """
         env = self.parts.environments.env
         if isinstance(env, EnvList):
-            return env.serve(self)
+            return env.set_owner(self)
         if env is None or is_batched(env) or is_game(env):
             return env
         if self._env_list is None or self._env_list[0] is not env:
@@ -42,7 +41,7 @@ class SB3Model(Model[PolicyT]):
                 return env
             entries = env if isinstance(env, list | tuple) else [env] * count
             self._env_list = env, EnvList(entries)
-        return self._env_list[1].serve(self)
+        return self._env_list[1].set_owner(self)
 
     @property
     def env(self) -> Any:
@@ -74,4 +73,4 @@ class SB3Model(Model[PolicyT]):
     def use_env(self, env: Any, plays_every_agent: bool) -> None:
         super().use_env(env, plays_every_agent)
         if isinstance(env, EnvList):
-            env.serve(self)
+            env.set_owner(self)
