@@ -74,7 +74,8 @@ def cases(rank):
 
     # Episodes of 5 and of 12 steps, so that the ranks have 2 and 3 minibatches of their own.
     env = functools.partial(Counter, 12 if rank else 5)
-    model, run = PPO("MlpPolicy", env, bound=Episodes(1), batch_size=4, n_epochs=1, **SMALL), trainer(max_epochs=-1)
+    model = PPO("MlpPolicy", env, bound=Episodes(1), batch_size=4, n_epochs=1, **SMALL)
+    run = trainer(max_epochs=-1)
     run.fit(AgentModule(model, total_timesteps=40), EnvDataModule(val=env, n_episodes=3))
     yield "uneven", outcome(model, run)
 
@@ -83,12 +84,14 @@ def cases(rank):
     run.fit(AgentModule(model))
     yield "kl", outcome(model, run, seed=model.seed)
 
-    model, run = TRPO("MlpPolicy", "CartPole-v1", n_steps=32, n_critic_updates=1, **SMALL), trainer(max_epochs=2)
+    model = TRPO("MlpPolicy", "CartPole-v1", n_steps=32, n_critic_updates=1, **SMALL)
+    run = trainer(max_epochs=2)
     run.fit(AgentModule(model))
     yield "trpo", outcome(model, run)
 
     # What each rank's own loss gives, and what the optimiser is handed.
-    model, gradients = A2C("MlpPolicy", "CartPole-v1", max_grad_norm=np.inf, **SMALL), []
+    model = A2C("MlpPolicy", "CartPole-v1", max_grad_norm=np.inf, **SMALL)
+    gradients = []
     hooks = ("on_after_backward", "on_before_optimizer_step")
     note = dict.fromkeys(hooks, lambda *_: gradients.append(model.policy.actor[0].weight.grad.numpy().copy()))
     run = trainer(max_epochs=1, callbacks=[LambdaCallback(**note)])
@@ -96,7 +99,12 @@ def cases(rank):
     yield "a2c", outcome(model, run, gradients=gradients)
 
     model = SAC("MlpPolicy", "Pendulum-v1", **SMALL | OFF)
-    stop = LambdaCallback(on_train_batch_end=lambda *_: rank and model.num_timesteps >= 48 and model.stop())
+
+    def stop_second_rank(*_):
+        if rank == 1 and model.num_timesteps >= 48:
+            model.stop()
+
+    stop = LambdaCallback(on_train_batch_end=stop_second_rank)
     run = trainer(max_epochs=9, precision="bf16-mixed", callbacks=[stop])
     run.fit(AgentModule(model, steps_per_epoch=32))
     yield "sac", outcome(model, run)
@@ -106,17 +114,17 @@ def cases(rank):
         saver = ModelCheckpoint(name, "{epoch}", save_top_k=-1)
         run = trainer(max_epochs=2, enable_checkpointing=True, callbacks=[saver])
         run.fit(AgentModule(model, steps_per_epoch=48), ckpt_path=path)
-        yield (
-            name,
-            outcome(model, run, rows=len(model.replay_buffer), first=model.replay_buffer.table["obs"][0].copy()),
-        )
+        replay = model.replay_buffer
+        yield name, outcome(model, run, rows=len(replay), first=replay.table["obs"][0].copy())
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         agent = PPO("MlpPolicy", lambda: Counter(), n_steps=16, n_epochs=2, **SMALL)
-        trainer(max_epochs=2, strategy=OnLoopback(start_method=sys.argv[1])).fit(AgentModule(agent))
+        parent = trainer(max_epochs=2, strategy=OnLoopback(start_method=sys.argv[1]))
+        parent.fit(AgentModule(agent))
         agent.save("spawned.zip")
+        parent.save_checkpoint("spawned.ckpt")
     else:
         own_rank = int(os.environ.get("LOCAL_RANK", 0))
         torch.save(dict(cases(own_rank)), Path(f"rank{own_rank}.pt"))

@@ -48,7 +48,8 @@ def trainer(**options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_fit_gives_the_weights_of_learn(case):
-    expected, model = make(case, engine="torch").learn(192), make(case)
+    expected = make(case, engine="torch").learn(192)
+    model = make(case)
     # A callback that draws from torch's generator between minibatches must not change the run.
     drawing = LambdaCallback(on_train_batch_end=lambda *_: torch.rand(1))
     with warnings.catch_warnings():
@@ -64,13 +65,15 @@ def test_a_model_goes_from_the_fused_engine_to_lightning_and_on():
     model = make().learn(64)
     assert model.engine == "fused"
     model.save("agent.zip")
-    fitted, expected = PPO.load("agent.zip", "CartPole-v1"), PPO.load("agent.zip", "CartPole-v1", engine="torch")
+    fitted = PPO.load("agent.zip", "CartPole-v1")
+    expected = PPO.load("agent.zip", "CartPole-v1", engine="torch")
     trainer(max_epochs=2).fit(AgentModule(fitted))
     assert_same_weights(fitted.learn(64), expected.learn(128).learn(64))
 
 
 def test_an_epoch_is_a_rollout_and_a_step_is_a_minibatch():
-    model, seen = make(), []
+    model = make()
+    seen = []
 
     def note(trainer, module, outputs, batch, index):
         seen.append((trainer.current_epoch, model.num_timesteps, model.num_updates, outputs["loss"].ndim))
@@ -83,7 +86,8 @@ def test_an_epoch_is_a_rollout_and_a_step_is_a_minibatch():
 
 
 def test_target_kl_ends_only_the_update():
-    model, run = make("ppo-kl"), trainer(max_epochs=4)
+    model = make("ppo-kl")
+    run = trainer(max_epochs=4)
     run.fit(AgentModule(model))
     assert (run.current_epoch, model.num_timesteps) == (4, 256)
     assert 4 <= model.num_updates < 4 * 40
@@ -91,7 +95,9 @@ def test_target_kl_ends_only_the_update():
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_the_gradient_is_clipped_before_the_step(scaled):
-    model, norms, scaler = make(max_grad_norm=0.01), [], torch.amp.GradScaler("cpu", init_scale=2.0**18)
+    model = make(max_grad_norm=0.01)
+    norms = []
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
 
     def note(trainer, module, optimiser):
         norm = torch.cat([p.grad.ravel() for p in module.parameters() if p.grad is not None]).norm()
@@ -103,14 +109,17 @@ def test_the_gradient_is_clipped_before_the_step(scaled):
     )
     finite = [norm for norm in norms if np.isfinite(norm)]
     assert finite == pytest.approx([0.01] * len(finite), rel=1e-3)
-    # That scale overflows half precision at first, and those steps are left out.
-    assert 0 < len(finite) < 12 if scaled else len(finite) == 12
+    if scaled:  # that scale overflows half precision at first, and those steps are left out
+        assert 0 < len(finite) < 12
+    else:
+        assert len(finite) == 12
     assert all(torch.isfinite(parameter).all() for parameter in model.policy.parameters())
 
 
 @pytest.mark.parametrize("case", ["ppo", "ppo-lstm", "trpo", "rainbow", "sac", "td3"])
 def test_mixed_precision_trains_in_bfloat16_and_acts_in_float32(case):
-    model, types = make(case), set()
+    model = make(case)
+    types = set()
     for layer in model.policy.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_hook(lambda _, x, out: types.add((torch.is_inference_mode_enabled(), out.dtype)))
@@ -123,11 +132,13 @@ def test_mixed_precision_trains_in_bfloat16_and_acts_in_float32(case):
 
 
 def test_the_budget_in_steps_stops_training_and_spans_the_schedule():
-    model, run = make(), trainer(max_epochs=-1)
+    model = make()
+    run = trainer(max_epochs=-1)
     run.fit(AgentModule(model, total_timesteps=150))
     assert run.current_epoch == 3
     assert_same_weights(model, make(engine="torch").learn(150))
-    model, run = make("dqn"), trainer(max_epochs=-1)
+    model = make("dqn")
+    run = trainer(max_epochs=-1)
     run.fit(AgentModule(model, total_timesteps=200))
     assert (model.num_timesteps, run.current_epoch) == (200, 1)
 
@@ -147,7 +158,8 @@ def test_a_schedule_needs_a_known_length(case, changes, limit):
 
 
 def test_max_steps_and_errors_in_the_middle_of_an_update_leave_a_usable_model():
-    model, random = make(learning_rate=1e-3), torch.get_rng_state()
+    model = make(learning_rate=1e-3)
+    random = torch.get_rng_state()
     trainer(max_steps=8).fit(AgentModule(model))
     assert (model.num_updates, model.policy.version) == (8, 2)
     with pytest.raises(ZeroDivisionError):
@@ -158,13 +170,15 @@ def test_max_steps_and_errors_in_the_middle_of_an_update_leave_a_usable_model():
 
 @pytest.mark.parametrize("options", [{"val_check_interval": 4}, {"limit_train_batches": 4}])
 def test_trainer_options_that_cut_an_update_change_nothing(options):
-    model, data = make("ppo-lstm", batch_size=24), EnvDataModule(val="CartPole-v1", n_episodes=1)
+    model = make("ppo-lstm", batch_size=24)
+    data = EnvDataModule(val="CartPole-v1", n_episodes=1)
     trainer(max_epochs=-1, **options).fit(AgentModule(model, 128), data)
     assert_same_weights(model, make("ppo-lstm", batch_size=24, engine="torch").learn(128))
 
 
 def test_a_trainer_goes_on_where_it_stopped_and_a_dev_run_takes_one_step():
-    model, run = make("dqn"), trainer(max_epochs=1)
+    model = make("dqn")
+    run = trainer(max_epochs=1)
     module = AgentModule(model, 256, steps_per_epoch=128)
     run.fit(module)
     run.fit_loop.max_epochs = 5
@@ -176,7 +190,8 @@ def test_a_trainer_goes_on_where_it_stopped_and_a_dev_run_takes_one_step():
 
 
 def test_stop_ends_fit():
-    model, run = make(), trainer(max_epochs=9, callbacks=[LambdaCallback(on_train_batch_end=lambda *_: model.stop())])
+    model = make()
+    run = trainer(max_epochs=9, callbacks=[LambdaCallback(on_train_batch_end=lambda *_: model.stop())])
     run.fit(AgentModule(model))
     assert run.current_epoch == 1
 
@@ -184,7 +199,8 @@ def test_stop_ends_fit():
 def test_validate_and_test_play_episodes():
     model = PPO("MlpPolicy", n_steps=16, **SMALL)
     data = EnvDataModule(lambda: Counter(3), val=lambda: Counter(5), test=lambda: Counter(7), n_episodes=3)
-    module, run = AgentModule(model), trainer(max_epochs=1)
+    module = AgentModule(model)
+    run = trainer(max_epochs=1)
     run.fit(module, data)
     assert (run.callback_metrics["rollout/ep_rew_mean"], run.callback_metrics["val/ep_rew_mean"]) == (3, 5)
     assert run.test(module, data, verbose=False) == [
@@ -218,27 +234,44 @@ def test_loggers_early_stopping_and_the_best_checkpoint():
 @pytest.mark.parametrize("validates", [False, True])
 def test_a_resume_from_an_epochs_end_is_exact(case, validates):
     def fit(path=None):
-        model, seen = make(case), []
-        note = LambdaCallback(
-            on_train_epoch_end=lambda *_: seen.append((
-                model.num_timesteps, model.num_updates, model.parts.learner.now("learning_rate"),
-                getattr(model, "exploration_rate", 0), len(getattr(model, "replay_buffer", ())),
-            ))
-        )  # fmt: skip
+        model = make(case)
+        seen = []
+
+        def note_progress(*_):
+            rate = model.parts.learner.now("learning_rate")
+            exploration = getattr(model, "exploration_rate", 0)
+            replay_rows = len(getattr(model, "replay_buffer", ()))
+            seen.append((model.num_timesteps, model.num_updates, rate, exploration, replay_rows))
+
+        note = LambdaCallback(on_train_epoch_end=note_progress)
         saver = ModelCheckpoint("first" if path is None else "second", "{epoch}", save_top_k=-1)
         data = EnvDataModule(val=CASES[case][2] if validates else None, n_episodes=1)
         run = trainer(max_epochs=4, enable_checkpointing=True, num_sanity_val_steps=0, callbacks=[saver, note])
         run.fit(AgentModule(model, steps_per_epoch=64), data, ckpt_path=path, weights_only=True)
         return model, seen
 
-    (expected, whole), (resumed, rest) = fit(), fit("first/epoch=1.ckpt")
+    expected, whole = fit()
+    resumed, rest = fit("first/epoch=1.ckpt")
     assert rest == whole[2:]
     assert whole[-1][0] == 256
     assert_same_weights(resumed, expected)
 
 
+def test_a_checkpoint_holds_the_agent_and_unless_it_is_for_the_weights_each_rank():
+    run = trainer(max_epochs=1)
+    run.fit(AgentModule(make()))
+    run.save_checkpoint("whole.ckpt")
+    run.save_checkpoint("weights.ckpt", weights_only=True)
+    entry = torch.load("whole.ckpt", weights_only=True)["rollick"]
+    assert set(entry["agent"]) == {"content", "arrays"}
+    assert [set(rank) for rank in entry["ranks"]] == [{"content", "arrays", "whole"}]
+    assert set(torch.load("weights.ckpt", weights_only=True)["rollick"]) == {"agent"}
+
+
 def test_a_checkpoint_after_fit_is_exact_too_and_brings_its_drawn_seed():
-    first, resumed, run = make(seed=None), make(seed=None), trainer(max_epochs=2)
+    first = make(seed=None)
+    resumed = make(seed=None)
+    run = trainer(max_epochs=2)
     run.fit(AgentModule(first, 256))
     run.save_checkpoint("half.ckpt")
     trainer(max_epochs=-1).fit(AgentModule(resumed, 256), ckpt_path="half.ckpt")

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from toys import assert_same_weights
 
 import rollick
+from rollick.integrations.lightning import AgentModule
 
 SCRIPT = Path(__file__).parents[1] / "ddp_run.py"
 LOOPBACK = {
@@ -26,7 +28,8 @@ def launch(folder, environments, *arguments):
     try:
         for log, own in zip(logs, environments, strict=True):
             with log.open("w") as out:
-                command, env = [sys.executable, SCRIPT, *arguments], os.environ | LOOPBACK | own
+                command = [sys.executable, SCRIPT, *arguments]
+                env = os.environ | LOOPBACK | own
                 processes.append(subprocess.Popen(command, cwd=folder, env=env, stdout=out, stderr=out))
         codes = [process.wait(300) for process in processes]
     finally:
@@ -99,3 +102,4 @@ def test_a_spawned_fit_brings_the_whole_model_home(tmp_path, method):
     assert (model.num_timesteps, model.num_updates) == (64, 4)
     assert model.policy.inputs.moments[0, 0] == pytest.approx(64, abs=1e-3)
     assert model.parts.state_dict()["optimisers"]["policy"]["actor.0.weight"]["step"] == 4
+    assert_same_weights(AgentModule.load_from_checkpoint("spawned.ckpt").model, model)

@@ -1,4 +1,4 @@
-"""Any agent as an ordinary `LightningModule`. See `docs/lightning.md`."""
+"""Any model as an ordinary `LightningModule`. See `docs/lightning.md`."""
 
 import importlib.util
 

@@ -18,18 +18,27 @@ from rollick.training.model import Model
 
 
 class StepCounter:
-    """The training loader. Lightning reads ahead, and a minibatch can't be drawn before the last one has been learnt
-    from. So this only counts, and the module draws the rows and ends the epoch."""
+    """The training loader, which only counts.
+
+    Lightning reads ahead, and a minibatch can't be drawn before the last one has been learnt from. So the module draws
+    the rows itself, and ends the epoch.
+    """
 
     def __iter__(self) -> Iterator[int]:
         return itertools.count()
 
 
 class EpisodeLoader:
-    """Episodes to play: the loader of a validation or a test, and its one batch. No `env` means the model's."""
+    """The episodes of a validation or a test. It is both the loader and that loader's one batch.
 
-    def __init__(self, env: Any, n_episodes: int, seed: int, deterministic: bool) -> None:
-        self.env, self.n_episodes, self.seed, self.deterministic = env, n_episodes, seed, deterministic
+    With `env` None, the model's own environment is played. `n_episodes` counts those of all ranks.
+    """
+
+    def __init__(self, env: Any, *, n_episodes: int, seed: int, deterministic: bool) -> None:
+        self.env = env
+        self.n_episodes = n_episodes
+        self.seed = seed
+        self.deterministic = deterministic
 
     def __len__(self) -> int:
         return 1
@@ -38,29 +47,39 @@ class EpisodeLoader:
         yield self
 
     def play(self, model: Model, ranks: TrainerRanks, stage: str) -> Array:
-        """`[2, episodes]`: the returns and the lengths, of which each rank plays its share."""
-        env = model.parts.environments.env if self.env is None else self.env
+        """Play this rank's share, and return the returns and the lengths of all ranks' episodes, `[2, episodes]`.
+
+        `stage` is "val" or "test", for the sake of errors.
+        """
+        env = self._env_for(model, stage)
+        n_own = len(range(ranks.rank, self.n_episodes, ranks.size))
+        own = np.zeros((2, 0))
+        if n_own:
+            seed = self.seed if ranks.rank == 0 else derive(self.seed, Purpose.SAMPLER, ranks.rank)
+            with torch.autocast(model.policy.device.type, enabled=False):
+                result = evaluate(model, env, n_episodes=n_own, seed=seed, deterministic=self.deterministic)
+            own = np.stack([result.returns, result.lengths])
+        return np.concatenate(ranks.gather_objects(own), axis=1)
+
+    def _env_for(self, model: Model, stage: str) -> object:
+        """The environment to play. One that the model would act badly in is refused."""
+        environments = model.parts.environments
+        env = environments.env if self.env is None else self.env
         if env is None:
             raise ConfigError(f"There is no environment to play. Pass EnvDataModule({stage}=...).")
-        if env is not model.parts.environments.env:
-            model.parts.environments.refuse_vec_normalize(f"The {stage} environment")
-        episodes = np.zeros((2, 0))
-        if owed := (self.n_episodes + ranks.size - 1 - ranks.rank) // ranks.size:
-            seed = derive(self.seed, Purpose.SAMPLER, ranks.rank) if ranks.rank else self.seed
-            with torch.autocast(model.policy.device.type, enabled=False):
-                result = evaluate(model, env, owed, seed, deterministic=self.deterministic)
-            episodes = np.stack([result.returns, result.lengths])
-        return np.concatenate(ranks.gather_objects(episodes), axis=1)
+        if env is not environments.env:
+            environments.refuse_vec_normalize(f"The {stage} environment")
+        return env
 
 
 class EnvDataModule(LightningDataModule):
-    """Each environment may have any form that a model takes.
+    """The environments to train, validate and test on. Each may have any form that a model takes.
 
     Args:
         train: Takes the place of the model's environment.
         val: Played after every epoch of `fit`, and by `validate`. Without it, `fit` doesn't validate.
-        test: Played by `test`. It and `validate` otherwise play the training environment.
-        n_episodes: How many episodes they play, over all ranks.
+        test: Played by `test`. Without their own, `test` and `validate` play the training environment.
+        n_episodes: How many episodes a validation or a test plays, over all ranks.
         seed: Decides those episodes, which are the same every time. A test's differ from a validation's.
         deterministic: Play with the most likely actions.
     """
@@ -76,25 +95,33 @@ class EnvDataModule(LightningDataModule):
         deterministic: bool = True,
     ) -> None:
         super().__init__()
-        self.train, self.val, self.test = train, val, test
+        self.train = train
+        self.val = val
+        self.test = test
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self.seed: int = checks.whole(0)("seed", seed)
         self.deterministic = checks.flag("deterministic", deterministic)
 
     def train_dataloader(self) -> StepCounter:
+        """A loader that only counts, since the module draws its own minibatches."""
         return StepCounter()
 
     def val_dataloader(self) -> EpisodeLoader:
+        """The episodes of a validation."""
         return self._loader(self.val, self.seed)
 
     def test_dataloader(self) -> EpisodeLoader:
+        """The episodes of a test."""
         return self._loader(self.test, self.seed + 1)
 
-    def _loader(self, env: Any, seed: int) -> EpisodeLoader:
-        return EpisodeLoader(self.train if env is None else env, self.n_episodes, seed, self.deterministic)
+    def _loader(self, env: object, seed: int) -> EpisodeLoader:
+        if env is None:
+            env = self.train
+        return EpisodeLoader(env, n_episodes=self.n_episodes, seed=seed, deterministic=self.deterministic)
 
 
-def refuse_loader(batch: Any) -> ConfigError:
+def refuse_loader(batch: object) -> ConfigError:
+    """The error for a batch from a data loader that isn't the library's."""
     return ConfigError(
         f"An AgentModule was given the batch {batch!r:.60}, but it learns from environments. Leave out the data "
         "loaders, or pass an EnvDataModule."

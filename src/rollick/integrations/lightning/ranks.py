@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,74 +16,124 @@ from rollick.learning.ranks import RankGroup
 from rollick.learning.updates import NewRows
 from rollick.spaces.tree import Array
 
+T = TypeVar("T")
+
+_SUMMED_METRICS = ("time/episodes",)
+
 
 class TrainerRanks(RankGroup):
-    """
+    """The processes of a trainer, of which there may be only one. Gradient steps go through Lightning's hooks.
+
     Attributes:
-        loss: That of the latest gradient step.
+        size: How many ranks there are.
+        loss: The loss of the latest gradient step, as the mean over the ranks.
     """
 
     def __init__(self, module: LightningModule, progress: Progress) -> None:
+        self.rank = module.trainer.global_rank
+        self.size = module.trainer.world_size
+        self.loss: Tensor | None = None
         self._module = module
         self._progress = progress
         self._strategy = module.trainer.strategy
-        self.rank, self.size = module.trainer.global_rank, module.trainer.world_size
-        self.loss: Tensor | None = None
 
     def gather(self, *numbers: float) -> Array:
         own = super().gather(*numbers)
-        return own if self.size == 1 else self._stack(torch.from_numpy(own[0])).numpy()
+        if self.size == 1:
+            return own
+        return self._gather_tensor(torch.from_numpy(own[0])).numpy()
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: T) -> list[T]:
+        """The value of every rank, in their order. It must be picklable."""
         values = [value] * self.size
         if self.size > 1:
             torch.distributed.all_gather_object(values, value)
         return values
 
+    def merge_metrics(self, metrics: Mapping[str, object]) -> dict[str, float]:
+        """Each metric that is a number, by name: its mean over the ranks that have it, or for episodes the sum."""
+        own = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+        by_rank = self.gather_objects(own)
+        merged = {}
+        for name in sorted(set().union(*by_rank)):
+            values = [of_rank[name] for of_rank in by_rank if name in of_rank]
+            merged[name] = sum(values)
+            if name not in _SUMMED_METRICS:
+                merged[name] /= len(values)
+        return merged
+
     def mean(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size
+        if self.size == 1:
+            return tensor
+        return self._strategy.reduce(tensor.clone(), reduce_op="sum") / self.size
 
     def count_all(self, new: NewRows) -> NewRows:
-        steps, episodes, n_envs = map(int, self.gather(new.steps, new.episodes, new.n_envs).sum(axis=0))
+        totals = self.gather(new.steps, new.episodes, new.n_envs).sum(axis=0)
+        steps, episodes, n_envs = map(int, totals)
         self._progress.advance(steps - new.steps)
         return dataclasses.replace(new, steps=steps, episodes=episodes, n_envs=n_envs)
 
     @contextlib.contextmanager
-    def sharing(self, statistics: Any) -> Iterator[None]:
+    def sharing(self, statistics: object) -> Iterator[None]:
         if self.size == 1 or not hasattr(statistics, "moments"):
             yield
             return
-        moments = torch.as_tensor(statistics.moments)  # the same memory
+        moments = torch.as_tensor(statistics.moments)  # not a copy
         before = moments.clone()
-        moments.zero_()
+        moments.zero_()  # so that they come to hold only what this rank adds
         try:
             yield
-            count, mean, variance = torch.cat([before[None], self._stack(moments)]).unbind(1)
+            added_by_rank = self._gather_tensor(moments)
         finally:
             moments.copy_(before)
-        total = count.sum(0)
-        centre = (count * mean).sum(0) / total
-        moments.copy_(torch.stack([total, centre, (count * (variance + (mean - centre) ** 2)).sum(0) / total]))
+        moments.copy_(_pooled_moments(torch.cat([before[None], added_by_rank])))
 
     def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[float, float | None]:
-        # DDP's own reduction wants every parameter in every backward pass. Actors and critics take turns, so
-        # the gradients are averaged here.
-        strategy = self._strategy
-        with strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else contextlib.nullcontext():
+        with self._without_ddp_reduction():
             self._module.manual_backward(loss, inputs=parameters)
         self.loss = loss.detach()
         if self.size > 1:
-            parts = [self.loss.float().clone(), *(p.grad for p in parameters if p.grad is not None)]
-            means = self.mean(torch.cat([part.reshape(-1) for part in parts]))
-            for part, values in zip(parts, means.split([part.numel() for part in parts]), strict=True):
-                part.copy_(values.view(part.shape))
-            self.loss = parts[0]
-        scaler = getattr(strategy.precision_plugin, "scaler", None)
-        return self.loss.item(), None if scaler is None else scaler.get_scale()
+            self.loss = self.loss.float().clone()
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            self._average_in_place([self.loss, *gradients])
+        scaler = getattr(self._strategy.precision_plugin, "scaler", None)
+        scale = None if scaler is None else scaler.get_scale()
+        return self.loss.item(), scale
 
     def step(self, optimiser: torch.optim.Optimizer) -> None:
-        wrapped: Any = self._module.optimizers()
-        next(own for own in (wrapped if isinstance(wrapped, list) else [wrapped]) if own.optimizer is optimiser).step()
+        # Only Lightning's wrapper of an optimiser calls the hooks, and counts `global_step`.
+        wrappers = self._module.optimizers()
+        if not isinstance(wrappers, list):
+            wrappers = [wrappers]
+        wrapper = next(wrapper for wrapper in wrappers if wrapper.optimizer is optimiser)
+        wrapper.step()
 
-    def _stack(self, tensor: Tensor) -> Tensor:
-        return self._strategy.all_gather(tensor.to(self._strategy.root_device)).to(tensor.device)
+    def _without_ddp_reduction(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which DDP leaves the gradients as they are.
+
+        Its reduction wants every parameter in every backward pass, but actor networks and critics take turns.
+        """
+        if isinstance(self._strategy, DDPStrategy):
+            return self._strategy.block_backward_sync()
+        return contextlib.nullcontext()
+
+    def _average_in_place(self, tensors: Sequence[Tensor]) -> None:
+        """Give each tensor its mean over the ranks, in one exchange."""
+        means = self.mean(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+        sizes = [tensor.numel() for tensor in tensors]
+        for tensor, values in zip(tensors, means.split(sizes), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+
+    def _gather_tensor(self, tensor: Tensor) -> Tensor:
+        """The tensor of every rank, along a new first axis."""
+        gathered = self._strategy.all_gather(tensor.to(self._strategy.root_device))
+        return gathered.to(tensor.device)
+
+
+def _pooled_moments(groups: Tensor) -> Tensor:
+    """The count, mean and variance of all rows, `[3, features]`, from those of groups, `[groups, 3, features]`."""
+    counts, means, variances = groups.unbind(1)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / count
+    variance = (counts * (variances + (means - mean) ** 2)).sum(0) / count
+    return torch.stack([count, mean, variance])
