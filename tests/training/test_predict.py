@@ -33,10 +33,18 @@ def test_predict_takes_the_actions_that_the_sampler_takes(policy, settings):
     names = ("obs", "action", "mask", "reward", "t")
     columns = optree.tree_map(lambda *streams: np.stack(streams, 1), *({n: t[n] for n in names} for t in rollout))
     for streams in (slice(None), 1):
-        state = reward = None
+        state = None
+        reward = None
         for step in range(30):
             row = optree.tree_map(lambda column, at=(step, streams): column[at], columns)
-            action, state = model.predict(row["obs"], state, row["t"] == 0, True, row["mask"], reward=reward)
+            action, state = model.predict(
+                row["obs"],
+                state,
+                episode_start=row["t"] == 0,
+                deterministic=True,
+                action_masks=row["mask"],
+                reward=reward,
+            )
             reward = row["reward"]
             np.testing.assert_array_equal(action["kind"], row["action"]["kind"], strict=True)
             np.testing.assert_allclose(action["amount"], row["action"]["amount"].clip(-1, 2), atol=1e-5, strict=True)

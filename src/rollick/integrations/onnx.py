@@ -1,4 +1,4 @@
-"""An agent as an ONNX graph that gives what `predict(deterministic=True)` does. See `docs/onnx.md`."""
+"""A model's policy as an ONNX graph that gives what `predict(deterministic=True)` does. See `docs/onnx.md`."""
 
 import contextlib
 import importlib.util
@@ -6,9 +6,9 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,20 @@ from rollick.files.archive import atomically
 from rollick.integrations.graph import ExportedPolicy
 from rollick.training.model import Model
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 __all__ = ["export"]
+
 _OPSET = 18
+_EXAMPLE_ROWS = 3
+_BATCH_AXIS_NAME = "batch"
 
 
 def export(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write one file, with the weights in it. The first axis of every input and output is the batch, of any size.
+    """Write a model's policy to one ONNX file, with the weights in it.
+
+    The first axis of every input and output is the batch, of any size.
 
     Inputs: "obs", or for a nested one "obs/KEY/..." for each part; "action_mask", if the model was trained with one;
     "state", for a policy with memory or views, where zeros start an episode; "reward", for a view of rewards.
@@ -37,44 +45,63 @@ def export(model: Model, path: str | os.PathLike[str]) -> None:
         raise missing_extra("Export to ONNX", "onnx")
     model.parts.environments.refuse_vec_normalize("An ONNX graph")
     graph = ExportedPolicy(model.policy, model.fallback_action).eval()
-    examples = graph.examples(3)
+    proto = _convert(graph)
+    _tidy(proto)
+    with atomically(target) as file:
+        file.write(proto.SerializeToString())
+
+
+def _convert(graph: ExportedPolicy) -> "ModelProto":
+    """Trace the policy with a batch of any size, and translate the trace to ONNX."""
+    examples = graph.examples(_EXAMPLE_ROWS)
     graph(*examples)  # a fault of the policy's own shows as itself here
     try:
         with _symbolic_len(graph), _quiet():
-            batch = torch.export.Dim("batch")
-            shapes = (tuple({0: batch} for _ in examples),)
-            program = torch.export.export(graph, examples, dynamic_shapes=shapes, strict=False)
-            converted: Any = torch.onnx.export(
-                program, input_names=list(graph.inputs), output_names=graph.outputs, opset_version=_OPSET, dynamo=True,
+            batch = torch.export.Dim(_BATCH_AXIS_NAME)
+            free_axes = tuple({0: batch} for _ in examples)
+            # To torch, the `*values` of `forward` are one argument.
+            program = torch.export.export(graph, examples, dynamic_shapes=(free_axes,), strict=False)
+            converted = torch.onnx.export(
+                program,
+                input_names=list(graph.inputs),
+                output_names=graph.outputs,
+                opset_version=_OPSET,
+                dynamo=True,
                 verbose=False,
-            )  # fmt: skip
+            )
     except Exception as error:
         raise ConfigError(
             "torch can't export this policy. Its modules must use only torch operations that ONNX has, and must not "
             f"branch on a tensor's values or on the batch's size. {type(error).__name__}: {str(error)[:600]}"
         ) from error
-    proto = converted.model_proto
-    for value in (*proto.graph.input, *proto.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    del proto.graph.value_info[:]
-    for part in (proto.graph, *proto.graph.node, *proto.graph.input, *proto.graph.output, *proto.graph.initializer):
-        del part.metadata_props[:]  # stack traces, with the paths of this machine
-    proto.producer_name, proto.producer_version = "rollick", catalogue.VERSION
-    with atomically(target) as file:
-        file.write(proto.SerializeToString())
+    assert converted is not None
+    return converted.model_proto
+
+
+def _tidy(proto: "ModelProto") -> None:
+    """Name the batch axis and the producer, and drop the exporter's notes on the inner values and their origin."""
+    graph = proto.graph
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = _BATCH_AXIS_NAME
+    del graph.value_info[:]
+    # Their metadata holds stack traces, with the paths of this machine.
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+    proto.producer_name = "rollick"
+    proto.producer_version = catalogue.VERSION
 
 
 @contextlib.contextmanager
 def _symbolic_len(root: nn.Module) -> Iterator[None]:
-    """Python makes `len(tensor)` a plain int, which would fix the batch's size. So it is shadowed for a while, in the
-    source files of the policy's modules."""
+    """A context in which `len` is shadowed in the source files of a policy's modules.
 
-    def length(value: Any) -> Any:
+    Python makes `len(tensor)` a plain int, which would fix the batch's size.
+    """
+
+    def length(value: Sized) -> int:
         return value.shape[0] if isinstance(value, Tensor) else len(value)
 
-    names = {base.__module__ for module in root.modules() for base in type(module).__mro__[:-1]}
-    scopes = [vars(sys.modules[name]) for name in names if name in sys.modules and not name.startswith("torch.")]
-    scopes = [scope for scope in scopes if "len" not in scope]
+    scopes = [scope for scope in _global_scopes(root) if "len" not in scope]
     try:
         for scope in scopes:
             scope["len"] = length
@@ -84,9 +111,16 @@ def _symbolic_len(root: nn.Module) -> Iterator[None]:
             scope.pop("len", None)
 
 
+def _global_scopes(root: nn.Module) -> list[dict[str, object]]:
+    """The globals of each source file outside torch that defines a class of `root` or of a module within it."""
+    classes = {base for module in root.modules() for base in type(module).__mro__ if base is not object}
+    names = {base.__module__ for base in classes}
+    return [vars(sys.modules[name]) for name in names if name in sys.modules and not name.startswith("torch.")]
+
+
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter remarks on its own deprecations, and on optional packages that no policy needs."""
+    """A context without the exporter's remarks on its own deprecations, and on packages that no policy needs."""
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)

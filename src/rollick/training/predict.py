@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Layout
@@ -17,108 +18,128 @@ from rollick.kernels.noise import mix
 from rollick.networks.policy import Policy
 from rollick.sampling.actors import NOT_FINITE, Acting
 from rollick.seeding import Purpose, derive
-from rollick.spaces.spec import MASK_KEY, has_mask
-from rollick.spaces.tree import Array, numeric
+from rollick.spaces.spec import MASK_KEY, Spec
+from rollick.spaces.tree import Array, Space, numeric
+
+_USERS_STACKLEVEL = 5  # `_warn`, a step of `Predictor.__call__`, that itself, `Model.predict`, and the user's line
 
 
 class Predictor:
-    def __init__(self, policy: Policy, seed: int, fallback_action: Any = None) -> None:
+    """Chooses actions for the observations that a user hands to `Model.predict`. Any thread may call it.
+
+    Each observation of a batch has a stream in a table: a window of the rows that the policy's views look back on, and
+    then the row to act on. The `state` that goes out and comes back in is a copy of the next call's windows.
+
+    Args:
+        seed: Decides the actions that are sampled.
+        fallback_action: The model's setting, which says what to do where a mask allows nothing.
+    """
+
+    def __init__(self, policy: Policy, seed: int, fallback_action: object = None) -> None:
+        spec = policy.space_spec
         self._policy = policy
-        self._spec = policy.space_spec
-        self._fallback_action = fallback_action
-        parts = self._spec.action.tree.template
-        is_one_action = (
-            isinstance(parts, dict) and isinstance(fallback_action, Mapping) and set(fallback_action) == set(parts)
-        )
-        if isinstance(fallback_action, Mapping) and not is_one_action:
-            self._fallback_action = None  # it is by agent, and predict isn't told which agent it acts for
+        self._spec = spec
+        self._fallback_action = _common_fallback(spec, fallback_action)
+        self._mask_space = _mask_space(spec)
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
-        self._layout = Layout(
-            replace(policy.space_spec, masked=policy.space_spec.action.n_options > 0), policy.action_head.columns
-        )
+        self._layout = Layout(replace(spec, masked=spec.action.n_options > 0), policy.action_head.columns)
+
         views = [view for view in policy.action_head.views.values() if view.for_acting]
-        counts = any(view.root in ("t", "episode") for view in views)  # these go on from the row before
-        self._history = max(history_for(views), int(counts))
-        self._needs_state = counts or history_for(view for view in views if view.root != "noise") > 0
+        reads_counters = any(view.root in ("t", "episode") for view in views)
+        self._history = history_for(views)  # the rows in a window
+        if reads_counters:  # these go on from the row before
+            self._history = max(self._history, 1)
+        self._needs_state = reads_counters or history_for(view for view in views if view.root != "noise") > 0
         self._reads_reward = any(view.root == "reward" for view in views)
-        self._key, self._rows_served = derive(seed, Purpose.PREDICT), 0
-        self._table = Table.empty(self._layout, 0, 1, 0)
-        self._acting: dict[bool, Acting] = {}
-        self._acting_state = policy.action_head.acting_state.copy()  # those of collection may be set for a warm-up
+
+        self._key = derive(seed, Purpose.PREDICT)
+        self._rows_served = 0
+        self._table = Table.empty(self._layout, streams=0, capacity=1, history=0)
+        self._attached: dict[bool, Acting] = {}  # the actors that are attached to the table, by `deterministic`
+        self._acting_state = policy.action_head.acting_state.copy()  # that of collection may be set for a warm-up
         self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(
-        self, obs: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any, reward: Any
+        self, obs: object, state: object, episode_start: object, deterministic: bool, masks: object, reward: object
     ) -> tuple[Any, Array | None]:
+        """The actions, and the state for the next call. `Model.predict` describes the arguments."""
         with self._lock:
             try:
-                batch, leaves, masks = self._unpack(obs, masks)
-                table = self._table_for(batch[0] if batch else 1)
+                batch_shape, leaves, masks = self._read_observation(obs, masks)
+                n_rows = batch_shape[0] if batch_shape else 1
+                if len(self._table.records) != n_rows:
+                    self._resize_table(n_rows)
+                table = self._table
                 rows = table.waiting_rows()
                 for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
                     column[rows] = leaf
-                self._write_masks(table, rows, masks, batch)
-                self._continue(table, rows, state, episode_start, reward)
-                if len(rows) and self._actor(deterministic)(rows) != records.SOUND:
-                    raise BadValueError(NOT_FINITE)
+                self._write_masks(table, rows, masks, batch_shape)
+                self._write_history(table, rows, state, episode_start, reward)
+                self._act(table, rows, deterministic)
             except BadValueError as error:
                 raise ConfigError(f"predict can't act: {error}.") from None
-            actions = self._spec.action.clip([column[rows] for column in table.leaves("action")])
-            action = self._spec.action.tree.nest(actions if batch else [leaf[0] for leaf in actions])
-            return action, table.records[:, 1:].copy() if self._history else None
 
-    def _actor(self, deterministic: bool) -> Acting:
-        actor = self._policy.as_actor(deterministic)  # this also takes in edits to the weights
-        self._acting_state[acting.EPSILON], self._acting_state[acting.POLICY_VERSION] = (
-            self._policy.runner.epsilon,
-            self._policy.version,
-        )
-        if deterministic not in self._acting:
-            self._acting[deterministic] = actor.bind_with(self._table, self._acting_state)
-        return self._acting[deterministic]
+            action_spec = self._spec.action
+            actions = action_spec.clip([column[rows] for column in table.leaves("action")])
+            if not batch_shape:
+                actions = [leaf[0] for leaf in actions]
+            next_state = table.records[:, 1:].copy() if self._history else None
+            return action_spec.tree.nest(actions), next_state
 
-    def _unpack(self, obs: Any, masks: Any) -> tuple[tuple[int, ...], list[Array], Any]:
-        """The batch's shape (empty for a single observation), the observation's leaves, and the mask."""
-        if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and self._spec.obs.is_flat:
+    def _read_observation(self, obs: object, masks: object) -> tuple[tuple[int, ...], list[Array], object]:
+        """The batch's shape (empty for a single observation), the observation's leaves, and the masks to obey."""
+        tree = self._spec.obs
+        if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and tree.is_flat:
             raise BadValueError("it was given the pair that reset() returns. Write `obs, info = env.reset()`")
-        leaves, nested = self._spec.obs.leaves, has_mask(self._spec.observation_space) and isinstance(obs, Mapping)
-        absent = nested and MASK_KEY not in obs
-        if absent:
-            obs = {**obs, MASK_KEY: self._spec.observation_space[MASK_KEY].sample()}  # type: ignore[index]
-        elif nested and masks is None:
-            masks = obs[MASK_KEY]
-        parts = self._spec.obs.pick(obs, "obs")
-        known = [not (absent and leaf.path[0] == MASK_KEY) for leaf in leaves]
-        first = known.index(True)
-        shape = numeric(parts[first], "obs", leaves[first].path).shape
-        batch = shape[:1] if len(shape) > len(leaves[first].shape) else ()
+
+        lacks_mask = False
+        if self._mask_space is not None and isinstance(obs, Mapping):
+            lacks_mask = MASK_KEY not in obs
+            if lacks_mask:  # a stand-in gives the observation its structure, and ones take its place below
+                obs = {**obs, MASK_KEY: self._mask_space.sample()}
+            elif masks is None:
+                masks = obs[MASK_KEY]
+
+        leaves = tree.leaves
+        values = tree.pick(obs, "obs")
+        given = [not (lacks_mask and leaf.path[0] == MASK_KEY) for leaf in leaves]
+        first = given.index(True)
+        shape = numeric(values[first], "obs", leaves[first].path).shape
+        is_batch = len(shape) > len(leaves[first].shape)
+        batch_shape = shape[:1] if is_batch else ()
         arrays = [
-            leaf.coerce(part, "obs", batch) if given else np.ones((), leaf.dtype)
-            for leaf, part, given in zip(leaves, parts, known, strict=True)
+            leaf.coerce(value, "obs", batch_shape) if is_given else np.ones((), leaf.dtype)
+            for leaf, value, is_given in zip(leaves, values, given, strict=True)
         ]
-        return batch, arrays, masks
+        return batch_shape, arrays, masks
 
-    def _table_for(self, n: int) -> Table:
-        if len(self._table.records) != n:
-            self._table, self._acting = Table.empty(self._layout, n, self._history + 1, self._history), {}
-        return self._table
+    def _resize_table(self, n_streams: int) -> None:
+        self._table = Table.empty(self._layout, n_streams, capacity=self._history + 1, history=self._history)
+        self._attached = {}
 
-    def _write_masks(self, table: Table, rows: Array, masks: Any, batch: tuple[int, ...]) -> None:
+    def _write_masks(self, table: Table, rows: Array, masks: object, batch_shape: tuple[int, ...]) -> None:
+        """Give the new rows their masks. Without any, every action is legal."""
         if masks is not None:
-            flat = self._spec.action.flat_mask(masks, "action_masks", batch)
+            action_spec = self._spec.action
+            flat = action_spec.flat_mask(masks, "action_masks", batch_shape)
             if self._fallback_action is not None:
-                flat = self._spec.action.opened(flat, self._spec.action.mask_of(self._fallback_action))
+                flat = action_spec.opened(flat, action_spec.mask_of(self._fallback_action))
             table["mask"][rows] = flat
         elif self._layout.spec.masked:
             table["mask"][rows] = True
             if self._spec.masked:
                 self._warn("action mask", "so it may choose an illegal action. Pass action_masks=...")
 
-    def _continue(self, table: Table, rows: Array, state: Any, episode_start: Any, reward: Any) -> None:
-        """Put the window behind the new rows, and make those the next of their episodes or the first."""
-        n, checks = len(rows), self._layout.checks
-        starts = np.zeros(n, bool) if episode_start is None else _per_row(episode_start, "episode_start", n) != 0
+    def _write_history(self, table: Table, rows: Array, state: object, episode_start: object, reward: object) -> None:
+        """Put the windows of `state` behind the new rows, and make each row the next of its episode or the first."""
+        n_rows = len(rows)
+        checks = self._layout.checks
+        if episode_start is None:
+            starts = np.zeros(n_rows, bool)
+        else:
+            starts = _per_row(episode_start, "episode_start", n_rows) != 0
+
         if state is None:
             if self._needs_state and not starts.all():
                 self._warn(
@@ -126,36 +147,73 @@ class Predictor:
                     "so it acts as at an episode's start. Pass the state that the last call returned, and "
                     "episode_start=True with an episode's first observation.",
                 )
-            table["episode"][rows] = table["t"][rows] = 0
+            table["episode"][rows] = 0
+            table["t"][rows] = 0
             starts[:] = True
         else:
-            window = table.records[:, :-1]
-            if not (isinstance(state, np.ndarray) and (state.shape, state.dtype) == (window.shape, window.dtype)):
-                raise BadValueError(f"state is not what this model's last call returned for a batch of {n}")
+            windows = table.records[:, :-1]
+            if not isinstance(state, np.ndarray) or state.shape != windows.shape or state.dtype != windows.dtype:
+                raise BadValueError(f"state is not what this model's last call returned for a batch of {n_rows}")
             if reward is None and self._reads_reward and not starts.all():
                 self._warn("last reward", "so it takes that as zero. Pass reward=...")
             if self._history:
-                window[:], table["_final"][:] = state, -1
-                table["reward"][rows - 1] = 0 if reward is None else _per_row(reward, "reward", n)
-                records.close_rows(table.records, rows - 1, checks)
+                windows[:] = state
+                table["_final"][:] = records.NO_FINAL
+                previous_rows = rows - 1
+                table["reward"][previous_rows] = 0 if reward is None else _per_row(reward, "reward", n_rows)
+                records.close_rows(table.records, previous_rows, checks)
+
         for row in rows[starts].tolist():
             records.begin_episode(table.records, row, checks)
-        unsound = records.first_unsound(table.records, rows, checks)
+
+    def _act(self, table: Table, rows: Array, deterministic: bool) -> None:
+        """Check the new rows, give each a random key of its own, and have the policy write their actions."""
+        n_rows = len(rows)
+        unsound = records.first_unsound(table.records, rows, self._layout.checks)
         if unsound != records.SOUND:
             fault = str(self._layout.fault(table.records, int(rows[unsound])))
-            raise BadValueError(f"in row {unsound}, {fault.partition('. Mend')[0]}")
-        table["_key"][rows] = mix(self._key, self._rows_served) ^ np.arange(n)
-        self._rows_served += n
+            finding, _, _ = fault.partition(". Mend")  # the advice that follows is for an environment's author
+            raise BadValueError(f"in row {unsound}, {finding}")
+        table["_key"][rows] = mix(self._key, self._rows_served) ^ np.arange(n_rows)
+        self._rows_served += n_rows
+        if not n_rows:
+            return
+
+        policy = self._policy
+        actor = policy.as_actor(deterministic)  # this also takes in edits to the weights
+        self._acting_state[acting.EPSILON] = policy.runner.epsilon
+        self._acting_state[acting.POLICY_VERSION] = policy.version
+        if deterministic not in self._attached:
+            self._attached[deterministic] = actor.bind_with(table, self._acting_state)
+        if self._attached[deterministic](rows) != records.SOUND:
+            raise BadValueError(NOT_FINITE)
 
     def _warn(self, missing: str, consequence: str) -> None:
+        """Warn once of each missing argument, at the user's line. Only a step of `__call__` itself may call this."""
         if missing not in self._warned:
             self._warned.add(missing)
             message = f"predict was called without the {missing} that the model was trained with, {consequence}"
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=_USERS_STACKLEVEL)
 
 
-def _per_row(value: Any, name: str, n: int) -> Array:
+def _common_fallback(spec: Spec, fallback_action: object) -> object:
+    """The fallback action, or None if it is given by agent: `predict` isn't told which agent it acts for."""
+    if not isinstance(fallback_action, Mapping):
+        return fallback_action
+    template = spec.action.tree.template
+    is_one_action = isinstance(template, dict) and set(fallback_action) == set(template)
+    return fallback_action if is_one_action else None
+
+
+def _mask_space(spec: Spec) -> Space | None:
+    """The space of the action mask within an observation, if observations carry one."""
+    space = spec.observation_space
+    return space.spaces.get(MASK_KEY) if isinstance(space, spaces.Dict) else None
+
+
+def _per_row(value: object, name: str, n_rows: int) -> Array:
+    """An argument that is one finite number, or one for each row, as `[n_rows]`."""
     array = numeric(value, name)
-    if array.shape not in ((), (n,)) or not np.isfinite(array).all():
-        raise BadValueError(f"{name} is {value!r:.80}, but one finite number or {n} were expected")
-    return np.broadcast_to(array, n)
+    if array.shape not in ((), (n_rows,)) or not np.isfinite(array).all():
+        raise BadValueError(f"{name} is {value!r:.80}, but one finite number or {n_rows} were expected")
+    return np.broadcast_to(array, n_rows)

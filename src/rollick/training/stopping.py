@@ -1,4 +1,4 @@
-"""Callbacks that end training early. `KeepBest` does so by an evaluation's score."""
+"""Callbacks that end training early. To end it by an evaluation's score, see `KeepBest`."""
 
 import collections
 import math
@@ -19,18 +19,21 @@ class StopOnReward(Callback):
         self.threshold: float = checks.real(-math.inf)("threshold", threshold)
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self._returns: collections.deque[float] = collections.deque(maxlen=self.n_episodes)
-        self._reached = self._ended = False
+        self._reached = False
+        self._ended = False
 
     def on_training_start(self) -> bool:
         if self._ended:  # this is another run, and no checkpoint has been loaded since the last
             self._returns.clear()
-            self._reached = self._ended = False
+            self._reached = False
+            self._ended = False
         return not self._reached
 
     def on_episode_end(self, episode: Episode) -> bool:
         self._returns.append(episode.reward)
-        enough = len(self._returns) == self.n_episodes
-        self._reached |= enough and math.fsum(self._returns) / self.n_episodes >= self.threshold
+        has_enough = len(self._returns) == self.n_episodes
+        if has_enough and math.fsum(self._returns) / self.n_episodes >= self.threshold:
+            self._reached = True
         return not self._reached
 
     def on_training_end(self) -> None:
@@ -40,8 +43,9 @@ class StopOnReward(Callback):
         return {"returns": list(self._returns), "reached": self._reached}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._returns = collections.deque(state["returns"], self.n_episodes)
-        self._reached, self._ended = bool(state["reached"]), False
+        self._returns = collections.deque(state["returns"], maxlen=self.n_episodes)
+        self._reached = bool(state["reached"])
+        self._ended = False
 
 
 class StopOnTime(Callback):
@@ -55,10 +59,12 @@ class StopOnTime(Callback):
     def __init__(self, seconds: float, *, cumulative: bool = False) -> None:
         self.seconds: float = checks.positive("seconds", seconds)
         self.cumulative = checks.flag("cumulative", cumulative)
-        self._elapsed = self._origin = 0.0
+        self._elapsed = 0.0
+        self._origin = 0.0  # the time at which `_elapsed` was 0, had there been no pauses
 
     def on_training_start(self) -> bool:
-        self._elapsed = self._elapsed if self.cumulative else 0.0
+        if not self.cumulative:
+            self._elapsed = 0.0
         self._origin = time.monotonic() - self._elapsed
         return self._elapsed < self.seconds
 
