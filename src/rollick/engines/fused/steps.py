@@ -104,7 +104,8 @@ class StepTrace:
         self.unchecked_steps = math.inf
         self.has_met_other_rows = False
         self._results: dict[str, Value] = step.results
-        self._settings = step.settings
+        fields = learner.settings.fields()
+        self._live_settings = [(name, value) for name, value in step.settings.items() if fields[name].metadata["live"]]
         self._watch_within_settings = self.watch.widened(step.settings)
         self._edits_seen = -1
         self._programs: dict[int, LinkedStep] = {}
@@ -114,7 +115,7 @@ class StepTrace:
 
         `edits` counts the chances that the user's code outside the step has had to change anything.
         """
-        for name, then in self._settings.items():
+        for name, then in self._live_settings:
             now = getattr(learner.settings, name)
             if now is then:
                 continue
