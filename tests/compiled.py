@@ -13,7 +13,7 @@ from rollick.engines.fused.graph import Graph
 from rollick.engines.fused.tracer import Tracer
 from rollick.kernels import lanes
 from rollick.kernels.instructions import DONE
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 
 Maker = Callable[[], Tensor]
 """Makes an input from torch's global generator, with the same shape and strides at every call."""
@@ -53,14 +53,14 @@ class Compiled:
         self.tracer = tracer = Tracer(self.graph, self.source)
         self.values = tracer.call(lambda: [checking.keep(tracer.value(own)) for own in tensors_in(function())])
 
-    def link(self, rows: int = 1) -> Linked:
-        return Linked(update_program(self.graph.fork(), rows, 1))
+    def link(self, rows: int = 1) -> LinkedProgram:
+        return LinkedProgram(update_program(self.graph.fork(), rows, 1))
 
-    def status(self, linked: Linked | None = None) -> int:
+    def status(self, linked: LinkedProgram | None = None) -> int:
         linked = linked or self.link()
         return lanes.Threads().run(linked.code, linked.program.segments, 1)[0]
 
-    def run(self, linked: Linked | None = None) -> list[np.ndarray]:
+    def run(self, linked: LinkedProgram | None = None) -> list[np.ndarray]:
         linked = linked or self.link()
         assert self.status(linked) == DONE
         return [checking.read(linked, value) for value in self.values]
@@ -73,7 +73,7 @@ class CompiledByRow:
         graph = Graph(by_row=True)
         tracer = Tracer(graph, OutsideRandomSource())
         batch = row[None].clone()
-        tracer.bind(batch, graph.port("input", batch.numel(), per_row=True).reshape(*batch.shape))
+        tracer.set_value(batch, graph.port("input", batch.numel(), per_row=True).reshape(*batch.shape))
         with torch.no_grad():
             result = tracer.call(lambda: function(batch))
         graph.write(graph.port("output", result.numel(), per_row=True), tracer.value(result).reshape(-1))
@@ -82,7 +82,7 @@ class CompiledByRow:
 
     def run(self, batch: Tensor, spare_rows: int = 0) -> np.ndarray:
         count = len(batch)
-        linked = Linked(self._program, count + spare_rows)
+        linked = LinkedProgram(self._program, count + spare_rows)
         linked.port("input")[:count] = batch.reshape(count, -1).numpy()
         assert lanes.interpret(linked.code, 0, len(linked.code), count, 0) == DONE
         return linked.port("output")[:count].reshape(count, *self._shape).copy()

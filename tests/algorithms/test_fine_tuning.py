@@ -146,7 +146,7 @@ def test_the_reference_is_saved_and_can_be_dropped(engine):
     model.set_env("CartPole-v1")
     assert_same_weights(loaded.learn(64), model.learn(64))
     assert loaded.engine == engine
-    assert PPO.load("agent.zip", reference_kl_coef=0)._state()["fine_tuning"]["reference"] is None
+    assert PPO.load("agent.zip", reference_kl_coef=0).parts.state_dict()["fine_tuning"]["reference"] is None
 
 
 def test_settings_that_cannot_work_are_refused():

@@ -17,7 +17,7 @@ from rollick.errors import ConfigError
 from rollick.kernels import lanes
 from rollick.kernels.instructions import DONE
 from rollick.kernels.optimisers import RATE
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 
 SPECS = [
     OptimiserSpec(Adam, {}),
@@ -79,7 +79,7 @@ class Race:
         values = [tracer.value(gradient).contiguous() for gradient in gradients]
         for (name, parameter), gradient in zip(trained.items(), values, strict=True):
             self.fused.emit_step(name, tracer.value(parameter), gradient, graph.constant(scale))
-        linked = Linked(update_program(graph, 16, 1))
+        linked = LinkedProgram(update_program(graph, 16, 1))
         for _ in range(count):
             self.fused.rule[RATE] = self._reference_step(scale)
             assert lanes.Threads().run(linked.code, linked.program.segments, 1) == (DONE, 1)

@@ -6,7 +6,7 @@ from toys import assert_same_weights
 
 import rollick
 from rollick import PPO, Sampler, Steps
-from rollick.envs.source import Registered
+from rollick.envs.source import IdFactory
 from rollick.envs.states import OwnState
 from rollick.sampling.actors import RandomActor
 
@@ -45,13 +45,13 @@ def test_an_id_in_the_older_form_in_a_worker_process():
 
 @pytest.mark.parametrize(("name", "stickiness"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
 def test_actions_stick_as_often_as_the_id_says(name, stickiness):
-    env = Registered.find(name)()
+    env = IdFactory.find(name)()
     assert env.get_wrapper_attr("repeat_action_probability") == stickiness
     assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0
 
 
 def test_a_games_state_carries_over_to_another_emulator_at_any_step():
-    envs = [Registered.find("ALE/Breakout-v5")() for _ in range(2)]
+    envs = [IdFactory.find("ALE/Breakout-v5")() for _ in range(2)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     rng, games = np.random.default_rng(0), 0

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollick.kernels.actions import clip_rows
-from rollick.kernels.binding import bind
+from rollick.kernels.attaching import attach
 
 
 def test_the_chosen_rows_are_clipped_to_their_own_limits_and_stay_as_stored():
@@ -15,7 +15,7 @@ def test_the_chosen_rows_are_clipped_to_their_own_limits_and_stay_as_stored():
     rows = np.array([3, 0, 2])
     offset = 4
     limits = np.array([[-1, -np.inf], [1, 5]])
-    attached = bind(clip_rows, (records, offset, limits), rows, out)
+    attached = attach(clip_rows, (records, offset, limits), rows, out)
     attached(rows, out)
     np.testing.assert_array_equal(out[..., 0], np.float32([[1, -1e30], [-1, -3], [0.5, 5]]))
     np.testing.assert_array_equal(records, before)

@@ -6,7 +6,7 @@ import pytest
 from numba import types
 
 from rollick.kernels.intrinsics import intrinsic
-from rollick.kernels.simd import SHORT, VectorWriter
+from rollick.kernels.simd import VECTOR_FLOATS, VectorWriter
 from rollick.kernels.vectors import Vector, where
 
 X = np.float32([-np.inf, -2, -0.5, 0, 0.5, 1, np.inf, np.nan])
@@ -19,7 +19,7 @@ def evaluated(formula):
     def apply(typing, target, source):
         def generate(context, builder, signature, args):
             target, source = args
-            writer = VectorWriter(builder, SHORT)
+            writer = VectorWriter(builder, VECTOR_FLOATS)
             writer.write(formula(Vector(writer, writer.read(source))).value, target)
 
         return types.void(types.int64, types.int64), generate

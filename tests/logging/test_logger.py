@@ -15,7 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toys import Counter
 
 from rollick import PPO, ConfigError
-from rollick.logging.logger import Logger, as_logger
+from rollick.compat.logger import adapted_logger
+from rollick.logging.logger import Logger
 
 
 def csv_rows(folder="log"):
@@ -197,7 +198,7 @@ def test_weights_and_biases_keeps_rows_whose_step_goes_back(tmp_path):
         (lambda: Logger().record("a", 1, exclude="tensorbord"), "Did you mean 'tensorboard'"),
         (lambda: Logger().record(1, 1), "key=1"),
         (lambda: Logger().dump(-1), "step=-1"),
-        (lambda: as_logger("log"), "a rollick.Logger"),
+        (lambda: PPO().set_logger("log"), "a rollick.Logger"),
     ],
 )
 def test_bad_input_is_named(call, message):
@@ -227,6 +228,6 @@ def test_lines_of_text_are_printed_as_by_sb3(capsys):
         logger.set_level(sb3.DEBUG), logger.debug("e"), logger.error("f\ng")
         return capsys.readouterr().out
 
-    ours, adapted = Logger(formats=["stdout"]), as_logger(sb3.configure("log", ["stdout"]))
+    ours, adapted = Logger(formats=["stdout"]), adapted_logger(sb3.configure("log", ["stdout"]))
     assert printed(ours) == printed(adapted) == printed(sb3.configure("log", ["stdout"])) == "b 1\nd\ne\nf\ng\n"
     assert printed(Logger()) == ""

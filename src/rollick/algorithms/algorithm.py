@@ -20,8 +20,8 @@ from rollick.kernels.preparing import prepare_kernels
 from rollick.learning.learner import MEASURES_OF_PROGRESS, Learner, PolicyT
 from rollick.learning.source import Source
 from rollick.learning.steps import HOOKS, SOME_VALUE, single
+from rollick.networks.blueprint import Blueprint, PolicySettings
 from rollick.networks.names import resolve_policy
-from rollick.networks.policy import Blueprint, PolicySettings
 from rollick.networks.targets import Target
 from rollick.persistence.agents import load_agent
 from rollick.seeding import Purpose, derive

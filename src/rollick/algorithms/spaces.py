@@ -16,6 +16,6 @@ def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
     fitting = ["PPO", "A2C", "TRPO"]
     if isinstance(spec.action_space, spaces.Discrete):
         fitting += ["DQN", "Rainbow"]
-    elif has_only_floats(spec) and spec.action.bounded:
+    elif has_only_floats(spec) and spec.action.has_finite_limits:
         fitting += ["SAC", "TD3", "DDPG"]
     return ConfigError(f"{algorithm} needs {needed}, but this one is {spec.action_space}. Use {', '.join(fitting)}.")

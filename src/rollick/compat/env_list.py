@@ -13,12 +13,13 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rollick import checks
-from rollick.envs.driver import failure
+from rollick.envs.driver import env_error
 from rollick.envs.recorder import flags
 from rollick.envs.single import is_monitored
-from rollick.envs.source import Given, descends_from, factories
+from rollick.envs.source import InstanceFactory, descends_from, factories
 from rollick.errors import BadValueError, ConfigError, RollickError, missing_extra
-from rollick.sampling.sampler import Sampler, note_stepped_elsewhere
+from rollick.sampling.instances import note_stepped_elsewhere
+from rollick.sampling.sampler import Sampler
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.tree import Array
 from rollick.training.parts import ModelParts
@@ -164,7 +165,7 @@ class EnvList(list[Any]):
             try:
                 terminated, truncated = flags(terminated, truncated)
             except BadValueError as error:
-                raise failure(i, "in step()", error) from None
+                raise env_error(i, "in step()", error) from None
             reward = np.asarray(given_reward).item()
             done = terminated or truncated
             self._running_returns[i] += reward
@@ -316,7 +317,7 @@ class EnvList(list[Any]):
         """Read from an environment made for the purpose, since asking for a model's own would keep them inline."""
         factory = factories(self[0], n_envs=None)[0]
         [env] = _require_gymnasium([factory()])
-        if not isinstance(factory, Given):
+        if not isinstance(factory, InstanceFactory):
             env.close()
         return _EnvDescription(env.observation_space, env.action_space, env.render_mode, env.metadata)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollick import checks
 from rollick.compat.env_list import EnvList, is_vec_env
-from rollick.envs.source import Given, factories, is_batched
+from rollick.envs.source import InstanceFactory, factories, is_batched
 from rollick.envs.vectors import is_vec_monitored, vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.evaluation.episodes import evaluate
@@ -76,7 +76,7 @@ def evaluate_policy(
 def _env_to_play(env: Any, stack: contextlib.ExitStack) -> Any:
     """The instances of `env`, as a VecEnv if they can be one. Those that are made here are closed by `stack`."""
     env_factories = factories(env, n_envs=None)
-    has_instances = any(isinstance(factory, Given) for factory in env_factories)
+    has_instances = any(isinstance(factory, InstanceFactory) for factory in env_factories)
     seed = None
     if isinstance(env, EnvList) and env.is_used_only_by_model and not has_instances:
         seed = env.next_seed  # for the copies that are played in its place, which leaves the training as it is
@@ -87,7 +87,7 @@ def _env_to_play(env: Any, stack: contextlib.ExitStack) -> Any:
     for factory in env_factories:
         instance = factory()
         instances.append(instance)
-        if not isinstance(factory, Given):
+        if not isinstance(factory, InstanceFactory):
             stack.callback(instance.close)
     if all(isinstance(instance, gymnasium.Env) and not is_batched(instance) for instance in instances):
         return EnvList(instances, seed)

@@ -22,7 +22,7 @@ from rollick.compat import settings as sb3_settings
 from rollick.compat import weights as sb3_weights
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import CheckpointError, ConfigError
-from rollick.files.archive import MANIFEST, located, understanding
+from rollick.files.archive import MANIFEST, locate, reporting_damage
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.model import Model
 
@@ -57,14 +57,14 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
         env: The environment, which supplies the spaces.
         overrides: Settings that take the place of the file's. SB3's `custom_objects` may be among them.
     """
-    path = located(Path(checks.path("path", given)))
+    path = locate(Path(checks.path("path", given)))
     if env is None:
         raise ConfigError("from_sb3 needs env=..., since the file holds its spaces only as pickles, which aren't read.")
     data, members = _read_archive(path)
     overrides = checks.mapping("custom_objects", overrides.pop("custom_objects", None)) | overrides
     given_kwargs = checks.mapping("policy_kwargs", overrides.pop("policy_kwargs", None))
 
-    with understanding(path):
+    with reporting_damage(path):
         _check_algorithm(path, data, cls.algorithm_name)
         _check_policy_class(path, data)
         policy_name = sb3_weights.policy_name(members["policy"], data)
@@ -79,7 +79,7 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
 
     model = cls(policy, env, **settings)
     try:
-        with understanding(path):
+        with reporting_damage(path):
             _check_action_space(path, data["action_space"], model.action_space)
             _check_observation_space(path, model.observation_space)
             weights = members["policy"] | members["pytorch_variables"]
@@ -98,7 +98,7 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
 def _read_archive(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings, which SB3 calls `data`, and the content of each torch file, by its name without ".pth"."""
     try:
-        with open(path, "rb") as file, understanding(path), zipfile.ZipFile(file) as archive:
+        with open(path, "rb") as file, reporting_damage(path), zipfile.ZipFile(file) as archive:
             _check_members(path, archive)
             data = json.loads(archive.read("data"), object_hook=_without_pickle)
             members = {

@@ -11,7 +11,7 @@ from gymnasium.envs import registration
 from rollick import checks
 from rollick.compat.env_list import EnvList
 from rollick.envs.single import is_monitored
-from rollick.envs.source import Factory, Registered
+from rollick.envs.source import Factory, IdFactory
 from rollick.errors import ConfigError
 
 _Monitor = Callable[[Any, str | None], Any]
@@ -87,7 +87,7 @@ def make_vec_env(
 def _bare_factory(env_id: object, env_kwargs: dict[str, Any]) -> Factory:
     """A function that makes one environment, without a Monitor or the user's wrapper."""
     if isinstance(env_id, str):
-        spec = gymnasium.spec(Registered.find(env_id).id)
+        spec = gymnasium.spec(IdFactory.find(env_id).id)
         if _renders_arrays(spec):
             env_kwargs = {"render_mode": "rgb_array"} | env_kwargs
         return functools.partial(gymnasium.make, spec, **env_kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, Options, failure
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.vectors import Info, Infos, adapt
 from rollick.errors import BadValueError
@@ -27,7 +27,7 @@ class BatchedDriver(Driver):
         spec: The spaces of one member.
     """
 
-    def __init__(self, env: object, options: Options, pulse: memoryview) -> None:
+    def __init__(self, env: object, options: DriverOptions, pulse: memoryview) -> None:
         super().__init__([env], first=0, options=options, pulse=pulse)
         self._member: int | None = None  # whose data is being written, for error messages
         try:
@@ -37,7 +37,7 @@ class BatchedDriver(Driver):
             masked = has_mask(vector.observation_space) or MASK_KEY in infos(0) or vector.has_mask_method
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
         except Exception as error:
-            raise failure("batch", "in its first reset", error) from None
+            raise env_error("batch", "in its first reset", error) from None
         self.agent_groups = AgentGroups(vector.size, {None: self.spec})
         # In next-step mode, the members whose next call only resets them.
         self._resetting = np.zeros(vector.size, bool)
@@ -195,7 +195,7 @@ class BatchedDriver(Driver):
     def _failure(self, when: str, error: Exception) -> Exception:
         """The public error, which names the member and its step if one was being written, and otherwise says `when`."""
         if self._member is None:
-            return failure("batch", when, error)
+            return env_error("batch", when, error)
         table = self.recorders[0].table
         row = table.waiting_rows()[self._member]
-        return failure(self._member, f"at step {table['_position'][row]}", error)
+        return env_error(self._member, f"at step {table['_position'][row]}", error)

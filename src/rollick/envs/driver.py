@@ -12,7 +12,7 @@ import numpy as np
 from rollick.envs.journal import EnvSnapshot, EpisodeStart, Journal
 from rollick.envs.player_map import PlayerMap
 from rollick.envs.recorder import InfoKeys, Recorder
-from rollick.envs.states import Generators, OwnState, same
+from rollick.envs.states import Generators, OwnState, stored_alike
 from rollick.errors import BadValueError, ConfigError, EnvError, RollickError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Ending
@@ -35,7 +35,7 @@ _REPEATED_AT_ONCE = 64  # steps, when an episode is played again
 
 
 @dataclass(frozen=True)
-class Options:
+class DriverOptions:
     """The settings of a sampler that its drivers need.
 
     Attributes:
@@ -56,7 +56,7 @@ def fallback_by_agent(given: object, agents: Sequence[Hashable]) -> bool:
     return isinstance(given, Mapping) and any(name in agents for name in given)
 
 
-def failure(env: int | str, when: str, error: Exception) -> RollickError:
+def env_error(env: int | str, when: str, error: Exception) -> RollickError:
     """The public error for something that went wrong in an environment. `when` is a phrase such as "at step 3"."""
     if isinstance(error, ConfigError):
         return error
@@ -91,7 +91,9 @@ class Driver(ABC):
 
     agent_groups: AgentGroups
 
-    def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview, n_agents: int = 1) -> None:
+    def __init__(
+        self, envs: Sequence[Any], first: int, options: DriverOptions, pulse: memoryview, n_agents: int = 1
+    ) -> None:
         self.envs = envs
         self.first = first
         self.options = options
@@ -186,7 +188,7 @@ class Driver(ABC):
             rows.append((recorder, stream * table.capacity + int(table.cursors[stream])))
         return rows
 
-    def remember(self) -> list[EnvSnapshot]:
+    def take_snapshots(self) -> list[EnvSnapshot]:
         """A snapshot of each environment. It has only the actions since the last one: see `EnvSnapshot.after`."""
         snapshots = []
         for i, (journal, own) in enumerate(zip(self.journals, self.own_states, strict=True)):
@@ -196,7 +198,7 @@ class Driver(ABC):
                 own_state = own.get() if own.is_offered else None
                 snapshots.append(journal.snapshot(random_state, own_state))
             except Exception as error:
-                raise failure(self.first + i, "in get_state()", error) from None
+                raise env_error(self.first + i, "in get_state()", error) from None
         return snapshots
 
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
@@ -237,7 +239,7 @@ class Driver(ABC):
             is_exact = self.own_states[i].set(snapshot.own_state)
             self.generators[i].set(snapshot.random_state)
         except Exception as error:
-            raise failure(self.first + i, "in set_state()", error) from None
+            raise env_error(self.first + i, "in set_state()", error) from None
         if not is_exact:
             return "after set_state, its get_state gives another state"
         return None
@@ -271,7 +273,7 @@ class Driver(ABC):
             difference = _difference(recorder.table, row, expected[group], expected_row)
             if difference is not None:
                 return f"repeating its actions led to another {difference}"
-        if not same(self.generators[i].get(), snapshot.random_state):
+        if not stored_alike(self.generators[i].get(), snapshot.random_state):
             return "its random state came out different"
         return None
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, Options, failure
+from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import flags, scalar
 from rollick.errors import BadValueError, ConfigError
@@ -76,7 +76,7 @@ class GameDriver(Driver):
         agent_numbers: Each agent's number, by its name.
     """
 
-    def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview) -> None:
+    def __init__(self, envs: Sequence[Any], first: int, options: DriverOptions, pulse: memoryview) -> None:
         if not all(getattr(env, "possible_agents", None) for env in envs):
             raise ConfigError("The game has no possible_agents. List there every agent that may take part.")
         super().__init__(envs, first, options, pulse, n_agents=len(envs[0].possible_agents))
@@ -86,7 +86,7 @@ class GameDriver(Driver):
             try:
                 agent_groups = self._find_agents(game)
             except Exception as error:
-                raise failure(first + game.index, "in its first reset", error) from None
+                raise env_error(first + game.index, "in its first reset", error) from None
             if game.index == 0:
                 self.agent_groups = agent_groups
             self.agent_groups.require(agent_groups, f"Environment {first + game.index}")
@@ -180,7 +180,7 @@ class GameDriver(Driver):
     def _failure(self, game: Game, when: str, error: Exception) -> Exception:
         """The public error, which names the agent whose data was being handled."""
         whose = "" if game.agent is None else f", for agent {game.agent!r}"
-        return failure(self.first + game.index, when + whose, error)
+        return env_error(self.first + game.index, when + whose, error)
 
     def play(self, act: Act, steps: int) -> None:
         for game in self.games:

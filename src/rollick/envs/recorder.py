@@ -10,7 +10,7 @@ from rollick.experience.layout import Column
 from rollick.experience.table import Table
 from rollick.kernels import records
 from rollick.kernels.actions import clip_rows
-from rollick.kernels.binding import bind
+from rollick.kernels.attaching import attach
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array, Tree, numeric
 
@@ -78,7 +78,7 @@ class Recorder:
         offset = self.table.layout.offsets["action"][0]
         example_rows = self.table.cursors
         example_out = np.empty((1, 1), np.float32)
-        clip = bind(clip_rows, (self.table.records, offset, self._action_limits), example_rows, example_out)
+        clip = attach(clip_rows, (self.table.records, offset, self._action_limits), example_rows, example_out)
 
         def read(rows: Array) -> Array:
             out = np.empty((len(rows), action.n_reals), np.float32)
@@ -146,7 +146,7 @@ class Recorder:
             stream = row // self.table.capacity
             fallback = self._fallback_masks[stream % len(self._fallback_masks)]
             if fallback is not None:
-                mask = self.spec.action.opened(mask, fallback)
+                mask = self.spec.action.with_fallback(mask, fallback)
         self.table["mask"][row] = mask
 
     def write_info(self, row: int, info: Mapping[str, Any]) -> None:

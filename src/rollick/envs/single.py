@@ -7,12 +7,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, Options, failure
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar, unpack_reset
 from rollick.envs.source import descends_from
 from rollick.errors import BadValueError
-from rollick.kernels.binding import OBJECT, bind
+from rollick.kernels.attaching import OBJECT, attach
 from rollick.kernels.intake import GOES_ON, IDS, UNSOUND, UNUSUAL, WRITTEN, Intake, take_reset, take_step
 from rollick.seeding import env_seed
 from rollick.spaces.groups import AgentGroups
@@ -50,7 +50,7 @@ class SingleDriver(Driver):
     A kernel takes the usual result of `step` or `reset` into its record. The `Recorder` writes any other.
     """
 
-    def __init__(self, envs: Sequence[Any], first: int, options: Options, pulse: memoryview) -> None:
+    def __init__(self, envs: Sequence[Any], first: int, options: DriverOptions, pulse: memoryview) -> None:
         super().__init__(envs, first, options, pulse)
         self._mask_methods = [_mask_method(env) for env in envs]
         self._monitored = [is_monitored(env) for env in envs]
@@ -69,7 +69,7 @@ class SingleDriver(Driver):
             try:
                 agent_groups = self._reset_first(i)
             except Exception as error:
-                raise failure(first + i, "in its first reset", error) from None
+                raise env_error(first + i, "in its first reset", error) from None
             if i == 0:
                 self.agent_groups = agent_groups
             self.agent_groups.require(agent_groups, f"Environment {first + i}")
@@ -92,9 +92,9 @@ class SingleDriver(Driver):
             self._start_episode(i, recorder.abandon(i), result=result)
         self._first_resets = []
 
-    def remember(self) -> list[EnvSnapshot]:
+    def take_snapshots(self) -> list[EnvSnapshot]:
         self._write_journals()
-        return super().remember()
+        return super().take_snapshots()
 
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
         self._n_pending[:] = 0
@@ -161,7 +161,7 @@ class SingleDriver(Driver):
                 except Exception as error:
                     if "expected 5, got 4" in str(error):  # a wrapper has unpacked a result in the old Gym's form
                         error = BadValueError(_STEP_CONTRACT)
-                    raise failure(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
+                    raise env_error(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
                 self._start_episode(i, row, take=self._take_reset)
                 self.quota[i] -= 1
                 if self.quota[i] <= 0:
@@ -223,7 +223,7 @@ class SingleDriver(Driver):
                 recorder.begin(row)
         except Exception as error:
             step = recorder.table["_position"][row]
-            raise failure(self.first + i, f"in the reset before step {step}", error) from None
+            raise env_error(self.first + i, f"in the reset before step {step}", error) from None
 
     def _attach_kernels(self, recorder: Recorder) -> None:
         """Prepare the kernels and the readers of actions for the table's present storage."""
@@ -245,8 +245,8 @@ class SingleDriver(Driver):
             n_actions=self._n_pending,
             action_offset=table.layout.action_bytes.start,
         )
-        self._take_step: Take = bind(take_step, intake, 0, OBJECT)
-        self._take_reset: Take = bind(take_reset, intake, 0, OBJECT)
+        self._take_step: Take = attach(take_step, intake, 0, OBJECT)
+        self._take_reset: Take = attach(take_reset, intake, 0, OBJECT)
         self._read_actions = recorder.action_reader()
         # A lone choice is handed over straight from its column.
         is_discrete = isinstance(spec.action_space, gymnasium.spaces.Discrete)

@@ -41,7 +41,7 @@ def is_env(env: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Registered:
+class IdFactory:
     """The factory of a Gymnasium or PettingZoo id."""
 
     id: str
@@ -49,7 +49,7 @@ class Registered:
     game: str | None = None  # "aec" or "parallel", for one of PettingZoo's
 
     @classmethod
-    def find(cls, name: str) -> "Registered":
+    def find(cls, name: str) -> "IdFactory":
         """The factory of an id, which may be written "module:Env-v0". An unknown id is a `ConfigError`."""
         _import_registering_modules(name)
         env_id = name.rpartition(":")[2]
@@ -82,7 +82,7 @@ class Registered:
 
 def make(env_id: str, /, **kwargs: Any) -> Any:
     """Make the environment of a Gymnasium or PettingZoo id."""
-    return Registered.find(env_id)(**kwargs)
+    return IdFactory.find(env_id)(**kwargs)
 
 
 def _import_registering_modules(name: str) -> None:
@@ -120,7 +120,7 @@ def _pettingzoo_ids(name: str, env_id: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class InstanceFactory:
     """The factory of an instance that the user built, and that stays theirs to close."""
 
     env: Any
@@ -144,7 +144,7 @@ def factories(env: object, n_envs: int | None) -> list[Factory]:
             raise ConfigError(
                 f"The list has {len(made)} environments, but n_envs is {n_envs}. Give one entry per environment."
             )
-        instances = [id(factory.env.unwrapped) for factory in made if isinstance(factory, Given)]
+        instances = [id(factory.env.unwrapped) for factory in made if isinstance(factory, InstanceFactory)]
         if len(set(instances)) < len(instances):
             raise ConfigError("The list holds one environment instance twice. Give separate instances.")
         return made
@@ -155,7 +155,7 @@ def factories(env: object, n_envs: int | None) -> list[Factory]:
                 f"n_envs={n_envs}, but the instance given holds {size}, and it can't be copied safely. Give an "
                 "id or a function that makes the environment."
             )
-        return [Given(env)]
+        return [InstanceFactory(env)]
     return [_factory(env)] * (n_envs or 1)
 
 
@@ -167,7 +167,7 @@ def fixes_count(env: object) -> bool:
 def is_atari(env: object) -> bool:
     """Whether `env` is made by id as an Atari game, whose frames are then left for a view to stack."""
     first = env[0] if isinstance(env, list | tuple) else env
-    return isinstance(first, str) and Registered.find(first).is_atari
+    return isinstance(first, str) and IdFactory.find(first).is_atari
 
 
 def batch_size(env: Any) -> int:
@@ -179,9 +179,9 @@ def batch_size(env: Any) -> int:
 
 def _factory(env: object) -> Factory:
     if isinstance(env, str):
-        return Registered.find(env)
+        return IdFactory.find(env)
     if is_env(env):
-        return Given(env)
+        return InstanceFactory(env)
     if callable(env):
         return env
     raise checks.refuse(

@@ -138,10 +138,10 @@ class OwnState:
         for wrapper, values in zip(wrappers, wrapper_states, strict=True):
             for name in _WRAPPER_STATE[type(wrapper).__name__]:
                 setattr(wrapper, name, values[name])
-        return same(self.get(), state)
+        return stored_alike(self.get(), state)
 
 
-def same(first: object, second: object) -> bool:
+def stored_alike(first: object, second: object) -> bool:
     """Whether two nested values would be stored alike. One that can't be stored is a `ConfigError`."""
     return _fingerprint(first) == _fingerprint(second)
 

@@ -10,7 +10,7 @@ from rollick import checks
 from rollick.envs.player_map import ONE_PLAYER, PlayerMap
 from rollick.errors import EnvError
 from rollick.experience.rollout import Ending
-from rollick.sampling.actor_set import seat
+from rollick.sampling.actor_set import map_players
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
@@ -77,7 +77,7 @@ def evaluate(
     with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler:
         player_map = ONE_PLAYER
         if isinstance(model, Mapping):
-            players, player_map = seat(sampler.agent_groups, model)
+            players, player_map = map_players(sampler.agent_groups, model)
         actors = [as_actor(player, deterministic) for player in players]
         episodes = play_episodes(sampler, actors, n_episodes, player_map)
     returns = [np.mean([ending.reward for ending in endings]) for endings in episodes]

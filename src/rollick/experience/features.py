@@ -22,7 +22,7 @@ CLIP = 10.0
 
 
 @dataclass(frozen=True)
-class Field:
+class InputField:
     """One leaf of one view, as an input of a network.
 
     Attributes:
@@ -106,7 +106,7 @@ class Features:
         self.views = dict(views)
         if not any(view.column == "obs" and 0 in view.shifts for view in views.values()):
             self.views = {"obs": View("obs")} | self.views
-        self.fields: list[Field] = []
+        self.fields: list[InputField] = []
         self.width = 0
         for name, view in self.views.items():
             self._add_fields(name, Reader(view, layout), images, scale_pixels)
@@ -122,7 +122,7 @@ class Features:
                 continue
             is_image = _is_image(leaf, images, scale_pixels)
             is_scaled = scale_pixels and _is_pixels(leaf) and (is_image or len(leaf.shape) == 3)
-            field = Field(
+            field = InputField(
                 view=name,
                 index=index,
                 leaf=leaf,
@@ -146,6 +146,6 @@ def merge_moments(moments: Array, values: Array, first: int = 0) -> None:
     returns.merge_moments(moments, first, np.ascontiguousarray(values, np.float64))
 
 
-def first_moments(n: int) -> Array:
+def initial_moments(n: int) -> Array:
     """The count, mean and variance `[3, n]` before any value: mean 0 and variance 1, with next to no weight."""
     return np.repeat([[1e-4], [0.0], [1.0]], n, axis=1)

@@ -29,7 +29,7 @@ class Column:
     tree: Tree
     initial: tuple[Array, ...] | None = field(default=None, compare=False)
     """What each leaf holds before the first row. None stands for zeros."""
-    is_policys: bool = field(default=False, compare=False)
+    written_by_policy: bool = field(default=False, compare=False)
     """Whether a policy writes the column. Kernels write its float32 as bytes, so that type wins over any other."""
 
     @classmethod
@@ -57,14 +57,14 @@ class Column:
         leaves = []
         for leaf in self.tree.leaves:
             other_dtype = other_dtypes[leaf.path]
-            if other.is_policys and other_dtype == np.float32:
+            if other.written_by_policy and other_dtype == np.float32:
                 leaves.append(replace(leaf, dtype=other_dtype))
             elif leaf.dtype.kind == "f" or np.can_cast(other_dtype, leaf.dtype):
                 leaves.append(leaf)
             else:
                 leaves.append(replace(leaf, dtype=np.promote_types(leaf.dtype, other_dtype)))
         tree = Tree(leaves, self.tree.template)
-        return Column(tree, initial=self.initial or other.initial, is_policys=other.is_policys)
+        return Column(tree, initial=self.initial or other.initial, written_by_policy=other.written_by_policy)
 
 
 def _shapes_by_name(column: Column, name: str) -> dict[str, tuple[int, ...]]:

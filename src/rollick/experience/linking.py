@@ -9,7 +9,7 @@ from rollick.experience.table import Table
 from rollick.experience.views import Reader, View
 from rollick.kernels import batches
 from rollick.kernels.pointers import TYPE_CODES
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 from rollick.spaces.tree import Array
 
 # The ports that every program may have. `kernels.batches` says what the first two hold.
@@ -35,7 +35,7 @@ class WritePlan(NamedTuple):
 class TableLink:
     """Keeps a linked program pointed at a table, which may move or be replaced between calls."""
 
-    def __init__(self, linked: Linked) -> None:
+    def __init__(self, linked: LinkedProgram) -> None:
         self._linked = linked
         self._port = linked.port(TABLE, np.int64)[0]
         self._records: Array | None = None

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
-from rollick.kernels.records import CLOSED
+from rollick.kernels.records import CLOSED, NO_FINAL
 from rollick.spaces.tree import Array, Leaf
 
 _STEPS = 2  # of each stream
@@ -25,7 +25,7 @@ def made_up_rows(layout: Layout, count: int, masked: bool) -> tuple[Table, Array
     if masked:
         table["mask"][:] = True
     table["_state"][:] = CLOSED
-    table["_final"][:] = -1
+    table["_final"][:] = NO_FINAL
     streams, steps = np.divmod(np.arange(count * _STEPS), _STEPS)
     table["_key"][:] = streams
     table["t"][:] = steps

@@ -14,7 +14,7 @@ from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views, readable
 from rollick.kernels import replay
-from rollick.kernels.binding import bind
+from rollick.kernels.attaching import attach
 from rollick.kernels.noise import mix
 from rollick.machine import require_memory
 from rollick.seeding import Purpose, derive, fresh_seed
@@ -147,7 +147,7 @@ class ReplayBuffer:
             rows = drawn.last if name in _OF_LAST_ROW else drawn.rows
             batch[name], _ = Reader(View(name), table.layout).read(table, rows)
         if "next_mask" in batch:
-            batch["next_mask"] = table.layout.spec.action.opened(batch["next_mask"])
+            batch["next_mask"] = table.layout.spec.action.with_fallback(batch["next_mask"])
         for name, view in self._views.items():
             reader = Reader(view, table.layout)
             batch[name], batch[f"{name}_valid"] = reader.read(table, drawn.rows)
@@ -216,7 +216,7 @@ class ReplayBuffer:
         arguments = streams, player, table.records, table.finals, table.cursors, table.history
         if self._append is None or self._source is not table.layout:
             plan = plan_copy(table.layout, own_table.layout)
-            self._append = bind(replay.append, (ring, plan.spans, plan.obs_bytes), *arguments)
+            self._append = attach(replay.append, (ring, plan.spans, plan.obs_bytes), *arguments)
             self._source = table.layout
         self._append(*arguments)
 

@@ -50,7 +50,7 @@ class Ending(NamedTuple):
         return Episode(self.env, self.agent, self.reward, self.length, self.success)
 
 
-class Player(NamedTuple):
+class PlayerStreams(NamedTuple):
     """An actor, and the streams of one group's table that it may have rows in."""
 
     actor: Any
@@ -200,7 +200,7 @@ class Rollout(Sequence[Trajectory]):
         tables: list[Table],
         views: Mapping[str, View],
         extras: Collection[str],
-        players: Sequence[Player] = (),
+        players: Sequence[PlayerStreams] = (),
     ) -> None:
         self.agent_groups = agent_groups
         self.tables = tables

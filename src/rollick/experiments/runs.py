@@ -208,7 +208,7 @@ def find_agent(given: Path) -> tuple[Path, Path | None]:
         if path.name != AGENT:
             warnings.warn(f"The run hasn't finished, so its checkpoint {path.name} is used.", stacklevel=2)
     else:
-        path = archive.located(given)
+        path = archive.locate(given)
         if not path.is_file():
             raise ConfigError(f"There is no {given}. Give a run's folder, or an agent's file.")
     folder = path.parent

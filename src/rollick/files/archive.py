@@ -114,7 +114,7 @@ def _array_members(arrays: list[Array]) -> Iterator[dict[str, Array]]:
         yield pieces
 
 
-def located(path: Path) -> Path:
+def locate(path: Path) -> Path:
     """`path`, with ".zip" added if only that names a file."""
     zipped = Path(f"{path}.zip")
     if not path.is_file() and zipped.is_file():
@@ -139,14 +139,14 @@ def read(path: Path, *kinds: str) -> Contents:
                 raise DamagedFileError(f"{path} is not a Rollick file: it is no zip archive.")
             if not zipfile.is_zipfile(file):
                 raise DamagedFileError(f"{path} is cut short: the end of the archive is missing.")
-            with understanding(path), zipfile.ZipFile(file) as archive:
+            with reporting_damage(path), zipfile.ZipFile(file) as archive:
                 return _read_members(path, archive, size, kinds)
     except OSError as error:
         raise CheckpointError(f"{path} can't be read: {error.strerror or error}.") from None
 
 
 @contextlib.contextmanager
-def understanding(path: Path) -> Iterator[None]:
+def reporting_damage(path: Path) -> Iterator[None]:
     """Turn any exception but a `CheckpointError` into a `DamagedFileError`, while a file's content is taken apart."""
     try:
         yield
@@ -157,7 +157,7 @@ def understanding(path: Path) -> Iterator[None]:
 
 
 def _read_members(path: Path, archive: zipfile.ZipFile, size: int, kinds: tuple[str, ...]) -> Contents:
-    """Read an open archive of `size` bytes. A `ValueError` means damage, which `understanding` reports."""
+    """Read an open archive of `size` bytes. A `ValueError` means damage, which `reporting_damage` reports."""
     names = archive.namelist()
     _require_manifest(path, names)
     # We store without compression. There is some allowance for a file that was zipped again.

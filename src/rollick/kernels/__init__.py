@@ -5,7 +5,7 @@ somebody else's memory, so every column and slot of an array has a name, declare
 
 Where to look:
 
-- Writing a kernel: `jit` (decorators and the cache), `pointers` (memory by address), `binding` (arguments that are
+- Writing a kernel: `jit` (decorators and the cache), `pointers` (memory by address), `attaching` (arguments that are
   given once), `preparing` (the list of kernels that Python calls), `intrinsics` and `simd` (LLVM code), `noise`.
 - Experience: `records` (the layout of a row), `intake` with `cpython` (from `env.step` to a record), `views`, `replay`,
   `returns`.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollick.kernels import batches
-from rollick.kernels.binding import Packed, unpack
+from rollick.kernels.attaching import Packed, unpack
 from rollick.kernels.heads import (
     ABSENT,
     NOISE_DT,
@@ -33,7 +33,7 @@ from rollick.spaces.tree import Array
 
 # The kinds of a network's outputs.
 DISTRIBUTION = 0  # the options' logits, then the reals' means
-MEAN_AND_SPREAD = 1  # the reals' means, then their log standard deviations
+MEAN_AND_LOG_STD = 1  # the reals' means, then their log standard deviations
 VALUES_OF_OPTIONS = 2  # the value of each option of a single choice
 UNSQUASHED = 3  # the reals, before tanh
 
@@ -115,7 +115,7 @@ def decide(
         else:
             mean = output[len(output) - n_reals :]
             row_log_std = log_std[min(i, len(log_std) - 1)]
-            if acting_state[KIND] == MEAN_AND_SPREAD:
+            if acting_state[KIND] == MEAN_AND_LOG_STD:
                 mean = output[:n_reals]
                 row_log_std = output[n_reals:]
                 for j in range(n_reals):

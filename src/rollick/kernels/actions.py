@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollick.kernels.binding import Packed, unpack
+from rollick.kernels.attaching import Packed, unpack
 from rollick.kernels.heads import HIGH, LOW
 from rollick.kernels.jit import kernel
 from rollick.kernels.pointers import address_of, load, store

@@ -7,7 +7,7 @@ from rollick.kernels.instructions import BAD_INDEX, DONE, numbers, operands, ope
 from rollick.kernels.jit import inlined
 from rollick.kernels.pointers import Address, floats, load, load_number, store
 from rollick.kernels.product import transpose
-from rollick.kernels.simd import SHORT
+from rollick.kernels.simd import VECTOR_FLOATS
 
 COPY_AXES = 4
 """How many axes `copy` has."""
@@ -20,19 +20,19 @@ TAKE, PUT, PUT_ADDING = range(3)
 def _copy_run(target: Address, target_step: int, source: Address, source_step: int, size: int, adds: int) -> None:
     """Copy `size` floats between two strides, or with `adds` add them to those that are there."""
     i = 0
-    if target_step == 1 and size >= SHORT and source_step <= 1:
+    if target_step == 1 and size >= VECTOR_FLOATS and source_step <= 1:
         if adds:
-            while source_step and i + SHORT <= size:
+            while source_step and i + VECTOR_FLOATS <= size:
                 simd.add_vectors(target + 4 * i, target + 4 * i, source + 4 * i)
-                i += SHORT
+                i += VECTOR_FLOATS
         else:
             while i < size:
-                i = min(i, size - SHORT)  # the last vector overlaps the one before
+                i = min(i, size - VECTOR_FLOATS)  # the last vector overlaps the one before
                 if source_step:
                     simd.copy_vector(target + 4 * i, source + 4 * i)
                 else:
                     simd.fill_vector(target + 4 * i, source)
-                i += SHORT
+                i += VECTOR_FLOATS
     # What the vectors left over goes one float at a time.
     target = target + 4 * i * target_step
     source = source + 4 * i * source_step

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollick.kernels import replay
-from rollick.kernels.binding import unpacker
+from rollick.kernels.attaching import unpacker
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
 from rollick.kernels.noise import mix, uniform
@@ -44,7 +44,7 @@ DRAW = 0
 """What a gradient step's key is mixed with for its draw from replay."""
 
 _unpack_replay = unpacker((replay.blank_ring(), replay.blank_draw(0), np.zeros(0)))
-"""Gives the `Ring`, the `Drawn` and the `terms` that are packed at an address."""
+"""Gives the `Ring`, the `ReplayDraw` and the `terms` that are packed at an address."""
 
 _COARSE_MASK = 2**23 - 1
 _COARSE_SCALE = np.float32(2.0**-23)
@@ -161,8 +161,8 @@ def _step_key(clock_at: Address, step: int) -> int:
 def draw(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """Draw this gradient step's minibatch from replay.
 
-    Operands: the packed `Ring`, `Drawn` and `terms`; and the clock. The arrays of the `Drawn` follow as further
-    operands, which only tell the compiler what is written.
+    Operands: the packed `Ring`, `ReplayDraw` and `terms`; and the clock. The arrays of the `ReplayDraw` follow as
+    further operands, which only tell the compiler what is written.
     """
     packed_at, clock_at = operands(instruction, row, 2)
     ring, drawn, terms = _unpack_replay(packed_at)
@@ -174,7 +174,7 @@ def draw(instruction: Address, row: int, n_rows: int, step: int) -> int:
 def prioritise(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """Set the priorities of the rows that were drawn from replay, from their errors.
 
-    Operands: the packed `Ring`, `Drawn` and `terms`; the errors `[B]`; and `overridden`, one int64 that turns this
+    Operands: the packed `Ring`, `ReplayDraw` and `terms`; the errors `[B]`; and `overridden`, one int64 that turns this
     operation off unless it is zero.
     """
     packed_at, errors_at, overridden = operands(instruction, row, 3)

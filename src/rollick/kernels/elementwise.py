@@ -25,7 +25,7 @@ from rollick.kernels.intrinsics import (
 )
 from rollick.kernels.jit import kernel
 from rollick.kernels.pointers import Address, floats, load, store
-from rollick.kernels.simd import SHORT, VectorWriter
+from rollick.kernels.simd import VECTOR_FLOATS, VectorWriter
 from rollick.kernels.vectors import Vector
 
 FORMULA_NUMBERS = {name: number for number, name in enumerate(FORMULAS)}
@@ -35,8 +35,8 @@ SPECIAL_FUNCTIONS = ("pow", "fmod", "atan2", "sin", "cos", "tan", "asin", "acos"
 """The functions of `special`, which an instruction names by index. Each has a constant below, and a branch there."""
 _POW, _FMOD, _ATAN2, _SIN, _COS, _TAN, _ASIN, _ACOS, _LGAMMA, _DIGAMMA, _TRIGAMMA = range(len(SPECIAL_FUNCTIONS))
 
-_VECTOR_BYTES = 4 * SHORT
-_SCRATCH_FLOATS = 4 * SHORT  # a vector for each of three inputs, and one for the output
+_VECTOR_BYTES = 4 * VECTOR_FLOATS
+_SCRATCH_FLOATS = 4 * VECTOR_FLOATS  # a vector for each of three inputs, and one for the output
 
 
 @intrinsic
@@ -53,7 +53,7 @@ def _apply_to_vectors(
         number, size, out, input_tuple, step_tuple = args
         inputs = cgutils.unpack_tuple(builder, input_tuple)
         steps = cgutils.unpack_tuple(builder, step_tuple)
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         after = builder.append_basic_block()
         switch = builder.switch(number, after)
         for name, function in FORMULAS.items():
@@ -61,7 +61,7 @@ def _apply_to_vectors(
             switch.add_case(INT64(FORMULA_NUMBERS[name]), case)
             builder.position_at_end(case)
             n_inputs = len(inspect.signature(function).parameters)
-            with cgutils.for_range_slice(builder, INT64(0), size, INT64(SHORT)) as (first, _):
+            with cgutils.for_range_slice(builder, INT64(0), size, INT64(VECTOR_FLOATS)) as (first, _):
                 vectors = [Vector(writer, writer.read(inputs[i], (first, steps[i]))) for i in range(n_inputs)]
                 writer.write(function(*vectors).value, out, (first, 1))
             builder.branch(after)
@@ -92,7 +92,7 @@ def formula(instruction: Address, row: int, n_rows: int, step: int) -> int:
     simd.fill_vector(b_scratch, b)
     simd.fill_vector(c_scratch, c)
 
-    count = size - size % SHORT
+    count = size - size % VECTOR_FLOATS
     tail_size = size - count
     tail_offset = 4 * count
     target = out
@@ -110,10 +110,10 @@ def formula(instruction: Address, row: int, n_rows: int, step: int) -> int:
         simd.copy_part(a_scratch, a + tail_offset * a_step, tail_size * a_step)
         simd.copy_part(b_scratch, b + tail_offset * b_step, tail_size * b_step)
         simd.copy_part(c_scratch, c + tail_offset * c_step, tail_size * c_step)
-        count = SHORT
+        count = VECTOR_FLOATS
         target = out_scratch
         inputs = (a_scratch, b_scratch, c_scratch)
-    for i in range(SHORT - 1):
+    for i in range(VECTOR_FLOATS - 1):
         if i < tail_size:
             store(out + tail_offset + 4 * i, np.float32, load(out_scratch + 4 * i, np.float32))
     return DONE

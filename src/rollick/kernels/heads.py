@@ -34,7 +34,7 @@ DRAW_OFFSET = 2  # of the Gaussian draw behind the real, before squashing and ro
 DRAW_TYPE = 3
 REAL_COLUMNS = 4
 
-# The rows of `HeadLayout.bounds`.
+# The rows of `HeadLayout.limits`.
 LOW, HIGH = range(2)
 
 # The rows of `HeadLayout.action_noise`. The last three belong to an Ornstein-Uhlenbeck process.
@@ -48,7 +48,7 @@ class HeadLayout(NamedTuple):
     Attributes:
         choices: int64 `[choices, CHOICE_COLUMNS]`.
         reals: int64 `[reals, REAL_COLUMNS]`.
-        bounds: float64 `[2, reals]`: the limits of each real.
+        limits: float64 `[2, reals]`: the limits of each real.
         action_noise: float64 `[NOISE_ROWS, reals]`, or `[NOISE_ROWS, 0]` if no noise is added to actions.
         mask: The byte offset of the mask in a record, or ABSENT.
         log_prob: The byte offset of the action's float32 log-probability, or ABSENT.
@@ -59,7 +59,7 @@ class HeadLayout(NamedTuple):
 
     choices: Array
     reals: Array
-    bounds: Array
+    limits: Array
     action_noise: Array
     mask: int
     log_prob: int
@@ -123,23 +123,23 @@ def draw_choices(at: Address, head: HeadLayout, logits: Array, key: int, greedy:
 def store_real(at: Address, head: HeadLayout, j: int, action: float) -> None:
     """Store real number `j` of the action in the record at `at`. For an integer Box, it is rounded and clipped."""
     if head.reals[j, REAL_TYPE] > F64:  # an integer type
-        action = min(max(np.rint(action), head.bounds[LOW, j]), head.bounds[HIGH, j])
+        action = min(max(np.rint(action), head.limits[LOW, j]), head.limits[HIGH, j])
     store_number(at + head.reals[j, REAL_OFFSET], head.reals[j, REAL_TYPE], action)
 
 
 @kernel
 def from_unit(head: HeadLayout, j: int, unit: float) -> float:
     """Map a number from [-1, 1] to the limits of real number `j`."""
-    low = head.bounds[LOW, j]
-    high = head.bounds[HIGH, j]
+    low = head.limits[LOW, j]
+    high = head.limits[HIGH, j]
     return float(low + 0.5 * (unit + 1) * (high - low))
 
 
 @kernel
 def stored_unit(at: Address, head: HeadLayout, j: int) -> float:
     """Real number `j` of the action in the record at `at`, clipped to its limits and mapped from those to [-1, 1]."""
-    low = head.bounds[LOW, j]
-    high = head.bounds[HIGH, j]
+    low = head.limits[LOW, j]
+    high = head.limits[HIGH, j]
     stored = load_number(at + head.reals[j, REAL_OFFSET], head.reals[j, REAL_TYPE], index=0)
     action = min(max(stored, low), high)
     if high > low:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollick.kernels import cpython
-from rollick.kernels.binding import Packed, id_of, unpack
+from rollick.kernels.attaching import Packed, id_of, unpack
 from rollick.kernels.cpython import tuple_item, type_of
 from rollick.kernels.jit import kernel, per_row, with_gil
 from rollick.kernels.pointers import CACHE_LINE, Address, address_of, load, move, prefetch, store

@@ -68,7 +68,7 @@ def descend(instruction: Address, row: int, n_rows: int, step: int) -> int:
     (size,) = numbers(instruction, 1)
     weights = floats(weights_at, size)
     gradient = floats(gradient_at, size)
-    first_moments = floats(first_at, size)
+    initial_moments = floats(first_at, size)
     second_moments = floats(second_at, size)
     rule = array_at(rule_at, np.float64, (RULE_SIZE,))
     count = load(count_at, np.int64) + 1
@@ -92,16 +92,16 @@ def descend(instruction: Address, row: int, n_rows: int, step: int) -> int:
             momentum_share = _ONE
         for i in range(size):
             g = gradient[i] * scale + decay * weights[i]
-            m = _flushed(beta1 * first_moments[i] + first_gain * g)
-            first_moments[i] = m
+            m = _flushed(beta1 * initial_moments[i] + first_gain * g)
+            initial_moments[i] = m
             weights[i] -= rate * (gradient_share * g + momentum_share * m)
     elif rule[KIND] == RMSPROP:
         for i in range(size):
             g = gradient[i] * scale + decay * weights[i]
             v = _flushed(beta2 * second_moments[i] + second_gain * g * g)
             second_moments[i] = v
-            m = _flushed(beta1 * first_moments[i] + g / (np.sqrt(v) + epsilon))
-            first_moments[i] = m
+            m = _flushed(beta1 * initial_moments[i] + g / (np.sqrt(v) + epsilon))
+            initial_moments[i] = m
             weights[i] -= rate * m
     else:
         adam_rate, adam_root_scale, adam_epsilon = _adam_terms(rule, count)
@@ -111,8 +111,8 @@ def descend(instruction: Address, row: int, n_rows: int, step: int) -> int:
         epsilon = np.float32(adam_epsilon)
         for i in range(size):
             g = gradient[i] * scale + decay * weights[i]
-            m = _flushed(beta1 * first_moments[i] + first_gain * g)
-            first_moments[i] = m
+            m = _flushed(beta1 * initial_moments[i] + first_gain * g)
+            initial_moments[i] = m
             v = _flushed(beta2 * second_moments[i] + second_gain * g * g)
             second_moments[i] = v
             weights[i] = shrink * weights[i] - rate * m / (np.sqrt(v) * root_scale + epsilon)

@@ -13,8 +13,9 @@ import filelock
 import numpy as np
 from numba.core.registry import cpu_target
 
-from rollick.kernels import acting, actions, batches, binding, intake, lanes, noise, records, replay, returns, views
-from rollick.kernels.binding import OBJECT, bind
+from rollick.kernels import acting, actions, batches, intake, lanes, noise, records, replay, returns, views
+from rollick.kernels import attaching as attaching
+from rollick.kernels.attaching import OBJECT, attach
 from rollick.kernels.heads import HeadLayout
 from rollick.kernels.instructions import OPERATIONS
 from rollick.kernels.jit import cache_folder, specialised
@@ -39,7 +40,7 @@ _RING = replay.blank_ring()
 _HEAD = HeadLayout(
     choices=_I64_2D,
     reals=_I64_2D,
-    bounds=_F64_2D,
+    limits=_F64_2D,
     action_noise=_F64_2D,
     mask=0,
     log_prob=0,
@@ -76,12 +77,12 @@ _INTAKE = intake.Intake(
 
 
 def _attached_kernels() -> Iterator[Job]:
-    """A job for each kernel that is called through `bind`: what it is attached to, and then its other arguments."""
-    yield partial(bind, acting.act, _ACTING_PROGRAM, _I64_1D)
-    yield partial(bind, intake.take_step, _INTAKE, 0, OBJECT)
-    yield partial(bind, intake.take_reset, _INTAKE, 0, OBJECT)
-    yield partial(bind, actions.clip_rows, (_RECORDS, 0, _F64_2D), _I64_1D, _F32_2D)
-    yield partial(bind, replay.append, (_RING, _I64_2D, 0), _I64_1D, 0, _RECORDS, _RECORDS, _I64_1D, 0)
+    """A job for each kernel that is called through `attach`: what it is attached to, and then its other arguments."""
+    yield partial(attach, acting.act, _ACTING_PROGRAM, _I64_1D)
+    yield partial(attach, intake.take_step, _INTAKE, 0, OBJECT)
+    yield partial(attach, intake.take_reset, _INTAKE, 0, OBJECT)
+    yield partial(attach, actions.clip_rows, (_RECORDS, 0, _F64_2D), _I64_1D, _F32_2D)
+    yield partial(attach, replay.append, (_RING, _I64_2D, 0), _I64_1D, 0, _RECORDS, _RECORDS, _I64_1D, 0)
 
 
 def _plain_kernels() -> Iterator[Job]:
@@ -92,9 +93,9 @@ def _plain_kernels() -> Iterator[Job]:
 
     yield job(acting.decide, _RECORDS, _I64_1D, False, _F64_1D, _HEAD, _F32_2D, _F32_2D, _F32_2D)
     yield job(batches.fill_uniforms, _I64_1D, False, _F32_2D, _F32_2D)
-    yield job(binding.address, _I64_1D)
-    yield job(binding.address, _F32_1D)
-    yield job(binding.address, _F32_2D)
+    yield job(attaching.address, _I64_1D)
+    yield job(attaching.address, _F32_1D)
+    yield job(attaching.address, _F32_2D)
     yield job(lanes.work, 0, _I64_3D, _I64_2D, _I64_3D, 0)
     yield job(lanes.work_alone, _I64_2D, 0)
     yield job(noise.fill_noise, _I64_1D, _I64_1D, False, _F64_2D)
@@ -108,7 +109,7 @@ def _plain_kernels() -> Iterator[Job]:
     yield job(returns.running_returns, _F64_1D, _I64_1D, _I64_1D, 0.0, _F64_1D, _F64_1D)
     yield job(returns.traces, _F64_1D, _F64_1D, _F64_1D, _BOOL_1D, _BOOL_1D, _F64_1D, 0.0, 0.0, _F64_1D, _F64_1D)
     yield job(views.gather, _RECORDS, _RECORDS, _I64_1D, _I64_1D, 0, 0, 0, 0, _U8_1D, _U8_1D, _BOOL_2D)
-    yield partial(binding.pack, (_RING, replay.blank_draw(1), _F64_1D), binding.blank_room())
+    yield partial(attaching.pack, (_RING, replay.blank_draw(1), _F64_1D), attaching.blank_room())
 
 
 def _jobs() -> list[Job]:

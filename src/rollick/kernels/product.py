@@ -13,7 +13,7 @@ from rollick.kernels import simd, tiles
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.pointers import Address, load, store
-from rollick.kernels.simd import SHORT
+from rollick.kernels.simd import VECTOR_FLOATS
 from rollick.kernels.tiles import LONG, NARROW, WIDE, TileArguments
 
 FROM_ZERO = -1
@@ -133,7 +133,7 @@ def product(
                 transpose(source=b_part, source_row=b_column, target=panel, target_row=WIDE, m=width, n=depth)
             elif width == WIDE:
                 for i in range(depth):
-                    for column in range(0, WIDE, SHORT):
+                    for column in range(0, WIDE, VECTOR_FLOATS):
                         simd.copy_vector(panel + 4 * (i * WIDE + column), b_part + 4 * (i * b_row + column))
             else:  # the last few columns are read where they are
                 right = b_part

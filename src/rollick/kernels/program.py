@@ -54,7 +54,7 @@ class Port(NamedTuple):
 
 @dataclass
 class Program:
-    """A list of instructions that holds no address yet. `Linked` makes it runnable.
+    """A list of instructions that holds no address yet. `LinkedProgram` makes it runnable.
 
     Attributes:
         operations: The names of the operations that it uses.
@@ -108,7 +108,7 @@ class Program:
         return "index" in self.operations or "stop" in self.operations
 
 
-class Linked:
+class LinkedProgram:
     """A program with memory of its own, ready for `kernels.lanes` to run.
 
     Attributes:

@@ -47,7 +47,7 @@ _ONE = np.float32(1)
 _TANH_LIMIT = np.float32(TANH_LIMIT)
 
 
-def room_for(n: int, size: int) -> int:
+def scratch_floats(n: int, size: int) -> int:
     """The floats of scratch memory that `unroll` and `unroll_backward` need for `n` rows of `size` hidden units."""
     return _SCRATCH_RUNS * n * size + _RUN_ROWS * n + 16
 
@@ -212,10 +212,10 @@ def _gru_step_backward(
 def unroll(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """Run an LSTM or a GRU layer over runs of rows.
 
-    Operands: `out` `[N, H]` and the tape, which it fills; scratch memory of `room_for(N, H)` floats; the input terms
-    `[N, G]`; the transposed `W_hh` `[H, G]`; `b_hh` `[G]`; the states before each row, `[N, 2H]` for an LSTM's hidden
-    state and cell or `[N, H]` for a GRU; and `opens` `[N]`, which marks the first row of each run. Only those rows'
-    states are read.
+    Operands: `out` `[N, H]` and the tape, which it fills; scratch memory of `scratch_floats(N, H)` floats; the input
+    terms `[N, G]`; the transposed `W_hh` `[H, G]`; `b_hh` `[G]`; the states before each row, `[N, 2H]` for an LSTM's
+    hidden state and cell or `[N, H]` for a GRU; and `opens` `[N]`, which marks the first row of each run. Only those
+    rows' states are read.
     Numbers: N, H and G, which tells an LSTM from a GRU.
     """
     out, tape, scratch, input_terms, weight, bias, states, opens = operands(instruction, row, 8)
@@ -266,7 +266,7 @@ def unroll(instruction: Address, row: int, n_rows: int, step: int) -> int:
 def unroll_backward(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """From the gradient of `unroll`'s output, compute those of its input terms and its hidden terms.
 
-    Operands: those two gradients, both `[N, G]`, which it fills; scratch memory of `room_for(N, H)` floats; the
+    Operands: those two gradients, both `[N, G]`, which it fills; scratch memory of `scratch_floats(N, H)` floats; the
     output's gradient `[N, H]`; `W_hh` `[G, H]`; the tape; and `opens` `[N]`. In an LSTM the two gradients are equal,
     and only the first is written.
     Numbers: N, H and G, which tells an LSTM from a GRU.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollick.kernels.binding import Packed, unpack
+from rollick.kernels.attaching import Packed, unpack
 from rollick.kernels.jit import kernel, per_row
 from rollick.kernels.noise import mix, uniform
 from rollick.kernels.pointers import CACHE_LINE, Address, load, move, prefetch, store
@@ -83,7 +83,7 @@ class Ring(NamedTuple):
     history: int
 
 
-class Drawn(NamedTuple):
+class ReplayDraw(NamedTuple):
     """A minibatch from replay: an n-step window for each of B rows.
 
     Attributes:
@@ -108,9 +108,9 @@ def blank_ring() -> Ring:
     return Ring(records, finals=records, cursors=integers, counts=integers, free=integers, tree=np.zeros(0), history=0)
 
 
-def blank_draw(size: int) -> Drawn:
+def blank_draw(size: int) -> ReplayDraw:
     """New arrays for a minibatch of `size` rows."""
-    return Drawn(
+    return ReplayDraw(
         rows=np.zeros(size, np.int64),
         last=np.zeros(size, np.int64),
         reward=np.zeros(size),
@@ -277,7 +277,7 @@ def _uniform_row(ring: Ring, key: int, attempt: int) -> int:
 
 
 @kernel
-def draw(ring: Ring, key: int, terms: Array, out: Drawn) -> None:
+def draw(ring: Ring, key: int, terms: Array, out: ReplayDraw) -> None:
     """Fill `out` with rows that are drawn with replacement from a ring that isn't empty, and with their windows.
 
     A ring without priorities is drawn from uniformly. One with priorities gives one row from each of B equal strata of

@@ -21,7 +21,7 @@ from rollick.kernels.intrinsics import (
 )
 from rollick.kernels.pointers import CACHE_LINE
 
-SHORT = 8
+VECTOR_FLOATS = 8
 """Floats per vector everywhere but in `kernels.tiles`. After arithmetic on 512 bits, Intel's cores slow down for a
 while, and with them `env.step`."""
 
@@ -128,7 +128,7 @@ def copy_vector(typing: TypingContext, target: types.Type, source: types.Type) -
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source = args
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         writer.write(writer.read(source), target)
 
     return types.void(types.int64, types.int64), generate
@@ -140,7 +140,7 @@ def copy_part(typing: TypingContext, target: types.Type, source: types.Type, cou
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source, count = args
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         mask = writer.mask_of_first(count)
         merged = builder.select(mask, writer.read(source, mask=mask), writer.read(target))
         writer.write(merged, target)
@@ -154,7 +154,7 @@ def add_vectors(typing: TypingContext, target: types.Type, a: types.Type, b: typ
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, a, b = args
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         writer.write(builder.fadd(writer.read(a), writer.read(b)), target)
 
     return types.void(types.int64, types.int64, types.int64), generate
@@ -166,7 +166,7 @@ def fill_vector(typing: TypingContext, target: types.Type, source: types.Type) -
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source = args
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         value = builder.load(writer.float_pointer(source))
         writer.write(writer.broadcast(value), target)
 

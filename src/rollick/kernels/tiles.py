@@ -19,7 +19,7 @@ from rollick.kernels.intrinsics import (
 )
 from rollick.kernels.jit import VECTOR_WIDTH
 from rollick.kernels.pointers import Address
-from rollick.kernels.simd import SHORT, VectorWriter
+from rollick.kernels.simd import VECTOR_FLOATS, VectorWriter
 
 
 def _floats_per_register() -> int:
@@ -126,19 +126,19 @@ def eight_dots(
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         out, one, many, stride, count, size = args
-        writer = VectorWriter(builder, SHORT)
+        writer = VectorWriter(builder, VECTOR_FLOATS)
         last = builder.sub(count, INT64(1))
         rows = [builder.select(builder.icmp_signed("<", INT64(i), count), INT64(i), last) for i in range(8)]
         totals = [writer.accumulator() for _ in rows]
 
         def add_products(index: ir.Value, mask: ir.Value | None) -> None:
-            left = writer.read(one, (index, SHORT), mask=mask)
+            left = writer.read(one, (index, VECTOR_FLOATS), mask=mask)
             for row, total in zip(rows, totals, strict=True):
-                right = writer.read(many, (row, stride), (index, SHORT), mask=mask)
+                right = writer.read(many, (row, stride), (index, VECTOR_FLOATS), mask=mask)
                 writer.add_product(left, right, total)
 
-        whole_vectors = builder.udiv(size, INT64(SHORT))
-        remainder = builder.urem(size, INT64(SHORT))
+        whole_vectors = builder.udiv(size, INT64(VECTOR_FLOATS))
+        remainder = builder.urem(size, INT64(VECTOR_FLOATS))
         with cgutils.for_range(builder, whole_vectors) as loop:
             add_products(loop.index, mask=None)
         with builder.if_then(builder.icmp_signed(">", remainder, INT64(0))):

@@ -57,7 +57,7 @@ class ReplayedMinibatches:
     table: Table
     ring: replay.Ring
     terms: Array
-    drawn: replay.Drawn
+    drawn: replay.ReplayDraw
     n_steps: int
     key: int
     make_batch: MakeBatch

@@ -12,7 +12,8 @@ from rollick.experience.table import Table
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
 from rollick.networks.distributions import Distribution
-from rollick.networks.policy import Outputs, Policy
+from rollick.networks.policy import Policy
+from rollick.networks.torch_actor import Outputs
 from rollick.spaces.tree import Array
 
 _OUTPUTS = "reference_outputs"

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rollick.experience.features import CLIP, first_moments, merge_moments
+from rollick.experience.features import CLIP, initial_moments, merge_moments
 from rollick.experience.table import Table
-from rollick.kernels.returns import running_returns
+from rollick.kernels.returns import VARIANCE, running_returns
 from rollick.spaces.tree import Array
-
-_VARIANCE = 2  # the row of `moments` after the count and the mean
 
 
 class RewardScale:
@@ -24,7 +22,7 @@ class RewardScale:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.limit = CLIP if enabled else math.inf
-        self.moments = first_moments(1)
+        self.moments = initial_moments(1)
         self._carried: Array = np.zeros(0)  # each stream's discounted return so far
 
     @property
@@ -32,7 +30,7 @@ class RewardScale:
         """What a reward is multiplied by."""
         if not self.enabled:
             return 1.0
-        return 1 / math.sqrt(self.moments.item(_VARIANCE, 0) + 1e-8)
+        return 1 / math.sqrt(self.moments.item(VARIANCE, 0) + 1e-8)
 
     def absorb(self, table: Table, rows: Array, gamma: float) -> None:
         """Merge the discounted returns of these rows, which are in stream order, into the statistics."""

@@ -13,9 +13,9 @@ from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.views import View, named_views
 from rollick.learning.schedules import Schedule
+from rollick.sampling.arguments import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.sampling.backends.ray import check_options
 from rollick.sampling.bounds import Bound, Steps, check_bound
-from rollick.sampling.sampler import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.settings import Settings, setting
 
 _rate = checks.scheduled(checks.real())

@@ -39,8 +39,9 @@ from rollick.networks.blueprint import (
 )
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Outputs, Policy
+from rollick.networks.policy import Policy
 from rollick.networks.recurrent import Recurrent, state_width
+from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
 from rollick.spaces.actions import ActionSpec
 
@@ -296,7 +297,7 @@ def _check_action_settings(settings: ActorCriticSettings, action: ActionSpec, us
     for name, is_set in (("use_sde", use_sde), ("squash_output", settings.squash_output)):
         if is_set and not action.n_reals:
             raise ConfigError(f"{name} is for Box actions, and {action.space} has none. Leave it out.")
-    if settings.squash_output and not action.bounded:
+    if settings.squash_output and not action.has_finite_limits:
         raise ConfigError(f"squash_output needs finite bounds, and {action.space} lacks some. Leave it out.")
     if not use_sde:
         settings.require_defaults(("full_std", "use_expln"), "use_sde=True")

@@ -16,8 +16,9 @@ from rollick.networks.batches import PolicyBatch, StepNoise
 from rollick.networks.blueprint import Blueprint, NetArch, NormalizeOptions, PolicySettings, net_arch_check
 from rollick.networks.distributions import StateDependentNoise, gaussian_log_prob, squash_correction
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Outputs, Policy
+from rollick.networks.policy import Policy
 from rollick.networks.targets import Target
+from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
 
 
@@ -211,7 +212,7 @@ class SquashedPolicy(ContinuousPolicy):
     def __init__(self, plan: Blueprint[SquashedSettings, SquashedOptions]) -> None:
         settings = plan.settings
         use_sde = plan.algorithm.use_sde
-        self.head_kind = acting.DISTRIBUTION if use_sde else acting.MEAN_AND_SPREAD
+        self.head_kind = acting.DISTRIBUTION if use_sde else acting.MEAN_AND_LOG_STD
         super().__init__(plan, outputs_per_real=1 if use_sde else 2, default_widths=[256, 256])
         self.sde: StateDependentNoise | None = None
         if use_sde:

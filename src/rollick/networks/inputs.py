@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollick.experience.features import CLIP, Features, Field, first_moments, merge_moments
+from rollick.experience.features import CLIP, Features, InputField, initial_moments, merge_moments
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader
@@ -34,7 +34,7 @@ class Inputs(nn.Module):
         self.features = features
         self.normalized = [field for field in features.fields if normalize and field.is_measurement]
         if self.normalized:
-            self.register_buffer("moments", torch.from_numpy(first_moments(features.width)))
+            self.register_buffer("moments", torch.from_numpy(initial_moments(features.width)))
         self._paths = _input_paths(features)
         field_spaces = [_input_space(field) for field in features.fields]
         self.space: Space = _nest(self._paths, field_spaces, spaces.Dict, spaces.Tuple)
@@ -54,7 +54,7 @@ class Inputs(nn.Module):
                 encoded.append(self._encode_numbers(field, stored))
         return encoded
 
-    def _encode_numbers(self, field: Field, stored: Tensor) -> Tensor:
+    def _encode_numbers(self, field: InputField, stored: Tensor) -> Tensor:
         """A field that is neither an image nor one-hot, flattened to `[B, width]` and normalised or scaled."""
         x = stored.reshape(len(stored), field.width).float()
         if self.normalized and field.is_measurement:
@@ -105,7 +105,7 @@ def _channels_first(shape: tuple[int, ...]) -> bool:
     return first <= last
 
 
-def image_shape(field: Field) -> tuple[int, int, int]:
+def image_shape(field: InputField) -> tuple[int, int, int]:
     """An image's `(channels, height, width)` as an encoder gets it. Stacked frames count as further channels."""
     shape = field.leaf.shape
     if len(shape) == 2:
@@ -118,7 +118,7 @@ def image_shape(field: Field) -> tuple[int, int, int]:
     return field.frames * channels, height, width
 
 
-def _encode_image(field: Field, stored: Tensor) -> Tensor:
+def _encode_image(field: InputField, stored: Tensor) -> Tensor:
     """Stored frames as scaled floats, `[B, frames * channels, height, width]`."""
     shape = field.leaf.shape
     has_channel_axis = len(shape) == 3
@@ -143,7 +143,7 @@ def _one_hot(stored: Tensor, n_frames: int, categories: list[tuple[int, int]]) -
     return torch.cat(vectors, dim=2).flatten(1).float()
 
 
-def _stacked_shape(field: Field) -> tuple[int, ...]:
+def _stacked_shape(field: InputField) -> tuple[int, ...]:
     """The shape of one row of a field. Frames of a vector are laid end to end, and those of a matrix get an axis."""
     shape = field.leaf.shape
     if field.frames == 1:
@@ -166,7 +166,7 @@ def _input_paths(features: Features) -> list[Path]:
     return paths
 
 
-def _input_space(field: Field) -> Space:
+def _input_space(field: InputField) -> Space:
     """The space that a features extractor is told that a field has."""
     leaf = field.leaf
     if field.categories:

@@ -27,8 +27,6 @@ from rollick.networks.torch_actor import Outputs, TorchActor, to_float32_array
 from rollick.sampling.policy_actor import ActionHead, LiveActor, PolicyActor
 from rollick.spaces.tree import Array
 
-__all__ = ["Blueprint", "Outputs", "Policy", "PolicySettings", "RowFunction", "Runner"]
-
 RowFunction = Callable[[Any, PolicyBatch], Sequence[Tensor]]
 """Takes a policy, of whichever class, and a batch. Returns `[B, ...]` tensors in which no row depends on another."""
 
@@ -71,7 +69,7 @@ class Policy(nn.Module):
         declared_views = named_views("views", self.views)
         _check_names(declared_columns, other_names=[*own_columns, *declared_views, *plan.views])
         columns = {
-            name: dataclasses.replace(column, is_policys=True)
+            name: dataclasses.replace(column, written_by_policy=True)
             for name, column in {**declared_columns, **own_columns}.items()
         }
         views = {**declared_views, **plan.views}

@@ -13,8 +13,9 @@ from rollick.kernels.noise import mix
 from rollick.networks.batches import PolicyBatch, StreamNoise
 from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Outputs, Policy
+from rollick.networks.policy import Policy
 from rollick.networks.targets import Target
+from rollick.networks.torch_actor import Outputs
 
 LayerNoise = Callable[[int, int], Tensor]
 """Takes the index of a noisy layer and a count n, and returns standard normal numbers for that layer, `[B, n]`."""

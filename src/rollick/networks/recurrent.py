@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollick.kernels.program import call
-from rollick.kernels.recurrent import TAPE_PARTS, room_for
+from rollick.kernels.recurrent import TAPE_PARTS, scratch_floats
 
 _STATE_PARTS = {"lstm": 2, "gru": 1}
 """The vectors in one layer's state: its last output, and in an LSTM its cell."""
@@ -141,7 +141,7 @@ def _run_kernel(name: str, weight: Tensor, inputs: list[Tensor], widths: tuple[i
     n_rows = len(inputs[-1])
     n_gates, n_units = weight.shape
     first_result, second_result = (torch.empty(n_rows, width) for width in widths)
-    scratch = torch.empty(room_for(n_rows, n_units))
+    scratch = torch.empty(scratch_floats(n_rows, n_units))
     operands = [tensor.detach().contiguous().numpy() for tensor in (first_result, second_result, scratch, *inputs)]
     call(name, operands, [n_rows, n_units, n_gates])
     return first_result, second_result

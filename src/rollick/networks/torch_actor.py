@@ -69,7 +69,7 @@ class TorchActor(PolicyActor):
         self.policy = policy
         self.on_cpu = policy.device.type == "cpu"
 
-    def bind_with(self, table: Table, acting_state: Array) -> Acting:
+    def attach_with(self, table: Table, acting_state: Array) -> Acting:
         policy = self.policy
         head = self.action_head.layout_in(table.layout)
         read_batch = policy.batch_reader(table)

@@ -87,9 +87,9 @@ def load_agent(asked: type[Loadable] | None, given: str | os.PathLike[str], env:
         env: An environment to go on training on, or None.
         overrides: Settings that take the place of stored ones, and "policy".
     """
-    path = archive.located(Path(checks.path("path", given)))
+    path = archive.locate(Path(checks.path("path", given)))
     kind, content, arrays = archive.read(path, "agent", "checkpoint")
-    with archive.understanding(path):
+    with archive.reporting_damage(path):
         if kind == "checkpoint":
             content = content["learners"][0]
         identity: Identity = CODEC.decode(content["identity"], arrays)

@@ -122,7 +122,7 @@ class CheckpointFolder:
 
 def _read(path: Path) -> FoundCheckpoint:
     _, content, arrays = archive.read(path, "checkpoint")
-    with archive.understanding(path):
+    with archive.reporting_damage(path):
         counters = content["learners"][0]["state"]["counters"]
         return FoundCheckpoint(
             Checkpoint(content, arrays),

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollick.envs.driver import failure
+from rollick.envs.driver import env_error
 from rollick.envs.player_map import NOBODY, ONE_PLAYER, PlayerMap
 from rollick.errors import BadValueError, ConfigError, RollickError, suggest
 from rollick.experience.layout import Column, Layout
-from rollick.experience.rollout import Player
+from rollick.experience.rollout import PlayerStreams
 from rollick.experience.table import Table
 from rollick.experience.views import View
 from rollick.kernels.records import OPEN, SOUND, WAITING
@@ -52,7 +52,7 @@ def require_agents(agent_groups: AgentGroups, named: Sequence[Hashable], what: s
         raise ConfigError(f"{what} names the agent {name!r}, which the environment doesn't have. {hint}")
 
 
-def seat(agent_groups: AgentGroups, mapping: Mapping[Hashable, Any]) -> tuple[list[Any], PlayerMap]:
+def map_players(agent_groups: AgentGroups, mapping: Mapping[Hashable, Any]) -> tuple[list[Any], PlayerMap]:
     """Check a user's mapping from agents to players, and return its distinct players and their `PlayerMap`.
 
     Equal strings are one player. Anything else is told apart by identity.
@@ -80,7 +80,7 @@ def _is_player(value: object) -> bool:
     return callable(value) or isinstance(value, str | os.PathLike | Actor) or hasattr(value, "as_actor")
 
 
-def one_spec(agent_groups: AgentGroups, agents: Sequence[int]) -> Spec:
+def shared_spec(agent_groups: AgentGroups, agents: Sequence[int]) -> Spec:
     """The spaces of agents that one policy is to control. Raises a `ConfigError` if they differ."""
     first, *others = (agent_groups.agents[agent] for agent in agents)
     for name in others:
@@ -98,14 +98,14 @@ def require_fit(made_for: Spec, agent_groups: AgentGroups, agents: Sequence[int]
 
     Masks may differ, since a policy that was trained without them obeys them all the same.
     """
-    found = one_spec(agent_groups, agents)
+    found = shared_spec(agent_groups, agents)
     who = f"The agent {agent_groups.agents[agents[0]]!r}" if agent_groups.is_game else "The environment"
     replace(made_for, masked=found.masked).require(found, who, "Use one like that which the policy was made for.")
 
 
 def assign_streams(
     agent_groups: AgentGroups, actor_set: ActorSet, declared: Mapping[str, Column]
-) -> tuple[list[Player], list[dict[str, Column]]]:
+) -> tuple[list[PlayerStreams], list[dict[str, Column]]]:
     """Check that the actors fit their agents. Return each player's streams, and the columns of each group's table.
 
     `declared` are the columns that every table has, whoever acts.
@@ -123,7 +123,7 @@ def assign_streams(
                 warnings.warn("The policy was trained with action masks, and this environment has none.", stacklevel=5)
         layouts[group] = _with_columns(layouts[group], actor.columns)
         streams = [agent_groups.stream(env, agent)[1] for env in range(agent_groups.n_envs) for agent in agents]
-        players.append(Player(actor, group, np.array(streams, np.int64)))
+        players.append(PlayerStreams(actor, group, np.array(streams, np.int64)))
     return players, [layout.extras for layout in layouts]
 
 
@@ -184,7 +184,7 @@ class ActorDispatcher:
         table = self.tables[group]
         records, acting = self._prepared[group][player]
         if records is not table.records:
-            acting = self.actor_set.actors[player].bind(table, self.actor_set.views[player], self.written[player])
+            acting = self.actor_set.actors[player].attach(table, self.actor_set.views[player], self.written[player])
             self._prepared[group][player] = table.records, acting
         try:
             unsound = acting(rows)
@@ -202,7 +202,7 @@ class ActorDispatcher:
         when = f"at step {table['_position'][error.row]}"
         if self.agent_groups.is_game:
             when += f", for agent {self.agent_groups.agents[members[member]]!r}"
-        return failure(self._first + env, when, error)
+        return env_error(self._first + env, when, error)
 
     def serve(self, tables: Sequence[Table]) -> None:
         """Act for every row of the tables that waits, in one batch for each player."""

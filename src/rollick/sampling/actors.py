@@ -53,7 +53,7 @@ class Actor(ABC):
     changes_only_in_arrays = False
 
     @abstractmethod
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+    def attach(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         """Return the function that acts on `table`, for as long as the table keeps its records.
 
         That function adds to `written` the names of the columns that it writes and that aren't among `columns`.
@@ -72,7 +72,7 @@ class FunctionActor(Actor):
         self.function = function
         self._warned = False
 
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+    def attach(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         readers = acting_readers(table.layout, views)
         action_tree = table.layout.spec.action.tree
         action_keys: Collection[str] = action_tree.template if isinstance(action_tree.template, dict) else ()
@@ -136,7 +136,7 @@ class RandomActor(Actor):
 
     changes_only_in_arrays = True
 
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+    def attach(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         spec = table.layout.spec.action
         has_limits = np.isfinite(spec.low) & np.isfinite(spec.high)
         low = np.where(has_limits, spec.low, 0)
@@ -176,7 +176,7 @@ class RandomActor(Actor):
 class ServedActor(Actor):
     """A worker's stand-in for an actor that runs centrally, and so has written the actions already."""
 
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+    def attach(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
         return lambda rows: None
 
 

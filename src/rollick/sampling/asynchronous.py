@@ -88,7 +88,7 @@ class AsyncCollector:
     """
 
     def __init__(
-        self, sampler: PreparedSampler, max_staleness: int, max_reuse: int, deadline: float, remember: bool
+        self, sampler: PreparedSampler, max_staleness: int, max_reuse: int, deadline: float, take_snapshots: bool
     ) -> None:
         storage = sampler.storage
         assert storage is not None
@@ -99,9 +99,9 @@ class AsyncCollector:
         self._n_envs = sampler.agent_groups.n_envs
         self._max_staleness = max_staleness
         self._max_reuse = max_reuse
-        self._takes_snapshots = remember
+        self._takes_snapshots = take_snapshots
         self._snapshots: dict[int, EnvSnapshot] = {}
-        if remember:
+        if take_snapshots:
             _, self._snapshots = sampler.snapshot()
 
         # Each of these lists has an entry for each worker.

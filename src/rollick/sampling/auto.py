@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from rollick.envs.source import Given
+from rollick.envs.source import InstanceFactory
 from rollick.errors import ConfigError, EnvError
 from rollick.machine import usable_cores
 from rollick.sampling.actor_set import ActorSet
@@ -57,7 +57,7 @@ def choose_from_arguments(whole: Assignment, n_workers: int | None) -> tuple[str
     """The backend and the reason, where a sampler's arguments leave only one. None if a `Probe` must choose."""
     if whole.timeout or whole.max_restarts:
         return "process", "only a process can be stopped and replaced"
-    if whole.total == 1 or n_workers == 1 or any(isinstance(factory, Given) for factory in whole.factories):
+    if whole.total == 1 or n_workers == 1 or any(isinstance(factory, InstanceFactory) for factory in whole.factories):
         return "inline", "there is one worker, or instances that are the user's"
     return None
 

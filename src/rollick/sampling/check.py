@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollick import checks
-from rollick.envs.driver import Options
+from rollick.envs.driver import DriverOptions
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final, Recorder
 from rollick.envs.source import factories
@@ -85,7 +85,7 @@ def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any 
     """
     steps = math.ceil(checks.whole()("n_steps", n_steps) / _N_SEGMENTS)
     env_factories = factories(env, None)
-    options = Options(checks.whole(0)("seed", seed), {}, fallback_action, ACTION_LOG_LIMIT)
+    options = DriverOptions(checks.whole(0)("seed", seed), {}, fallback_action, ACTION_LOG_LIMIT)
     assignment = Assignment(env_factories, first=0, total=len(env_factories), options=options)
     problems: _Problems = {}
     try:

@@ -13,11 +13,11 @@ from rollick.experience.linking import CLOCK, ROW_NUMBERS, TableLink
 from rollick.experience.table import Table
 from rollick.experience.views import View
 from rollick.kernels import acting, batches
-from rollick.kernels.binding import bind
+from rollick.kernels.attaching import attach
 from rollick.kernels.heads import ABSENT, CHOICE_COLUMNS, NOISE_ROWS, REAL_COLUMNS, HeadLayout
 from rollick.kernels.instructions import BAD_INDEX, INVALID
 from rollick.kernels.pointers import F32, TYPE_CODES
-from rollick.kernels.program import Linked, Program
+from rollick.kernels.program import LinkedProgram, Program
 from rollick.kernels.records import SOUND
 from rollick.sampling.actors import Acting, Actor
 from rollick.spaces.spec import Spec
@@ -33,7 +33,7 @@ ROWS_AT_ONCE = 32
 _DRAW_BYTES = 4  # the column "draw" holds float32
 
 
-def failure(status: int) -> RollickError:
+def program_error(status: int) -> RollickError:
     """The error for a program that ended with this status."""
     causes = {BAD_INDEX: "an index was out of range", INVALID: "a distribution was given an invalid argument"}
     cause = causes.get(status, "a kernel failed")
@@ -112,7 +112,7 @@ class ActionHead:
         return HeadLayout(
             choices=np.array(choices, np.int64).reshape(-1, CHOICE_COLUMNS),
             reals=np.array(reals, np.int64).reshape(-1, REAL_COLUMNS),
-            bounds=np.array([action.low, action.high]),
+            limits=np.array([action.low, action.high]),
             action_noise=np.zeros((NOISE_ROWS, 0)) if self.action_noise is None else self.action_noise,
             mask=layout.offsets["mask"][0] if layout.spec.masked else ABSENT,
             log_prob=offsets.get("log_prob", ABSENT),
@@ -132,11 +132,11 @@ class PolicyActor(Actor):
         self.columns = action_head.columns
         self.views = action_head.views
 
-    def bind(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
-        return self.bind_with(table, self.action_head.acting_state)
+    def attach(self, table: Table, views: Mapping[str, View], written: set[str]) -> Acting:
+        return self.attach_with(table, self.action_head.acting_state)
 
     @abstractmethod
-    def bind_with(self, table: Table, acting_state: Array) -> Acting:
+    def attach_with(self, table: Table, acting_state: Array) -> Acting:
         """Return the function that acts on `table`, with this `acting_state` in place of the policy's own."""
 
 
@@ -149,8 +149,8 @@ class FusedActor(PolicyActor):
         super().__init__(action_head, greedy)
         self.program = program
 
-    def bind_with(self, table: Table, acting_state: Array) -> Acting:
-        linked = Linked(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
+    def attach_with(self, table: Table, acting_state: Array) -> Acting:
+        linked = LinkedProgram(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
         link = TableLink(linked)
         link.point_at(table)
         # A port that the program doesn't read is empty, but the kernel writes these two all the same.
@@ -168,13 +168,13 @@ class FusedActor(PolicyActor):
             log_std=linked.port(LOG_STD),
             noise=linked.port(NOISE),
         )
-        kernel: Any = bind(acting.act, acting_program, table.cursors)
+        kernel: Any = attach(acting.act, acting_program, table.cursors)
         kernel.link = link  # it keeps the program's arena alive
 
         def act(rows: Array) -> int:
             unsound: int = kernel(rows)
             if unsound < SOUND:  # the kernel returns a failed program's status as SOUND - 1 - status
-                raise failure(SOUND - 1 - unsound)
+                raise program_error(SOUND - 1 - unsound)
             return unsound
 
         return act if self.program.can_fail else kernel
@@ -207,15 +207,15 @@ class LiveActor(PolicyActor):
     def __reduce__(self) -> tuple[Callable[[Actor], Actor], tuple[Actor]]:
         return _itself, (self._current,)
 
-    def bind_with(self, table: Table, acting_state: Array) -> Acting:
+    def attach_with(self, table: Table, acting_state: Array) -> Acting:
         prepared = self._current
-        acting = prepared.bind_with(table, acting_state)
+        acting = prepared.attach_with(table, acting_state)
 
         def act(rows: Array) -> int | None:
             nonlocal prepared, acting
             if prepared is not self._current:
                 current = self._current
-                acting = current.bind_with(table, acting_state)
+                acting = current.attach_with(table, acting_state)
                 prepared = current
             return acting(rows)
 

@@ -9,36 +9,27 @@ from typing import Any, Self
 import gymnasium
 
 from rollick import checks
-from rollick.envs.driver import Options
+from rollick.envs.driver import DriverOptions
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.player_map import ONE_PLAYER, PlayerMap
-from rollick.envs.source import Given, factories
+from rollick.envs.source import InstanceFactory, factories
 from rollick.errors import ConfigError, RollickError
-from rollick.experience.rollout import Player, Rollout
+from rollick.experience.rollout import PlayerStreams, Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import View
 from rollick.kernels.preparing import prepare_kernels
 from rollick.sampling import arguments
-from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet, assign_streams, reassign_rows, seat
+from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet, assign_streams, map_players, reassign_rows
 from rollick.sampling.actors import Actor, FunctionActor, ServedActor, as_actor
 from rollick.sampling.arguments import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.sampling.backends.ray import check_options
 from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps, check_bound
 from rollick.sampling.declarations import Declarations
-from rollick.sampling.instances import note_stepped, note_stepped_elsewhere, stepped_last
+from rollick.sampling.instances import note_stepped, stepped_last
 from rollick.sampling.storage import ACTING_SECONDS, ALL_SECONDS, Storage
 from rollick.sampling.worker import Assignment, Job, Report
 from rollick.sampling.worker_set import WorkerSet
 from rollick.seeding import fresh_seed
-
-__all__ = [
-    "ACTION_LOG_LIMIT",
-    "Sampler",
-    "check_backend",
-    "check_inference",
-    "check_placement",
-    "note_stepped_elsewhere",
-]
 
 # What backend="auto" assumes where it isn't told.
 _GUESSED_STEPS_PER_BOUND = 200  # of one environment
@@ -113,7 +104,7 @@ class Sampler:
             env_factories,
             first=0,
             total=len(env_factories),
-            options=Options(self.seed, self._declared.info_keys, fallback_action, action_log_limit),
+            options=DriverOptions(self.seed, self._declared.info_keys, fallback_action, action_log_limit),
             timeout=timeout,
             max_restarts=arguments.restart_limit(max_restarts, backend),
             ray_options=ray_options,
@@ -126,11 +117,11 @@ class Sampler:
         self.actor_set = NO_ACTORS  # the last collection's
         self.worker_actor_set = NO_ACTORS  # as the workers get it: stand-ins, if the actors run centrally
 
-        self._players: list[Player] = []
+        self._players: list[PlayerStreams] = []
         self._central: ActorDispatcher | None = None
         self._rollout_views = self._declared.views
         self._rollout_columns: set[str] = set()  # a table also keeps those of earlier actors, which aren't shown
-        self._instance_ids = [id(factory.env) for factory in env_factories if isinstance(factory, Given)]
+        self._instance_ids = [id(factory.env) for factory in env_factories if isinstance(factory, InstanceFactory)]
         self._hook: Hook | None = None
         self._holds_rows = False
         # The last `collect_again`, while it can be repeated: its actors, its bound, and `Storage.repeater`'s function.
@@ -175,7 +166,7 @@ class Sampler:
         if isinstance(actor, Mapping):
             # A model and its policy have the same actor, and so become one player.
             by_agent = {name: as_actor(own) if hasattr(own, "as_actor") else own for name, own in actor.items()}
-            players, player_map = seat(self.agent_groups, by_agent)
+            players, player_map = map_players(self.agent_groups, by_agent)
         actors = list(map(as_actor, players))
         return self.collect_with(actors, check_bound("bound", bound), keep=True, player_map=player_map)
 

@@ -10,12 +10,12 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.batched import BatchedDriver
-from rollick.envs.driver import IDLE, PULSE_ENV, Driver, Options, failure
+from rollick.envs.driver import IDLE, PULSE_ENV, Driver, DriverOptions, env_error
 from rollick.envs.games import ParallelDriver, TurnDriver
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
 from rollick.envs.single import SingleDriver
-from rollick.envs.source import Factory, Given, descends_from, is_batched, is_env
+from rollick.envs.source import Factory, InstanceFactory, descends_from, is_batched, is_env
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Ending
@@ -46,7 +46,7 @@ class Assignment:
     factories: Sequence[Factory]
     first: int
     total: int
-    options: Options
+    options: DriverOptions
     timeout: float | None = None
     max_restarts: float = 0
     ray_options: Mapping[str, Any] = field(default_factory=dict)
@@ -142,7 +142,7 @@ class Worker:
             try:
                 env = factory()
             except Exception as error:
-                raise failure(index, "while being built", error) from None
+                raise env_error(index, "while being built", error) from None
             require_distinct([*self.envs, env])
             if not is_env(env):
                 raise ConfigError(f"The factory of environment {index} returned {env!r:.80}, which is no environment.")
@@ -233,7 +233,7 @@ class Worker:
         report.finals = [recorder.finals for recorder in driver.recorders]
         report.quota = driver.quota
         report.written = self.dispatcher.written
-        report.snapshots = driver.remember() if job.take_snapshots else ()
+        report.snapshots = driver.take_snapshots() if job.take_snapshots else ()
 
     def _is_served(self) -> bool:
         """Whether the parent process writes the actions."""
@@ -246,12 +246,12 @@ class Worker:
         errors = []
         # There are fewer environments than factories if one of those failed.
         for index, env, factory in zip(self.assignment.env_indices, envs, self.assignment.factories, strict=False):
-            if isinstance(factory, Given):
+            if isinstance(factory, InstanceFactory):
                 continue
             try:
                 env.close()
             except Exception as error:
-                errors.append(failure(index, "while being closed", error))
+                errors.append(env_error(index, "while being closed", error))
         raise_all(errors, after)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollick.errors import ConfigError
-from rollick.files.archive import located
+from rollick.files.archive import locate
 from rollick.files.codec import describe
 from rollick.networks.policy import Policy
 from rollick.persistence.agents import load_agent
@@ -21,7 +21,7 @@ def opened(player: Any) -> Any:
     """The model that is saved at a path. Any other player comes back as it is."""
     if not _is_path(player):
         return player
-    if not located(Path(player)).exists():
+    if not locate(Path(player)).exists():
         raise ConfigError(f"The player {os.fspath(player)!r} is neither 'random' nor the path of a saved agent.")
     return load_agent(None, player, env=None, overrides={})
 

@@ -39,7 +39,7 @@ class ActionSpec:
         self.low = np.concatenate([np.empty(0), *(box.low.ravel() for box in boxes)])
         self.high = np.concatenate([np.empty(0), *(box.high.ravel() for box in boxes)])
         self.n_reals = len(self.low)
-        self.bounded = bool(np.isfinite(self.low).all() and np.isfinite(self.high).all())
+        self.has_finite_limits = bool(np.isfinite(self.low).all() and np.isfinite(self.high).all())
 
         if self.n_options == 0 and self.n_reals == 0:
             raise ConfigError(f"The action space {space} is empty. Give it at least one element.")
@@ -87,7 +87,7 @@ class ActionSpec:
                 raise BadValueError(f"{name} is given, but that part of the action is a Box")
         return np.concatenate(parts, axis=-1)
 
-    def opened(self, masks: Array, fallback: Array | bool = True) -> Array:
+    def with_fallback(self, masks: Array, fallback: Array | bool = True) -> Array:
         """`masks` `[..., n_options]`, where each choice without a legal option gets those of `fallback`, or all."""
         sizes = [n for _, n in self.choices]
         starts = np.cumsum([0, *sizes[:-1]])

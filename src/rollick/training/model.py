@@ -24,7 +24,7 @@ from rollick.logging.logger import Logger
 from rollick.networks.names import resolve_policy
 from rollick.networks.policy import Policy
 from rollick.persistence.agents import load_agent, save_agent
-from rollick.sampling.actor_set import one_spec, require_fit
+from rollick.sampling.actor_set import require_fit, shared_spec
 from rollick.sampling.policy_actor import PolicyActor
 from rollick.sampling.sampler import Sampler
 from rollick.spaces.groups import AgentGroups
@@ -293,7 +293,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
     def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
         """Make the networks for these agents, or else check that the present ones fit them."""
         if not self.parts.is_built:
-            self.build_for(one_spec(agent_groups, agents))
+            self.build_for(shared_spec(agent_groups, agents))
         require_fit(self.policy.space_spec, agent_groups, agents)
 
     def as_actor(self, deterministic: bool = False) -> PolicyActor:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rollick import checks
 from rollick.envs.player_map import ONE_PLAYER, PastOpponents, PlayerMap
-from rollick.envs.states import same
+from rollick.envs.states import stored_alike
 from rollick.errors import ConfigError
-from rollick.sampling.actor_set import seat
+from rollick.sampling.actor_set import map_players
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.bounds import Bound
 from rollick.seeding import Purpose, derive
@@ -110,13 +110,15 @@ def _seated(lead: Trainable, agent_groups: AgentGroups, mapping: object) -> tupl
         return [lead], ONE_PLAYER
     if not isinstance(mapping, Mapping):
         raise checks.refuse("players", mapping, "a dict from agents to models, policies, paths, functions or 'random'")
-    return seat(agent_groups, mapping)
+    return map_players(agent_groups, mapping)
 
 
 def _require_shared_sampler(parts: ModelParts, lead: ModelParts) -> None:
     """Refuse a model's settings for the sampler where they differ from the lead's, whose sampler all models share."""
     settings = parts.settings
-    if settings.fallback_action is not None and not same(settings.fallback_action, lead.settings.fallback_action):
+    if settings.fallback_action is not None and not stored_alike(
+        settings.fallback_action, lead.settings.fallback_action
+    ):
         raise ConfigError(
             "The learners have different fallback_action settings. Give one, as a dict by agent, to the model whose "
             "learn is called."

@@ -124,7 +124,7 @@ class Predictor:
             action_spec = self._spec.action
             flat = action_spec.flat_mask(masks, "action_masks", batch_shape)
             if self._fallback_action is not None:
-                flat = action_spec.opened(flat, action_spec.mask_of(self._fallback_action))
+                flat = action_spec.with_fallback(flat, action_spec.mask_of(self._fallback_action))
             table["mask"][rows] = flat
         elif self._layout.spec.masked:
             table["mask"][rows] = True
@@ -184,7 +184,7 @@ class Predictor:
         self._acting_state[acting.EPSILON] = policy.runner.epsilon
         self._acting_state[acting.POLICY_VERSION] = policy.version
         if deterministic not in self._attached:
-            self._attached[deterministic] = actor.bind_with(table, self._acting_state)
+            self._attached[deterministic] = actor.attach_with(table, self._acting_state)
         if self._attached[deterministic](rows) != records.SOUND:
             raise BadValueError(NOT_FINITE)
 

@@ -9,7 +9,7 @@ from rollick.experience.views import View
 from rollick.kernels.records import SOUND, first_unsound
 from rollick.learning.updates import NewRows
 from rollick.networks.policy import Policy
-from rollick.sampling.actor_set import one_spec
+from rollick.sampling.actor_set import shared_spec
 from rollick.sampling.bounds import Bound
 from rollick.sampling.policy_actor import PolicyActor
 
@@ -19,7 +19,7 @@ def player_of(policy: Policy, rollout: Rollout) -> int:
     agent_groups = rollout.agent_groups
     if len(rollout.players) == 1:
         if len(rollout.tables) > 1:
-            one_spec(agent_groups, range(len(agent_groups.agents)))  # this says which spaces differ
+            shared_spec(agent_groups, range(len(agent_groups.agents)))  # this says which spaces differ
         return 0
     for number, player in enumerate(rollout.players):
         if isinstance(player.actor, PolicyActor) and player.actor.action_head is policy.action_head:

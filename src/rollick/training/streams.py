@@ -60,7 +60,7 @@ def _table_like(present: Table, columns: Columns, needed_history: int) -> Table:
     for name in table.layout.columns.keys() & columns.keys():
         for leaf, values in zip(table.leaves(name), columns[name], strict=True):
             np.copyto(leaf, values.reshape(leaf.shape), casting="safe")
-    table["_final"][:] = -1
+    table["_final"][:] = records.NO_FINAL
 
     # Kernels trust their rows.
     rows = table.waiting_rows()

@@ -15,7 +15,7 @@ from rollick.engines.fused.strides import Shape, broadcast_shape, contiguous_str
 from rollick.kernels.arranging import PUT, PUT_ADDING, TAKE
 from rollick.kernels.product import FROM_ZERO
 from rollick.kernels.reducing import REDUCTIONS, SCANS
-from rollick.kernels.simd import SHORT
+from rollick.kernels.simd import VECTOR_FLOATS
 from rollick.spaces.tree import Array
 
 Axes = int | Iterable[int] | None
@@ -42,7 +42,7 @@ def matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
         return matmul(a.select(0, 0), b.select(0, 0)).unsqueeze(0)
     if a.ndim == 2 and _is_contiguous_along(a, 1):
         is_acting = a.graph.by_row and m == 1 and _is_contiguous_along(b, 0) and k > 1
-        if is_acting or (n <= _NARROW and k >= SHORT):
+        if is_acting or (n <= _NARROW and k >= VECTOR_FLOATS):
             return _dots(a, b.transposed.contiguous(), bias)
     if n <= _NARROW < m and _is_contiguous_along(a, -2) and bias is None:
         return matmul(b.transposed, a.transposed).transposed
@@ -74,7 +74,7 @@ def _multiply(a: Value, b: Value, bias: Value | None) -> Value:
     )
     start = a.graph.constant(0) if bias is None else bias.expand((n,)).contiguous()
     inputs = [a.operand(a.strides[0]), b.operand(numbers.b_next), start.operand()]
-    cost = numbers.n_products * (m + 4) * max(n, SHORT) * (k + 4) * MULTIPLY_ADD
+    cost = numbers.n_products * (m + 4) * max(n, VECTOR_FLOATS) * (k + 4) * MULTIPLY_ADD
     axis = MultiplyNumbers._fields.index("n_products" if is_stack else "m")
     return a.graph.compute("multiply", (*a.shape[:-1], n), inputs, list(numbers), cost=cost, axis=axis)
 
@@ -146,7 +146,7 @@ def _reduce_middle(kind: str, block: Value) -> Value:
         formula = "add" if kind == "sum" else "maximum"
         parts = (block.select(1, index) for index in range(size))
         return functools.reduce(lambda a, b: a.apply(formula, b), parts).contiguous()
-    if kind == "sum" and inner == 1 and size >= SHORT:
+    if kind == "sum" and inner == 1 and size >= VECTOR_FLOATS:
         return _dots(block.select(2, 0), graph.constant(1).expand((1, size)).contiguous(), bias=None)
     if kind == "sum" and inner >= 4:
         return matmul(graph.constant(1).expand((outer, 1, size)), block)

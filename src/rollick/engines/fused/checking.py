@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 from rollick.engines.fused.graph import Value
 from rollick.engines.fused.ops import FLOAT_BYTES
 from rollick.errors import RollickError
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 from rollick.spaces.tree import Array
 
 Results = Mapping[str, Array]
@@ -29,7 +29,7 @@ def keep(value: Value) -> Value:
     return value
 
 
-def read(linked: Linked, value: Value) -> Array:
+def read(linked: LinkedProgram, value: Value) -> Array:
     """A copy of a value that was kept, after a run."""
     if not value.size:
         return np.zeros(value.shape, np.float32)

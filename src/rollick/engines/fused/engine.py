@@ -20,7 +20,7 @@ from rollick.learning.learner import Learner
 from rollick.learning.minibatches import ListedMinibatches, Minibatches
 from rollick.learning.steps import Phase, Tallies
 from rollick.networks.batches import ROWS
-from rollick.sampling.policy_actor import failure
+from rollick.sampling.policy_actor import program_error
 
 CHECK_EVERY = 10_000
 """The gradient steps of a program between two checks against eager torch."""
@@ -114,7 +114,7 @@ class FusedEngine:
             if status == NOT_FINITE:
                 raise diverged(progress.num_updates)
             trace.eager(learner, minibatches, done, start + done)  # torch's own error says more
-            raise failure(status)
+            raise program_error(status)
         return done
 
     def _check(

@@ -51,14 +51,14 @@ class StepInputs:
         self._source = source
         self._draws = 0
         self._has_drawn_rows = False
-        rows.observer = self._bind
+        rows.observer = self._set_value
 
     @property
     def _graph(self) -> Graph:
         assert self.tracer is not None
         return self.tracer.graph
 
-    def _bind(self, tensor: Tensor, origin: TensorOrigin) -> None:
+    def _set_value(self, tensor: Tensor, origin: TensorOrigin) -> None:
         """Have a tensor of the batch stand for the operations that make it from its origin."""
         if self.tracer is None or not tensor.numel():
             return
@@ -69,7 +69,7 @@ class StepInputs:
         else:
             first, second = self._uniforms(origin, len(tensor), tensor.shape[1], coarse=False)
             value = first.apply("box_muller", second)
-        self.tracer.bind(tensor, value.reshape(*tensor.shape))
+        self.tracer.set_value(tensor, value.reshape(*tensor.shape))
 
     def random(self, shape: Sequence[int], gaussian: bool) -> Tensor:
         """New numbers at every call: standard normal, or else uniform on (0, 1)."""
@@ -89,7 +89,7 @@ class StepInputs:
             value, second_value = self._uniforms(noise, n_keys, size // n_keys, coarse)
             if gaussian:
                 value = value.apply("box_muller", second_value)
-            self.tracer.bind(tensor, value.reshape(*shape))
+            self.tracer.set_value(tensor, value.reshape(*shape))
         return tensor
 
     def prioritise(self, errors: Value) -> None:

@@ -25,10 +25,10 @@ from rollick.experience.made_up import made_up_rows
 from rollick.experience.table import Table
 from rollick.kernels import batches, lanes
 from rollick.kernels.instructions import DONE
-from rollick.kernels.program import Linked, Program
+from rollick.kernels.program import LinkedProgram, Program
 from rollick.networks.batches import ROWS, PolicyBatch, Rows
 from rollick.networks.policy import Policy
-from rollick.sampling.policy_actor import ROWS_AT_ONCE, failure
+from rollick.sampling.policy_actor import ROWS_AT_ONCE, program_error
 from rollick.spaces.tree import Array
 
 NamedRowFunction = Callable[[Policy, PolicyBatch], Mapping[str, Tensor]]
@@ -74,7 +74,7 @@ class RowTrace:
 
     def _link_to(self, program: Program) -> None:
         """Make this the program that `run` runs."""
-        self._linked = Linked(program, ROWS_AT_ONCE)
+        self._linked = LinkedProgram(program, ROWS_AT_ONCE)
         self._table_link = TableLink(self._linked)
         self._row_numbers = self._linked.port(ROW_NUMBERS, np.int64)
         self._ports = {name: self._linked.port(name) for name in self._shapes}
@@ -139,7 +139,7 @@ class RowTrace:
                 self._row_numbers[:count, 0] = block
             status = lanes.interpret(code, 0, len(code), count, 0)
             if status != DONE:
-                raise failure(status)
+                raise program_error(status)
             for name, result in results.items():
                 if result.size:
                     result[first : first + count] = self._ports[name][:count].reshape(-1, *result.shape[1:])

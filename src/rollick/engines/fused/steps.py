@@ -21,10 +21,11 @@ from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
 from rollick.engines.fused.watch import equal
 from rollick.experience.linking import CLOCK, TableLink
-from rollick.kernels import batches, binding, lanes
+from rollick.kernels import attaching as attaching
+from rollick.kernels import batches, lanes
 from rollick.kernels.noise import mix
 from rollick.kernels.optimisers import RATE
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import ListedMinibatches, Minibatches
 from rollick.learning.steps import HOOKS, SOME_VALUE, Phase, Step
@@ -35,7 +36,7 @@ from rollick.spaces.tree import Array
 class LinkedStep:
     """A step's program with memory of its own, and the ports that tell it where each call's minibatches are."""
 
-    def __init__(self, linked: Linked) -> None:
+    def __init__(self, linked: LinkedProgram) -> None:
         self.linked = linked
         self._table = TableLink(linked)
         self._clock = linked.port(CLOCK, np.int64)[0]
@@ -55,16 +56,16 @@ class LinkedStep:
             self._clock[batches.STEPS_BEFORE] = number
         if isinstance(minibatches, ListedMinibatches):
             order = minibatches.order
-            self._order[:] = binding.address(order) + order.itemsize * index * minibatches.size
+            self._order[:] = attaching.address(order) + order.itemsize * index * minibatches.size
             for name, port in self._columns:
-                port[0] = binding.address(minibatches.columns[name])
+                port[0] = attaching.address(minibatches.columns[name])
         elif minibatches.ring is not self._ring:
             self._ring = minibatches.ring
             if len(self._replay):
-                binding.pack((minibatches.ring, minibatches.drawn, minibatches.terms), self._replay)
+                attaching.pack((minibatches.ring, minibatches.drawn, minibatches.terms), self._replay)
         return threads.run(self.linked.code, self.linked.program.segments, n_steps)
 
-    def run_for_check(self, threads: lanes.Threads, minibatches: Minibatches, index: int, number: int) -> Linked:
+    def run_for_check(self, threads: lanes.Threads, minibatches: Minibatches, index: int, number: int) -> LinkedProgram:
         """Take one step that stops at nothing and sets no priority. Returns the program, which holds the results."""
         is_checking = self.linked.port(CHECKING, np.int64)
         is_checking[:] = 1
@@ -136,7 +137,7 @@ class StepTrace:
         else:
             typical_steps = 32
         if typical_steps not in self._programs:
-            self._programs[typical_steps] = LinkedStep(Linked(update_program(self.graph, size, typical_steps)))
+            self._programs[typical_steps] = LinkedStep(LinkedProgram(update_program(self.graph, size, typical_steps)))
         return self._programs[typical_steps]
 
     @property
@@ -168,7 +169,7 @@ class StepTrace:
         return results, [memory for memory, _ in run.changes]
 
     def check(
-        self, learner: Learner, minibatches: Minibatches, index: int, number: int, run: Callable[[], Linked]
+        self, learner: Learner, minibatches: Minibatches, index: int, number: int, run: Callable[[], LinkedProgram]
     ) -> None:
         """Hold the program to eager torch on one minibatch. `run` takes that step, and returns the program."""
         with LOCK:
@@ -184,7 +185,9 @@ class StepTrace:
             raise checking.mismatch_error("update", difference)
         self.unchecked_steps = 0
 
-    def _results_without_effect(self, run: Callable[[], Linked], changed_memory: list[Array]) -> dict[str, Array]:
+    def _results_without_effect(
+        self, run: Callable[[], LinkedProgram], changed_memory: list[Array]
+    ) -> dict[str, Array]:
         """The results of one step of the program with a learning rate of zero. All that it wrote is put back."""
         written = {op.operands[place].buffer for op in self.graph.ops for place in op.written}
         arrays = [buffer.array for buffer in written if buffer.array is not None]

@@ -14,7 +14,7 @@ from rollick.engines.fused.graph import Graph
 from rollick.engines.fused.ops import FLOAT_BYTES, Buffer, Op, Operand
 from rollick.engines.fused.schedule import needed
 from rollick.kernels.instructions import FIRST_NUMBER, FIRST_OPERAND, WORDS
-from rollick.kernels.program import Linked
+from rollick.kernels.program import LinkedProgram
 from rollick.spaces.tree import Array
 
 _SMALLEST = 8  # below this, sizes differ in the kernels that suit them
@@ -103,7 +103,7 @@ class Stretchy:
         for first_op, middle_op, last_op in zip(first, middle, last, strict=True):
             triples = zip(first_op.operands, middle_op.operands, last_op.operands, strict=True)
             last_op.operands = [self._stretched(graphs[-1], *triple) for triple in triples]
-        self.linked = Linked(plain_program(last))
+        self.linked = LinkedProgram(plain_program(last))
         self._last_code = self.linked.code.copy()
         self._size = 0
 

@@ -82,7 +82,7 @@ class _Held(NamedTuple):
 class Tracer(EagerRun):
     """Runs a function on torch, and adds what each ATen operation does to a graph, by way of its rule.
 
-    `bind` gives the inputs their values, `call` runs the function, and `value` finds what its results stand for.
+    `set_value` gives the inputs their values, `call` runs the function, and `value` finds what its results stand for.
 
     Args:
         graph: The graph to add to.
@@ -117,7 +117,7 @@ class Tracer(EagerRun):
             raise self.refusal("it makes a tensor from a list of tensors, where torch.stack would do")
         raise self.refusal(f"it takes a tensor's values out of torch with {how}")
 
-    def bind(self, tensor: Tensor, value: Value) -> None:
+    def set_value(self, tensor: Tensor, value: Value) -> None:
         """Have a new tensor stand for `value`."""
         if value.buffer.is_outside:  # that memory may change while the tensor doesn't
             value = self.graph.filled(value.shape, value)
@@ -243,7 +243,7 @@ class Tracer(EagerRun):
         new_tensors = [] if signature.written else outputs  # what writes to its arguments only returns those
         for tensor, value in zip(new_tensors, values, strict=False):
             if tensor is not None and tensor.numel():
-                self.bind(tensor, value)
+                self.set_value(tensor, value)
         for tensor, value in zip(targets, values[len(new_tensors) :], strict=True):
             self._assign(tensor, value)
         if signature.name == "_is_all_true":
@@ -270,7 +270,7 @@ class Tracer(EagerRun):
         """If a tensor's storage is a constant, make it an ordinary value, so that it can be written to."""
         if tensor.numel() and storage_key(tensor) in self._constants:
             whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-            self.bind(whole, self._value(whole))
+            self.set_value(whole, self._value(whole))
 
     def _assign(self, tensor: Tensor, value: Value) -> None:
         """Store `value` in an existing tensor, which may be a view of a part of its storage."""
@@ -283,7 +283,7 @@ class Tracer(EagerRun):
                 raise UntraceableError(f"it changes a stored tensor of {tensor.dtype}{when}")
             self.graph.write(self._value(tensor), value)
         elif tensor.numel() == held.value.size:
-            self.bind(tensor, value)
+            self.set_value(tensor, value)
         else:
             whole = self.graph.blank((held.value.size,)).strided(held.geometry.shape, held.geometry.strides)
             self.graph.write(whole, held.value)

@@ -114,16 +114,16 @@ class ProcessLink(WorkerLink):
         def left_of(seconds: float) -> float:
             return max(asked_at + seconds - time.monotonic(), 0)
 
-        failure: Exception | None = None
+        env_error: Exception | None = None
         with contextlib.suppress(subprocess.TimeoutExpired, EOFError, OSError):
             if self.busy:
                 self.process.wait(left_of(_BUSY_CLOSE_SECONDS))
             elif self.pipe.poll(left_of(patience)):
-                failure = self.pipe.recv()
+                env_error = self.pipe.recv()
                 self.process.wait(left_of(_GRACE_SECONDS))  # for its exit handlers
             else:
-                failure = self.lost_error(f"was killed, since closing took over {patience:.0f} s")
-        return failure
+                env_error = self.lost_error(f"was killed, since closing took over {patience:.0f} s")
+        return env_error
 
     def kill(self) -> None:
         """End the worker, and on POSIX any process that its environments started."""
@@ -229,8 +229,8 @@ class ProcessBackend(RemoteBackend[ProcessLink]):
         patience = _CLOSE_SECONDS if after is None else _GRACE_SECONDS
         failures = []
         for link in links:
-            failure = link.wait_until_closed(asked_at, patience)
-            if failure is not None:
-                failures.append(failure)
+            env_error = link.wait_until_closed(asked_at, patience)
+            if env_error is not None:
+                failures.append(env_error)
             link.kill()
         raise_all(failures, after)

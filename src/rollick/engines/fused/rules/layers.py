@@ -15,7 +15,7 @@ from rollick.engines.fused.rules.activations import safe_softmax, softmax_backwa
 from rollick.engines.fused.rules.pointwise import reciprocal_root
 from rollick.engines.fused.rules.reductions import log_sum_exp
 from rollick.engines.fused.rules.registry import Call, rule, simple_rules
-from rollick.kernels.recurrent import TAPE_PARTS, room_for
+from rollick.kernels.recurrent import TAPE_PARTS, scratch_floats
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -209,7 +209,7 @@ def _recurrent(name: str, widths: tuple[int, int], weight_shape: Sequence[int], 
     rows = inputs[-1].size
     gates, size = weight_shape
     results = [graph.blank((rows, width)) for width in widths]
-    scratch = graph.blank((room_for(rows, size),))
+    scratch = graph.blank((scratch_floats(rows, size),))
     operands = [value.contiguous().operand() for value in (*results, scratch, *inputs)]
     cost = rows * gates * (2 * size * MULTIPLY_ADD + 0.6)
     graph.emit(Op(name, operands, [rows, size, gates], written=(0, 1, 2), cost=cost))

@@ -40,7 +40,7 @@ from rollick.kernels.pointers import Address, address_of
 from rollick.spaces.tree import Array
 
 Packed: TypeAlias = object
-"""The first argument of a kernel that `bind` attaches. Its only use is to be given to `unpack`."""
+"""The first argument of a kernel that `attach` attaches. Its only use is to be given to `unpack`."""
 
 _MOST_PACKED_BYTES = 4096
 
@@ -63,7 +63,7 @@ class _ObjectType(types.Opaque):  # type: ignore[misc]
 
 
 OBJECT = _ObjectType("object")
-"""For `bind`: the example of an argument that may be any Python object. The kernel reads it with `id_of`."""
+"""For `attach`: the example of an argument that may be any Python object. The kernel reads it with `id_of`."""
 
 
 def _unbox_packed(kind: types.Type, address: ir.Value, unboxing: Any) -> extending.NativeValue:
@@ -82,7 +82,7 @@ extending.unbox(_ObjectType)(_unbox_object)
 
 @intrinsic
 def unpack(typing: TypingContext, packed: _PackedType) -> Definition:
-    """The `values` that `bind` attached the calling kernel to."""
+    """The `values` that `attach` attached the calling kernel to."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         [pointer] = args
@@ -158,7 +158,7 @@ _COMPILED: dict[tuple[Callable[..., Any], int], Callable[..., Any]] = {}
 """The machine code of each attached kernel, by the kernel and the hash of its values' type."""
 
 
-def bind(function: Callable[..., Any], values: tuple[object, ...], *example: object) -> Callable[..., Any]:
+def attach(function: Callable[..., Any], values: tuple[object, ...], *example: object) -> Callable[..., Any]:
     """The kernel `function`, attached to `values`, which it gets by calling `unpack` on its first argument.
 
     The result takes the kernel's other arguments, which must have exactly the `example`'s types. It keeps the arrays
