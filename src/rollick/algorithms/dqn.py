@@ -188,12 +188,12 @@ class _DQNSource(ReplaySource):
             policy.q_net_target.follow(policy.q_net, 1 - (1 - self.settings.tau) ** n_due)
 
     def recorded_means(self) -> dict[str, float]:
-        means = self.learner.engine.tallies.take_means()
-        if "_outside" not in means:
+        means = self.learner.engine.tallies.take_means(prefix="train/")
+        if "train/_outside" not in means:
             return means
-        share_outside = means.pop("_outside")
-        lowest = means.pop("_lowest")
-        highest = means.pop("_highest")
+        share_outside = means.pop("train/_outside")
+        lowest = means.pop("train/_lowest")
+        highest = means.pop("train/_highest")
         if share_outside > 0.25 and not self._has_warned_of_range:
             self._has_warned_of_range = True
             low, high = self._value_range()

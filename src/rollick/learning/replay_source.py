@@ -49,6 +49,7 @@ class ReplaySource(Source):
         self.buffer.require_room(learner.policy.record_layout)
         self.drawn = replay.blank_draw(settings.batch_size)
         self.credit = 0.0
+        self._last_draws: ReplayedMinibatches | None = None  # an engine knows a call that it has met by this object
         self._training = Phase(self._step, set_mode=lambda: learner.policy.train())
         self._bound: Steps | Episodes
         if isinstance(settings.train_freq, int):
@@ -72,7 +73,8 @@ class ReplaySource(Source):
         self.buffer.add_rows(new.table, new.streams, new.player, action_head.columns)
         if self.settings.normalize:
             self._update_statistics(new)
-        new = learner.ranks.count_all(new)
+        if learner.ranks is not SINGLE_RANK:
+            new = learner.ranks.count_all(new)
         self.count_environment_steps(new.steps, new.n_envs)
 
         n_steps = self._steps_due(new)
@@ -82,7 +84,7 @@ class ReplaySource(Source):
         yield from learner.engine.run(learner, self._training, self._draws(n_steps))
         action_head.count_update()
 
-        metrics = {f"train/{name}": mean for name, mean in self.recorded_means().items()}
+        metrics = self.recorded_means()
         metrics["train/learning_rate"] = learner.now("learning_rate")
         metrics["train/n_updates"] = progress.num_updates
         return Update(progress.num_updates - steps_before, metrics)
@@ -92,8 +94,8 @@ class ReplaySource(Source):
         return
 
     def recorded_means(self) -> dict[str, float]:
-        """The means of what the gradient steps have recorded since the last call."""
-        return self.learner.engine.tallies.take_means()
+        """The means of what the gradient steps have recorded since the last call, by their names in the log."""
+        return self.learner.engine.tallies.take_means(prefix="train/")
 
     def _step(self, batch: ReplayBatch) -> None:
         self.learner.model.train_step(batch)
@@ -142,16 +144,23 @@ class ReplaySource(Source):
         settings = self.settings
         learner = self.learner
         buffer = self.buffer
-        assert buffer.table is not None
-        assert buffer.ring is not None
         buffer.terms[replay.GAMMA] = settings.gamma
         if settings.prioritized_replay:
             buffer.terms[replay.BETA] = 1 - (1 - settings.prioritized_replay_beta0) * learner.progress.remaining
         if settings.normalize:
             buffer.terms[replay.REWARD_FACTOR] = learner.rewards.factor
             buffer.terms[replay.REWARD_LIMIT] = learner.rewards.limit
-        key = buffer.key ^ learner.ranks.rank
-        return ReplayedMinibatches(buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps, key, ReplayBatch)
+        draws = self._last_draws
+        if draws is None or draws.ring is not buffer.ring:
+            assert buffer.table is not None
+            assert buffer.ring is not None
+            draws = ReplayedMinibatches(
+                buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps=0, key=0, make_batch=ReplayBatch
+            )
+            self._last_draws = draws
+        draws.n_steps = n_steps
+        draws.key = buffer.key ^ learner.ranks.rank
+        return draws
 
     def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
         policy = self.learner.policy

@@ -94,13 +94,13 @@ class Tallies(dict[str, Array]):
         self[name] = np.zeros(16)  # a cache line to itself, since threads write to different tallies
         return self[name]
 
-    def take_means(self) -> dict[str, float]:
-        """The mean of each name that was recorded since the last call."""
+    def take_means(self, prefix: str = "") -> dict[str, float]:
+        """The mean of each name that was recorded since the last call, with `prefix` before the name."""
         means = {}
         for name, tally in self.items():
             count = tally.item(self.COUNT)
             if count:
-                means[name] = tally.item(self.SUM) / count
+                means[prefix + name] = tally.item(self.SUM) / count
                 tally.fill(0)
         return means
 

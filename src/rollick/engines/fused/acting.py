@@ -123,6 +123,11 @@ class FusedRunner(Runner):
         super().refresh()
         self.keep_actors_true()
 
+    @property
+    def watches_users_code(self) -> bool:
+        """Whether any of the policy's traces has code of the user's, which may read what changes at any time."""
+        return any(trace.watch.has_users_code for trace in self._traces.values())
+
     def keep_actors_true(self) -> None:
         """Trace again those actors whose Python has changed. Without a `refresh`, only the user's code can have."""
         for greedy, actor in self._actors.items():

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.optimiser import FusedOptimiser
@@ -49,6 +50,24 @@ class _Variants:
         return tuple([(number + 1) % period == 0 for period in self.periods])
 
 
+class _Span(NamedTuple):
+    """Consecutive steps of one call that one program takes."""
+
+    trace: StepTrace
+    linked: LinkedStep
+    n_steps: int
+
+
+class _Plan(NamedTuple):
+    """The spans of a call, which hold for the very same call until the user's code has had a chance to run."""
+
+    phase: Phase
+    minibatches: Minibatches
+    n_steps: int
+    edits: int
+    spans: list[_Span]
+
+
 class FusedEngine:
     """Traces each kind of gradient step when it first meets it, and again when the Python behind it has changed."""
 
@@ -60,6 +79,7 @@ class FusedEngine:
         self._variants: dict[Hashable, _Variants] = {}  # the latest used comes last
         self._rigid: set[Hashable] = set()  # the phases and ranges in which each size needs its own trace
         self._threads = Threads()
+        self._last_plan: _Plan | None = None
 
     def on_torch(self) -> TorchEngine:
         """The engine that goes on from here with torch."""
@@ -88,17 +108,25 @@ class FusedEngine:
         progress = learner.progress
         start = progress.num_updates
         rate = learner.now("learning_rate")
-        spans = self._spans(learner, phase, minibatches)
-        self._runner.has_learnt = True
-        self._runner.keep_actors_true()
+        plan = self._last_plan
+        # A DQN round is so short that planning each anew would take a twentieth of its time.
+        if (
+            plan is not None
+            and plan.minibatches is minibatches
+            and plan.phase is phase
+            and plan.n_steps == minibatches.n_steps
+            and plan.edits == self._runner.edits
+        ):
+            spans = plan.spans
+        else:
+            spans = self._plan(learner, phase, minibatches)
         for optimiser in self.optimisers.values():
             optimiser.rule[RATE] = rate
 
         done = 0
-        for trace, n_steps in spans:
+        for trace, linked, n_steps in spans:
             for name in trace.moving:
                 self._shared.numbers[name][0] = learner.now(name)
-            linked = trace.linked_for(minibatches.size, n_steps)
             # What a trace froze by mistake would go unseen on the rows that it was made on.
             if trace.unchecked_steps >= (CHECK_EVERY if trace.has_met_other_rows else 1):
                 self._check(learner, trace, linked, minibatches, done, start + done)
@@ -117,6 +145,18 @@ class FusedEngine:
             raise program_error(status)
         return done
 
+    def _plan(self, learner: Learner, phase: Phase, minibatches: Minibatches) -> list[_Span]:
+        """The spans of a call. Whatever has changed is traced again, the actors included."""
+        runner = self._runner
+        self._last_plan = None
+        traces = self._traces_for(learner, phase, minibatches)
+        runner.has_learnt = True
+        runner.keep_actors_true()
+        spans = [_Span(trace, trace.linked_for(minibatches.size, n_steps), n_steps) for trace, n_steps in traces]
+        if len(spans) == 1 and spans[0].trace.holds_between_edits and not runner.watches_users_code:
+            self._last_plan = _Plan(phase, minibatches, minibatches.n_steps, runner.edits, spans)
+        return spans
+
     def _check(
         self, learner: Learner, trace: StepTrace, linked: LinkedStep, minibatches: Minibatches, index: int, number: int
     ) -> None:
@@ -127,7 +167,7 @@ class FusedEngine:
         trace.check(learner, minibatches, index, number, run)
         self._runner.check(minibatches.table, minibatches.minibatch(index, step_key=0)[ROWS])
 
-    def _spans(self, learner: Learner, phase: Phase, minibatches: Minibatches) -> list[tuple[StepTrace, int]]:
+    def _traces_for(self, learner: Learner, phase: Phase, minibatches: Minibatches) -> list[tuple[StepTrace, int]]:
         """The traces for the minibatches in turn, each with how many steps it takes."""
         variants = self._variants_for(learner, phase, minibatches)
         if not variants.periods and variants.traces:
@@ -135,14 +175,14 @@ class FusedEngine:
         while True:
             periods = variants.periods
             try:
-                spans = self._spans_by_period(learner, phase, minibatches, variants)
+                spans = self._traces_by_period(learner, phase, minibatches, variants)
             except RigidError:
                 self._rigid.add((phase, variants.sizes))
-                return self._spans(learner, phase, minibatches)
+                return self._traces_for(learner, phase, minibatches)
             if variants.periods is periods:  # or else a trace has found a further one
                 return spans
 
-    def _spans_by_period(
+    def _traces_by_period(
         self, learner: Learner, phase: Phase, minibatches: Minibatches, variants: _Variants
     ) -> list[tuple[StepTrace, int]]:
         start = learner.progress.num_updates

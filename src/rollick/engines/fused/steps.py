@@ -128,6 +128,11 @@ class StepTrace:
         self._edits_seen = edits
         return self.watch.change() or self._watch_within_settings.change()
 
+    @property
+    def holds_between_edits(self) -> bool:
+        """Whether the trace serves every step, for as long as no code of the user's outside the step has run."""
+        return not (self.periods or self._live_settings or self.watch.has_users_code)
+
     def linked_for(self, size: int, n_steps: int) -> LinkedStep:
         """The program for calls of about `n_steps` minibatches of `size` rows. Longer calls repay more threads."""
         if n_steps < 4:
