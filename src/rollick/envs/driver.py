@@ -12,6 +12,7 @@ import numpy as np
 from rollick.envs.journal import EnvSnapshot, EpisodeStart, Journal
 from rollick.envs.player_map import PlayerMap
 from rollick.envs.recorder import InfoKeys, Recorder
+from rollick.envs.requests import EnvRequest, carry_out
 from rollick.envs.states import Generators, OwnState, stored_alike
 from rollick.errors import BadValueError, ConfigError, EnvError, RollickError
 from rollick.experience.layout import Layout
@@ -105,6 +106,7 @@ class Driver(ABC):
         limits = [0 if own.is_offered else options.action_log_limit for own in self.own_states]
         self.journals = [Journal(n_agents, limit) for limit in limits]
 
+        self.next_resets: dict[int, dict[str, Any]] = {}  # the arguments that were asked for, by environment
         self.recorders: list[Recorder] = []
         self.player_map = PlayerMap()
         self.endings: list[Ending] = []
@@ -160,6 +162,22 @@ class Driver(ABC):
         """Give up the running episodes, and start fresh ones."""
         for i in range(len(self.envs)):
             self.restart(i, None)
+
+    def answer(self, env: int, request: EnvRequest) -> Any:
+        """Carry out a request for one of the worker's environments, between two steps. A failure is an `EnvError`."""
+        if request.kind == "seed":
+            self.next_resets.setdefault(env, {})["seed"] = request.args[0]
+            return None
+        if request.kind == "set_options":
+            self.next_resets.setdefault(env, {})["options"] = request.args[0]
+            return None
+        self.calling(env)
+        try:
+            return carry_out(self.envs[env], request)
+        except Exception as error:
+            raise env_error(self.first + env, f"in {request.kind}({request.name!r})", error) from error
+        finally:
+            self.pulse[PULSE_ENV] = IDLE
 
     def calling(self, env: int) -> None:
         """Note in the `pulse` that an environment is about to be called."""
