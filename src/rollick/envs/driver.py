@@ -1,5 +1,6 @@
 """The base of all drivers. A driver steps a worker's environments, and writes their streams."""
 
+import copy
 import math
 import traceback
 from abc import ABC, abstractmethod
@@ -67,6 +68,17 @@ def env_error(env: int | str, when: str, error: Exception) -> RollickError:
     frames = error.__traceback__.tb_next if error.__traceback__ else None  # the first frame is the caller's
     trace = "".join(traceback.format_exception(type(error), error, frames))
     return EnvError(f"Environment {env} raised {type(error).__name__} {when}:\n\n{trace.rstrip()}")
+
+
+def with_info(ending: Ending, info_keys: InfoKeys, info: Mapping[str, Any]) -> Ending:
+    """An ending with copies of the `info_keys` of its last step's `info`, or their defaults."""
+    values = {}
+    for key, declared in info_keys.items():
+        if key in info:
+            values[key] = copy.deepcopy(info[key])
+        elif declared is not None and declared.initial is not None:
+            values[key] = declared.tree.nest([leaf.copy() if leaf.ndim else leaf.item() for leaf in declared.initial])
+    return ending._replace(info=values)
 
 
 class Driver(ABC):
@@ -194,7 +206,8 @@ class Driver(ABC):
             player = 0
             moves = length
             # Keywords would make this slower, and it runs at every episode's end.
-            self.endings.append(Ending(self.tick, self.first + env, agent, reward, length, success, player, moves))
+            ending = Ending(self.tick, self.first + env, agent, reward, length, success, player, moves)
+            self.endings.append(with_info(ending, recorder.info_keys, info) if recorder.info_keys else ending)
 
     def cursor_rows(self, env: int) -> list[tuple[Recorder, int]]:
         """For each agent of an environment: the recorder of its table, and the row that comes next in its stream."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, env_error
+from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, env_error, with_info
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import flags, scalar
 from rollick.errors import BadValueError, ConfigError
@@ -311,7 +311,8 @@ class GameDriver(Driver):
             total, length, success = outcome
             player = game.players[agent]
             moves = None  # `play` fills it in, if this ending turns out to be the game's last
-            self.endings.append(Ending(self.tick, self.first + game.index, name, total, length, success, player, moves))
+            ending = Ending(self.tick, self.first + game.index, name, total, length, success, player, moves)
+            self.endings.append(with_info(ending, recorder.info_keys, info) if recorder.info_keys else ending)
             table["_state"][row] = EMPTY
             table["terminated"][row] = True
             game.ended.add(agent)

@@ -1,5 +1,6 @@
 """Trajectories and rollouts: what a sampler hands out."""
 
+import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -15,15 +16,25 @@ from rollick.spaces.groups import AgentGroups
 from rollick.spaces.tree import Array
 
 
-class Episode(NamedTuple):
-    """One agent's finished episode, with its total `reward` and its `length` in that agent's steps."""
-
+class _EpisodeFields(NamedTuple):
     env: int
     agent: Hashable
     reward: float
     length: int
     success: bool | None = None
-    """The last step's `info["is_success"]`, where there is one."""
+
+
+class Episode(_EpisodeFields):
+    """One agent's finished episode: the named tuple `(env, agent, reward, length, success)`, and its `info`.
+
+    `reward` is the total, and `length` counts that agent's steps. `success` is the last step's `info["is_success"]`,
+    where there is one.
+    """
+
+    @functools.cached_property
+    def info(self) -> dict[str, Any]:
+        """The last step's value of each of the `info_keys`. It is no field of the tuple."""
+        return {}
 
 
 class Ending(NamedTuple):
@@ -33,6 +44,7 @@ class Ending(NamedTuple):
         tick: The step, counted from the start of the collection, that ended the episode.
         player: The index of the player who acted for the agent.
         moves: The environment's steps, if its episode is over for all agents with this one. None otherwise.
+        info: The last step's value of each of the sampler's `info_keys`. Never write to it: the default is shared.
     """
 
     tick: int
@@ -43,11 +55,15 @@ class Ending(NamedTuple):
     success: bool | None
     player: int
     moves: int | None
+    info: dict[str, Any] = {}  # noqa: RUF012
 
     @property
     def episode(self) -> Episode:
         """The episode as users see it."""
-        return Episode(self.env, self.agent, self.reward, self.length, self.success)
+        episode = Episode(self.env, self.agent, self.reward, self.length, self.success)
+        if self.info:
+            episode.info.update(self.info)
+        return episode
 
 
 class PlayerStreams(NamedTuple):
