@@ -1,5 +1,6 @@
 """How kernels are compiled and cached. Use the decorator `kernel`, unless one of the others describes the case."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -12,10 +13,9 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 from numba import types
-from numba.core import caching
-from numba.core.base import BaseContext
-from numba.core.runtime import rtsys
 from numba.core.types.misc import unliteral
+
+from rollick.kernels.cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,10 +48,12 @@ def cache_folder() -> Path | None:
     Numba notices a change in a kernel's own file only, and would keep stale copies of what it calls.
     """
     user = os.getuid() if hasattr(os, "getuid") else None
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    roots = [Path(home, "rollick"), Path(tempfile.gettempdir(), f"rollick-{user}")]
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
+    roots = [Path(os.path.expanduser(home), "rollick")]
+    with contextlib.suppress(FileNotFoundError):  # on a full disk, Python finds no temporary folder
+        roots.append(Path(tempfile.gettempdir(), f"rollick-{user}"))
     if numba.config.CACHE_DIR:
-        roots.insert(0, Path(numba.config.CACHE_DIR, "rollick"))
+        roots.insert(0, Path(os.path.expanduser(numba.config.CACHE_DIR), "rollick"))
     for root in roots:
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -59,36 +61,13 @@ def cache_folder() -> Path | None:
             continue
         # The cache holds code, so a folder that another user made is not trusted.
         if user in (None, root.stat().st_uid) and os.access(root, os.W_OK):
-            return root / _source_digest()
+            return root.absolute() / _source_digest()
     warnings.warn(
         f"Rollick can write to none of {[str(root) for root in roots]}, so every run compiles its kernels "
         "again. Set NUMBA_CACHE_DIR to a writable folder.",
         stacklevel=2,
     )
     return None
-
-
-class _QuickLoadingCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache of one function, without the imports that Numba makes before it loads from there."""
-
-    def load_overload(self, signature: Sequence[types.Type], context: BaseContext) -> object:
-        """Load the machine code for a signature, if the cache has it.
-
-        Numba would first import all that it can compile, and SciPy: half a second that machine code doesn't need.
-        """
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
-
-
-def _cache_in(folder: Path, dispatcher: _Dispatcher) -> None:
-    """Have a dispatcher keep its machine code in `folder`, and leave Numba's own setting as it was."""
-    configured = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        dispatcher._cache = _QuickLoadingCache(dispatcher.py_func)  # noqa: SLF001 - Numba has no public way to set it
-    finally:
-        numba.config.CACHE_DIR = configured
 
 
 def _treat_constants_as_variables(dispatcher: _Dispatcher) -> None:
@@ -107,8 +86,10 @@ def _compile(function: F, **options: object) -> F:
     """The Numba dispatcher of `function`, which compiles it or loads it from the cache at its first call."""
     dispatcher = numba.njit(function, **(_DEFAULT_OPTIONS | options))
     folder = cache_folder()
-    if folder is not None:
-        _cache_in(folder, dispatcher)
+    # The folder's name and the function's stand for its code only if it is at the top level of one of these modules.
+    is_known_by_name = function.__module__.startswith(f"{__package__}.") and function.__qualname__.isidentifier()
+    if folder is not None and is_known_by_name:
+        dispatcher._cache = KernelCache(folder, function)  # noqa: SLF001 - Numba has no public way to set it
     _treat_constants_as_variables(dispatcher)
     return cast(F, dispatcher)
 
