@@ -6,6 +6,7 @@ A value that doesn't pass is a `ConfigError` with that name.
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -105,11 +106,17 @@ def mapping(name: str, value: object) -> dict[str, Any]:
 
 
 def path(name: str, value: object) -> str:
-    """Check for a path that isn't empty, and return it as text."""
+    """Check for a path that isn't empty, and return it as text, with the home folder in the place of a leading `~`."""
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text:
         raise refuse(name, value, "a path")
-    return str(text)
+    expanded = os.path.expanduser(text)
+    if expanded != text and os.path.exists(text) and not os.path.exists(expanded):
+        # Files that were stored there keep opening, and a run that has its checkpoints there must not start anew.
+        literal = os.path.abspath(text)
+        warnings.warn(f"{name}={text!r} means {expanded}, but only {literal} exists, so that is used.", stacklevel=2)
+        return literal
+    return str(expanded)
 
 
 def anything(name: str, value: T) -> T:

@@ -11,6 +11,7 @@ from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.views import Reader, View
 from rollick.kernels import returns
+from rollick.machine import require_memory
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Leaf, Path
 
@@ -19,6 +20,8 @@ Images = Literal["none", "pixels", "grids"]
 
 CLIP = 10.0
 """The limit of a normalised observation or reward, as in SB3's `VecNormalize`."""
+
+_FEATURE_BYTES = 28  # its value in one row and three moments; a layer of seven units takes as much
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,11 @@ class Features:
             self._add_fields(name, Reader(view, layout), images, scale_pixels)
         if not (self.width or self.has_images):
             raise ConfigError(f"The observation space {layout.spec.observation_space} holds nothing to learn from.")
+        require_memory(
+            self.width * _FEATURE_BYTES,
+            f"A policy's input of {self.width:,} features",
+            "Shorten frame_stack and the views, or use smaller spaces. Each value of a Discrete is a feature",
+        )
 
     def _add_fields(self, name: str, reader: Reader, images: Images, scale_pixels: bool) -> None:
         """Append a field for each leaf of the view `name`."""

@@ -1,6 +1,7 @@
 """The replay buffer."""
 
-from collections.abc import Callable, Collection, Mapping
+import collections
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from rollick.experience.ring import empty_ring, plan_copy, require_consistent, r
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, history_for, named_views, readable
+from rollick.files.archive import StoredArray, copy_into
 from rollick.kernels import replay
 from rollick.kernels.attaching import attach
 from rollick.kernels.noise import mix
@@ -113,7 +115,8 @@ class ReplayBuffer:
         if self.table is None:
             self._require_distinct_names({*RESERVED, *rollout.extra_columns})
         else:
-            lacking = [name for name in self.table.layout.extras if name not in rollout.extra_columns]
+            written = set(rollout.extra_columns)
+            lacking = [name for name in self.table.layout.extras if name not in written]
             if lacking:
                 raise ConfigError(
                     f"The replay buffer keeps the columns {lacking}, which the rollout's actor didn't write."
@@ -130,7 +133,7 @@ class ReplayBuffer:
             the last row. So the target is `reward + discount * V(next_obs)`: "discount" is 0 after a termination.
             "weight" is the importance weight for `beta`, at most 1, and "index" is for `update_priorities`.
         """
-        drawn = replay.blank_draw(checks.whole()("batch_size", batch_size))
+        batch_size = checks.whole()("batch_size", batch_size)
         terms = self.terms.copy()
         terms[replay.BETA] = checks.share("beta", beta)
         # A model scales and clips the rewards of its own draws, and these stay raw.
@@ -139,6 +142,9 @@ class ReplayBuffer:
         table = self.table
         if table is None or self.ring is None or not len(self):
             raise ConfigError("The replay buffer is empty. Add a rollout first.")
+        readers = {name: Reader(view, table.layout) for name, view in self._views.items()}
+        _require_room_for_sample(batch_size, table.layout, readers.values())
+        drawn = replay.blank_draw(batch_size)
         replay.draw(self.ring, mix(self.key, self._draws), terms, drawn)
         self._draws += 1
 
@@ -148,10 +154,9 @@ class ReplayBuffer:
             batch[name], _ = Reader(View(name), table.layout).read(table, rows)
         if "next_mask" in batch:
             batch["next_mask"] = table.layout.spec.action.with_fallback(batch["next_mask"])
-        for name, view in self._views.items():
-            reader = Reader(view, table.layout)
+        for name, reader in readers.items():
             batch[name], batch[f"{name}_valid"] = reader.read(table, drawn.rows)
-            if view.known_before_acting:
+            if reader.view.known_before_acting:
                 batch[f"next_{name}"], batch[f"next_{name}_valid"] = reader.read(table, drawn.last, ahead=1)
         batch["reward"] = drawn.reward.astype(np.float32)
         batch["discount"] = drawn.discount.astype(np.float32)
@@ -194,7 +199,8 @@ class ReplayBuffer:
         """
         ring = self.ring
         if ring is None:
-            kept = {name: column for name, column in table.layout.extras.items() if name in extras}
+            wanted = set(extras)
+            kept = {name: column for name, column in table.layout.extras.items() if name in wanted}
             self.table, ring = self._allocate(Layout(table.layout.spec, kept), len(streams))
             self.ring = ring
         if len(streams) != len(ring.cursors):
@@ -234,19 +240,29 @@ class ReplayBuffer:
         }
 
     def restore(self, state: Mapping[str, Any], layout: Layout) -> None:
-        """Take back what `state_dict` gave, for records of `layout`. If that isn't sound, the buffer is left empty."""
+        """Take back what `state_dict` gave, for records of `layout`. If that isn't sound, the buffer is left empty.
+
+        The state's arrays may be `StoredArray`s. They then overwrite the present rows, so as to be in memory once.
+        """
+        earlier = self.ring
         self.reset()
         table, ring = self._allocate(layout, len(state["records"]))
-        ring.cursors[:] = state["cursors"]
-        ring.counts[:] = state["counts"]
-        ring.tree[:] = state["tree"]
         if state["history"] != ring.history:
             raise ValueError("the replay buffer was filled for other views")
-        for stream, used in zip(ring.records, state["records"], strict=True):
-            stream[: ring.counts[replay.FILLED]] = used
-        table.finals = np.array(state["finals"], np.uint8).reshape(1, -1, layout.width)
-        ring = ring._replace(finals=table.finals, free=np.array(state["free"], np.int64))
-        require_consistent(table, ring)
+        filled = state["records"][0].shape[0]
+        is_in_file = isinstance(state["records"][0], StoredArray)
+        if is_in_file and earlier is not None and earlier.records.shape == ring.records.shape:
+            # An engine may still hold those records, so new ones would be a second copy.
+            earlier.records[:, filled : earlier.counts[replay.FILLED]] = 0
+            table.adopt(earlier.records, layout)
+        n_finals = state["finals"].shape[1]
+        self.require_room(layout, n_finals)
+        table.finals = np.zeros((1, n_finals, layout.width), np.uint8)
+        ring = ring._replace(records=table.records, finals=table.finals, free=np.zeros(n_finals, np.int64))
+
+        pairs = [(getattr(ring, name), state[name]) for name in ("finals", "cursors", "counts", "free", "tree")]
+        copy_into([*pairs, *zip(ring.records[:, :filled], state["records"], strict=True)])
+        require_consistent(table, ring, filled)
 
         self._draws = int(state["draws"])
         self.table = table
@@ -278,6 +294,14 @@ class ReplayBuffer:
             names += [name, f"{name}_valid"]
             if view.known_before_acting:
                 names += [f"next_{name}", f"next_{name}_valid"]
-        for name in names:
-            if names.count(name) > 1:
+        for name, count in collections.Counter(names).items():
+            if count > 1:
                 raise ConfigError(f"A sample would have two entries named {name!r}. Rename the view or the column.")
+
+
+def _require_room_for_sample(batch_size: int, layout: Layout, readers: Iterable[Reader]) -> None:
+    row_bytes = 2 * layout.width  # a row, and the observation after it
+    for reader in readers:
+        n_reads = 2 if reader.view.known_before_acting else 1
+        row_bytes += n_reads * reader.row_bytes
+    require_memory(batch_size * row_bytes, f"A sample of {batch_size:,} rows", "Lower batch_size")

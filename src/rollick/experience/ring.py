@@ -90,9 +90,10 @@ def require_past(ring_table: Table, table: Table, streams: Array) -> None:
         )
 
 
-def require_consistent(table: Table, ring: replay.Ring) -> None:
-    """Refuse a restored ring whose numbers don't match its rows. Kernels use them as indices, unchecked."""
-    if not (_counts_match(table, ring) and _finals_match(table, ring) and _priorities_match(table, ring)):
+def require_consistent(table: Table, ring: replay.Ring, filled: int) -> None:
+    """Refuse a ring whose numbers don't match its `filled` restored slots. Kernels use them as indices, unchecked."""
+    counts_match = ring.counts[replay.FILLED] == filled and _counts_match(table, ring)
+    if not (counts_match and _finals_match(table, ring) and _priorities_match(table, ring)):
         raise ValueError("the replay buffer's counts don't match its rows")
 
 
@@ -104,8 +105,6 @@ def _filled_part(table: Table, ring: replay.Ring, name: str) -> Array:
 def _counts_match(table: Table, ring: replay.Ring) -> bool:
     """Whether the ring's size is the number of its closed rows, and its cursors lie within what is filled."""
     filled = ring.counts[replay.FILLED]
-    if not 0 <= filled <= table.capacity:
-        return False
     n_closed = (_filled_part(table, ring, "_state") == CLOSED).sum()
     cursors_fit = ((ring.cursors >= 0) & (ring.cursors < max(filled, 1))).all()
     return bool(ring.counts[replay.SIZE] == n_closed and cursors_fit)

@@ -7,7 +7,27 @@ import numpy as np
 
 from rollick.experience.layout import Column, Layout
 from rollick.kernels.records import CLOSED, carry_over
+from rollick.machine import SURELY_FITS, require_memory
 from rollick.spaces.tree import Array
+
+
+def require_room(streams: int, capacity: int, width: int) -> None:
+    """Raise a `ConfigError` if records of this shape exceed the memory.
+
+    The system would grant many such sizes, and end the process only when the rows arrive.
+    """
+    nbytes = streams * capacity * width
+    if nbytes > SURELY_FITS:
+        require_memory(
+            nbytes,
+            f"Storing {capacity:,} steps of {width:,} bytes for each of {streams:,} streams",
+            "Collect fewer steps at a time (n_steps), use fewer environments, or shorten frame_stack and the views",
+        )
+
+
+def _zeroed_records(streams: int, capacity: int, width: int) -> Array:
+    require_room(streams, capacity, width)
+    return np.zeros((streams, capacity, width), np.uint8)
 
 
 def columns_of(records: Array, layout: Layout, name: str) -> list[Array]:
@@ -66,7 +86,7 @@ class Table:
     @classmethod
     def empty(cls, layout: Layout, streams: int, capacity: int, history: int) -> "Table":
         """A table of zeroed records, with no rows of its own. The `capacity` includes history and waiting row."""
-        return cls(layout, np.zeros((streams, capacity, layout.width), np.uint8), history)
+        return cls(layout, _zeroed_records(streams, capacity, layout.width), history)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_leaves": {}}
@@ -127,14 +147,14 @@ class Table:
 
     def resize(self, capacity: int) -> None:
         """Move to new storage with another `capacity`, which must hold all rows so far. Row numbers change."""
-        self.move_to(np.zeros((len(self.records), capacity, self.layout.width), np.uint8), self.layout)
+        self.move_to(_zeroed_records(len(self.records), capacity, self.layout.width), self.layout)
 
     def include(self, columns: Mapping[str, Column]) -> None:
         """Make room for `columns`, if there isn't any. Row numbers stay as they are."""
         layout = self.layout.including(columns)
         if layout is not self.layout:
             # All records are copied, since a driver writes ahead of the cursors.
-            records = np.zeros((*self.records.shape[:2], layout.width), np.uint8)
+            records = _zeroed_records(len(self.records), self.capacity, layout.width)
             convert(self.records, self.layout, records, layout)
             self.adopt(records, layout)
 

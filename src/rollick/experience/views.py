@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 import numpy as np
+import optree
 
 from rollick import checks
 from rollick.errors import BadValueError, ConfigError, suggest
 from rollick.experience.layout import DERIVED, RESERVED, Layout
 from rollick.experience.table import Table
 from rollick.kernels import noise, views
+from rollick.machine import SURELY_FITS, require_memory
 from rollick.spaces.tree import Array, Path
 
 _KNOWN_BEFORE_ACTING = ("obs", "mask", "t", "episode")
@@ -99,7 +101,11 @@ def _parse_shift(shift: Any) -> tuple[int, ...]:
     match = _RANGE.fullmatch(shift) if isinstance(shift, str) else None
     if match:
         first, last, step = map(int, match.groups(default="1"))
-        if first > last or step < 1 or not (_is_shift(first) and _is_shift(last)):
+        if not (_is_shift(first) and _is_shift(last)):
+            raise ConfigError(
+                f"shift={shift!r} is not valid: a view or a frame_stack reaches at most {_LARGEST_SHIFT:,} steps."
+            )
+        if first > last or step < 1:
             raise checks.refuse("shift", shift, "a range that runs upwards, with a step of 1 or more")
         return tuple(range(first, last + 1, step))
     listed = shift.tolist() if isinstance(shift, np.ndarray) else shift
@@ -138,6 +144,7 @@ class Reader:
         timing: When the column's value is known, as a code of `kernels.views`.
         padding: What stands in outside the episode, as a code of `kernels.views`.
         constants: The padding value of each leaf that is read, by its index.
+        row_bytes: The bytes of the view's value for one row.
     """
 
     def __init__(self, view: View, layout: Layout, only: int | None = None) -> None:
@@ -153,12 +160,8 @@ class Reader:
         self.column = layout.columns[self.stored]
         self.offsets = layout.offsets[self.stored]
 
-        self.below = self._resolve_path()
-        if only is None:
-            depth = len(self.below)
-            self.indices = [i for i, leaf in enumerate(self.column.tree.leaves) if leaf.path[:depth] == self.below]
-        else:
-            self.indices = [only]
+        self.below, part = self._resolve_path()
+        self.indices: list[int] = sorted(optree.tree_leaves(part)) if only is None else [only]
 
         self.shifts = np.array(view.shifts, np.int64)
         if root in DERIVED:  # `next_obs` is `obs`, one step on
@@ -166,6 +169,9 @@ class Reader:
         self.timing = views.OBSERVED if self.stored in _KNOWN_BEFORE_ACTING else views.RESULT
         self.padding = self._choose_padding()
         self.constants = {i: self._constant(i) for i in self.indices}
+        self.row_bytes = len(view.shifts) * sum(constant.nbytes for constant in self.constants.values())
+        if self.row_bytes > SURELY_FITS:
+            self._require_room(n_rows=1)
         self._is_unshifted = view.shifts == (0,) and not view.has_time_axis and root not in DERIVED
 
     def read(self, table: Table, rows: Array, ahead: int = 0) -> tuple[Any, Array]:
@@ -178,6 +184,8 @@ class Reader:
 
         A leaf is `[rows, shifts, *shape]`, and the flags are `[rows, shifts]`. Without a time axis, neither has shifts.
         """
+        if len(rows) * self.row_bytes > SURELY_FITS:
+            self._require_room(len(rows))
         if self._is_unshifted and not ahead:
             stored = table.leaves(self.stored)
             return {i: stored[i][rows] for i in self.indices}, np.ones(len(rows), bool)
@@ -203,20 +211,41 @@ class Reader:
             )
         return arrays, valid.reshape(leading_shape)
 
-    def _resolve_path(self) -> Path:
-        """The keys that the view names after its column, as the column has them: "0" may stand for the index 0."""
+    def _require_room(self, n_rows: int) -> None:
+        view = self.view
+        require_memory(
+            n_rows * self.row_bytes,
+            f"Reading {view.column!r} at {len(view.shifts):,} shifts for {n_rows:,} rows",
+            "Shorten frame_stack or the view, or read fewer rows at a time",
+        )
+
+    def _resolve_path(self) -> tuple[Path, Any]:
+        """The keys that the view names after its column, and the part of the column's template that they lead to.
+
+        The keys are as the column has them: "0" may stand for the index 0.
+        """
         column = self.view.column
         wanted = column.split("/")[1:] if isinstance(column, str) else column[1:]
         node = self.column.tree.template
         path = []
         for key in wanted:
-            known = _keys_by_text(node)
-            if str(key) not in known:
-                hint = suggest(key, known) if known else "It isn't nested there."
-                raise ConfigError(f"{self.view} reads the unknown part {key!r}. {hint}")
-            path.append(known[str(key)])
+            path.append(self._key_in(node, key))
             node = node[path[-1]]
-        return tuple(path)
+        return tuple(path), node
+
+    def _key_in(self, node: object, key: str | int) -> str | int:
+        """The key of a template's node that has the same text as `key`."""
+        text = str(key)
+        # With a view for each key, listing all keys for each view would be quadratic.
+        if isinstance(node, dict) and text in node:
+            return text
+        if isinstance(node, tuple) and text.isdecimal() and int(text) < len(node):
+            return int(text)
+        known = _keys_by_text(node)
+        if text not in known:
+            hint = suggest(key, known) if known else "It isn't nested there."
+            raise ConfigError(f"{self.view} reads the unknown part {key!r}. {hint}")
+        return known[text]
 
     def _choose_padding(self) -> int:
         pad = self.view.pad

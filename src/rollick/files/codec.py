@@ -44,6 +44,21 @@ def describe(value: object) -> str:
     return str(getattr(value, "__qualname__", type(value).__qualname__))
 
 
+def arrays_in(encoded: object) -> set[int]:
+    """The indices of the arrays that some of a `Codec`'s JSON refers to."""
+    found = set()
+    waiting = [encoded]
+    while waiting:
+        match waiting.pop():
+            case {"$array": index}:
+                found.add(index)
+            case dict(entries):
+                waiting.extend(entries.values())
+            case list(items):
+                waiting.extend(items)
+    return found
+
+
 class Codec:
     """Turns nested Python values into JSON plus arrays, and back. What JSON lacks is a dict with one "$" key.
 

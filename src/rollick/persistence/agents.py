@@ -1,11 +1,9 @@
 """A saved agent: what a model is and what it has learnt, as a file, and the model that a file describes."""
 
 import contextlib
-import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, NotRequired, Protocol, TypedDict
 
 import torch
@@ -16,6 +14,7 @@ from rollick import catalogue, checks
 from rollick.envs.source import fixes_count
 from rollick.errors import CheckpointError, ConfigError
 from rollick.files import archive
+from rollick.files.codec import arrays_in
 from rollick.learning.settings import ModelSettings
 from rollick.learning.state import Stateful
 from rollick.persistence.values import CODEC, missing_in
@@ -68,30 +67,39 @@ def encode_agent(model: Saveable, arrays: list[Array]) -> dict[str, Any]:
     }
 
 
-def save_agent(model: Saveable, given: str | os.PathLike[str]) -> None:
-    """Write an agent's file. A path without a suffix gets ".zip"."""
-    path = Path(checks.path("path", given))
-    if not path.suffix:
-        path = path.with_name(path.name + ".zip")
+def save_agent(model: Saveable, given: archive.Given) -> None:
+    """Write an agent to a path or to an open binary file. A path without a suffix gets ".zip"."""
+    place = archive.target(given)
     arrays: list[Array] = []
     content = encode_agent(model, arrays)
-    archive.write(path, "agent", content, arrays)
+    archive.write(place, "agent", content, arrays)
 
 
-def load_agent(asked: type[Loadable] | None, given: str | os.PathLike[str], env: Any, overrides: dict[str, Any]) -> Any:
+def read_encoded_agent(place: archive.Place) -> tuple[Any, list[Array]]:
+    """What `encode_agent` made, from an agent's file or a checkpoint. The rest of a checkpoint's arrays aren't read."""
+
+    def agent_in(kind: str, content: Any) -> Any:
+        return content["learners"][0] if kind == "checkpoint" else content
+
+    kind, content, arrays = archive.read(
+        place, "agent", "checkpoint", wanted=lambda kind, content: arrays_in(agent_in(kind, content)), checks_all=False
+    )
+    return agent_in(kind, content), arrays
+
+
+def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, overrides: dict[str, Any]) -> Any:
     """The model that an agent's file or a checkpoint holds.
 
     Args:
         asked: The class whose `load` was called. With None, the file's algorithm decides.
-        given: The file's path.
+        given: The file's path, or the open binary file.
         env: An environment to go on training on, or None.
         overrides: Settings that take the place of stored ones, and "policy".
     """
-    path = archive.locate(Path(checks.path("path", given)))
-    kind, content, arrays = archive.read(path, "agent", "checkpoint")
+    place = archive.source(given)
+    path = archive.name_of(place)
+    content, arrays = read_encoded_agent(place)
     with archive.reporting_damage(path):
-        if kind == "checkpoint":
-            content = content["learners"][0]
         identity: Identity = CODEC.decode(content["identity"], arrays)
         state = CODEC.decode(content["state"], arrays)
         saved_class = _class_for(identity, asked, path)
@@ -123,7 +131,7 @@ def load_agent(asked: type[Loadable] | None, given: str | os.PathLike[str], env:
     return model
 
 
-def _class_for(identity: Identity, asked: type[Loadable] | None, path: Path) -> type[Loadable]:
+def _class_for(identity: Identity, asked: type[Loadable] | None, path: str) -> type[Loadable]:
     """The class whose settings and networks a file holds. Files hold no code, so the user's must be `asked` for."""
     algorithm = identity["algorithm"]
     subclass = identity.get("subclass")
@@ -145,7 +153,7 @@ def _class_for(identity: Identity, asked: type[Loadable] | None, path: Path) -> 
     return shipped
 
 
-def _arguments(stored: dict[str, Any], overrides: dict[str, Any], env: Any, path: Path) -> dict[str, Any]:
+def _arguments(stored: dict[str, Any], overrides: dict[str, Any], env: Any, path: str) -> dict[str, Any]:
     """The constructor's arguments: the stored ones, with the user's `overrides` in their place."""
     custom = checks.mapping("custom_objects", overrides.pop("custom_objects", None))
     if "lr_schedule" in custom:  # SB3's name for the learning rate as a function

@@ -11,6 +11,8 @@ import filelock
 
 from rollick.errors import CheckpointError
 from rollick.files import archive
+from rollick.files.codec import arrays_in
+from rollick.files.locks import stale_lock_advice
 from rollick.persistence.values import CODEC
 from rollick.spaces.tree import Array
 
@@ -21,7 +23,8 @@ _KEPT = 2
 class Checkpoint(NamedTuple):
     """A whole run between two rounds, as JSON and the arrays that the JSON refers to.
 
-    A replay buffer's arrays are not copies, so a checkpoint in memory is good only until the next update.
+    A replay buffer's arrays are not copies, so a checkpoint in memory is good only until the next update. In one
+    that was read from a folder they are `StoredArray`s, which go from the file straight into the buffer.
     """
 
     content: dict[str, Any]
@@ -76,13 +79,16 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """A context in which no other run can use the folder. The lock ends with the process, however that ends."""
-        lock = filelock.FileLock(self.path / ".lock")
+        """A context in which no other run can use the folder. With flock, the lock ends with the process."""
+        lock_path = self.path / ".lock"
+        lock = filelock.FileLock(lock_path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except filelock.Timeout:
-            raise CheckpointError(f"Another run is writing to {self.path}. Stop it, or use another folder.") from None
+            raise CheckpointError(
+                f"Another run is writing to {self.path}. Stop it, or use another folder.{stale_lock_advice(lock_path)}"
+            ) from None
         except OSError as error:
             raise CheckpointError(f"{self.path} can't serve as checkpoint_dir: {error}.") from None
         try:
@@ -115,13 +121,19 @@ class CheckpointFolder:
     def write(self, checkpoint: Checkpoint, num_timesteps: int) -> None:
         """Add the checkpoint of this step, and delete all but the newest two."""
         path = self.path / f"checkpoint-{num_timesteps:012}.zip"
-        archive.write(path, "checkpoint", checkpoint.content, checkpoint.arrays)
+        n_of_agents = 1 + max(arrays_in(checkpoint.content["learners"]), default=-1)  # which is all that `load` reads
+        archive.write(path, "checkpoint", checkpoint.content, checkpoint.arrays, n_apart=n_of_agents)
         for older in checkpoints_in(self.path)[_KEPT:]:
             older.unlink()
 
 
+def _all_but_replay(kind: str, content: Any) -> set[int]:
+    """The indices of a checkpoint's arrays that aren't of a replay buffer."""
+    return arrays_in(content) - arrays_in([training.get("replay") for training in content["training"]])
+
+
 def _read(path: Path) -> FoundCheckpoint:
-    _, content, arrays = archive.read(path, "checkpoint")
+    _, content, arrays = archive.read(path, "checkpoint", wanted=_all_but_replay)
     with archive.reporting_damage(path):
         counters = content["learners"][0]["state"]["counters"]
         return FoundCheckpoint(
