@@ -11,11 +11,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common import logger as sb3
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Counter
 
 from rollick import PPO, ConfigError
 from rollick.compat.logger import adapted_logger
+from rollick.logging import outputs
 from rollick.logging.logger import Logger
 
 
@@ -231,3 +233,49 @@ def test_lines_of_text_are_printed_as_by_sb3(capsys):
     ours, adapted = Logger(formats=["stdout"]), adapted_logger(sb3.configure("log", ["stdout"]))
     assert printed(ours) == printed(adapted) == printed(sb3.configure("log", ["stdout"])) == "b 1\nd\ne\nf\ng\n"
     assert printed(Logger()) == ""
+
+
+def test_a_name_for_each_level_rewrites_the_file_only_a_few_times(monkeypatch):
+    rewrites = []
+    atomically = outputs.atomically
+    monkeypatch.setattr(outputs, "atomically", lambda path: rewrites.append(path) or atomically(path))
+    names = [f"é,{level}" * (1 + level // 100) for level in range(500)]
+    logger = Logger("log", ["csv"])
+    write(logger, *((step, {name: step}) for step, name in enumerate(names)))
+    assert len(rewrites) < 30
+
+    def assert_whole():
+        with open("log/progress.csv", newline="", encoding="utf-8") as file:
+            header, *lines = csv.reader(file)
+        assert header[:501] == ["step", *names]
+        assert {len(line) for line in lines} == {len(header)}
+        filled = [{name: cell for name, cell in zip(header, line, strict=True) if cell} for line in lines]
+        assert filled == [{"step": str(step), name: str(step)} for step, name in enumerate(names)]
+        return header
+
+    assert_whole()
+    assert list(outputs.Csv.read(Path("log/progress.csv"))[0]) == ["step", *names]
+    logger.close()
+    assert len(assert_whole()) == 501
+
+
+def test_long_cells_and_odd_names_survive_a_new_column():
+    limit = csv.field_size_limit()
+    values = {"long": "x" * (limit + 1), "-a": 1, "'-a": 2, "\udc80": 3}
+    write(Logger("log", ["csv"]), (1, values), (2, values | {"late": 4}))
+    expected = {"long": values["long"], "-a": "1", "'-a": "2", "\\udc80": "3"}
+    rows = outputs.Csv.read(Path("log/progress.csv"))
+    assert rows == [expected | {"step": 1, "late": ""}, expected | {"step": 2, "late": "4"}]
+    assert csv.field_size_limit() == limit
+
+
+def test_tensorboards_own_reader_drops_the_repeated_steps_of_a_first_resume():
+    first = Logger("log", ["tensorboard"])
+    write(first, (10, {"a": 1}), (20, {"a": 1}), (30, {"a": 1}))
+    first.close()
+    second = Logger("log", ["tensorboard"])
+    second.rewind(10)
+    write(second, (20, {"a": 2}))
+    second.close()
+    shown = plugin_event_accumulator.EventAccumulator("log").Reload().Tensors("a")
+    assert [(event.step, event.tensor_proto.float_val[0]) for event in shown] == [(10, 1), (20, 2)]

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import textwrap
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -196,9 +197,9 @@ def draw(curves: Sequence[Curve], metric: str, out: Path, title: str | None = No
         figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
         axes = figure.subplots()
         _draw_curves(axes, curves)
-        axes.set_title(title)
+        axes.set_title(_drawable(title))
         axes.set_xlabel("environment steps")
-        axes.set_ylabel("mean return" if metric == "rollout/ep_rew_mean" else metric)
+        axes.set_ylabel("mean return" if metric == "rollout/ep_rew_mean" else _drawable(metric))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
@@ -219,5 +220,13 @@ def _draw_curves(axes: "Axes", curves: Sequence[Curve]) -> None:
         n_runs = len(curve.values)
         label = f"{curve.label} ({n_runs} runs)" if n_runs > 1 else curve.label
         lines.append(line)
-        labels.append(textwrap.fill(label, _LABEL_WIDTH))
+        labels.append(textwrap.fill(_drawable(label), _LABEL_WIDTH))
     axes.legend(lines, labels, fontsize="small")
+
+
+def _drawable(text: str) -> str:
+    """Text with the characters spelt out that no font draws and no SVG may hold: controls, surrogates, unassigned."""
+    return "".join(
+        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in ("Cc", "Cs", "Cn") else char
+        for char in text
+    )

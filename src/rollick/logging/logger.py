@@ -146,7 +146,10 @@ class Logger:
         return self.dir
 
     def close(self) -> None:
-        """Finish what TensorBoard and Weights & Biases have under way. The other files are whole after each `dump`."""
+        """Finish what TensorBoard and Weights & Biases have under way, and drop any spare columns from the CSV file.
+
+        CSV and JSON files are whole after each `dump`.
+        """
         for output in self.outputs:
             if isinstance(output, Output):
                 output.close()

@@ -7,6 +7,8 @@ import io
 import json
 import math
 import numbers
+import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +29,11 @@ LogRow = dict[str, Any]
 
 STEP = "step"
 """The name of the step in CSV and JSON. A metric named "step", "step_" and so on gets one more underscore."""
+
+_EXACT_WIDENINGS = 16  # how often a CSV file is rewritten for new metrics, before it gets spare columns
+_LONGEST_CELL = 2**31 - 1
+_CELL_LIMIT_LOCK = threading.Lock()
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@-])")  # text that a spreadsheet would run, or that has been escaped
 
 
 def printable(value: object) -> str:
@@ -169,60 +176,143 @@ class _RowFile(Output):
     def _rewrite(self, rows: list[LogRow]) -> None:
         """Replace the file, in one step, by one that has these rows."""
         with atomically(self.path) as file:
-            file.write(self._text(rows).encode(errors="backslashreplace"))
+            file.write(_encoded(self._text(rows)))
         self._ends_with_whole_row = True
 
     def _append_text(self, text: str) -> None:
         with self.path.open("ab") as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(_encoded(text))
+
+
+def _encoded(text: str) -> bytes:
+    """UTF-8, with any lone surrogate spelt out."""
+    return text.encode(errors="backslashreplace")
 
 
 class Csv(_RowFile):
-    """Writes a CSV file. A metric that is new gets a column of its own, which is empty in the rows before."""
+    """Writes a CSV file. A metric that is new gets a column of its own, which is empty in the rows before.
+
+    A new column changes every row. So where new metrics keep coming, as with one for each level, the file gets as
+    many spare columns as it has named ones. They have blank names, and naming one rewrites only the header, in place.
+    """
 
     format = "csv"
     file_name = "progress.csv"
-    _columns: list[str]
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._columns: dict[str, int] = {}  # each name's place
+        self._n_spare = 0
+        self._header = b""  # as it was last written
+        self._widenings = 0
 
     @classmethod
     def _parse(cls, text: str) -> list[LogRow]:
-        rows = list(csv.DictReader(io.StringIO(text, newline="")))
+        with _long_cells():
+            header, *lines = [line for line in csv.reader(io.StringIO(text, newline="")) if line] or [[]]
         line_end = "\r\n" if "\r\n" in text else "\n"
         ends_within_quotes = text.count('"') % 2 == 1
         if ends_within_quotes or not text.endswith(line_end):
-            return rows[:-1]
-        return rows
-
-    @staticmethod
-    def _as_csv(lines: Iterable[Iterable[Any]]) -> str:
-        text = io.StringIO()
-        csv.writer(text).writerows(lines)
-        return text.getvalue()
-
-    def _cells(self, row: LogRow) -> list[Any]:
-        """A row's values in the order of the file's columns."""
-        return [row.get(key) for key in self._columns]
+            lines = lines[:-1]
+        if any(len(line) > len(header) for line in lines):
+            raise ValueError("a row is longer than the header")
+        names = [_unescape_formula(name) for name in header]
+        return [
+            {name: cell for name, cell in zip(names, line, strict=False) if cell or name.strip()}  # no spare columns
+            for line in lines
+        ]
 
     def _text(self, rows: list[LogRow]) -> str:
-        self._columns = list(dict.fromkeys(key for row in rows for key in row))
+        names = dict.fromkeys(name for row in rows for name in row)
+        self._columns = {name: place for place, name in enumerate(names)}
+        self._n_spare = len(names) if self._widenings > _EXACT_WIDENINGS else 0
+        header = self._header_line(list(names), self._n_spare)
+        if self._n_spare:
+            header = _padded(header, size=2 * len(_encoded(header)))
+        self._header = _encoded(header)
         if not rows:
             return ""
-        return self._as_csv([self._columns, *map(self._cells, rows)])
+        return header + "".join(map(self._line, rows))
 
     def _append(self, row: LogRow) -> None:
-        row = {_escape_formula(key): _escape_formula(value) for key, value in row.items()}
-        if row.keys() <= set(self._columns):
-            self._append_text(self._as_csv([self._cells(row)]))
+        row = {_encoded(name).decode(): _escape_formula(value) for name, value in row.items()}
+        new_names = [name for name in row if name not in self._columns]
+        if not new_names or self._name_spare_columns(new_names):
+            self._append_text(self._line(row))
         else:
+            self._widenings += 1
             self._rewrite([*self.read(self.path), row])
+
+    def close(self) -> None:
+        """Take the spare columns out of the file."""
+        if self._n_spare:
+            self._widenings = 0
+            with self._writing():
+                self._rewrite(self.read(self.path))
+
+    def _name_spare_columns(self, new_names: list[str]) -> bool:
+        """Give these names to spare columns. False if the header has no room for them, or someone has changed it."""
+        n_spare = self._n_spare - len(new_names)
+        if n_spare < 1:  # the last one holds the header's padding
+            return False
+        line = self._header_line([*self._columns, *new_names], n_spare)
+        header = _encoded(_padded(line, size=len(self._header)))
+        if len(header) > len(self._header):
+            return False
+        with self.path.open("r+b") as file:
+            if file.read(len(header)) != self._header:
+                return False
+            file.seek(0)
+            file.write(header)
+        for name in new_names:
+            self._columns[name] = len(self._columns)
+        self._n_spare = n_spare
+        self._header = header
+        return True
+
+    @staticmethod
+    def _header_line(names: list[str], n_spare: int) -> str:
+        return _csv_line([*map(_escape_formula, names), *[""] * n_spare])
+
+    def _line(self, row: LogRow) -> str:
+        cells = [None] * (len(self._columns) + self._n_spare)
+        for name, value in row.items():
+            cells[self._columns[name]] = value
+        return _csv_line(cells)
+
+
+def _csv_line(cells: Iterable[Any]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue()
+
+
+def _padded(line: str, size: int) -> str:
+    """A CSV line with spaces in its last cell, so that it has at least `size` bytes."""
+    return line.removesuffix("\r\n") + " " * (size - len(_encoded(line))) + "\r\n"
+
+
+@contextlib.contextmanager
+def _long_cells() -> Iterator[None]:
+    """A context in which `csv` reads cells of any length. Its limit belongs to the whole process."""
+    with _CELL_LIMIT_LOCK:
+        limit = csv.field_size_limit(_LONGEST_CELL)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(limit)
 
 
 def _escape_formula(cell: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
-    if not isinstance(cell, str):
-        return cell
-    could_run = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if could_run else cell
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula.
+
+    Text that looks escaped gets one more, so that no two texts become the same.
+    """
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unescape_formula(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 class JsonLines(_RowFile):
@@ -262,8 +352,8 @@ class TensorBoard(Output):
     package = "tensorboard"
     _writer: "SummaryWriter | None" = None
 
-    def _open(self, purge_step: int | None = None) -> "SummaryWriter":
-        """Start a new event file. With `purge_step`, TensorBoard hides what earlier files hold from that step on."""
+    def _open(self) -> "SummaryWriter":
+        """Start a new event file."""
         from torch.utils.tensorboard import SummaryWriter
 
         self.close()
@@ -271,7 +361,7 @@ class TensorBoard(Output):
             # TensorBoard reads files in the order of their names, which hold the time in whole seconds.
             if any(self.folder.glob(f"events.out.tfevents.{int(time.time()):010d}.*")):
                 time.sleep(1 - time.time() % 1)
-            self._writer = SummaryWriter(str(self.folder), purge_step=purge_step)
+            self._writer = SummaryWriter(str(self.folder))
         return self._writer
 
     def write(self, values: Mapping[str, Any], step: int) -> None:
@@ -308,8 +398,17 @@ class TensorBoard(Output):
             writer.add_text(key, str(plain), step)
 
     def rewind(self, step: int) -> None:
-        if any(self.folder.glob("events.out.tfevents.*")):
-            self._open(purge_step=step + 1)
+        if not any(self.folder.glob("events.out.tfevents.*")):
+            return
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+
+        file_writer = self._open().file_writer
+        assert file_writer is not None  # only a closed writer has none
+        # A session's start hides all that came before it from its step on. But TensorBoard takes the first start that
+        # it finds in a folder for the run's own, and hides nothing then.
+        for _ in range(2):
+            file_writer.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        file_writer.flush()
 
     def close(self) -> None:
         writer = self._writer
