@@ -19,7 +19,7 @@ def test_sound_environments_pass(env):
 
 
 def shown(change, space=None):
-    return lambda: wrappers.TransformObservation(Drift(), change, space)
+    return lambda: wrappers.TransformObservation(limited(Drift)(), change, space)
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,8 @@ def shown(change, space=None):
         (shown(lambda obs: obs * 0 + 3, spaces.Box(-1, 1, (1,))), ["obs holds 3.0 at [0], outside"], True),
         (shown(lambda obs: obs.astype(np.float64)), ["obs has the type float64, but its space says float32"], True),
         (shown(lambda obs: obs * np.nan), ["obs holds nan"], None),
-        (Unseeded, ["same seed and actions gave other results", "resume isn't exact"], False),
-        (Ageing, ["resume isn't exact"], False),
+        (limited(Unseeded), ["same seed and actions gave other results", "resume isn't exact"], False),
+        (Ageing, ["resume isn't exact", "No episode ended"], False),
         (limited(Ageing), ["resume isn't exact"], False),
         (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), ["resume isn't exact"], False),
         (Stuck, ["agent 'B': its mask leaves no legal action"], None),

@@ -1,57 +1,74 @@
 """Finding out what about an environment would hurt training."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from rollick import checks
 from rollick.envs.driver import DriverOptions
 from rollick.envs.journal import EnvSnapshot
-from rollick.envs.recorder import Final, Recorder
+from rollick.envs.recorder import Final
 from rollick.envs.source import factories
 from rollick.errors import EnvError
 from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED
 from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.actors import RandomActor
+from rollick.sampling.advice import Advice
 from rollick.sampling.arguments import ACTION_LOG_LIMIT
+from rollick.sampling.diagnosis import Diagnosis
+from rollick.sampling.speed import steps_per_second
 from rollick.sampling.worker import Assignment, Job, Worker
-from rollick.spaces.tree import path_name
 
 _N_SEGMENTS = 4
-_LARGEST_REWARD = 1e9
 _COMPARED_COLUMNS = ("obs", "reward", "terminated", "truncated")
 
-_Problems: TypeAlias = dict[Hashable, str]
-"""A sentence for each problem, under a key that keeps it from being reported twice."""
+# How long the first end of an episode is waited for, beyond `n_steps`.
+_MOST_STEPS_TO_AN_END = 10_000
+_MOST_SECONDS_TO_AN_END = 20
+_STEPS_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What `rollick.check` found out about an environment.
+    """What `rollick.check` found out about an environment. Its text ends with the advice.
 
     Attributes:
         problems: A sentence for each. It is empty for a sound environment.
         exact_resume: Whether the environment came back exactly, and then went on as it had. None if it failed earlier.
-        steps_per_second: With random actions, on one core. None if it failed earlier.
+        steps_per_second: With random actions, on one core, counting only the time within the environment's own
+            methods. None if it failed earlier.
+        notes: A sentence for each thing that is worth a look, and may well be as intended.
+        advice: Its text is Python code that trains on the environment, with the remedies that need no change to the
+            environment's source. None if it failed.
     """
 
     problems: list[str]
     exact_resume: bool | None
     steps_per_second: float | None
+    notes: list[str] = field(default_factory=list)
+    advice: Advice | None = None
 
-    def __str__(self) -> str:
+    def report(self) -> str:
+        """The findings in words, without the advice."""
         lines = [f"Problem: {problem}" for problem in self.problems] or ["No problem was found."]
         if self.exact_resume is not None:
             lines.append(f"Exact resume {'works' if self.exact_resume else 'does not work'}.")
         if self.steps_per_second is not None:
             lines.append(f"The environment makes {self.steps_per_second:,.0f} steps/s.")
+        lines += [f"Note: {note}" for note in self.notes]
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        if self.advice is None:
+            return self.report()
+        return f"{self.report()}\n\nTo train on it:\n\n{self.advice}"
 
 
 class _Segment(NamedTuple):
@@ -61,35 +78,33 @@ class _Segment(NamedTuple):
         tails: The rows that the streams went on from at its start.
         snapshots: The environments at its start. The first segment has none.
         results: The bytes of what the environments returned in it.
-        seconds: The time that its steps took, without the acting.
-        steps: The steps of all environments.
         restore_problems: Why environments couldn't be brought back to its start.
     """
 
     tails: list[Table]
     snapshots: dict[int, EnvSnapshot]
     results: list[bytes]
-    seconds: float
-    steps: int
     restore_problems: Sequence[str]
 
 
 def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any = None) -> Findings:
-    """Play an environment with random legal actions, and report what would hurt training.
+    """Play an environment with random legal actions, and report what would hurt training, and how to train on it.
 
     Args:
         env: An id, a factory or an instance. A factory gives the surest answer about resuming.
-        n_steps: How many steps to play. They are played about three times over.
+        n_steps: How many steps to play. They are played about four times over, and more while no episode ends.
         seed: Decides the episodes and the actions.
         fallback_action: The action that becomes legal where a mask leaves none.
     """
-    steps = math.ceil(checks.whole()("n_steps", n_steps) / _N_SEGMENTS)
+    n_steps = checks.whole()("n_steps", n_steps)
+    steps = math.ceil(n_steps / _N_SEGMENTS)
     env_factories = factories(env, None)
     options = DriverOptions(checks.whole(0)("seed", seed), {}, fallback_action, ACTION_LOG_LIMIT)
     assignment = Assignment(env_factories, first=0, total=len(env_factories), options=options)
-    problems: _Problems = {}
+    diagnosis = Diagnosis(Advice(env, fallback_action=fallback_action))
+    problems = diagnosis.problems
     try:
-        first = _play(assignment, steps, _N_SEGMENTS, problems=problems)
+        first = _play(assignment, steps, _N_SEGMENTS, diagnosis=diagnosis)
         second = _play(assignment, steps, _N_SEGMENTS)
         if [segment.results for segment in first] != [segment.results for segment in second]:
             problems["seed"] = (
@@ -102,10 +117,25 @@ def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any 
                 problems["resume"] = (
                     f"A resume isn't exact, because of {cause}. Offer get_state() and set_state(state)."
                 )
+        _await_an_end(assignment, n_steps, diagnosis)
+        rate = steps_per_second(assignment, n_steps)
     except EnvError as error:
         return Findings([*problems.values(), str(error)], exact_resume=None, steps_per_second=None)
-    rate = sum(segment.steps for segment in second) / sum(segment.seconds for segment in second)
-    return Findings(list(problems.values()), exact_resume="resume" not in problems, steps_per_second=rate)
+    diagnosis.judge_rewards()
+    return Findings(list(problems.values()), "resume" not in problems, rate, diagnosis.notes, diagnosis.advice)
+
+
+@contextlib.contextmanager
+def _random_worker(assignment: Assignment) -> Iterator[Worker]:
+    """A new worker that takes random actions."""
+    worker = Worker(assignment)
+    try:
+        worker.set_actors(ActorSet([RandomActor()], [{}]))
+        yield worker
+    except BaseException as error:
+        worker.close(after=error)
+        raise
+    worker.close()
 
 
 def _why_resume_differs(assignment: Assignment, steps: int, segment: _Segment) -> str | None:
@@ -123,23 +153,21 @@ def _play(
     steps: int,
     n_segments: int,
     start: _Segment | None = None,
-    problems: _Problems | None = None,
+    diagnosis: Diagnosis | None = None,
 ) -> list[_Segment]:
     """Play segments of `steps` steps each in a new worker, from the seed or from where `start` began.
 
-    If `problems` is given, the observations and rewards are inspected, and what is wrong is added to it.
+    A `diagnosis` is shown the environments, and all that they return.
     """
-    worker = Worker(assignment)
     segments = []
     snapshots: dict[int, EnvSnapshot] = {}
-    try:
-        worker.set_actors(ActorSet([RandomActor()], [{}]))
+    with _random_worker(assignment) as worker:
         for _ in range(n_segments):
             tails = [table.tail() for table in (worker.tables if start is None else start.tails)]
             worker.attach([tail.copy() for tail in tails])
-            if problems is not None:
+            if diagnosis is not None:
                 for recorder in worker.driver.recorders:
-                    _inspect_types(recorder, problems)
+                    diagnosis.watch(recorder)
 
             restore = None if start is None else start.snapshots
             first_half = copy.deepcopy(worker.run(Job(steps // 2, restore=restore)))  # or the next job overwrites it
@@ -152,24 +180,32 @@ def _play(
                 finals = first_half.finals[group] + reset.finals[group] + second_half.finals[group]
                 written = _written_records(table, finals)
                 results += [leaf.tobytes() for name in _COMPARED_COLUMNS for leaf in written.leaves(name)]
-                if problems is not None:
-                    _inspect_limits(written, problems)
-            segments.append(
-                _Segment(
-                    tails=tails,
-                    snapshots=copy.deepcopy(snapshots),
-                    results=results,
-                    seconds=sum(half.seconds - half.acting_seconds for half in (first_half, second_half)),
-                    steps=first_half.steps + reset.steps + second_half.steps,
-                    restore_problems=first_half.problems,
-                )
-            )
+                if diagnosis is not None:
+                    diagnosis.inspect_rows(written)
+            segments.append(_Segment(tails, copy.deepcopy(snapshots), results, first_half.problems))
             snapshots = {env: news.after(snapshots.get(env)) for env, news in enumerate(second_half.snapshots)}
-    except BaseException as error:
-        worker.close(after=error)
-        raise
-    worker.close()
+        if diagnosis is not None:  # last, since this calls methods that the other plays don't
+            for env in worker.envs:
+                diagnosis.inspect_env(env, worker.agent_groups.groups)
     return segments
+
+
+def _await_an_end(assignment: Assignment, n_steps: int, diagnosis: Diagnosis) -> None:
+    """Play without a forced reset until an episode ends, and tell `diagnosis` if none does."""
+    with _random_worker(assignment) as worker:
+        if all(getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in worker.envs):
+            return
+        deadline = time.monotonic() + _MOST_SECONDS_TO_AN_END
+        steps = 0
+        while steps < n_steps or (steps < _MOST_STEPS_TO_AN_END and time.monotonic() < deadline):
+            worker.attach([table.tail() for table in worker.tables])
+            report = worker.run(Job(_STEPS_AT_ONCE))
+            steps += _STEPS_AT_ONCE
+            for table, finals in zip(worker.tables, report.finals, strict=True):
+                diagnosis.inspect_rows(_written_records(table, finals))
+            if any(ending.moves is not None for ending in report.endings):
+                return
+    diagnosis.note_endless(steps)
 
 
 def _written_records(table: Table, finals: list[Final]) -> Table:
@@ -177,40 +213,3 @@ def _written_records(table: Table, finals: list[Final]) -> Table:
     closed = table.records.reshape(-1, table.layout.width)[table["_state"] == CLOSED]
     final_records = [np.frombuffer(record, np.uint8)[None] for _, _, record in finals]
     return Table(table.layout, np.concatenate([closed, *final_records])[None], history=0)
-
-
-def _inspect_types(recorder: Recorder, problems: _Problems) -> None:
-    """Have the recorder check the types of observations as they come, since the table holds them converted."""
-    observe = recorder.observe
-    tree = recorder.spec.obs
-
-    def inspecting(row: int, obs: Any, *rest: Any, **options: Any) -> None:
-        observe(row, obs, *rest, **options)
-        for leaf, part in zip(tree.leaves, tree.pick(obs, "obs"), strict=True):
-            found = np.asarray(part).dtype
-            if found != leaf.dtype and not (found.kind in "iub" and leaf.categories()):
-                name = path_name("obs", leaf.path)
-                problems[name, "type"] = (
-                    f"{name} has the type {found}, but its space says {leaf.dtype}. It is converted."
-                )
-
-    recorder.observe = inspecting  # type: ignore[method-assign]
-
-
-def _inspect_limits(table: Table, problems: _Problems) -> None:
-    """Look for rewards that are too large, and for observations outside their space's limits."""
-    largest = abs(table["reward"]).max(initial=0)
-    if largest > _LARGEST_REWARD:
-        problems["reward"] = f"A reward has the size {largest:.3g}, which is too large to learn from. Scale it."
-    for leaf, values in zip(table.layout.spec.obs.leaves, table.leaves("obs"), strict=True):
-        if not isinstance(leaf.space, spaces.Box):
-            continue
-        outside = np.argwhere((values < leaf.space.low) | (values > leaf.space.high))
-        if len(outside):
-            row, *element = outside[0].tolist()
-            name = path_name("obs", leaf.path)
-            at = tuple(element)
-            problems[name, "limits"] = (
-                f"{name} holds {values[row][at]} at {element}, outside its space's bounds of "
-                f"{leaf.space.low[at]} to {leaf.space.high[at]}."
-            )
