@@ -1,4 +1,6 @@
+import contextlib
 import csv
+import io
 import json
 import os
 import shlex
@@ -7,6 +9,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import gymnasium
 import imageio.v3 as iio
@@ -137,6 +140,9 @@ def test_a_dry_run_prints_only_json_and_makes_nothing(run):
         ("eval nowhere", "There is no nowhere."),
         ("eval .", "holds no agent.zip"),
         ("eval . --episodes 0", "--episodes"),
+        ("eval . --episodes 1.000", "could mean 1 or 1000"),
+        ("eval . --episodes 2.5", "--episodes=2.5 is not valid"),
+        ("train CartPole-v1 --steps 100.000", "could mean 100 or 100000"),
         ("plot", "There is no progress.csv in runs"),
     ],
 )
@@ -357,3 +363,52 @@ def test_eval_falls_back_on_the_older_checkpoint(run, capsys):
     assert f"{older.name} is used" in printed.err
     older.write_bytes(b"")
     assert f"{older.name} is empty" in run("eval a", status=1)
+
+
+@pytest.mark.parametrize("option", ["--env-kwargs.length 7", "--env_kwargs.length=7", "--env-kwargs 'dict(length=7)'"])
+def test_eval_takes_arguments_of_the_environment_as_train_does(run, option):
+    run(f"train Counter-v0 {QUICK} {option} --out a")
+    run(f"train Counter-v0 {QUICK} --out b")
+    for line in ("eval a", f"eval b {option}", f"eval {option} b"):
+        assert json.loads(run(f"{line} --episodes 1 --json"))["lengths"] == [7]
+    assert "--gamma" in run("eval a --gamma 1", status=2)
+
+
+def test_a_leading_tilde_is_the_home_folder(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("home").mkdir()
+    Path("home/x.yml").write_text("env: Painted-v0\ntensorboard_log: ~/tb")
+    run(f"train --config=~/x.yml {QUICK} --out=~/a")
+    run("train --resume=~/a")
+    run("play ~/a --out=~/a.gif")
+    run("plot ~/a ~/a --out=~/a.svg")
+    assert os.listdir() == ["home"]
+    assert sorted(os.listdir("home")) == ["a", "a.gif", "a.svg", "tb", "x.yml"]
+
+
+def test_the_hint_to_resume_imports_the_module_of_the_id(run):
+    line = f"train toys:Counter-v0 --import json {QUICK} --out 'a b'"
+    run(line)
+    hint = run(line, status=2).partition("go on with ")[2].removesuffix(".\n")
+    assert hint == "--resume 'a b' --import json --import toys"
+    run(f"train {hint}")
+
+
+def test_check_ends_with_a_command_that_trains(run, monkeypatch):
+    monkeypatch.setattr("rollick.sampling.check._MOST_STEPS_TO_AN_END", 200)
+    monkeypatch.setattr(Counter, "action_space", gymnasium.spaces.Box(0, 5000, (1,)))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        run("check Counter-v0 --env-kwargs.length -1 --steps 40", status=1)
+    command = printed.getvalue().splitlines()[-1].removeprefix("rollick ")
+    settings = json.loads(run(f"{command} --dry-run"))
+    assert settings["env_kwargs"] == {"length": -1, "max_episode_steps": 1000}
+    assert settings["policy_kwargs"] == {"squash_output": True}
+    assert "mean length 1000.0" in run(f"{command} --n-steps 16 --steps 16 --eval-episodes 1")
+
+
+def test_a_plot_finds_and_draws_any_name(run):
+    logger = rollick.Logger("log", ["csv"])
+    logger.record("-\x1b[31mloss", 1.0)
+    logger.dump(1)
+    run("plot log --metric=-\x1b[31mloss --title=\x01 --out a.svg")
+    assert {"-\\x1b[31mloss", "\\x01"} <= set(ElementTree.parse("a.svg").getroot().itertext())

@@ -1,19 +1,41 @@
 """The commands: their options and their help."""
 
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TextIO
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 from cyclopts.validators import Number
 
 import rollick
 from rollick.errors import ConfigError
 
+
+def _expand_home(text: str) -> Path:
+    """The path with the home folder for a leading `~`, which a shell leaves in `--out=~/run` and within quotes."""
+    return Path(os.path.expanduser(text))
+
+
+def _as_path(kind: object, tokens: Sequence[Token]) -> Path:
+    return _expand_home(tokens[0].value)
+
+
+def _as_whole(kind: object, tokens: Sequence[Token]) -> int:
+    """A whole number. The parser's own conversion would round 2.5, and read 1.000 as 1."""
+    from rollick.experiments.config.checking import whole_number
+
+    return whole_number(tokens[0].keyword or "the number", tokens[0].value)
+
+
+UserPath = Annotated[Path, Parameter(converter=_as_path)]
+Whole = Annotated[int, Parameter(converter=_as_whole)]
+Count = Annotated[Whole, Parameter(validator=Number(gte=1))]
 Imports = Annotated[list[str] | None, Parameter(name="--import")]
-Count = Annotated[int, Parameter(validator=Number(gte=1))]
+Settings = Annotated[list[str] | None, Parameter(name="--set", show=False, allow_leading_hyphen=True)]
+"""`NAME=VALUE` for each option that `rewrite_setting_options` has rewritten."""
 
 _UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # surrogates, and controls but tab and newline
 
@@ -24,6 +46,12 @@ def say(message: object, file: TextIO | None = None) -> None:
     print(text, file=file, flush=True)
 
 
+def _named_values(settings: list[str] | None) -> list[tuple[str, str]]:
+    """Each `NAME=VALUE` as a pair."""
+    parts = [setting.partition("=") for setting in settings or ()]
+    return [(name, value) for name, _, value in parts]
+
+
 def train(
     env: str | None = None,
     /,
@@ -31,18 +59,18 @@ def train(
     algo: str | None = None,
     steps: str | None = None,
     seed: str | None = None,
-    config: Path | None = None,
+    config: UserPath | None = None,
     entry: str | None = None,
     preset: str | None = None,
-    out: Path | None = None,
-    resume: Path | None = None,
+    out: UserPath | None = None,
+    resume: UserPath | None = None,
     checkpoint_every: str | None = None,
     no_checkpoints: bool = False,
     log: list[str] | None = None,
-    eval_episodes: Annotated[int, Parameter(validator=Number(gte=0))] | None = None,
+    eval_episodes: Whole | None = None,
     dry_run: bool = False,
     imports: Imports = None,
-    settings: Annotated[list[str] | None, Parameter(name="--set", show=False, allow_leading_hyphen=True)] = None,
+    settings: Settings = None,
 ) -> None:
     """Train an agent, evaluate it, and save it.
 
@@ -71,9 +99,7 @@ def train(
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
     options = [(name, value) for name, value in named.items() if value is not None]
-    for setting in settings or ():
-        name, _, value = setting.partition("=")
-        options.append((name, value))
+    options += _named_values(settings)
     formats = [name for listed in log or () for name in listed.split(",")]
     checkpoint_steps = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
     if no_checkpoints and (resume or checkpoint_steps):
@@ -98,17 +124,18 @@ def train(
 
 
 def evaluate(
-    agent: Path,
+    agent: UserPath,
     env: str | None = None,
     /,
     *,
     episodes: Count = 20,
-    seed: int | None = None,
+    seed: Whole | None = None,
     stochastic: bool = False,
     max_steps: Count | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
     env_kwargs: str | None = None,
     imports: Imports = None,
+    settings: Settings = None,
 ) -> None:
     """Play episodes with a saved agent, and report their returns.
 
@@ -120,31 +147,32 @@ def evaluate(
         stochastic: Draw actions as in training, in place of taking the most likely.
         max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
         as_json: Print every episode's return and length, as JSON.
-        env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
+        env_kwargs: Arguments of the environment, beside the run's: "dict(g=9.81)", or --env-kwargs.g 9.81.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import runs, trials
 
     path, folder = runs.find_agent(agent)
-    plan = runs.find_env(folder, env, env_kwargs, imports or ())
+    plan = runs.find_env(folder, env, env_kwargs, imports or (), _named_values(settings))
     model = rollick.load(path)
     trial = trials.evaluate(model, plan, episodes, seed, deterministic=not stochastic, max_steps=max_steps)
     say(json.dumps(trial.as_json()) if as_json else trial)
 
 
 def play(
-    agent: Path,
+    agent: UserPath,
     env: str | None = None,
     /,
     *,
-    out: Path | None = None,
+    out: UserPath | None = None,
     episodes: Count = 1,
-    seed: int | None = None,
+    seed: Whole | None = None,
     stochastic: bool = False,
     max_steps: Count | None = None,
     fps: float | None = None,
     env_kwargs: str | None = None,
     imports: Imports = None,
+    settings: Settings = None,
 ) -> None:
     """Watch a saved agent in a window, or record it.
 
@@ -157,13 +185,13 @@ def play(
         stochastic: Draw actions as in training, in place of taking the most likely.
         max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
         fps: Frames a second in the file. By default the environment's own.
-        env_kwargs: Arguments of the environment, as in "dict(g=9.81)", beside those of the run.
+        env_kwargs: Arguments of the environment, beside the run's: "dict(g=9.81)", or --env-kwargs.g 9.81.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import playing, runs, trials
 
     path, folder = runs.find_agent(agent)
-    plan = runs.find_env(folder, env, env_kwargs, imports or ())
+    plan = runs.find_env(folder, env, env_kwargs, imports or (), _named_values(settings))
     model = rollick.load(path)
     with playing.shown(plan, out, fps) as instance:
         trial = trials.evaluate(
@@ -175,7 +203,7 @@ def play(
 
 
 def plot(
-    *runs: Path, metric: str = "rollout/ep_rew_mean", out: Path = Path("curves.png"), title: str | None = None
+    *runs: UserPath, metric: str = "rollout/ep_rew_mean", out: UserPath = Path("curves.png"), title: str | None = None
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed make one: their mean, in a band over their range.
 
@@ -194,7 +222,7 @@ def plot(
     say(f"Saved the plot as {out}")
 
 
-def export(agent: Path, /, *, out: Path | None = None) -> None:
+def export(agent: UserPath, /, *, out: UserPath | None = None) -> None:
     """Write an agent's deterministic policy as ONNX, with its normalisation, masks and memory.
 
     Args:
@@ -219,10 +247,11 @@ def match(
     /,
     *,
     games: Count = 100,
-    seed: int | None = None,
+    seed: Whole | None = None,
     stochastic: bool = False,
     env_kwargs: str | None = None,
     imports: Imports = None,
+    settings: Settings = None,
 ) -> None:
     """Play two agents against each other, and report the first one's wins, draws and losses in each seat.
 
@@ -233,14 +262,14 @@ def match(
         games: How many to play, shared equally among the seats.
         seed: Decides the games. By default one is drawn.
         stochastic: Draw actions as in training. Without this, two agents may play the same game every time.
-        env_kwargs: Arguments of the environment, as in "dict(board_size=9)", beside those of the run.
+        env_kwargs: Arguments of the environment, beside the run's: "dict(size=9)", or --env-kwargs.size 9.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import runs
 
     first_player, first_folder = _find_player(first)
     second_player, second_folder = _find_player(second)
-    plan = runs.find_env(first_folder or second_folder, env, env_kwargs, imports or ())
+    plan = runs.find_env(first_folder or second_folder, env, env_kwargs, imports or (), _named_values(settings))
     result = rollick.match(first_player, second_player, plan.given, games, seed, deterministic=not stochastic)
     say(f"{first} against {second} in {plan.id}, with 95% intervals:\n{result}")
 
@@ -251,26 +280,36 @@ def _find_player(name: str) -> tuple[Path | str, Path | None]:
 
     if name == "random":
         return name, None
-    return runs.find_agent(Path(name))
+    return runs.find_agent(_expand_home(name))
 
 
 def check(
-    env: str, /, *, steps: Count = 1000, seed: int = 0, env_kwargs: str | None = None, imports: Imports = None
+    env: str,
+    /,
+    *,
+    steps: Count = 1000,
+    seed: Whole = 0,
+    env_kwargs: str | None = None,
+    imports: Imports = None,
+    settings: Settings = None,
 ) -> int:
-    """Report what about an environment would hurt training. The exit status is 1 if there is anything.
+    """Report what about an environment would hurt training, and how to train on it. A problem gives exit status 1.
 
     Args:
         env: A Gymnasium or PettingZoo id. `module:Env-v0` imports the module first.
         steps: How many random steps to play.
         seed: Decides the episodes and the actions.
-        env_kwargs: Arguments of the environment, as in "dict(g=9.81)".
+        env_kwargs: Arguments of the environment: "dict(g=9.81)", or --env-kwargs.g 9.81.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import runs
+    from rollick.experiments.config.commands import training_command
 
-    plan = runs.find_env(folder=None, env=env, kwargs=env_kwargs, imports=imports or ())
+    plan = runs.find_env(None, env, env_kwargs, imports or (), _named_values(settings))
     findings = rollick.check(plan.given, steps, seed)
-    say(findings)
+    say(findings.report())
+    if findings.advice is not None:
+        say(f"\nTo train on it:\n\n{training_command(plan, findings.advice)}")
     return 1 if findings.problems else 0
 
 

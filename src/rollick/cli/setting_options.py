@@ -1,4 +1,4 @@
-"""Settings as options of `rollick train`. Which exist depends on the algorithm, so the parser can't declare them."""
+"""Options that the parser can't declare: an algorithm's settings, and an environment's arguments one by one."""
 
 import inspect
 import re
@@ -9,13 +9,15 @@ from rollick.cli import commands
 _TAKES_TEXT = re.compile(
     r"env([-_]id)?|env[-_]kwargs\..*|tensorboard[-_]log"
 )  # options whose value may look like an id
+_ENV_KWARGS = re.compile(r"env[-_]kwargs(\..+)?")
+_TAKE_ENV_KWARGS = ("eval", "play", "match", "check")  # and no settings
 _ENV_ID = re.compile(r"[\w.:/-]+[-_]v\d+")
 _LIST_ITEM = re.compile(r"\d+|step|episode")  # as in `--net-arch 64 64` and `--train-freq 1 episode`
 
 
 def rewrite_setting_options(tokens: list[str]) -> list[str]:
-    """The command line, with each option that `train` doesn't declare rewritten as `--set=NAME=VALUE`."""
-    if tokens[:1] != ["train"]:
+    """The command line, with each such option rewritten as `--set=NAME=VALUE`."""
+    if not tokens or tokens[0] not in ("train", *_TAKE_ENV_KWARGS):
         return tokens
     declared = _declared_options()
     rewritten = []
@@ -23,7 +25,11 @@ def rewrite_setting_options(tokens: list[str]) -> list[str]:
     while remaining:
         token = remaining.popleft()
         name, equals_sign, value = token.removeprefix("--").partition("=")
-        if not token.startswith("--") or name.replace("-", "_") in declared:
+        if tokens[0] == "train":
+            is_setting = name.replace("-", "_") not in declared
+        else:
+            is_setting = name != "env-kwargs" and bool(_ENV_KWARGS.fullmatch(re.sub("^no[-_]", "", name)))
+        if not token.startswith("--") or not is_setting:
             rewritten.append(token)
         elif equals_sign:
             rewritten.append(f"--set={name}={value}")

@@ -16,7 +16,7 @@ from rollick import catalogue, checks
 from rollick.errors import ConfigError, EnvError
 from rollick.experiments import trials
 from rollick.experiments.config import files
-from rollick.experiments.config.envs import EnvPlan
+from rollick.experiments.config.envs import EnvPlan, import_options
 from rollick.experiments.config.plan import Plan, resolve
 from rollick.files import archive
 from rollick.logging.logger import Logger, check_formats
@@ -91,7 +91,7 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
         say: Shows messages to the user.
     """
     if out is not None and not resumes:
-        _require_unused(out)
+        _require_unused(out, plan.env)
     if plan.settings["seed"] is None:
         plan.settings["seed"] = fresh_seed()
     with plan.algorithm(plan.policy, plan.env.given, **plan.settings) as model:
@@ -112,7 +112,7 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
                 )
             except (KeyboardInterrupt, SystemExit, EnvError):
                 if checkpoints_in(folder / CHECKPOINTS):
-                    say(f"To go on from the last checkpoint: rollick train --resume {_quoted(folder)}")
+                    say(f"To go on from the last checkpoint: rollick train {_resume_options(folder, plan.env)}")
                 raise
         model.save(folder / AGENT)
     if upkeep.eval_episodes:
@@ -173,9 +173,10 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, object]], imports: S
     changeable = ("total_timesteps", *plan.algorithm.settings_class.placement)
     for name, value in plan.as_json().items():
         if name not in changeable and value != before.get(name):
+            new_run = shlex.join(["--config", str(folder / SETTINGS), *import_options(plan.env)])
             raise ConfigError(
                 f"The run in {folder} has {name}={before.get(name)!r}, and can't go on with {value!r}. Leave that out, "
-                f"or start a new run with --config {_quoted(folder / SETTINGS)}."
+                f"or start a new run with {new_run}."
             )
     if plan.total_timesteps < before["total_timesteps"] and checkpoints_in(folder / CHECKPOINTS):
         raise ConfigError(
@@ -217,17 +218,24 @@ def find_agent(given: Path) -> tuple[Path, Path | None]:
     return path, (folder if is_run(folder) else None)
 
 
-def find_env(folder: Path | None, env: str | None, kwargs: str | None, imports: Sequence[str]) -> EnvPlan:
+def find_env(
+    folder: Path | None,
+    env: str | None,
+    kwargs: str | None,
+    imports: Sequence[str],
+    single_kwargs: Sequence[tuple[str, str]] = (),
+) -> EnvPlan:
     """The environment of the run in `folder`, with its arguments and wrappers.
 
     `env` takes the place of its id, and is needed without a folder. `kwargs`, such as "dict(g=9.81)", adds arguments.
+    So do `single_kwargs`, such as `("env_kwargs.g", "9.81")`.
     """
     if folder is None and env is None:
         raise ConfigError("Name the environment too, since only the folder of a run records it.")
     options = {"env": env, "env_kwargs": kwargs, "preset": False}
     given = [(name, value) for name, value in options.items() if value is not None]
     config = None if folder is None else folder / SETTINGS
-    return resolve(given, config, imports=imports).env
+    return resolve([*given, *single_kwargs], config, imports=imports).env
 
 
 def is_run(folder: Path) -> bool:
@@ -235,11 +243,11 @@ def is_run(folder: Path) -> bool:
     return (folder / SETTINGS).is_file() and (folder / VERSIONS).is_file()
 
 
-def _require_unused(folder: Path) -> None:
+def _require_unused(folder: Path, env: EnvPlan) -> None:
     """Refuse a folder for a new run, unless it is empty or can be made."""
     if (folder / SETTINGS).exists():
         raise ConfigError(
-            f"{folder} holds a run already. Give another --out, or go on with --resume {_quoted(folder)}."
+            f"{folder} holds a run already. Give another --out, or go on with {_resume_options(folder, env)}."
         )
     for parent in folder.parents:
         if parent.is_file():
@@ -248,9 +256,9 @@ def _require_unused(folder: Path) -> None:
         raise ConfigError(f"{folder} exists, and is not an empty folder. Give another --out.")
 
 
-def _quoted(folder: Path) -> str:
-    """A path as it must be typed in a shell."""
-    return shlex.quote(str(folder))
+def _resume_options(folder: Path, env: EnvPlan) -> str:
+    """The options that go on with the run in `folder`, as they must be typed in a shell."""
+    return shlex.join(["--resume", str(folder), *import_options(env)])
 
 
 def _new_folder(plan: Plan, upkeep: Upkeep, out: Path | None) -> Path:

@@ -97,7 +97,7 @@ def test_json_s_words_for_infinity_and_nan_mean_what_they_do_in_yaml():
         ('{"a": "\\x41"}', "A"),
         ('{"a":\xa01}', 1),
         ('{"<<": {"a": 1}}', 1),
-        ('{"a": "#1"}', "#1"),
+        ('{"a": "#1",}', "#1"),
         ('{"a": "x\n  y"}', "x y"),
     ],
 )

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import optree
+
 from rollick import catalogue, checks
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config import zoo
 from rollick.experiments.config.given import SYNONYMS, GivenValue, blaming, given_in, plain_name
-from rollick.experiments.config.sections import Section
+from rollick.experiments.config.sections import POINT_BEFORE_THOUSANDS, Section
 from rollick.experiments.config.values import NONE_WORDS, meaning, torch_class
 from rollick.learning.schedules import LinearSchedule
 from rollick.networks.names import POLICY_NAMES
@@ -70,7 +72,9 @@ def member_value(group: str, given: GivenValue, algorithm: type[Model]) -> objec
         algorithm.policy_base.settings_class.parse({name: value}, group)  # which raises, with the nearest name
     if isinstance(value, str) and name.endswith(("_fn", "_class")):
         value = torch_class(value)
-    return _checked(_policy_fields(algorithm)[name], value)
+    checked = _checked(_policy_fields(algorithm)[name], value)
+    _refuse_point_in_count(name, given.value, checked)
+    return checked
 
 
 def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
@@ -89,10 +93,14 @@ def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
     if name in _TEXT_SETTINGS and isinstance(given.value, str) and given.value.lower() not in NONE_WORDS:
         return str(given.value)
     value = meaning(given.value, quoted_too=True)
+    if name == "info_keys" and isinstance(value, str):  # without brackets, as in `--info-keys cost,speed`
+        value = [key.strip() for key in value.split(",")]
     if isinstance(value, LinearSchedule):
         for progress_remaining in (1, 0):
             checks.real()(f"{name}({progress_remaining})", value(progress_remaining))
-    return _checked(fields[name], value)
+    checked = _checked(fields[name], value)
+    _refuse_point_in_count(name, given.value, checked)
+    return checked
 
 
 def known_name(given: GivenValue, known: Iterable[str]) -> str:
@@ -108,8 +116,25 @@ def step_count(name: str, value: object) -> int:
     """The number of steps that the option `name` gives, which may be written as 100k or 1.5M."""
     if scaled := _SCALED_COUNT.fullmatch(str(value).strip().lower()):
         value = scaled["number"] + _EXPONENTS[scaled["unit"]]
-    count: int = checks.whole()(name, meaning(value, quoted_too=True))
-    return count
+    return whole_number(name, value, low=1)
+
+
+def whole_number(name: str, value: object, low: int = 0) -> int:
+    """The whole number, from `low` up, that the option `name` gives."""
+    number: int = checks.whole(low)(name, meaning(value, quoted_too=True))
+    _refuse_point_in_count(name, value, number)
+    return number
+
+
+def _refuse_point_in_count(name: str, written: object, checked: Any) -> None:
+    """Refuse a number such as 100.000 that was taken for the whole number 100. A real number may be written so."""
+    counts = [leaf for leaf in optree.tree_leaves(checked) if type(leaf) is int]
+    for found in POINT_BEFORE_THOUSANDS.finditer(str(written)):
+        if int(found[1]) in counts:
+            raise ConfigError(
+                f"{name} has {found[0]}, which could mean {found[1]} or {found[1]}000. Write the one that you mean, "
+                "without a point."
+            )
 
 
 def _unknown_setting(name: str, algorithm: type[Model]) -> ConfigError:

@@ -101,6 +101,15 @@ def import_all(modules: Collection[str]) -> None:
             raise ConfigError(f"The module {module!r} can't be imported: {error}") from None
 
 
+def import_options(env: EnvPlan) -> list[str]:
+    """The `--import` options that a command needs, to take this environment from a settings file."""
+    options = []
+    for module in dict.fromkeys([*env.imports, env.id.rpartition(":")[0]]):
+        if module and module.partition(".")[0] not in KNOWN_PACKAGES:
+            options += ["--import", module]
+    return options
+
+
 def require_allowed(module: str, imports: Collection[str]) -> None:
     """Refuse a module that a file names, unless it lies in a known package or in `imports`. Importing runs code."""
     is_allowed = any(f"{module}.".startswith(f"{package}.") for package in (*KNOWN_PACKAGES, *imports))

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 from rollick.errors import ConfigError
-from rollick.experiments.config.json_reader import read_json
+from rollick.experiments.config.json_reader import is_json, read_json
 from rollick.experiments.config.sections import MAX_BYTES, MAX_DEPTH, MAX_VALUES, Bare, Place, Section
 from rollick.experiments.config.toml_reader import read_toml
 from rollick.experiments.config.yaml_reader import read_yaml
 
 __all__ = ["MAX_BYTES", "MAX_DEPTH", "MAX_VALUES", "Bare", "Section", "read"]
 
-# People put YAML into files named .json. A false alarm, from within a string, does no harm: PyYAML reads JSON too.
+# People put YAML into files named .json. For one that isn't valid JSON, this decides whose errors it gets.
 _SIGN_OF_YAML = re.compile(
     rb"""
       \A (?! (\xef\xbb\xbf)? \s*+ \{ \s*+ " )      # a start other than {"
@@ -28,19 +28,20 @@ _SIGN_OF_YAML = re.compile(
     """,
     re.VERBOSE,
 )
+_MERGE_KEY = b'"<<":'  # valid JSON, but only YAML gives it a meaning
 
 
 def read(path: Path) -> Section:
     """The mapping at the top of a settings file, or a `ConfigError` that names the file.
 
-    A name that ends in .toml means TOML. One that ends in .json means JSON, unless the file shows a sign of YAML.
-    Every other file is YAML.
+    A name that ends in .toml means TOML. Otherwise valid JSON is JSON, since PyYAML misreads some of its strings. So is
+    a file named .json that shows no sign of YAML. Every other file is YAML.
     """
     raw = _as_utf8(_read_bytes(path))
     suffix = path.suffix.lower()
     if suffix == ".toml":
         found = read_toml(raw, path)
-    elif suffix == ".json" and not _SIGN_OF_YAML.search(raw):
+    elif (is_json(raw) and _MERGE_KEY not in raw) or (suffix == ".json" and not _SIGN_OF_YAML.search(raw)):
         found = read_json(raw, path)
     else:
         found = read_yaml(raw, path)

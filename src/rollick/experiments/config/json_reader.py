@@ -6,6 +6,15 @@ from pathlib import Path
 from rollick.experiments.config.sections import MAX_DEPTH, TOO_DEEP, Bare, Place, Section, not_utf8, quote_line
 
 
+def is_json(raw: bytes) -> bool:
+    """Whether a file's bytes are valid JSON."""
+    try:
+        json.loads(raw, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def read_json(raw: bytes, path: Path) -> object:
     """The value that a file's bytes hold. Objects are `Section`s, and what stood without quotes is `Bare`."""
     try:

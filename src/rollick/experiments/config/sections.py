@@ -13,6 +13,9 @@ MAX_VALUES = 100_000
 
 TOO_DEEP = f"values are nested over {MAX_DEPTH} deep, which no setting needs."
 
+POINT_BEFORE_THOUSANDS = re.compile(r"(?<![\w.])([1-9][0-9]{0,2})\.000(?![\w.])")
+"""A number such as 100.000, which is a hundred thousand in many countries."""
+
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _BEFORE_QUOTES = re.compile(rb"""^[^\n"']+""", re.MULTILINE)
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from rollick.errors import ConfigError
 from rollick.experiments.config.sections import (
     MAX_DEPTH,
+    POINT_BEFORE_THOUSANDS,
     TOO_DEEP,
+    Bare,
     Place,
     Section,
     not_utf8,
@@ -59,11 +61,11 @@ class _BooleanStandIns:
         """The file with a stand-in for each boolean that has capitals."""
         return _BOOLEAN_WITH_CAPITALS.sub(self._stand_in, raw)
 
-    def parse_float(self, text: str) -> float | bool:
-        """The boolean for a stand-in, and the number for any other float."""
+    def parse_float(self, text: str) -> float | bool | Bare:
+        """The boolean for a stand-in, and the number for any other float. One such as 100.000 keeps its digits."""
         if text in self._words:
             return self._words[text].lower() == "true"
-        return float(text)
+        return Bare(text) if POINT_BEFORE_THOUSANDS.fullmatch(text) else float(text)
 
     def restore(self, text: str) -> str:
         """The text as the file had it."""

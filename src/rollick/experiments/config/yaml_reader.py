@@ -1,5 +1,6 @@
 """A YAML settings file, read by PyYAML."""
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,8 @@ else:
 _STANDARD = "tag:yaml.org,2002:"
 _STANDARD_TAGS = ("int", "float", "bool", "null", "str", "seq", "map", "merge", "python/tuple")
 _BARE_TAG = "tag:rollick:bare"
+_BEFORE_THOUSANDS = re.compile(r"[+-]?[0-9]{1,3}")
+_THOUSANDS = re.compile(r"[0-9]{3}(\.[0-9]+)?")
 
 
 def read_yaml(raw: bytes, path: Path) -> object:
@@ -128,8 +131,14 @@ class _SettingsLoader(_PythonComposer, SafeLoader):
     def construct_value(self, node: yaml.Node) -> object:
         """The value of a node with an allowed tag. Only `!!str` and `!!python/tuple` decide a type."""
         if isinstance(node, yaml.MappingNode):
+            for (_, value), (next_key, next_value) in itertools.pairwise(node.value):
+                if next_value.value == "":
+                    self._refuse_split_number(value, next_key)
             return self._construct_section(node)
         if isinstance(node, yaml.SequenceNode):
+            for item, next_item in itertools.pairwise(node.value):
+                if isinstance(next_item.value, str) and next_item.value.startswith("0"):  # [64,128] is two numbers
+                    self._refuse_split_number(item, next_item)
             items = self.construct_sequence(node)
             return tuple(items) if node.tag == _STANDARD + "python/tuple" else items
         return node.value if node.tag == _STANDARD + "str" else Bare(node.value)
@@ -138,6 +147,17 @@ class _SettingsLoader(_PythonComposer, SafeLoader):
         """The constructor for every tag that isn't allowed."""
         tag = node.tag.removeprefix(_STANDARD)
         raise self._place(node).error(f"the tag {tag!r} is not read, since a settings file runs no code.")
+
+    def _refuse_split_number(self, left: yaml.Node, right: yaml.Node) -> None:
+        """Refuse two scalars that are one number with a thousands mark, at which YAML splits [1,024] or {n: 1,500}."""
+        if not (left.tag == right.tag == _BARE_TAG and left.end_mark and right.start_mark):
+            return
+        has_only_comma_between = left.end_mark.index + 1 == right.start_mark.index
+        if has_only_comma_between and _BEFORE_THOUSANDS.fullmatch(left.value) and _THOUSANDS.fullmatch(right.value):
+            raise self._place(left).error(
+                f"{left.value},{right.value} would be read as two values. For one number, leave the comma out. For "
+                "two, put a space after it."
+            )
 
     def _follow_alias(self, alias: yaml.AliasEvent) -> yaml.Node:
         anchored = self._anchored.get(str(alias.anchor))
