@@ -12,6 +12,7 @@ from worlds import HYBRID, NESTED, Strict
 
 from rollick import PPO, ConfigError, EnvError, Sampler, Steps
 from rollick.sampling.actors import RandomActor
+from rollick.spaces.spec import Spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")  # a Box without axes gets a NumPy scalar
 
@@ -126,3 +127,11 @@ def test_the_order_of_a_dict_is_part_of_its_space():
     reordered = spaces.Dict(list(reversed(list(HYBRID.items()))))
     with pytest.raises(ConfigError, match="Environment 1 has the action space"):
         Sampler([Strict(NESTED, HYBRID), Strict(NESTED, reordered)])
+
+
+def test_a_space_of_the_old_gym_is_named_as_such():
+    old_box = type("Box", (), {"__module__": "gym.spaces.box"})()
+    with pytest.raises(ConfigError, match="The space of obs is a Box of the old `gym` package"):
+        Spec(old_box, spaces.Discrete(2))
+    with pytest.raises(ConfigError, match=r"The space of action is a Box of the old `gym` .*from gymnasium import"):
+        Spec(spaces.Discrete(2), old_box)

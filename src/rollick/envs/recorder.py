@@ -112,7 +112,7 @@ class Recorder:
                 column[row] = array
         if self.spec.masked or MASK_KEY in info:
             in_obs = obs[MASK_KEY] if self._mask_in_obs else None
-            self._write_mask(row, in_obs, info, method, live)
+            self.write_mask(row, in_obs, info, method, live)
 
     def _flat_mask(self, mask: object, name: str, live: bool) -> Array:
         """A mask as flat booleans. `name` says where it came from."""
@@ -128,7 +128,7 @@ class Recorder:
             return mask.view(bool)
         return self.spec.action.flat_mask(mask, name)
 
-    def _write_mask(self, row: int, in_obs: object, info: Mapping[str, Any], method: MaskMethod, live: bool) -> None:
+    def write_mask(self, row: int, in_obs: object, info: Mapping[str, Any], method: MaskMethod, live: bool) -> None:
         """Write the mask from the observation, or else from `info`, or else from the environment's method."""
         if not self.spec.masked:
             raise BadValueError(f"info has an {MASK_KEY!r}, but the first reset gave none. Give it there too")

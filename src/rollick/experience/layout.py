@@ -94,8 +94,8 @@ class Layout:
         action_bytes: The bytes of a record that hold the action.
         checks: The checks of a row's observation and mask, as `kernels.records.failed_check` takes them.
         action_checks: The checks of a row's action.
-        plans: A cache of what the parts of policies have worked out for these records, each under itself as the key.
-            It keeps no key alive, and is not pickled.
+        plans: A cache of what others, such as the parts of policies, have worked out for these records, each under
+            itself as the key. It keeps no key alive, and is not pickled.
     """
 
     def __init__(self, spec: Spec, extras: Mapping[str, Column] | None = None) -> None:

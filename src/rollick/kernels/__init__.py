@@ -7,8 +7,8 @@ Where to look:
 
 - Writing a kernel: `jit` (decorators and the cache), `pointers` (memory by address), `attaching` (arguments that are
   given once), `preparing` (the list of kernels that Python calls), `intrinsics` and `simd` (LLVM code), `noise`.
-- Experience: `records` (the layout of a row), `intake` with `cpython` (from `env.step` to a record), `views`, `replay`,
-  `returns`.
+- Experience: `records` (the layout of a row), `intake` with `values` and `cpython` (from `env.step` to a record),
+  `views`, `replay`, `returns`.
 - Acting: `acting` (run a policy for some rows), `heads` (outputs to stored actions), `actions` (those to `env.step`).
 - Programs, which the fused engine makes of torch code: `instructions` (the format, and how to add an operation),
   `program` (linking to memory), `lanes` (the interpreter and its threads).

@@ -158,11 +158,14 @@ _COMPILED: dict[tuple[Callable[..., Any], int], Callable[..., Any]] = {}
 """The machine code of each attached kernel, by the kernel and the hash of its values' type."""
 
 
-def attach(function: Callable[..., Any], values: tuple[object, ...], *example: object) -> Callable[..., Any]:
+def attach(
+    function: Callable[..., Any], values: tuple[object, ...], *example: object, keep_alive: object = None
+) -> Callable[..., Any]:
     """The kernel `function`, attached to `values`, which it gets by calling `unpack` on its first argument.
 
     The result takes the kernel's other arguments, which must have exactly the `example`'s types. It keeps the arrays
-    among the values alive, and sees later changes within them.
+    among the values alive, and sees later changes within them. `keep_alive` is the owner of any objects whose addresses
+    are among the values.
     """
     room = blank_room()
     type_hash = _pack(values, room)
@@ -172,5 +175,5 @@ def attach(function: Callable[..., Any], values: tuple[object, ...], *example: o
         signature = (_PackedType(numba.typeof(values)), *other_types)
         _COMPILED[key] = function.compile(signature)  # type: ignore[attr-defined]
     attached = functools.partial(_COMPILED[key], room.ctypes.data)
-    attached.kept_alive = (values, room)  # type: ignore[attr-defined]
+    attached.kept_alive = (values, room, keep_alive)  # type: ignore[attr-defined]
     return attached

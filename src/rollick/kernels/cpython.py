@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from rollick.kernels.intrinsics import (
+    INT32,
     Builder,
     Definition,
     Signature,
@@ -31,6 +32,7 @@ ARRAY_DTYPE = _HEADER_BYTES + 40  # an object
 ARRAY_FLAGS = _HEADER_BYTES + 48  # an int32
 DTYPE_SCALAR_TYPE = _HEADER_BYTES  # an object, such as `np.float32`
 DTYPE_BYTE_ORDER = _HEADER_BYTES + 10  # a character
+SCALAR_VALUE = _HEADER_BYTES  # the number in a NumPy scalar
 
 C_CONTIGUOUS = 1
 """The bit of an array's flags that is set if it is contiguous."""
@@ -70,6 +72,45 @@ def tuple_item(typing: TypingContext, items: types.Type, index: types.Type) -> D
         return builder.ptrtoint(item, cgutils.intp_t)
 
     return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def list_length(typing: TypingContext, items: types.Type) -> Definition:
+    """The length of a list."""
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [items] = args
+        return call_by_name(builder, "PyList_Size", cgutils.intp_t, [_pointer(builder, items)])
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def list_item(typing: TypingContext, items: types.Type, index: types.Type) -> Definition:
+    """The object at an index of a list."""
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        items, index = args
+        item = call_by_name(builder, "PyList_GetItem", cgutils.voidptr_t, [_pointer(builder, items), index])
+        return builder.ptrtoint(item, cgutils.intp_t)
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def next_key(typing: TypingContext, mapping: types.Type, position: types.Type) -> Definition:
+    """A dict's next key, or 0 if it has no more, and the position to go on from. The first position is 0."""
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        mapping, position = args
+        position_slot = cgutils.alloca_once_value(builder, position)
+        key_slot = cgutils.alloca_once_value(builder, cgutils.voidptr_t(None))  # it stays null after the last key
+        no_value = key_slot.type(None)
+        call_by_name(builder, "PyDict_Next", INT32, [_pointer(builder, mapping), position_slot, key_slot, no_value])
+        key = builder.ptrtoint(builder.load(key_slot), cgutils.intp_t)
+        return context.make_tuple(builder, signature.return_type, [key, builder.load(position_slot)])
+
+    return types.UniTuple(types.int64, 2)(types.int64, types.int64), generate
 
 
 @intrinsic

@@ -80,6 +80,7 @@ def _attached_kernels() -> Iterator[Job]:
     """A job for each kernel that is called through `attach`: what it is attached to, and then its other arguments."""
     yield partial(attach, acting.act, _ACTING_PROGRAM, _I64_1D)
     yield partial(attach, intake.take_step, _INTAKE, 0, OBJECT)
+    yield partial(attach, intake.take_mask, _INTAKE, 0, OBJECT)
     yield partial(attach, intake.take_reset, _INTAKE, 0, OBJECT)
     yield partial(attach, actions.clip_rows, (_RECORDS, 0, _F64_2D), _I64_1D, _F32_2D)
     yield partial(attach, replay.append, (_RING, _I64_2D, 0), _I64_1D, 0, _RECORDS, _RECORDS, _I64_1D, 0)

@@ -1,5 +1,6 @@
 """Nested values as a flat list of typed leaves."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -18,7 +19,8 @@ Path: TypeAlias = tuple[str | int, ...]
 Children: TypeAlias = Mapping[Any, Any] | tuple[Any, ...] | None
 """The parts of one node of a nested value or space. A leaf has None."""
 
-_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LEAF_SPACES = (spaces.Box, *_DISCRETE_SPACES)
 _REMEDIES = {
     "Text": "encodes the text as a fixed-size Box or MultiDiscrete",
     "Graph": "pads nodes and edges into fixed-size Boxes",
@@ -30,6 +32,11 @@ _REMEDIES = {
 def path_name(root: str, path: Path) -> str:
     """The name of a part of the value `root` for use in messages, such as `obs['position'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
+
+
+def is_from_old_gym(value: object) -> bool:
+    """Whether `value` is of a class of `gym`, the package that Gymnasium replaced, or of one derived from that."""
+    return any(base.__module__.partition(".")[0] == "gym" for base in type(value).__mro__)
 
 
 @dataclass(frozen=True)
@@ -44,12 +51,17 @@ class Leaf:
     @property
     def size(self) -> int:
         """The number of elements."""
-        return int(np.prod(self.shape))
+        return int(math.prod(self.shape))
 
     @property
     def nbytes(self) -> int:
         """The number of bytes that the elements take."""
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the leaf's space is a Discrete, a MultiDiscrete or a MultiBinary."""
+        return isinstance(self.space, _DISCRETE_SPACES)
 
     def categories(self) -> list[tuple[int, int]]:
         """(first value, number of values) of each element of a discrete space; empty for other leaves."""
@@ -134,6 +146,12 @@ class Tree:
         def make(path: Path, node: object) -> Leaf:
             if isinstance(node, _LEAF_SPACES):
                 return Leaf(path, tuple(node.shape or ()), np.dtype(node.dtype), node)
+            if is_from_old_gym(node):
+                raise ConfigError(
+                    f"The space of {path_name(root, path)} is a {type(node).__name__} of the old `gym` package, and "
+                    "Rollick takes those of `gymnasium`. In the environment, write `from gymnasium import spaces`. "
+                    "If you can't change it, wrap it in shimmy's GymV21CompatibilityV0 or GymV26CompatibilityV0."
+                )
             wrapper = "TransformAction" if root == "action" else "TransformObservation"
             remedy = _REMEDIES.get(type(node).__name__, "turns it into one of these")
             raise ConfigError(
