@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from gymnasium.vector import AutoresetMode
 
 from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
-from rollick.envs.vectors import Info, Infos, adapt
-from rollick.errors import BadValueError
+from rollick.envs.source import descends_from
+from rollick.envs.supersuit_vectors import SuperSuitSb3Vector, SuperSuitVector
+from rollick.envs.vectors import AleVector, GymnasiumVector, Info, Infos, Sb3Vector, Vector, supersuit_adapter_in
+from rollick.errors import BadValueError, ConfigError
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY, SOUND, close_rows
 from rollick.spaces.groups import AgentGroups
@@ -31,13 +34,13 @@ class BatchedDriver(Driver):
         super().__init__([env], first=0, options=options, pulse=pulse)
         self._member: int | None = None  # whose data is being written, for error messages
         try:
-            vector = self.vector = adapt(env)
+            vector = self.vector = _adapt(env)
             obs, infos = vector.reset(options.seed)
             self._first_reset = copy.deepcopy((obs, [infos(i) for i in range(vector.size)]))
             masked = has_mask(vector.observation_space) or MASK_KEY in infos(0) or vector.has_mask_method
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
         except Exception as error:
-            raise env_error("batch", "in its first reset", error) from None
+            raise env_error("batch", "in its first reset", error) from _cause(error)
         self.agent_groups = AgentGroups(vector.size, {None: self.spec})
         # In next-step mode, the members whose next call only resets them.
         self._resetting = np.zeros(vector.size, bool)
@@ -45,6 +48,8 @@ class BatchedDriver(Driver):
         self._actions = [np.zeros((vector.size, *leaf.shape), leaf.dtype) for leaf in self.spec.action.tree.leaves]
         # The members' masks for the latest observations, once they have been asked for.
         self._masks: Sequence[Any] | None = None
+        self._monitored = vector.monitored  # until its statistics prove wrong
+        self._warned_of_reset = False
 
     def begin(self) -> None:
         obs, infos = self._first_reset
@@ -80,7 +85,8 @@ class BatchedDriver(Driver):
             try:
                 self._step(members, rows)
             except Exception as error:
-                raise self._failure(f"after {table['_position'][table.waiting_rows()].max()} steps", error) from None
+                when = f"after {table['_position'][table.waiting_rows()].max()} steps"
+                raise self._failure(when, error) from _cause(error)
             self.tick += 1
             self.steps += len(rows)
             if max(self.quota) <= 0 or self.cancelled:
@@ -100,13 +106,9 @@ class BatchedDriver(Driver):
 
         # Write what comes as arrays.
         leaves = self._receive(obs)
-        for name, values in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
-            array = numeric(values, name)
-            if array.shape != (vector.size,):
-                raise BadValueError(f"{name} has shape {array.shape}, but {(vector.size,)} was expected")
-            if name != "reward" and array.dtype != bool and not np.isin(array, (0, 1)).all():
-                raise BadValueError(f"{name} is {array}, and not True or False")
-            table[name][rows] = array[members]
+        reward = self._store("reward", reward, members, rows)
+        terminated = self._store("terminated", terminated, members, rows)
+        truncated = self._store("truncated", truncated, members, rows)
         for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
             column[rows + 1] = leaf[members]
         ended = table["terminated"][rows] | table["truncated"][rows]
@@ -123,6 +125,8 @@ class BatchedDriver(Driver):
                 final_obs, info, first_infos[i] = vector.ending(i, info)
                 recorder.observe(row + 1, final_obs, info, method=None, live=False)
             else:
+                if done and vector.mode == AutoresetMode.NEXT_STEP:
+                    vector.require_not_reset(info)
                 self._observe(i, row + 1, leaves, info, live=not done)
             recorder.write_info(row, info)
             if done:
@@ -136,32 +140,83 @@ class BatchedDriver(Driver):
             raise recorder.fault(row + 1, closed=row)
         table.cursors[members] += 1
         for i, final_row, info in endings:
-            self.finish_episode(recorder, final_row, i, info, vector.monitored)
+            self._member = i
+            self._check_statistics(i, final_row, info)
+            self.finish_episode(recorder, final_row, i, info, self._monitored)
             self.quota[i] -= 1
 
         # Begin the episodes that follow.
         finished = np.zeros(vector.size, bool)
         finished[members[ended]] = True
         if vector.mode == AutoresetMode.NEXT_STEP:
-            self._start_episodes(np.flatnonzero(self._resetting).tolist(), leaves, infos)
+            first_infos = {i: infos(i) for i in np.flatnonzero(self._resetting).tolist()}
+            for i, info in first_infos.items():
+                self._member = i
+                vector.require_reset(i, reward[i], bool(terminated[i] or truncated[i]), info)
+            self._start_episodes(first_infos, leaves, first_infos.__getitem__)
             table["_state"][rows[ended] + 1] = EMPTY
             self._resetting = finished
         elif vector.mode == AutoresetMode.SAME_STEP:
             self._start_episodes(first_infos, leaves, first_infos.__getitem__)
         elif endings:  # autoreset is disabled
+            self._member = None
             obs, infos = vector.reset(None, only=finished)
-            self._start_episodes(np.flatnonzero(finished).tolist(), self._receive(obs), infos)
+            leaves = self._receive(obs)
+            self._check_untouched(~finished, leaves)
+            self._start_episodes(np.flatnonzero(finished).tolist(), leaves, infos)
+
+    def _store(self, name: str, values: object, members: Array, rows: Array) -> Array:
+        """Check a batch of rewards or flags, and write those of the `members` into their `rows`. Returns the batch."""
+        array = numeric(values, name)
+        if array.shape != (self.vector.size,):
+            raise BadValueError(f"{name} has shape {array.shape}, but {(self.vector.size,)} was expected")
+        if name != "reward" and array.dtype != bool and not np.isin(array, (0, 1)).all():
+            raise BadValueError(f"{name} is {array}, and not True or False")
+        self.recorders[0].table[name][rows] = array[members]
+        return array
+
+    def _check_statistics(self, i: int, final_row: int, info: Info) -> None:
+        """Stop believing a statistics wrapper that has missed steps. One that sees frames or lives counts more."""
+        if not self._monitored or "episode" not in info:
+            return
+        reported = int(info["episode"]["l"])
+        played = self.recorders[0].table["t"].item(final_row)
+        if reported < played:
+            self._monitored = False
+            warnings.warn(
+                f"The batched environment's statistics wrapper reports {reported} steps for an episode of {played} "
+                f"in member {i}, so it doesn't follow the resets. Returns are now the sums of the rewards that Rollick "
+                "is given. Wrap each member in gymnasium.wrappers.RecordEpisodeStatistics instead.",
+                stacklevel=2,
+            )
+
+    def _check_untouched(self, members: Array, leaves: list[Array]) -> None:
+        """Warn, once, if a reset of the others has changed the observations of the flagged `members`."""
+        if self._warned_of_reset:
+            return
+        table = self.recorders[0].table
+        rows = table.waiting_rows()[members]
+        for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
+            if not np.array_equal(column[rows], leaf[members].astype(column.dtype, copy=False)):
+                self._warned_of_reset = True
+                warnings.warn(
+                    "The batched environment's reset(options={'reset_mask': ...}) changed the observations of members "
+                    "outside the mask. If it resets those too, their rows are wrong: mend it, or turn autoreset on.",
+                    stacklevel=2,
+                )
+                return
 
     def _restart_all(self, reset: Callable[[], tuple[Any, Infos]]) -> None:
         """Give up every member's episode, and begin the next with the observations and infos that `reset` gives."""
         everyone = range(self.vector.size)
         for i in everyone:
             self.recorders[0].abandon(i)
+        self._member = None
         try:
             obs, infos = reset()
             self._start_episodes(everyone, self._receive(obs), infos)
         except Exception as error:
-            raise self._failure("in a reset", error) from None
+            raise self._failure("in a reset", error) from _cause(error)
         self._resetting[:] = False
 
     def _start_episodes(self, members: Iterable[int], leaves: list[Array], infos: Infos) -> None:
@@ -190,6 +245,8 @@ class BatchedDriver(Driver):
         """What member `i`'s `action_masks()` returns. All members are asked at once, and only once a batch."""
         if self._masks is None:
             self._masks = self.vector.masks()
+            if len(self._masks) != self.vector.size:
+                raise BadValueError(f"action_masks() gave {len(self._masks)} masks for {self.vector.size} members")
         return self._masks[i]
 
     def _failure(self, when: str, error: Exception) -> Exception:
@@ -199,3 +256,19 @@ class BatchedDriver(Driver):
         table = self.recorders[0].table
         row = table.waiting_rows()[self._member]
         return env_error(self._member, f"at step {table['_position'][row]}", error)
+
+
+def _cause(error: Exception) -> BaseException | None:
+    """The `__cause__` of the public error: the environment's exception, and none of Rollick's own."""
+    return error.__cause__ if isinstance(error, BadValueError | ConfigError) else error
+
+
+def _adapt(env: Any) -> Vector:
+    """The `Vector` over a batched environment of any kind."""
+    if descends_from(env, "VecEnv"):
+        return Sb3Vector(env) if supersuit_adapter_in(env) is None else SuperSuitSb3Vector(env)
+    if descends_from(env.unwrapped, "MarkovVectorEnv", "ConcatVecEnv", "ProcConcatVec"):
+        return SuperSuitVector(env)
+    if descends_from(env.unwrapped, "AtariVectorEnv"):
+        return AleVector(env)
+    return GymnasiumVector(env)

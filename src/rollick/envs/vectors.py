@@ -1,24 +1,41 @@
 """One interface for environments that are already batched: Gymnasium's, ALE's, EnvPool's and SB3's."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollick.envs.recorder import unpack_reset
 from rollick.envs.single import is_monitored
 from rollick.envs.source import batch_size, descends_from
 from rollick.errors import BadValueError, ConfigError
 from rollick.seeding import env_seed
 from rollick.spaces.actions import ActionSpec
+from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Space
 
 Info = dict[str, Any]
 Infos = Callable[[int], Info]
 """A function from a member's index to its info. Most steps need nobody's, so none is unpacked in advance."""
+
+# Where a same-step environment puts an episode's last observation, by Gymnasium 1, Gymnasium 0.29 and SB3.
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+# The arrays in which Gymnasium's vector wrappers keep something of each member's running episode.
+_EPISODE_ARRAYS = {
+    "RecordEpisodeStatistics": ("episode_returns", "episode_lengths", "episode_start_times"),
+    "NormalizeReward": ("accumulated_reward",),
+}
+
+_DECLARE_SAME_STEP = (
+    "If it resets a member in the step that ends its episode, give its class "
+    "`metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}`, and put the last observation in "
+    "info['final_obs']"
+)
 
 
 class Vector(ABC):
@@ -58,11 +75,24 @@ class Vector(ABC):
     def masks(self) -> Sequence[Any]:
         """What each member's `action_masks()` returns."""
 
+    def require_not_reset(self, info: Info) -> None:  # noqa: B027 (only a kind that has this mode checks)
+        """In next-step mode: raise a `BadValueError` if an episode's last `info` shows that the next has begun."""
 
-def _member_info(infos: Any, i: int) -> Info:
+    def require_reset(self, i: int, reward: float, ended: bool, info: Info) -> None:  # noqa: B027
+        """In next-step mode: raise a `BadValueError` if a call that should only have reset a member was a step."""
+
+
+def _by_member(infos: object, size: int) -> Infos:
+    """The infos of a batch of `size` members, which are Gymnasium's dict of arrays or a list of dicts."""
+    if isinstance(infos, Mapping):
+        return lambda i: _member_info(infos, i)
+    if isinstance(infos, list | tuple) and len(infos) == size:
+        return lambda i: dict(infos[i])
+    raise BadValueError(f"the infos must be a dict of arrays or a list of {size} dicts, but are {infos!r:.80}")
+
+
+def _member_info(infos: Mapping[Any, Any], i: int) -> Info:
     """Member `i`'s info. Gymnasium keeps a dict of arrays, with `_key` saying which members have `key`."""
-    if isinstance(infos, list):
-        return dict(infos[i])
     info = {}
     for key, values in infos.items():
         if str(key)[:1] == "_":
@@ -78,6 +108,62 @@ def _member_info(infos: Any, i: int) -> Info:
     return info
 
 
+def _unpack(result: object, method: str, *items: str) -> Sequence[Any]:
+    """What a `method` returned, which must be these items."""
+    if not isinstance(result, tuple | list) or len(result) != len(items):
+        raise BadValueError(f"{method}() must return ({', '.join(items)}), but returned {result!r:.80}")
+    return result
+
+
+def unpack_batch_reset(result: object, size: int) -> tuple[Any, Infos]:
+    """What `reset` returned, in Gymnasium's form, for a batch of `size` members."""
+    obs, infos = _unpack(result, "reset", "observation", "info")
+    return obs, _by_member(infos, size)
+
+
+def unpack_batch_step(result: object, size: int) -> tuple[Any, Any, Any, Any, Infos]:
+    """What `step` returned, in Gymnasium's form, for a batch of `size` members."""
+    items = _unpack(result, "step", "observation", "reward", "terminated", "truncated", "info")
+    obs, reward, terminated, truncated, infos = items
+    return obs, reward, terminated, truncated, _by_member(infos, size)
+
+
+def _wrappers(env: Any) -> Iterator[Any]:
+    """Gymnasium's vector wrappers around an environment, from the outermost in."""
+    while isinstance(env, gymnasium.vector.VectorWrapper):
+        yield env
+        env = env.env
+
+
+def _is_from(value: object, package: str) -> bool:
+    """Whether the very class of `value` is one of a package's."""
+    return type(value).__module__.partition(".")[0] == package
+
+
+def _may_add_reward(wrapper: object) -> bool:
+    """Whether a vector wrapper may turn a reward of 0 into another."""
+    return isinstance(wrapper, gymnasium.vector.VectorRewardWrapper) or not _is_from(wrapper, "gymnasium")
+
+
+@contextmanager
+def _keeping_episodes(env: Any, members: Array) -> Iterator[None]:
+    """Have Gymnasium's vector wrappers keep the running episodes of the flagged members through a reset of the others.
+
+    They start afresh for all members: the batch takes "reset_mask" out of the options before they look for it.
+    """
+    kept = [
+        (wrapper, name, getattr(wrapper, name)[members])
+        for wrapper in _wrappers(env)
+        for kind, names in _EPISODE_ARRAYS.items()
+        if descends_from(wrapper, kind)
+        for name in names
+        if isinstance(getattr(wrapper, name, None), np.ndarray)
+    ]
+    yield
+    for wrapper, name, values in kept:
+        getattr(wrapper, name)[members] = values
+
+
 def _mask_method(env: Any) -> Callable[[], Sequence[Any]] | None:
     """The `action_masks` of the batch as a whole, if it has one. Vector wrappers don't pass attributes on."""
     while not hasattr(env, "action_masks") and isinstance(env, gymnasium.vector.VectorWrapper):
@@ -86,7 +172,7 @@ def _mask_method(env: Any) -> Callable[[], Sequence[Any]] | None:
 
 
 class GymnasiumVector(Vector):
-    """A batched environment with Gymnasium's interface: its own, ALE's or EnvPool's."""
+    """A batched environment with Gymnasium's interface, such as its own or EnvPool's."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -109,9 +195,21 @@ class GymnasiumVector(Vector):
 
         # `metadata` can be shared with another instance, so the attribute is asked first.
         mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        if self._is_envpool or mode is None:
+        if self._is_envpool:
             mode = AutoresetMode.NEXT_STEP
-        self.mode = AutoresetMode(mode)
+        if mode is None:
+            warnings.warn(
+                f"{type(base).__name__} has no metadata['autoreset_mode'], so the call after an episode's end is taken "
+                f"for a reset, and makes no row. {_DECLARE_SAME_STEP}.",
+                stacklevel=2,
+            )
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+        # A class without metadata of its own shows the mode that any other, such as ALE's, wrote into their base's.
+        has_own_metadata = env.metadata is not gymnasium.vector.VectorEnv.metadata
+        self._declares_mode = mode is not None and (has_own_metadata or hasattr(base, "autoreset_mode"))
+        # A wrapper that shapes rewards does so for a call that only resets, too.
+        self._reset_may_pay = any(map(_may_add_reward, _wrappers(env)))
 
         self._batch_masks = _mask_method(env)
         self.has_mask_method = bool(self._batch_masks) or any(self._members_have("action_masks"))
@@ -127,25 +225,50 @@ class GymnasiumVector(Vector):
 
     def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
         arguments: dict[str, Any] = {}
-        if only is not None:
-            arguments["options"] = {"reset_mask": only.copy()}
         if seed is not None and not self._is_envpool:  # EnvPool takes its seed when it is made
             if self._has_envs:
                 arguments["seed"] = [env_seed(seed, i) for i in range(self.size)]
             else:
-                arguments["seed"] = _batch_seed(seed)
-        obs, infos = unpack_reset(self.env.reset(**arguments))
-        return obs, lambda i: _member_info(infos, i)
+                arguments["seed"] = batch_seed(seed)
+        if only is None:
+            return unpack_batch_reset(self.env.reset(**arguments), self.size)
+        with _keeping_episodes(self.env, ~only):
+            result = self.env.reset(**arguments, options={"reset_mask": only.copy()})
+        return unpack_batch_reset(result, self.size)
 
     def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
-        obs, reward, terminated, truncated, infos = self.env.step(spec.tree.nest(spec.clip(actions)))
-        return obs, reward, terminated, truncated, lambda i: _member_info(infos, i)
+        return unpack_batch_step(self.env.step(spec.tree.nest(spec.clip(actions))), self.size)
 
     def ending(self, i: int, info: Info) -> tuple[Any, Info, Info]:
-        if "final_obs" not in info:
+        key = next((key for key in _FINAL_KEYS if key in info), None)
+        if key is None:
             raise BadValueError("the episode ended in same-step mode, but info has no 'final_obs'")
+        if "final_info" not in info and not self._has_envs:
+            return info[key], last_of_shared(info), info
         statistics = {"episode": info["episode"]} if "episode" in info else {}
-        return info["final_obs"], info.get("final_info", {}) | statistics, info
+        return info[key], info.get("final_info", {}) | statistics, info
+
+    def require_not_reset(self, info: Info) -> None:
+        if self._declares_mode:
+            return
+        for key in _FINAL_KEYS:
+            if key in info:
+                raise BadValueError(
+                    f"info has {key!r} at an episode's end, but the environment doesn't say when it resets a member. "
+                    f"{_DECLARE_SAME_STEP}. If it does so in the next step, declare NEXT_STEP"
+                )
+
+    def require_reset(self, i: int, reward: float, ended: bool, info: Info) -> None:
+        if ended:
+            found = "ended an episode"
+        elif reward != 0 and not self._reset_may_pay:
+            found = f"gave the reward {reward}"
+        else:
+            return
+        raise BadValueError(
+            f"the call after an episode's end {found}. In next-step mode, that call must only reset the member, with "
+            f"a reward of 0 and neither flag, since it makes no row. {_DECLARE_SAME_STEP}"
+        )
 
     def masks(self) -> Sequence[Any]:
         if self._batch_masks:
@@ -154,7 +277,55 @@ class GymnasiumVector(Vector):
         return masks
 
 
-def _batch_seed(seed: int) -> int:
+class AleVector(GymnasiumVector):
+    """ALE's `AtariVectorEnv`. With `life_loss_info=True`, a lost life ends an episode, but the game isn't reset."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._game_starts = [0] * self.size
+        self._obs: Any = None  # the latest batch
+
+    def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
+        obs, infos = super().reset(seed, only)
+        self._game_starts = [_game_start(infos(i)) for i in range(self.size)]
+        return obs, infos
+
+    def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
+        result = super().step(spec, actions)
+        self._obs = result[0]
+        return result
+
+    def ending(self, i: int, info: Info) -> tuple[Any, Info, Info]:
+        if self._has_new_game(i, info):
+            return super().ending(i, info)
+        return self._obs[i], info, info
+
+    def require_reset(self, i: int, reward: float, ended: bool, info: Info) -> None:
+        if not self._has_new_game(i, info):
+            raise BadValueError(
+                "an episode ended, but the next call played on and didn't reset the game, as with life_loss_info=True. "
+                "That step would be lost. Make the environment with autoreset_mode='SameStep', or without that option"
+            )
+        super().require_reset(i, reward, ended, info)
+
+    def _has_new_game(self, i: int, info: Info) -> bool:
+        """Whether a member's game has been reset since this was last asked."""
+        before = self._game_starts[i]
+        self._game_starts[i] = _game_start(info)
+        return self._game_starts[i] != before
+
+
+def _game_start(info: Info) -> int:
+    """The frames that an Atari emulator had played when its present game began."""
+    return int(info["frame_number"]) - int(info["episode_frame_number"])
+
+
+def last_of_shared(info: Info) -> Info:
+    """An episode's last info, from one that also serves as the next episode's first. Its mask is the next one's."""
+    return {key: value for key, value in info.items() if key != MASK_KEY}
+
+
+def batch_seed(seed: int) -> int:
     """One seed for a whole batch. It has 30 bits, so that 31 still hold it with a member's index added."""
     return env_seed(seed, 0) >> 1
 
@@ -174,6 +345,29 @@ def vec_normalize_in(env: Any) -> Any:
     return env if descends_from(env, "VecNormalize") else None
 
 
+def supersuit_adapter_in(env: Any) -> Any:
+    """The wrapper that makes one of SuperSuit's environments an SB3 `VecEnv`, among the layers of `env`, or None."""
+    while descends_from(env, "VecEnvWrapper") and not descends_from(env, "SB3VecEnvWrapper"):
+        env = env.venv
+    return env if descends_from(env, "SB3VecEnvWrapper") else None
+
+
+def vec_has_mask_method(env: Any) -> bool:
+    """Whether the members of an SB3 `VecEnv` have `action_masks()`. SuperSuit's can't be asked."""
+    return supersuit_adapter_in(env) is None and bool(env.has_attr("action_masks"))
+
+
+def vec_first_info(env: Any, i: int, step_info: Info) -> Info:
+    """The info of the latest reset of member `i` of an SB3 `VecEnv`.
+
+    `step_info` is that of the step in which it was reset, or is empty after `env.reset()`.
+    """
+    adapter = supersuit_adapter_in(env)
+    if adapter is None:
+        return dict(env.unwrapped.reset_infos[i])
+    return dict(step_info or adapter.reset_infos[i])  # SuperSuit adds a reset's info to the step's
+
+
 class Sb3Vector(Vector):
     """An SB3 `VecEnv`."""
 
@@ -184,7 +378,7 @@ class Sb3Vector(Vector):
         self.size = batch_size(env)
         self.observation_space = env.observation_space
         self.action_space = env.action_space
-        self.has_mask_method = bool(env.has_attr("action_masks"))
+        self.has_mask_method = vec_has_mask_method(env)
         # Returns are of raw rewards, so under a VecNormalize this class stands in for a missing Monitor.
         has_monitor = is_vec_monitored(env)
         self._normaliser = None if has_monitor else vec_normalize_in(env)
@@ -194,13 +388,24 @@ class Sb3Vector(Vector):
 
     def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
         if seed is not None:
-            self.env.seed(_batch_seed(seed))
+            self._seed_next_reset(batch_seed(seed))
         self._returns[:] = 0
         self._lengths[:] = 0
-        return self.env.reset(), self._first_info
+        return self.env.reset(), lambda i: vec_first_info(self.env, i, {})
+
+    def _seed_next_reset(self, seed: int) -> None:
+        self.env.seed(seed)
+
+    def _call_step(self, spec: ActionSpec, actions: Sequence[Array]) -> object:
+        return self.env.step(spec.for_envs(actions))
+
+    def _timed_out(self, infos: Sequence[Info]) -> Sequence[bool] | Array:
+        """For each member, whether its episode was truncated and not terminated, if it has just ended."""
+        return [bool(info.get("TimeLimit.truncated")) for info in infos]
 
     def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
-        obs, reward, done, infos = self.env.step(spec.for_envs(actions))
+        result = self._call_step(spec, actions)
+        obs, reward, done, infos = _unpack(result, "step", "observation", "reward", "done", "info")
         done = np.asarray(done, bool)
         if self._normaliser is not None:
             self._returns += self._normaliser.get_original_reward()
@@ -210,24 +415,15 @@ class Sb3Vector(Vector):
                 infos[i] = infos[i] | {"episode": {"r": float(self._returns[i]), "l": int(self._lengths[i])}}
                 self._returns[i] = 0
                 self._lengths[i] = 0
-        truncated = done & [bool(info.get("TimeLimit.truncated")) for info in infos]
+        truncated = done & self._timed_out(infos)
         terminated = done & ~truncated
         return obs, reward, terminated, truncated, infos.__getitem__
 
     def ending(self, i: int, info: Info) -> tuple[Any, Info, Info]:
         if "terminal_observation" not in info:
             raise BadValueError("the episode ended, but info has no 'terminal_observation'")
-        return info["terminal_observation"], info, self._first_info(i)
+        return info["terminal_observation"], info, vec_first_info(self.env, i, info)
 
     def masks(self) -> Sequence[Any]:
         masks: Sequence[Any] = self.env.env_method("action_masks")
         return masks
-
-    def _first_info(self, i: int) -> Info:
-        """The info of member `i`'s latest reset."""
-        return dict(self.env.unwrapped.reset_infos[i])
-
-
-def adapt(env: object) -> Vector:
-    """The `Vector` over a batched environment of any kind."""
-    return Sb3Vector(env) if descends_from(env, "VecEnv") else GymnasiumVector(env)
