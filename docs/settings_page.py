@@ -52,9 +52,12 @@ def refusals(classes):
     found = {}
     for algorithm, kind in classes.items():
         for name, reason in kind.refused.items():
+            if name in kind.harmless:
+                reason += ", so this is only a warning"
             found.setdefault((name, reason), []).append(algorithm)
     rows = "".join(f"| `{name}` | {takers(owners)} | {reason} |\n" for (name, reason), owners in found.items())
-    return f"\n## Names that are refused\n\n| Name | By | Why |\n| --- | --- | --- |\n{rows}"
+    introduction = "A value that asks for nothing, such as `replay_buffer_class=None`, passes."
+    return f"\n## Names that are refused\n\n{introduction}\n\n| Name | By | Why |\n| --- | --- | --- |\n{rows}"
 
 
 def page():

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from rollick.sampling.check import check as check
     from rollick.sampling.sampler import Sampler as Sampler
     from rollick.training.callbacks import Callback as Callback
+    from rollick.training.inspection import Inspection as Inspection
     from rollick.training.stopping import StopOnReward as StopOnReward
     from rollick.training.stopping import StopOnTime as StopOnTime
 else:

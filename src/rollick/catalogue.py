@@ -21,6 +21,7 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "Episode": "experience.rollout",
     "Episodes": "sampling.bounds",
     "Evaluator": "evaluation.keep_best",
+    "Inspection": "training.inspection",
     "KeepBest": "evaluation.keep_best",
     "LinearSchedule": "learning.schedules",
     "Logger": "logging.logger",

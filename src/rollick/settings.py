@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -29,6 +30,10 @@ class Settings:
 
     refused: ClassVar[Mapping[str, str]] = {}
     """Names that other libraries know and that have no meaning here, each with the reason."""
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """For some `refused` names, the values that ask for nothing, and so pass."""
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    """The `refused` names whose other values change no result either, and so are only a warning."""
 
     def __post_init__(self) -> None:
         for name, field in self.fields().items():
@@ -49,12 +54,22 @@ class Settings:
     def parse(cls, given: Mapping[str, Any], owner: str) -> Self:
         """The settings that a user gave, with defaults for the rest. Errors call whoever takes them `owner`."""
         known = cls.fields()
+        given = {name: value for name, value in given.items() if not cls._passes_unused(name, value, owner)}
         for name in given:
             if name in cls.refused:
                 raise ConfigError(f"{owner} does not take {name!r}: {cls.refused[name]}.")
             if name not in known:
                 raise ConfigError(f"{owner} has no setting {name!r}. {suggest(name, known)}")
         return cls(**{**cls.implied(given), **given})
+
+    @classmethod
+    def _passes_unused(cls, name: str, value: object, owner: str) -> bool:
+        """Whether a setting of another library's can be left out without changing any result. That may warn."""
+        if any(type(value) is type(idle) and value == idle for idle in cls.idle_values.get(name, ())):
+            return True
+        if name in cls.harmless:
+            warnings.warn(f"{owner} ignores {name}={value!r:.80}: {cls.refused[name]}.", stacklevel=5)
+        return name in cls.harmless
 
     @classmethod
     def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:

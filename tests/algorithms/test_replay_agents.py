@@ -205,7 +205,6 @@ def test_memory_is_refused(kind):
         ({"gradient_steps": 4, "updates_per_step": 0.5}, "only with updates_per_step=None"),
         ({"updates_per_step": -1}, "updates_per_step=-1"),
         ({"prioritized_replay_alpha": 0.2}, "only with prioritized_replay=True"),
-        ({"optimize_memory_usage": True}, "always stored once"),
         ({"replay_buffer_class": dict}, "one buffer"),
         ({"max_staleness": 2}, "max_staleness"),
     ],

@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -297,6 +298,7 @@ def test_a_loss_that_branches_on_its_size_gets_a_program_for_each():
 def test_after_the_first_wait_nothing_more_is_compiled_and_torchs_compiler_is_never_imported():
     script = """
 import sys
+import warnings
 from numba.core import event
 import numpy as np, rollick
 from rollick.kernels.preparing import prepare_kernels
@@ -394,3 +396,37 @@ def test_data_under_the_name_of_a_method_does_no_harm():
     model = make("fused")
     model.loss, model.record = 0.5, []
     assert (model.learn(8).num_updates, model.loss, model.record) == (1, 0.5, [])
+
+
+def test_the_step_count_moves_freely_through_now_and_is_watched_as_an_attribute():
+    class ByNow(A2C):
+        def loss(self, batch):
+            self.record("steps", self.now("num_timesteps"))
+            return super().loss(batch)
+
+    class ByAttribute(A2C):
+        def loss(self, batch):
+            self.record("steps", torch.tensor(float(self.num_timesteps)))
+            return super().loss(batch)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # twenty traces would draw a warning
+        by_now = ByNow("MlpPolicy", "CartPole-v1", engine="fused").learn(150)
+    by_attribute = ByAttribute("MlpPolicy", "CartPole-v1", engine="fused").learn(15)
+    assert by_now.logger.name_to_value["train/steps"] == 150
+    assert by_attribute.logger.name_to_value["train/steps"] == 15
+
+
+def test_the_policy_of_another_model_is_watched():
+    teacher = A2C("MlpPolicy", "CartPole-v1", seed=1)
+
+    class Taught(A2C):
+        def loss(self, batch):
+            self.record("taught", teacher.policy.critic(batch["obs"]).abs().max())
+            return super().loss(batch)
+
+    model = Taught("MlpPolicy", "CartPole-v1", engine="fused", seed=0).learn(5)
+    assert model.logger.name_to_value["train/taught"] > 0
+    teacher.policy.critic[-1] = nn.Linear(64, 1, bias=False).requires_grad_(False)
+    teacher.policy.critic[-1].weight.zero_()
+    assert model.learn(5).logger.name_to_value["train/taught"] == 0

@@ -13,11 +13,12 @@ from rollick import checks
 from rollick.algorithms.own_settings import with_own_settings
 from rollick.compat.names import SB3Model
 from rollick.engines.choice import ChosenEngine, ParameterGroup, choose_device, choose_runner
+from rollick.engines.global_state import seeded
 from rollick.engines.optimisers import OptimiserSpec
-from rollick.engines.torch_engine import seeded
 from rollick.errors import ConfigError, suggest
 from rollick.kernels.preparing import prepare_kernels
 from rollick.learning.learner import MEASURES_OF_PROGRESS, Learner, PolicyT
+from rollick.learning.sizes import networks_within_memory
 from rollick.learning.source import Source
 from rollick.learning.steps import HOOKS, SOME_VALUE, single
 from rollick.networks.blueprint import Blueprint, PolicySettings
@@ -201,7 +202,7 @@ class Algorithm(SB3Model[PolicyT]):
             spec, self._policy_settings(), settings, settings.policy_views(), images, memory
         )
         assert settings.seed is not None
-        with seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")):
+        with seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")), networks_within_memory():
             policy = policy_class(blueprint)  # type: ignore[call-arg]
             parts.learner = Learner(self, self.algorithm_name, settings, parts.progress, policy)
             parameters_before = set(policy.parameters())

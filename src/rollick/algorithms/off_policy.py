@@ -1,13 +1,17 @@
 """The base of algorithms that learn from a replay buffer."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 from typing_extensions import TypeVar
 
 from rollick.algorithms.algorithm import Algorithm
+from rollick.compat.vec_normalize import VecNormalizeReplay
+from rollick.envs.vectors import vec_normalize_in
 from rollick.experience.replay import ReplayBuffer
 from rollick.learning.learner import Learner
-from rollick.learning.replay_source import ReplaySource
+from rollick.learning.replay_source import ReplaySource, has_moving_statistics
 from rollick.learning.settings import OffPolicySettings
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.policy import Policy
@@ -39,6 +43,24 @@ class OffPolicyAlgorithm(Algorithm[PolicyT], OffPolicySettings):
 
     def make_source(self, learner: Learner[PolicyT]) -> ReplaySource:
         return ReplaySource(learner)
+
+    @contextlib.contextmanager
+    def around_run(self) -> Iterator[None]:
+        source = self._replay_source()
+        env = self.parts.environments.env
+        wrapper = vec_normalize_in(env)
+        if wrapper is None or not (has_moving_statistics(env) or (source.holds_raw_rows and len(source.buffer))):
+            yield
+            return
+        normaliser = source.last_normaliser
+        if not isinstance(normaliser, VecNormalizeReplay) or normaliser.wrapper is not env:
+            normaliser = VecNormalizeReplay(env, wrapper, self.parts.settings, self.policy)
+        source.normaliser = normaliser
+        try:
+            with normaliser.recording():
+                yield
+        finally:
+            source.normaliser = None
 
     def _replay_source(self) -> ReplaySource:
         source = getattr(self.parts, "source", None)

@@ -38,6 +38,9 @@ def choose_device(asked: str | torch.device, policy: Policy) -> torch.device:
     device = torch.device(asked)
     if device.type == "cpu":
         return device
+    if device.type == "cuda" and not torch.cuda.is_available():  # SB3's scripts ask for one wherever they run
+        warnings.warn(f"device={asked!r} was asked for, but torch finds no GPU. The model uses the CPU.", stacklevel=5)
+        return torch.device("cpu")
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -1,12 +1,11 @@
 """The torch engine: it runs each gradient step as it is written, on any device."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from rollick.engines.global_state import seeded
 from rollick.engines.optimisers import TorchOptimiser
 from rollick.kernels.noise import mix
 from rollick.learning.learner import Learner
@@ -15,17 +14,6 @@ from rollick.learning.steps import Phase, Step, Tallies
 from rollick.learning.updates import Stepwise
 from rollick.networks.batches import Rows
 from rollick.seeding import Purpose, derive
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators for a while, since modules draw from those, and then put them back."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        yield
 
 
 class _StoppedError(Exception):

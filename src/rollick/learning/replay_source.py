@@ -2,27 +2,54 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.made_up import made_up_rows
 from rollick.experience.replay import ReplayBuffer
+from rollick.experience.table import Table
 from rollick.kernels import records, replay
 from rollick.learning.batches import ReplayBatch
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import Minibatches, ReplayedMinibatches
 from rollick.learning.ranks import SINGLE_RANK
 from rollick.learning.settings import OffPolicySettings
+from rollick.learning.sizes import require_room_for_minibatch
 from rollick.learning.source import Source
 from rollick.learning.state import Stateful, StoredNumber
 from rollick.learning.steps import Phase
 from rollick.learning.updates import NewRows, Stepwise, Update
+from rollick.networks.batches import Rows
 from rollick.networks.policy import Policy
 from rollick.sampling.bounds import Bound, Episodes, Steps
 from rollick.seeding import Purpose, derive
+from rollick.spaces.tree import Array
+
+
+def has_moving_statistics(env: object) -> bool:
+    """Whether `env` has a `VecNormalize` of SB3's that normalises something, by statistics that it still updates."""
+    wrapper = vec_normalize_in(env)
+    return wrapper is not None and bool(wrapper.training and (wrapper.norm_obs or wrapper.norm_reward))
+
+
+class OutsideNormaliser(Protocol):
+    """A wrapper of the environments that normalises by statistics which change.
+
+    Replay then stores what the wrapper was given, and each draw is normalised by the latest statistics.
+    """
+
+    def raw_copy(self, table: Table) -> Table:
+        """A copy of the latest rollout's table, with the observations and rewards from before normalisation."""
+
+    def take_statistics(self, terms: Array) -> None:
+        """Have `make_batch`, and the reward terms of a draw, follow the wrapper's present statistics."""
+
+    def make_batch(self, rows: Rows, policy: Policy) -> ReplayBatch:
+        """The batch of raw rows, with normalised observations."""
 
 
 class ReplaySource(Source):
@@ -31,6 +58,9 @@ class ReplaySource(Source):
     Attributes:
         drawn: The rows of the latest minibatch, and their n-step terms.
         credit: The fraction of a gradient step that is owed.
+        normaliser: While `learn` runs under an `OutsideNormaliser`, that.
+        last_normaliser: That of the latest training, which the traces are made for.
+        holds_raw_rows: Whether the buffer was filled under an `OutsideNormaliser`.
     """
 
     def __init__(self, learner: Learner) -> None:
@@ -47,10 +77,14 @@ class ReplaySource(Source):
             seed=settings.seed,
         )
         self.buffer.require_room(learner.policy.record_layout)
+        require_room_for_minibatch(learner.policy, settings.batch_size)
         self.drawn = replay.blank_draw(settings.batch_size)
         self.credit = 0.0
+        self.normaliser: OutsideNormaliser | None = None
+        self.holds_raw_rows = False
         self._last_draws: ReplayedMinibatches | None = None  # an engine knows a call that it has met by this object
-        self._training = Phase(self._step, set_mode=lambda: learner.policy.train())
+        self._training = self._new_phase()
+        self.last_normaliser: OutsideNormaliser | None = None
         self._bound: Steps | Episodes
         if isinstance(settings.train_freq, int):
             self._bound = Steps(settings.train_freq)
@@ -70,7 +104,10 @@ class ReplaySource(Source):
         learner = self.learner
         progress = learner.progress
         action_head = learner.policy.action_head
-        self.buffer.add_rows(new.table, new.streams, new.player, action_head.columns)
+        table = new.table
+        if self.normaliser is not None or self.holds_raw_rows:
+            table = self._raw_rows(table)
+        self.buffer.add_rows(table, new.streams, new.player, action_head.columns)
         if self.settings.normalize:
             self._update_statistics(new)
         if learner.ranks is not SINGLE_RANK:
@@ -96,6 +133,37 @@ class ReplaySource(Source):
     def recorded_means(self) -> dict[str, float]:
         """The means of what the gradient steps have recorded since the last call, by their names in the log."""
         return self.learner.engine.tallies.take_means(prefix="train/")
+
+    def check_env(self, env: object) -> None:
+        if self.normaliser is None and has_moving_statistics(env):
+            raise ConfigError(
+                f"{self.learner.name} can train under a VecNormalize whose statistics change only in learn, where it "
+                "sees the raw values. Call that, or leave the wrapper out and make the model with normalize=True."
+            )
+        if self.normaliser is not self.last_normaliser:  # its batches are made otherwise, so traces must be too
+            self.last_normaliser = self.normaliser
+            self._training = self._new_phase()
+            self.buffer.terms[replay.REWARD_FACTOR] = 1
+            self.buffer.terms[replay.REWARD_LIMIT] = np.inf
+
+    def _raw_rows(self, table: Table) -> Table:
+        """What to store of a table, where the environment or the buffer is one of an `OutsideNormaliser`."""
+        if len(self.buffer) and self.holds_raw_rows != (self.normaliser is not None):
+            held = "raw values from under a VecNormalize" if self.holds_raw_rows else "values as they were observed"
+            raise ConfigError(
+                f"The replay buffer holds {held}, and these rows can't be mixed with those. Keep the environment as it "
+                "was, or empty the buffer with replay_buffer.reset()."
+            )
+        self.holds_raw_rows = self.normaliser is not None
+        return table if self.normaliser is None else self.normaliser.raw_copy(table)
+
+    def _new_phase(self) -> Phase:
+        return Phase(self._step, set_mode=lambda: self.learner.policy.train())
+
+    def _make_batch(self, rows: Rows, policy: Policy) -> ReplayBatch:
+        if self.normaliser is None:
+            return ReplayBatch(rows, policy)
+        return self.normaliser.make_batch(rows, policy)
 
     def _step(self, batch: ReplayBatch) -> None:
         self.learner.model.train_step(batch)
@@ -150,12 +218,14 @@ class ReplaySource(Source):
         if settings.normalize:
             buffer.terms[replay.REWARD_FACTOR] = learner.rewards.factor
             buffer.terms[replay.REWARD_LIMIT] = learner.rewards.limit
+        if self.normaliser is not None:
+            self.normaliser.take_statistics(buffer.terms)
         draws = self._last_draws
         if draws is None or draws.ring is not buffer.ring:
             assert buffer.table is not None
             assert buffer.ring is not None
             draws = ReplayedMinibatches(
-                buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps=0, key=0, make_batch=ReplayBatch
+                buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps=0, key=0, make_batch=self._make_batch
             )
             self._last_draws = draws
         draws.n_steps = n_steps
@@ -171,7 +241,7 @@ class ReplaySource(Source):
         ring = replay.blank_ring()._replace(records=table.records, finals=table.finals, counts=counts)
         terms = self.buffer.terms.copy()
         terms[replay.N_STEPS] = 1
-        minibatches = ReplayedMinibatches(table, ring, terms, self.drawn, n_steps=1, key=0, make_batch=ReplayBatch)
+        minibatches = ReplayedMinibatches(table, ring, terms, self.drawn, n_steps=1, key=0, make_batch=self._make_batch)
         yield self._training, minibatches
 
     def reseed(self, seed: int) -> None:
@@ -179,7 +249,7 @@ class ReplaySource(Source):
 
     def checkpointed_parts(self) -> dict[str, Stateful]:
         return {
-            "replay": _StoredBuffer(self.buffer, self.learner.policy),
+            "replay": _StoredBuffer(self),
             "credit": StoredNumber(self, "credit", float),
         }
 
@@ -187,17 +257,22 @@ class ReplaySource(Source):
 class _StoredBuffer:
     """A replay buffer as a part of a checkpoint. The layout of its rows follows from the policy."""
 
-    def __init__(self, buffer: ReplayBuffer, policy: Policy) -> None:
-        self._buffer = buffer
-        self._policy = policy
+    def __init__(self, source: ReplaySource) -> None:
+        self._source = source
+        self._buffer = source.buffer
+        self._policy = source.learner.policy
 
     def state_dict(self) -> Mapping[str, Any] | None:
-        return self._buffer.state_dict()
+        state = self._buffer.state_dict()
+        if state is not None and self._source.holds_raw_rows:
+            return {**state, "raw": True}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is None:
             self._buffer.reset()
             return
+        self._source.holds_raw_rows = state.get("raw", False)
         columns = {name: self._policy.action_head.columns[name] for name in state["extras"]}
         spec = replace(self._policy.space_spec, masked=state["masked"])
         self._buffer.restore(state, Layout(spec, columns))

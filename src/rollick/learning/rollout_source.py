@@ -18,9 +18,11 @@ from rollick.learning.epochs import Epochs, Experience, Shuffler
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import Minibatches
 from rollick.learning.settings import OnPolicySettings
+from rollick.learning.sizes import require_room_for_minibatch
 from rollick.learning.source import Source
 from rollick.learning.steps import Phase
 from rollick.learning.updates import NewRows, Stepwise, Update
+from rollick.machine import require_memory
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
 from rollick.sampling.actors import Actor
@@ -59,6 +61,14 @@ class RolloutSource(Source):
         self.passes = passes
         self.training = Phase(lambda batch: learner.model.train_step(batch), set_mode=lambda: learner.policy.train())
         self._logged_settings = ("learning_rate", *logged_settings)
+
+    def check_sizes(self, n_envs: int) -> None:
+        n_rows = self.usual_rows(n_envs)
+        nbytes = n_rows * self.learner.policy.record_layout.width
+        require_memory(nbytes, f"A rollout of {n_rows:,} rows", "Lower n_steps or n_envs")
+        n_epochs, batch_size = self.passes(n_rows)
+        require_room_for_minibatch(self.learner.policy, min(n_rows, batch_size))
+        require_memory(8 * n_epochs * n_rows, f"The order of the rows in {n_epochs:,} epochs", "Take fewer epochs")
 
     def bound(self) -> Bound:
         return self.settings.rollout_bound()

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -20,6 +21,7 @@ from rollick.settings import Settings, setting
 
 _rate = checks.scheduled(checks.real())
 _count = checks.optional(checks.whole())
+_WITHOUT_TIME_LIMITS = {"handle_timeout_termination": False}
 _same_steps = functools.lru_cache(16)(Steps)  # the sampler knows a bound that it has just met by its identity
 
 
@@ -42,6 +44,14 @@ def _device(name: str, value: Any) -> str:
         return str(torch.device(value))
     except (RuntimeError, TypeError):
         raise checks.refuse(name, value, "'auto', 'cpu', or another torch device such as 'cuda:0'") from None
+
+
+def _info_keys(name: str, value: Any) -> tuple[str, ...] | dict[str, Any]:
+    if isinstance(value, Mapping):
+        return checks.mapping(name, value)
+    if not isinstance(value, list | tuple) or not all(isinstance(key, str) for key in value):
+        raise checks.refuse(name, value, "a list of keys, or a dict from keys to defaults")
+    return tuple(value)
 
 
 def _verbose(name: str, value: Any) -> int:
@@ -68,6 +78,8 @@ class ModelSettings(Settings):
         "_init_setup_model": "leave out env to put off making the networks",
         "monitor_wrapper": "episode statistics are always kept",
     }
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {"_init_setup_model": (True,), "monitor_wrapper": (True,)}
+    harmless: ClassVar[frozenset[str]] = frozenset({"monitor_wrapper"})
     machinery: ClassVar[tuple[str, ...]] = (
         "backend",
         "n_workers",
@@ -93,6 +105,11 @@ class ModelSettings(Settings):
         None, _count, "How many last observations the policy sees. By default 1, for Atari 4."
     )
     fallback_action: Any = setting(None, checks.anything, "The action that is legal where a mask leaves none.")
+    info_keys: Sequence[str] | Mapping[str, Any] = setting(
+        (),
+        _info_keys,
+        "Keys of info to store in rollouts and episodes, and to log. A dict gives defaults for steps that lack one.",
+    )
     engine: str = setting(
         "auto", checks.one_of("auto", "fused", "torch"), "What computes the networks: 'fused', 'torch' or 'auto'."
     )
@@ -129,7 +146,9 @@ class ModelSettings(Settings):
 
     def for_sampler(self) -> dict[str, Any]:
         """The settings that are arguments of the model's `Sampler`."""
-        return {name: getattr(self, name) for name in (*self.machinery, "fallback_action", "action_log_limit")}
+        return {
+            name: getattr(self, name) for name in (*self.machinery, "fallback_action", "action_log_limit", "info_keys")
+        }
 
     def normalizes(self, what: str) -> bool:
         """Whether "obs" or "reward" is to be normalised."""
@@ -160,6 +179,11 @@ class OnPolicySettings(ModelSettings):
     refused: ClassVar[Mapping[str, str]] = {
         **ModelSettings.refused,
         **dict.fromkeys(("rollout_buffer_class", "rollout_buffer_kwargs"), "workers write straight into the rollout"),
+    }
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ModelSettings.idle_values,
+        "rollout_buffer_class": (None,),
+        "rollout_buffer_kwargs": (None, {}),
     }
 
     n_steps: int = setting(
@@ -248,6 +272,13 @@ class OffPolicySettings(ModelSettings):
         **dict.fromkeys(("max_staleness", "max_reuse"), "asynchronous training is for PPO, A2C and TRPO"),
         "bound": "train_freq says how long a rollout is",
     }
+    idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ModelSettings.idle_values,
+        "replay_buffer_class": (None,),
+        "replay_buffer_kwargs": (None, {}, {"handle_timeout_termination": True}),
+        "optimize_memory_usage": (False,),
+    }
+    harmless: ClassVar[frozenset[str]] = ModelSettings.harmless | {"optimize_memory_usage"}
 
     buffer_size: int = setting(1_000_000, checks.whole(), "The rows that the replay buffer holds.")
     learning_starts: int = setting(
@@ -280,6 +311,14 @@ class OffPolicySettings(ModelSettings):
             self.require_defaults(["gradient_steps"], "updates_per_step=None")
         if not self.prioritized_replay:
             self.require_defaults(["prioritized_replay_alpha", "prioritized_replay_beta0"], "prioritized_replay=True")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], owner: str) -> Self:
+        # SB3 takes optimize_memory_usage only with this, which makes it treat a time limit as a termination.
+        if given.get("optimize_memory_usage") and given.get("replay_buffer_kwargs") == _WITHOUT_TIME_LIMITS:
+            warnings.warn(f"{owner} bootstraps at time limits, whatever {_WITHOUT_TIME_LIMITS} says.", stacklevel=3)
+            given = {**given, "replay_buffer_kwargs": None}
+        return super().parse(given, owner)
 
     def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
         if has_memory:

@@ -26,6 +26,14 @@ class Source(ABC):
     def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
         """Each kind of gradient step that an update takes, with made-up rows to trace it on."""
 
+    def check_sizes(self, n_envs: int) -> None:
+        """Refuse settings with which an update for so many environments couldn't fit this machine's RAM."""
+        return
+
+    def check_env(self, env: object) -> None:
+        """Refuse an environment, as the user gave it, that this source can't learn from."""
+        return
+
     def check_rollout(self, rollout: Rollout, player: int) -> None:
         """Refuse a rollout of the user's that this source can't learn from."""
         return

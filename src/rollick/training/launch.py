@@ -52,8 +52,9 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
     is_saved = origin is not None
     origin = origin or Origin()
     lead = model.parts
-    _require_idle(lead)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(lead.guard.claimed("learn"))
+        _require_idle(lead)
         stack.enter_context(origin.held())
         first = 0 if arguments.reset_num_timesteps else lead.progress.num_timesteps
         call = origin.plan(lead, LearnCall(first, arguments.total_timesteps))
@@ -63,6 +64,9 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
         for callback in arguments.callbacks:
             callback.before_backend_choice(sampler)
         players = RunPlayers(model, sampler.agent_groups, arguments.players, sampler.seed)
+        stack.enter_context(model.around_run())
+        for parts, _ in players.learning:
+            stack.enter_context(parts.guard.claimed("learn"))
         _prepare_models(players, arguments.reset_num_timesteps)
         sampler.expected_steps = arguments.total_timesteps
         run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)

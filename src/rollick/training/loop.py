@@ -14,7 +14,7 @@ from rollick.sampling.bounds import Bound
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import EVENTS, Callback, listeners
 from rollick.training.players import RunPlayers
-from rollick.training.statistics import RunClock, RunCounts, collector_metrics, episode_metrics
+from rollick.training.statistics import RunClock, RunCounts, collector_metrics, episode_metrics, info_metrics
 
 _MOST_IDLE_ROUNDS = 10
 
@@ -154,6 +154,7 @@ class Run:
             shared |= collector_metrics(self.collector)
         for parts in self.models:
             own = {"time/total_timesteps": parts.progress.num_timesteps, **episode_metrics(parts.recent_episodes)}
+            own |= info_metrics(parts.recent_episodes, self.lead.settings.info_keys)
             for name, value in (shared | own).items():
                 parts.logger.record(name, value)
 
@@ -212,7 +213,8 @@ class Run:
             may_have_edited |= getattr(getattr(method, "__self__", None), "may_edit_policy", True)
         if may_have_edited:
             for parts in self.models:
-                parts.learner.policy.take_in_edits()
+                with parts.guard.weights:
+                    parts.learner.policy.take_in_edits()
         return not self.stopping
 
     def _log_count(self) -> int:
@@ -224,7 +226,7 @@ class Run:
         count = self._log_count()
         if interval and count // interval > self.counts.logged // interval:
             self.counts.logged = count
-            if any(parts.logger.outputs for parts in self.models):
+            if self.callbacks or any(parts.logger.outputs for parts in self.models):  # or else nobody could see it
                 self.record()
                 self._dump()
 

@@ -31,6 +31,7 @@ from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import Spec
 from rollick.training.attributes import ModelType, Resolved, positional, watched
 from rollick.training.callbacks import Callback, check_callback, listed_callbacks
+from rollick.training.inspection import Inspection, inspect_rows
 from rollick.training.launch import RunArguments, folder_origin, running
 from rollick.training.parts import ModelKind, ModelParts, NoSpacesError
 from rollick.training.rollouts import player_of
@@ -161,9 +162,9 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
             checkpoint_every: The steps between checkpoints. By default there is one a minute.
         """
         origin = folder_origin(checkpoint_dir, checkpoint_every)
-        if env is not None and env is not self.parts.environments.env:
-            self.use_env(env, plays_every_agent=players is None)
-        with contextlib.ExitStack() as stack:
+        with self.parts.guard.claimed("learn"), contextlib.ExitStack() as stack:
+            if env is not None and env is not self.parts.environments.env:
+                self.use_env(env, plays_every_agent=players is None)
             callbacks = [self.accept_callback(given) for given in listed_callbacks(callback)]
             if checks.flag("progress_bar", progress_bar):
                 from rollick.training.progress_bar import ProgressDisplay  # rich takes a while to import
@@ -195,15 +196,16 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
         if not isinstance(rollout, Rollout):
             raise checks.refuse("rollout", rollout, "what Sampler.collect returns")
         parts = self.parts
-        parts.progress.remaining = checks.share("progress_remaining", progress_remaining)
-        parts.prepare_to_train()
-        player = player_of(self.policy, rollout)
-        found = rollout.tables[rollout.players[player].group].layout.spec
-        wanted = replace(self.policy.space_spec, masked=found.masked)
-        wanted.require(found, "The rollout", "Use one with the spaces that the model was made for.")
-        parts.source.check_rollout(rollout, player)
-        parts.progress.num_timesteps += rollout.steps
-        return completed(parts.learn_from(rollout, player))
+        with parts.guard.claimed("update"):
+            parts.progress.remaining = checks.share("progress_remaining", progress_remaining)
+            parts.prepare_to_train()
+            player = player_of(self.policy, rollout)
+            found = rollout.tables[rollout.players[player].group].layout.spec
+            wanted = replace(self.policy.space_spec, masked=found.masked)
+            wanted.require(found, "The rollout", "Use one with the spaces that the model was made for.")
+            parts.source.check_rollout(rollout, player)
+            parts.progress.num_timesteps += rollout.steps
+            return completed(parts.learn_from(rollout, player))
 
     def predict(
         self,
@@ -227,6 +229,29 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
         """
         return self.parts.predictor(observation, state, episode_start, bool(deterministic), action_masks, reward)
 
+    def inspect(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+        *,
+        reward: Any = None,
+        action: Any = None,
+    ) -> Inspection:
+        """What the networks make of an observation or a batch: values, probabilities and so on. Nothing is changed.
+
+        The arguments are those of `predict`. `action` is the one that `log_prob` and the critics' `q_values` are
+        about. By default it is the one that the next call of `predict` would return for the same arguments.
+        """
+        predictor = self.parts.predictor
+        with self.parts.guard.weights:
+            rows = predictor.preview(
+                observation, state, episode_start, bool(deterministic), action_masks, reward, action
+            )
+            return inspect_rows(self.policy, rows, has_trained_critic=not self.uses_replay)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write settings, weights, normaliser and optimiser to one file. Without a suffix, `path` gets ".zip"."""
         save_agent(self.parts, path)
@@ -249,7 +274,8 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on `env` from now on. Its spaces must be the model's. It is always reset, whatever `force_reset`."""
-        self.use_env(env, plays_every_agent=True)
+        with self.parts.guard.claimed("set_env"):
+            self.use_env(env, plays_every_agent=True)
 
     def stop(self) -> None:
         """Have `learn` return after its present update. Any thread may call this."""
@@ -258,8 +284,12 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
             run.stopping = True
 
     def close(self) -> None:
-        """Stop the workers, and close the environments that the model made. It can still act and be saved."""
-        self.parts.environments.close()
+        """Stop the workers, and close the environments that the model made. It can still act and be saved.
+
+        If another thread is in `learn`, that is stopped and waited for first.
+        """
+        with self._alone():
+            self.parts.environments.close()
 
     def __enter__(self) -> Self:
         return self
@@ -267,10 +297,11 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        sampler = self.parts.environments.sampler
-        if error is not None and sampler is not None:
-            sampler.abort(error)
-        self.close()
+        with self._alone():
+            sampler = self.parts.environments.sampler
+            if error is not None and sampler is not None:
+                sampler.abort(error)
+            self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.parts.is_built:
@@ -298,7 +329,8 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     def as_actor(self, deterministic: bool = False) -> PolicyActor:
         """The policy in the form that a sampler runs."""
-        return self.policy.as_actor(deterministic)
+        with self.parts.guard.weights:
+            return self.policy.as_actor(deterministic)
 
     def accept_callback(self, given: object) -> Callback:
         """One entry of `learn`'s `callback` as a `Callback`. Anything that can't be one is an error."""
@@ -317,6 +349,16 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
                 self.fit_to_agents(sampler.agent_groups, range(len(sampler.agent_groups.agents)))
 
         parts.environments.replace(env, accept)
+
+    def around_run(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a run that this model leads collects and trains."""
+        return contextlib.nullcontext()
+
+    def _alone(self) -> contextlib.AbstractContextManager[bool]:
+        """A context that begins once no other thread trains the model. One that is in `learn` is stopped."""
+        if self.parts.guard.is_claimed_elsewhere():
+            self.stop()
+        return self.parts.guard.waited_for()
 
     def _spec_for(self, attribute: str) -> Spec:
         if not self.parts.is_built:

@@ -22,6 +22,7 @@ from rollick.sampling.sampler import Sampler
 from rollick.seeding import fresh_seed
 from rollick.selfplay.pool import Pool
 from rollick.training.environments import Environments
+from rollick.training.guard import ThreadGuard
 from rollick.training.predict import Predictor
 from rollick.training.rollouts import check_edits, new_rows
 
@@ -73,13 +74,18 @@ class RecentEpisodes(collections.deque[Episode]):
     """A model's latest episodes, which the logged means cover."""
 
     def state_dict(self) -> list[tuple[Any, ...]]:
-        """The fields of each episode."""
-        return list(map(tuple, self))
+        """The fields of each episode, followed by its `info` if it has any."""
+        return [(*episode, episode.info) if episode.info else tuple(episode) for episode in self]
 
     def load_state_dict(self, state: Iterable[Sequence[Any]]) -> None:
         """Take back what `state_dict` gave."""
         self.clear()
-        self.extend(Episode(*fields) for fields in state)
+        n_fields = len(Episode._fields)
+        for stored in state:
+            episode = Episode(*stored[:n_fields])
+            if len(stored) > n_fields:
+                episode.info.update(stored[n_fields])
+            self.append(episode)
 
 
 class ModelParts:
@@ -102,6 +108,7 @@ class ModelParts:
         self.seed_was_drawn = settings.seed is None
         if self.seed_was_drawn:
             settings.seed = fresh_seed()
+        self.guard = ThreadGuard()
         self.progress = Progress()
         self.environments = Environments(settings)
         self.logger = Logger()
@@ -139,7 +146,9 @@ class ModelParts:
 
     def make_predictor(self) -> None:
         """Make `predict` start anew, with the present seed and device."""
-        self._predictor = Predictor(self.learner.policy, self.learner.seed, self.settings.fallback_action)
+        self._predictor = Predictor(
+            self.learner.policy, self.learner.seed, self.guard.weights, self.settings.fallback_action
+        )
 
     def reseed(self, seed: int) -> None:
         """Become the model that was made with this seed, but for the weights and the environments."""
@@ -155,19 +164,25 @@ class ModelParts:
         Finding that out waits until it is needed, since a subclass's constructor may yet set what its loss reads.
         """
         learner = self.learner
-        if not self._has_rehearsed and learner.step is None:
-            sampler = self.environments.sampler
-            n_envs = self.settings.n_envs if sampler is None else sampler.n_envs
-            learner.engine.rehearse(learner, self.source.rehearsals(n_envs or 1))
-            self._has_rehearsed = True
+        with self.guard.weights:
+            if not self._has_rehearsed and learner.step is None:
+                self.source.check_sizes(self._n_envs())
+                learner.engine.rehearse(learner, self.source.rehearsals(self._n_envs()))
+                self._has_rehearsed = True
         return learner.policy.runner
+
+    def _n_envs(self) -> int:
+        sampler = self.environments.sampler
+        if sampler is not None:
+            return sampler.n_envs
+        return self.settings.n_envs or 1
 
     def prepare_to_train(self) -> None:
         """Refuse a model that can't be trained as it is, take in edits to its policy, and settle its engine."""
         require_code(self.settings)
-        if self.kind.uses_replay:
-            self.environments.require_fixed_scale(self.kind.algorithm)
-        self.learner.take_in_edits()
+        self.source.check_env(self.environments.env)
+        with self.guard.weights:
+            self.learner.take_in_edits()
         self.settled_runner()
 
     def learn_from(
@@ -177,8 +192,9 @@ class ModelParts:
         new = new_rows(rollout, player, bound)
         if may_be_edited:
             check_edits(new.table, self.learner.policy.action_head.views)
-        update = yield from self.source.update(new)
-        self.source.set_exploration()
+        with self.guard.weights:
+            update = yield from self.source.update(new)
+            self.source.set_exploration()
         return update
 
     # What is stored.
@@ -200,14 +216,16 @@ class ModelParts:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the model has learnt."""
-        return self._saved_parts().state_dict()
+        with self.guard.weights:
+            return self._saved_parts().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
         # A file may lack the steps that a target network goes by. They are then those of its last call of `learn`.
         state = {"steps_seen": state["counters"]["num_timesteps"], **state}
-        self._saved_parts().load_state_dict(state)
-        self.source.set_exploration()
+        with self.guard.weights:
+            self._saved_parts().load_state_dict(state)
+            self.source.set_exploration()
         self.source.check_restored()
 
     def _saved_parts(self) -> StateGroup:

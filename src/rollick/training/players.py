@@ -1,5 +1,6 @@
 """The players of a run: the models that learn, their past versions, and fixed opponents."""
 
+import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -7,6 +8,7 @@ from rollick import checks
 from rollick.envs.player_map import ONE_PLAYER, PastOpponents, PlayerMap
 from rollick.envs.states import stored_alike
 from rollick.errors import ConfigError
+from rollick.machine import require_memory
 from rollick.sampling.actor_set import map_players
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.bounds import Bound
@@ -25,6 +27,9 @@ class Trainable(Protocol):
 
     def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
         """Make the networks for these agents, or else check that the present ones fit them."""
+
+    def around_run(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a run that this model leads collects and trains."""
 
 
 class LearningPlayer(NamedTuple):
@@ -124,7 +129,7 @@ def _require_shared_sampler(parts: ModelParts, lead: ModelParts) -> None:
             "learn is called."
         )
     if parts is not lead and parts.environments.env is None:  # or else they are for its own environment
-        names = ("n_envs", *settings.machinery)
+        names = ("n_envs", "info_keys", *settings.machinery)
         differing = [name for name in names if getattr(settings, name) != getattr(lead.settings, name)]
         settings.require_defaults(differing, "the model whose learn is called")
 
@@ -134,5 +139,7 @@ def _pool_of(parts: ModelParts, n_agents: int) -> Pool:
     if n_agents < 2:
         raise ConfigError("pool_size is for self-play, but the model plays only one agent. Leave it out.")
     if parts.pool is None:
+        nbytes = sum(tensor.nbytes for tensor in parts.learner.policy.state_dict().values())
+        require_memory(parts.settings.pool_size * nbytes, "The pool of past versions", "Lower pool_size")
         parts.pool = Pool(parts.learner.policy, parts.settings.pool_size)
     return parts.pool

@@ -1,10 +1,10 @@
 """`predict`: the policy's own actor, on a table that holds just the window that its views need."""
 
-import threading
+import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -21,7 +21,17 @@ from rollick.seeding import Purpose, derive
 from rollick.spaces.spec import MASK_KEY, Spec
 from rollick.spaces.tree import Array, Space, numeric
 
-_USERS_STACKLEVEL = 5  # `_warn`, a step of `Predictor.__call__`, that itself, `Model.predict`, and the user's line
+_USERS_STACKLEVEL = 6  # `_warn`, a step of `_write_rows`, that itself, its caller, the model's method, the user's line
+
+
+class ActedRows(NamedTuple):
+    """Rows of a table that hold a user's observations and their actions, with what `predict` returns for them."""
+
+    table: Table
+    rows: Array
+    is_batch: bool
+    action: Any
+    state: Array | None
 
 
 class Predictor:
@@ -32,10 +42,13 @@ class Predictor:
 
     Args:
         seed: Decides the actions that are sampled.
+        lock: Held during each call, so that no update or other call comes between.
         fallback_action: The model's setting, which says what to do where a mask allows nothing.
     """
 
-    def __init__(self, policy: Policy, seed: int, fallback_action: object = None) -> None:
+    def __init__(
+        self, policy: Policy, seed: int, lock: contextlib.AbstractContextManager[bool], fallback_action: object = None
+    ) -> None:
         spec = policy.space_spec
         self._policy = policy
         self._spec = spec
@@ -58,7 +71,7 @@ class Predictor:
         self._attached: dict[bool, Acting] = {}  # the actors that are attached to the table, by `deterministic`
         self._acting_state = policy.action_head.acting_state.copy()  # that of collection may be set for a warm-up
         self._warned: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = lock
 
     def __call__(
         self, obs: object, state: object, episode_start: object, deterministic: bool, masks: object, reward: object
@@ -66,26 +79,71 @@ class Predictor:
         """The actions, and the state for the next call. `Model.predict` describes the arguments."""
         with self._lock:
             try:
-                batch_shape, leaves, masks = self._read_observation(obs, masks)
-                n_rows = batch_shape[0] if batch_shape else 1
-                if len(self._table.records) != n_rows:
-                    self._resize_table(n_rows)
-                table = self._table
-                rows = table.waiting_rows()
-                for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
-                    column[rows] = leaf
-                self._write_masks(table, rows, masks, batch_shape)
-                self._write_history(table, rows, state, episode_start, reward)
-                self._act(table, rows, deterministic)
+                batch_shape, rows = self._write_rows(obs, state, episode_start, masks, reward)
+                self._act(self._table, rows, deterministic)
             except BadValueError as error:
                 raise ConfigError(f"predict can't act: {error}.") from None
+            self._rows_served += len(rows)
+            return self._results(batch_shape, rows)
 
-            action_spec = self._spec.action
-            actions = action_spec.clip([column[rows] for column in table.leaves("action")])
-            if not batch_shape:
-                actions = [leaf[0] for leaf in actions]
-            next_state = table.records[:, 1:].copy() if self._history else None
-            return action_spec.tree.nest(actions), next_state
+    def preview(
+        self,
+        obs: object,
+        state: object,
+        episode_start: object,
+        deterministic: bool,
+        masks: object,
+        reward: object,
+        action: object,
+    ) -> ActedRows:
+        """The rows that a call would act on, with the given `action` or else its own. Later calls aren't affected.
+
+        The result is good for as long as the caller holds the lock.
+        """
+        try:
+            batch_shape, rows = self._write_rows(obs, state, episode_start, masks, reward)
+            self._act(self._table, rows, deterministic)
+            if action is not None:
+                self._write_actions(rows, action, batch_shape)
+        except BadValueError as error:
+            raise ConfigError(f"inspect can't go on: {error}.") from None
+        return ActedRows(self._table, rows, bool(batch_shape), *self._results(batch_shape, rows))
+
+    def _write_rows(
+        self, obs: object, state: object, episode_start: object, masks: object, reward: object
+    ) -> tuple[tuple[int, ...], Array]:
+        """Put the observations, with their masks and history, into the table. Returns the batch's shape and rows."""
+        batch_shape, leaves, masks = self._read_observation(obs, masks)
+        n_rows = batch_shape[0] if batch_shape else 1
+        if len(self._table.records) != n_rows:
+            self._resize_table(n_rows)
+        table = self._table
+        rows = table.waiting_rows()
+        for column, leaf in zip(table.leaves("obs"), leaves, strict=True):
+            column[rows] = leaf
+        self._write_masks(table, rows, masks, batch_shape)
+        self._write_history(table, rows, state, episode_start, reward)
+        return batch_shape, rows
+
+    def _write_actions(self, rows: Array, action: object, batch_shape: tuple[int, ...]) -> None:
+        """Put the user's actions in the place of the policy's."""
+        table = self._table
+        leaves = self._spec.action.tree.split(action, "action", batch_shape)
+        for column, leaf in zip(table.leaves("action"), leaves, strict=True):
+            column[rows] = leaf
+        unsound = records.first_unsound(table.records, rows, self._layout.action_checks)
+        if unsound != records.SOUND:
+            raise BadValueError(f"in row {unsound}, {self._layout.fault(table.records, int(rows[unsound]), 'action')}")
+
+    def _results(self, batch_shape: tuple[int, ...], rows: Array) -> tuple[Any, Array | None]:
+        """The rows' actions within their limits, and the state for the next call."""
+        table = self._table
+        action_spec = self._spec.action
+        actions = action_spec.clip([column[rows] for column in table.leaves("action")])
+        if not batch_shape:
+            actions = [leaf[0] for leaf in actions]
+        next_state = table.records[:, 1:].copy() if self._history else None
+        return action_spec.tree.nest(actions), next_state
 
     def _read_observation(self, obs: object, masks: object) -> tuple[tuple[int, ...], list[Array], object]:
         """The batch's shape (empty for a single observation), the observation's leaves, and the masks to obey."""
@@ -175,7 +233,6 @@ class Predictor:
             finding, _, _ = fault.partition(". Mend")  # the advice that follows is for an environment's author
             raise BadValueError(f"in row {unsound}, {finding}")
         table["_key"][rows] = mix(self._key, self._rows_served) ^ np.arange(n_rows)
-        self._rows_served += n_rows
         if not n_rows:
             return
 
@@ -189,7 +246,7 @@ class Predictor:
             raise BadValueError(NOT_FINITE)
 
     def _warn(self, missing: str, consequence: str) -> None:
-        """Warn once of each missing argument, at the user's line. Only a step of `__call__` itself may call this."""
+        """Warn once of each missing argument, at the user's line. Only a step of `_write_rows` itself may call this."""
         if missing not in self._warned:
             self._warned.add(missing)
             message = f"predict was called without the {missing} that the model was trained with, {consequence}"

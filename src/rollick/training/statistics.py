@@ -1,9 +1,12 @@
 """What a run counts and times, and the metrics that come of that."""
 
 import collections
+import numbers
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from rollick.experience.rollout import Episode
 from rollick.sampling.asynchronous import AsyncCollector
@@ -102,6 +105,16 @@ def episode_metrics(episodes: Collection[Episode]) -> dict[str, float]:
     outcomes = [episode.success for episode in episodes if episode.success is not None]
     if outcomes:
         metrics["rollout/success_rate"] = _mean(outcomes)
+    return metrics
+
+
+def info_metrics(episodes: Collection[Episode], keys: Iterable[str]) -> dict[str, float]:
+    """For each key of `info` that holds one number, its mean over the episodes' last steps."""
+    metrics = {}
+    for key in keys:
+        values = [episode.info[key] for episode in episodes if key in episode.info]
+        if values and isinstance(values[0], numbers.Real | np.bool_):
+            metrics[f"rollout/info/{key}"] = _mean([float(value) for value in values])
     return metrics
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,9 +18,6 @@ from rollick.engines.fused.rewrites import REWRITES
 from rollick.spaces.tree import Array
 
 T = TypeVar("T")
-
-LOCK = threading.RLock()
-"""Held while a function is traced or checked, since that changes modes and weights for a moment."""
 
 # Functions that read tensors without an ATen operation: any of their arguments, or those that stand in a list.
 _ESCAPES = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__deepcopy__}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollick.engines.fused import checking
 from rollick.engines.fused.assembly import row_program
-from rollick.engines.fused.eager import LOCK, EagerRun, keeping_modes
+from rollick.engines.fused.eager import EagerRun, keeping_modes
 from rollick.engines.fused.graph import Graph, UntraceableError
 from rollick.engines.fused.inputs import StepInputs
 from rollick.engines.fused.ops import INT64_FLOATS, Op
@@ -20,6 +20,7 @@ from rollick.engines.fused.strides import Shape
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
 from rollick.engines.fused.watch import Move
+from rollick.engines.global_state import LOCK
 from rollick.experience.linking import CLOCK, ROW_NUMBERS, TABLE, TableLink, WritePlan
 from rollick.experience.made_up import made_up_rows
 from rollick.experience.table import Table

@@ -12,7 +12,7 @@ import torch
 
 from rollick.engines.fused import checking
 from rollick.engines.fused.assembly import update_program
-from rollick.engines.fused.eager import LOCK, EagerRun, keeping_modes
+from rollick.engines.fused.eager import EagerRun, keeping_modes
 from rollick.engines.fused.graph import Graph, UntraceableError, Value
 from rollick.engines.fused.inputs import ORDER, REPLAY, ColumnAddress, StepInputs
 from rollick.engines.fused.recording import DryStep, SharedState, TracedStep
@@ -20,6 +20,7 @@ from rollick.engines.fused.stretching import Stretchy
 from rollick.engines.fused.tracer import CHECKING, Tracer
 from rollick.engines.fused.tracing import trace_watched
 from rollick.engines.fused.watch import equal
+from rollick.engines.global_state import LOCK
 from rollick.experience.linking import CLOCK, TableLink
 from rollick.kernels import attaching as attaching
 from rollick.kernels import batches, lanes
