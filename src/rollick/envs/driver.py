@@ -4,17 +4,24 @@ import copy
 import math
 import traceback
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rollick import checks
+from rollick.envs.changes import BEFORE, OPENING, Change, ChangeLog, may_change
+from rollick.envs.description import Describer, differences
+from rollick.envs.global_random import GlobalRandom
 from rollick.envs.journal import EnvSnapshot, EpisodeStart, Journal
 from rollick.envs.player_map import PlayerMap
 from rollick.envs.recorder import InfoKeys, Recorder
 from rollick.envs.requests import EnvRequest, carry_out
-from rollick.envs.states import Generators, OwnState, stored_alike
+from rollick.envs.source import is_batched
+from rollick.envs.states import Generators, LastingState, OwnState, stored_alike
+from rollick.envs.survey import survey
 from rollick.errors import BadValueError, ConfigError, EnvError, RollickError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Ending
@@ -34,6 +41,11 @@ IDLE = -1
 """In place of an environment's index in `Driver.pulse`: none is being called."""
 
 _REPEATED_AT_ONCE = 64  # steps, when an episode is played again
+_MOST_DIFFERENCES = 4  # that a message lists
+
+
+class Doubt(str):
+    """A reason to think that a restored environment isn't as it was, though its episode goes on."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,11 @@ def env_error(env: int | str, when: str, error: Exception) -> RollickError:
     return EnvError(f"Environment {env} raised {type(error).__name__} {when}:\n\n{trace.rstrip()}")
 
 
+def cause_of(error: Exception) -> Exception | None:
+    """The `__cause__` for `env_error`'s result: the environment's own exception, and none of Rollick's making."""
+    return None if isinstance(error, ConfigError | BadValueError) else error
+
+
 def with_info(ending: Ending, info_keys: InfoKeys, info: Mapping[str, Any]) -> Ending:
     """An ending with copies of the `info_keys` of its last step's `info`, or their defaults."""
     values = {}
@@ -92,6 +109,7 @@ class Driver(ABC):
         first: The index of the first of them among all the sampler's environments.
         pulse: The index of the environment being called (or IDLE), and a count that rises between two calls
             to the same one. A parent process reads them to tell which environment hung or crashed.
+        global_random: Each environment's own states of `np.random` and `random`. Calls to it go through that.
         agent_groups: The environments' agents and spaces.
         recorders: One for each group's table.
         player_map: Which player acts for which agent.
@@ -112,13 +130,26 @@ class Driver(ABC):
         self.options = options
         self.pulse = pulse
 
+        surveys = [survey(env) for env in envs]
+        self.global_random = [
+            GlobalRandom(found.generators, on_trial=found.has_own_code, seed=env_seed(options.seed, first + i))
+            for i, found in enumerate(surveys)
+        ]
+
         # What snapshots are made from. An environment that offers its state needs no log of its actions.
-        self.generators = [Generators(env.unwrapped) for env in envs]
+        self.generators = [Generators(env.unwrapped, own) for env, own in zip(envs, self.global_random, strict=True)]
         self.own_states = [OwnState(env) for env in envs]
         limits = [0 if own.is_offered else options.action_log_limit for own in self.own_states]
         self.journals = [Journal(n_agents, limit) for limit in limits]
+        self._changes = [ChangeLog() for _ in envs]
+        self._lasting = [LastingState(env) for env in envs]
+        self._lasting_at_start: list[Sequence[Any]] = [()] * len(envs)
+        self._describers = [Describer(env, found) for env, found in zip(envs, surveys, strict=True)]
 
-        self.next_resets: dict[int, dict[str, Any]] = {}  # the arguments that were asked for, by environment
+        # While an environment is restored: the changes that it has yet to repeat, and what speaks against it so far.
+        self._due: deque[Change] = deque()
+        self._doubts: list[str] = []
+
         self.recorders: list[Recorder] = []
         self.player_map = PlayerMap()
         self.endings: list[Ending] = []
@@ -177,19 +208,49 @@ class Driver(ABC):
 
     def answer(self, env: int, request: EnvRequest) -> Any:
         """Carry out a request for one of the worker's environments, between two steps. A failure is an `EnvError`."""
+        if is_batched(self.envs[0]):
+            raise ConfigError(f"{request} can't reach one member of a batched environment. Call that object's methods.")
         if request.kind == "seed":
-            self.next_resets.setdefault(env, {})["seed"] = request.args[0]
-            return None
-        if request.kind == "set_options":
-            self.next_resets.setdefault(env, {})["options"] = request.args[0]
-            return None
-        self.calling(env)
+            request = request._replace(args=(checks.optional(checks.whole(0))("seed", request.args[0]),))
+        change = Change.of(request, self.moves_of(env)) if may_change(request) else None
+        global_random = self.global_random[env]
+        states_before = global_random.get()
+        result = None
         try:
-            return carry_out(self.envs[env], request)
+            if request.kind not in ("seed", "set_options"):  # those wait in the log for the next reset
+                self.calling(env)
+                result = global_random.call(carry_out, self.envs[env], request)
         except Exception as error:
-            raise env_error(self.first + env, f"in {request.kind}({request.name!r})", error) from error
+            raise env_error(self.first + env, f"in {request}", error) from cause_of(error)
         finally:
             self.pulse[PULSE_ENV] = IDLE
+        if change is None:
+            global_random.set(states_before)  # what isn't repeated must not move them on
+        else:
+            self._changes[env].add(change)
+        return result
+
+    def moves_of(self, i: int) -> int:
+        """An environment's steps in its running episode."""
+        return self.journals[i].moves
+
+    def open_episode(self, i: int, start: EpisodeStart) -> dict[str, Any]:
+        """Get an environment ready for its reset, and open its journal. Returns the arguments for `reset`."""
+        arguments = {}
+        if self._changes[i].recent:
+            arguments = self._changes[i].begin_episode()
+            start = arguments.get("seed", start)
+        if self._lasting[i].wrappers:
+            self._lasting_at_start[i] = self._lasting[i].get()
+        if isinstance(start, int):
+            arguments["seed"] = start
+            self.global_random[i].seed(start)
+        else:
+            if start is not None:
+                self.generators[i].set(start)
+            start = self.generators[i].get()
+        self.journals[i].open(start)
+        return arguments
 
     def calling(self, env: int) -> None:
         """Note in the `pulse` that an environment is about to be called."""
@@ -226,17 +287,26 @@ class Driver(ABC):
             self.calling(i)
             try:
                 random_state = self.generators[i].get()
-                own_state = own.get() if own.is_offered else None
-                snapshots.append(journal.snapshot(random_state, own_state))
+                own_state = self.global_random[i].call(own.get) if own.is_offered else None
+                snapshot = journal.snapshot(random_state, own_state)._replace(
+                    changes=self._changes[i].news(),
+                    wrappers=self._lasting[i].get(),
+                    wrappers_at_start=self._lasting_at_start[i],
+                    arguments=self._describers[i].arguments(),
+                    attributes=None if own.is_offered else self._describers[i].attributes(),
+                )
             except Exception as error:
-                raise env_error(self.first + i, "in get_state()", error) from None
+                when = "in get_state()" if own.is_offered else "while its state was read"
+                raise env_error(self.first + i, when, error) from cause_of(error)
+            snapshots.append(snapshot)
         return snapshots
 
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
         """Bring the environments back from their snapshots, to where the tables have them.
 
         Returns:
-            The reason for each environment that couldn't be brought back. It starts a fresh episode.
+            The reason for each environment that couldn't be brought back, which starts a fresh episode. After those, a
+            `Doubt` for each that goes on with its episode, but differs in something else.
         """
         recorders = self.recorders
         tables = [recorder.table for recorder in recorders]
@@ -244,21 +314,61 @@ class Driver(ABC):
             Table.empty(Layout(table.layout.spec), len(table.records), capacity=_REPEATED_AT_ONCE + 1, history=0)
             for table in tables
         ]
-        problems = []
+        problems: list[str] = []
         for i, snapshot in enumerate(snapshots):
+            changes = self._plan_changes(i, snapshot)
+            self.global_random[i].keep(snapshot.random_state)
             if snapshot.own_state is not None:
+                self._repeat_changes(i)
                 problem = self._set_state(i, snapshot)
             else:
                 self.attach(scratch, info_keys={})
                 problem = self.repeat_episode(i, snapshot, tables)
                 self.recorders = recorders
+                self._repeat_changes(i)  # those that a failure has left over
+            self._changes[i] = changes
+            self._lasting[i].set(snapshot.wrappers)
+
+            doubts = self._doubts + self._differences(i, snapshot, is_back=problem is None)
+            reasons = "; ".join([problem, *doubts] if problem else doubts)
             if problem is not None:
-                problems.append(f"environment {self.first + i}: {problem}")
+                problems.append(f"environment {self.first + i}: {reasons}")
                 rows_so_far = sum(int(recorder.table["_position"][row]) for recorder, row in self.cursor_rows(i))
                 self.restart(i, env_seed(self.options.seed, self.first + i, rows_so_far))
+            elif doubts:
+                problems.append(Doubt(f"environment {self.first + i}: {reasons}"))
         self.endings = []
         self.steps = 0
-        return problems
+        return sorted(problems, key=lambda problem: isinstance(problem, Doubt))
+
+    def _plan_changes(self, i: int, snapshot: EnvSnapshot) -> ChangeLog:
+        """Line up the snapshot's changes for `_repeat_changes`, and return the environment's log after them."""
+        assert snapshot.changes is not None
+        stored = ChangeLog(map(Change.unpack, snapshot.changes))
+        self._due = self._changes[i].still_to_make(stored)
+        lost = dict.fromkeys(str(change.request) for change in stored if change.is_lost)
+        self._doubts = [f"{request} can't be repeated, since its arguments couldn't be stored" for request in lost]
+        stored.keep_for_lost(self._changes[i])
+        self._changes[i] = ChangeLog()
+        return stored
+
+    def _repeat_changes(self, i: int, moves: float = math.inf) -> None:
+        """Have an environment repeat the changes that are due, up to those that came after so many moves."""
+        while self._due and self._due[0].moves <= moves:
+            change = self._due.popleft()
+            try:
+                for _ in range(change.times):
+                    self.calling(i)
+                    self.global_random[i].call(carry_out, self.envs[i], change.as_call())
+            except Exception as error:
+                self._doubts.append(f"repeating {change.request} failed ({type(error).__name__}: {error})")
+
+    def _differences(self, i: int, snapshot: EnvSnapshot, is_back: bool) -> list[str]:
+        """In what an environment differs from the snapshot's. Its attributes count only if its episode `is_back`."""
+        found = differences(snapshot.arguments or {}, self._describers[i].arguments())
+        if is_back and snapshot.attributes:
+            found += differences(snapshot.attributes, self._describers[i].attributes())
+        return list(dict.fromkeys(found))[:_MOST_DIFFERENCES]
 
     def _set_state(self, i: int, snapshot: EnvSnapshot) -> str | None:
         """Bring an environment back through its `set_state`. Returns why that didn't work, or None."""
@@ -267,10 +377,10 @@ class Driver(ABC):
         self.calling(i)
         self.journals[i].open(None, snapshot.moves)
         try:
-            is_exact = self.own_states[i].set(snapshot.own_state)
+            is_exact = self.global_random[i].call(self.own_states[i].set, snapshot.own_state)
             self.generators[i].set(snapshot.random_state)
         except Exception as error:
-            raise env_error(self.first + i, "in set_state()", error) from None
+            raise env_error(self.first + i, "in set_state()", error) from cause_of(error)
         if not is_exact:
             return "after set_state, its get_state gives another state"
         return None
@@ -287,14 +397,24 @@ class Driver(ABC):
         act = _act_from_logs(snapshot.actions, scratch, self.agent_groups)
         quota = [0] * self.agent_groups.n_envs  # only this environment steps, and no further than its episode's end
         quota[i] = 1
+        self._repeat_changes(i, BEFORE)
+        if self._due and self._due[0].moves == OPENING:  # the options wait for the reset, as they did at first
+            self._changes[i].add(Change.of(self._due.popleft().request, moves=0))
+        self._lasting[i].set(snapshot.wrappers_at_start)
         try:
             self.restart(i, snapshot.start)
-            for done in range(0, snapshot.moves, _REPEATED_AT_ONCE):
+            done = 0
+            self._repeat_changes(i, done)
+            while done < snapshot.moves:
+                next_change = self._due[0].moves if self._due else snapshot.moves
+                stop = min(done + _REPEATED_AT_ONCE, next_change, snapshot.moves)
                 for table in scratch:
                     table.rewind()
-                self.run(act, min(snapshot.moves - done, _REPEATED_AT_ONCE), quota)
+                self.run(act, stop - done, quota)
                 if not self.quota[i]:
                     return "repeating its actions ended the episode early"
+                done = stop
+                self._repeat_changes(i, done)
         except EnvError as error:
             return f"repeating its actions failed ({str(error).splitlines()[-1]})"
 
@@ -304,7 +424,9 @@ class Driver(ABC):
             difference = _difference(recorder.table, row, expected[group], expected_row)
             if difference is not None:
                 return f"repeating its actions led to another {difference}"
-        if not stored_alike(self.generators[i].get(), snapshot.random_state):
+        random_state = self.generators[i].get()
+        # An older checkpoint has no global states.
+        if not stored_alike({name: random_state.get(name) for name in snapshot.random_state}, snapshot.random_state):
             return "its random state came out different"
         return None
 

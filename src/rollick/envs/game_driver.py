@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, env_error, with_info
+from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, cause_of, env_error, with_info
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import flags, scalar
 from rollick.errors import BadValueError, ConfigError
@@ -40,6 +40,8 @@ class Game:
         ended: The agents whose episodes are over.
         agent: The name of the agent whose data is being handled, for error messages.
         mask_method: The environment's `action_masks`, if it has one.
+        watches_rewards: Whether it is still unknown if a turn-based game accumulates its rewards.
+        unpaid_moves: For how many moves such a game has had rewards that it never passed on.
     """
 
     def __init__(self, env: Any, index: int, key: int) -> None:
@@ -53,6 +55,8 @@ class Game:
         self.ended: set[int] = set()
         self.agent: Hashable = None
         self.mask_method = getattr(env, "action_masks", None)
+        self.watches_rewards = True
+        self.unpaid_moves = 0
 
     @property
     def seed(self) -> int:
@@ -84,9 +88,9 @@ class GameDriver(Driver):
         for game in self.games:
             self.calling(game.index)
             try:
-                agent_groups = self._find_agents(game)
+                agent_groups = self.global_random[game.index].call(self._find_agents, game)
             except Exception as error:
-                raise env_error(first + game.index, "in its first reset", error) from None
+                raise env_error(first + game.index, "in its first reset", error) from cause_of(error)
             if game.index == 0:
                 self.agent_groups = agent_groups
             self.agent_groups.require(agent_groups, f"Environment {first + game.index}")
@@ -94,11 +98,11 @@ class GameDriver(Driver):
         self.agent_numbers = {name: agent for agent, name in enumerate(self.agent_groups.agents)}
 
     @abstractmethod
-    def reset_game(self, game: Game, seed: int) -> tuple[ByAgent, ByAgent]:
+    def reset_game(self, game: Game, **arguments: Any) -> tuple[ByAgent, ByAgent]:
         """Reset the environment, and record nothing. Returns such observations as it gives, and the infos."""
 
     @abstractmethod
-    def open_game(self, game: Game, seed: int) -> None:
+    def open_game(self, game: Game, **arguments: Any) -> None:
         """Reset the environment, and `see` what it shows."""
 
     @abstractmethod
@@ -107,7 +111,7 @@ class GameDriver(Driver):
 
     def _find_agents(self, game: Game) -> AgentGroups:
         """Reset an environment, to find its agents, their spaces, and which of them have masks."""
-        observations, infos = self.reset_game(game, game.seed)
+        observations, infos = self.reset_game(game, seed=game.seed)
         with_mask_in_info = {name for name, info in infos.items() if isinstance(info, Mapping) and MASK_KEY in info}
         specs = {}
         for name in game.env.possible_agents:
@@ -168,14 +172,14 @@ class GameDriver(Driver):
         game.ended = set()
         game.agent = None
         self._assign_players(game)
-        self.journals[game.index].open(seed)
+        arguments = self.open_episode(game.index, seed)
         self.calling(game.index)
         try:
-            self.open_game(game, seed)
+            self.global_random[game.index].call(self.open_game, game, **arguments)
             if not game.waiting:
                 raise BadValueError("no agent is left to act")
         except Exception as error:
-            raise self._failure(game, f"in the reset before game {game.number}", error) from None
+            raise self._failure(game, f"in the reset before game {game.number}", error) from cause_of(error)
 
     def _failure(self, game: Game, when: str, error: Exception) -> Exception:
         """The public error, which names the agent whose data was being handled."""
@@ -197,11 +201,13 @@ class GameDriver(Driver):
                 game.agent = None
                 self.calling(game.index)
                 try:
-                    goes_on = self.move(game, actions)
+                    own = self.global_random[game.index]
+                    goes_on = own.step(self.move, game, actions) if own.is_active else self.move(game, actions)
                     if not goes_on:
                         self.require_flags(game, present=())
                 except Exception as error:
-                    raise self._failure(game, f"at step {journal.moves} of game {game.number}", error) from None
+                    when = f"at step {journal.moves} of game {game.number}"
+                    raise self._failure(game, when, error) from cause_of(error)
                 journal.moves += 1
                 if not goes_on:
                     if len(self.endings) > n_endings:  # the game's last ending carries its length

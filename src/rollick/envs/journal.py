@@ -1,18 +1,20 @@
 """What it takes to bring an environment back without pickle: how its episode began, and the actions since."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rollick.spaces.tree import Array
 
 RandomState: TypeAlias = Mapping[str, Any]
-"""The states of an environment's random generators, by the names of the attributes that hold them."""
+"""The states of an environment's random generators, by the names of their attributes, or of the global ones."""
 EpisodeStart: TypeAlias = int | RandomState | None
 """What decides how an episode starts: the seed of its reset, the random state before that, or None for neither."""
 
 
 class EnvSnapshot(NamedTuple):
     """An environment at the end of a collection. Checkpoints store these fields by name, so they hold plain data only.
+
+    Older checkpoints lack the fields that have defaults.
 
     Attributes:
         start: How the running episode began. None if the episode isn't logged.
@@ -21,6 +23,11 @@ class EnvSnapshot(NamedTuple):
         known: For each agent, how many bytes of actions the reader already has from earlier snapshots.
         random_state: The present state of the environment's random generators.
         own_state: What `OwnState.get` gave, for an environment that has `get_state`. None for any other.
+        changes: The requests that have changed it, each as `Change.pack` gives it. None if the reader has them.
+        wrappers: What `LastingState.get` gives now.
+        wrappers_at_start: What that gave before the running episode's reset.
+        arguments: What `Describer.arguments` gives.
+        attributes: What `Describer.attributes` gives, unless there is an `own_state`.
     """
 
     start: EpisodeStart
@@ -29,14 +36,22 @@ class EnvSnapshot(NamedTuple):
     known: list[int]
     random_state: RandomState
     own_state: Any
+    changes: Sequence[Mapping[str, Any]] | None = ()
+    wrappers: Sequence[Any] = ()
+    wrappers_at_start: Sequence[Any] = ()
+    arguments: Mapping[str, str] | None = None
+    attributes: Mapping[str, str] | None = None
 
     def after(self, earlier: "EnvSnapshot | None") -> "EnvSnapshot":
         """This snapshot with all its episode's actions, given the complete one before it, whose logs it takes over."""
-        if earlier is None or not any(self.known):
+        if earlier is None:
             return self
+        complete = self if self.changes is not None else self._replace(changes=earlier.changes)
+        if not any(self.known):
+            return complete
         for log, known, added in zip(earlier.actions, self.known, self.actions, strict=True):
             log[known:] = added
-        return self._replace(actions=earlier.actions, known=[0] * len(self.known))
+        return complete._replace(actions=earlier.actions, known=[0] * len(self.known))
 
 
 class Journal:

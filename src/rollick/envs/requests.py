@@ -1,7 +1,9 @@
 """What a script may ask of an environment that is in training: the methods of SB3's `VecEnv`, as data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
+
+from rollick.envs.source import layers as layers
 
 RequestKind = Literal["get_attr", "has_attr", "set_attr", "env_method", "is_wrapped", "render", "set_options", "seed"]
 
@@ -26,15 +28,8 @@ class EnvRequest(NamedTuple):
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] | None = None
 
-
-def layers(env: Any) -> Iterator[Any]:
-    """An environment's wrappers from the outermost in, and then the environment itself."""
-    while env is not None:
-        yield env
-        if env is env.unwrapped:
-            return
-        # PettingZoo's conversions between its two interfaces have their own name for what they wrap.
-        env = getattr(env, "aec_env", None) if "aec_env" in vars(env) else getattr(env, "env", None)
+    def __str__(self) -> str:
+        return f"{self.kind}({self.name!r})" if self.name else f"{self.kind}()"
 
 
 def _holder(env: Any, name: str) -> Any:

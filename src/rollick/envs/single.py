@@ -1,13 +1,15 @@
 """The driver of plain Gymnasium environments. Its inner loop is the hottest Python code in the library."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, env_error
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, cause_of, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar, unpack_reset
 from rollick.envs.source import descends_from
@@ -55,6 +57,14 @@ class SingleDriver(Driver):
         self._mask_methods = [_mask_method(env) for env in envs]
         self._monitored = [is_monitored(env) for env in envs]
 
+        # What `play` calls `step` of: each environment itself, unless it needs its own global random state in place.
+        self._stepped = list(envs)
+        for i, own in enumerate(self.global_random):
+            if own.is_active:
+                self._stepped[i] = SimpleNamespace(step=functools.partial(self._step_with_own_random, i))
+                if (method := self._mask_methods[i]) is not None:
+                    self._mask_methods[i] = functools.partial(own.call, method)
+
         # Each environment's waiting row, which the kernel moves on. The memoryview is quicker to index.
         self._rows = np.zeros(len(envs), np.int64)
         self._row_of: Any = self._rows.data
@@ -69,7 +79,7 @@ class SingleDriver(Driver):
             try:
                 agent_groups = self._reset_first(i)
             except Exception as error:
-                raise env_error(first + i, "in its first reset", error) from None
+                raise env_error(first + i, "in its first reset", error) from cause_of(error)
             if i == 0:
                 self.agent_groups = agent_groups
             self.agent_groups.require(agent_groups, f"Environment {first + i}")
@@ -100,13 +110,16 @@ class SingleDriver(Driver):
         self._n_pending[:] = 0
         return super().restore(snapshots)
 
+    def moves_of(self, i: int) -> int:
+        return self.journals[i].moves + int(self._n_pending[i])
+
     def restart(self, i: int, start: EpisodeStart) -> None:
         self._start_episode(i, self.recorders[0].abandon(i), start)
 
     def play(self, act: Act, steps: int) -> None:
         """Step the environments that owe episodes, until one has met its quota or at most `steps` times."""
         # The loops below use locals, which are quicker to read than attributes.
-        envs = self.envs
+        envs = self._stepped
         first = self.first
         pulse = self.pulse
         waiting = self._row_of
@@ -159,9 +172,9 @@ class SingleDriver(Driver):
                         raise recorder.fault(row + 1, closed=row)
                     self.finish_episode(recorder, row, i, result[_INFO], self._monitored[i])
                 except Exception as error:
-                    if "expected 5, got 4" in str(error):  # a wrapper has unpacked a result in the old Gym's form
-                        error = BadValueError(_STEP_CONTRACT)
-                    raise env_error(first + i, f"at step {table['_position'][waiting[i]]}", error) from None
+                    # A wrapper may have unpacked a result in the old Gym's form.
+                    fault = BadValueError(_STEP_CONTRACT) if "expected 5, got 4" in str(error) else error
+                    raise env_error(first + i, f"at step {table['_position'][waiting[i]]}", fault) from cause_of(error)
                 self._start_episode(i, row, take=self._take_reset)
                 self.quota[i] -= 1
                 if self.quota[i] <= 0:
@@ -194,16 +207,22 @@ class SingleDriver(Driver):
                 self._attach_kernels(recorder)
         return self._take_step(i, WRITTEN)
 
+    def _step_with_own_random(self, i: int, action: object) -> object:
+        """Step an environment with its own global random state. One that needs none is stepped directly next."""
+        env = self.envs[i]
+        result = self.global_random[i].step(env.step, action)
+        if not self.global_random[i].is_active:
+            self._stepped[i] = env
+            self._mask_methods[i] = _mask_method(env)
+        return result
+
     def _reset_env(self, i: int, start: EpisodeStart) -> object:
         """Call an environment's `reset`, and open its journal. Returns the unchecked result."""
         self.calling(i)
         self._n_pending[i] = 0
-        if isinstance(start, int):
-            self.journals[i].open(start)
-            return self.envs[i].reset(seed=start)
-        if start is not None:
-            self.generators[i].set(start)
-        self.journals[i].open(self.generators[i].get())
+        arguments = self.open_episode(i, start)
+        if arguments or self.global_random[i].is_active:
+            return self.global_random[i].call(self.envs[i].reset, **arguments)
         return self.envs[i].reset()
 
     def _start_episode(
@@ -223,7 +242,7 @@ class SingleDriver(Driver):
                 recorder.begin(row)
         except Exception as error:
             step = recorder.table["_position"][row]
-            raise env_error(self.first + i, f"in the reset before step {step}", error) from None
+            raise env_error(self.first + i, f"in the reset before step {step}", error) from cause_of(error)
 
     def _attach_kernels(self, recorder: Recorder) -> None:
         """Prepare the kernels and the readers of actions for the table's present storage."""

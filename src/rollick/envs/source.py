@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,22 @@ def is_game(env: object) -> bool:
 def is_env(env: object) -> bool:
     """Whether `env` is an instance of any kind of environment that Rollick can step."""
     return isinstance(env, gymnasium.Env) or is_batched(env) or is_game(env)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outermost in, and then the environment itself. It may be of any kind."""
+    while env is not None:
+        yield env
+        if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+            env = env.env
+        elif descends_from(env, "VecEnvWrapper"):
+            env = env.venv
+        elif descends_from(env, "aec_to_parallel_wrapper", "turn_based_aec_to_parallel_wrapper"):
+            env = env.aec_env
+        elif getattr(env, "unwrapped", env) is not env:
+            env = getattr(env, "env", env.unwrapped)
+        else:
+            return
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,12 @@ class IdFactory:
 def make(env_id: str, /, **kwargs: Any) -> Any:
     """Make the environment of a Gymnasium or PettingZoo id."""
     return IdFactory.find(env_id)(**kwargs)
+
+
+def is_gymnasiums_own(factory: Factory) -> bool:
+    """Whether a factory is known to make one of the environments that come with Gymnasium."""
+    spec = registration.registry.get(factory.id) if isinstance(factory, IdFactory) else None
+    return spec is not None and str(spec.entry_point).startswith("gymnasium.envs.")
 
 
 def _import_registering_modules(name: str) -> None:

@@ -6,6 +6,8 @@ part stores itself, so this module knows none of their fields.
 
 import contextlib
 import copy
+import dataclasses
+import platform
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +16,7 @@ import torch
 
 from rollick.errors import CheckpointError, ConfigError
 from rollick.files.codec import describe
+from rollick.kernels.tiles import NARROW
 from rollick.learning.settings import ModelSettings
 from rollick.learning.state import Stateful
 from rollick.persistence.agents import encode_agent
@@ -52,6 +55,7 @@ def capture(run: Run, first_terms: Terms | None = None) -> Checkpoint:
         "latest_terms": CODEC.encode(latest_terms, arrays, lenient=True),
         "seeds": {"sampler": run.sampler.seed, "learners": [parts.settings.seed for parts in run.models]},
         "torch": _torch_conditions(run),
+        "processor": _processor(),
         "streams": CODEC.encode(position.stored_streams(), arrays),
         "environments": CODEC.encode(position.stored_environments(), arrays),
         "training": CODEC.encode([parts.checkpointed_parts().state_dict() for parts in run.models], arrays),
@@ -83,6 +87,9 @@ def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint")
         before = _engine_in_words(conditions)
         now = _engine_in_words(_torch_conditions(run))
         warnings.warn(f"This resume isn't exact: it ran on {before}, and now on {now}.", stacklevel=2)
+    processor = checkpoint.content.get("processor", _processor())  # older checkpoints don't say
+    if processor != _processor():
+        warnings.warn(f"This resume isn't exact: it ran on {processor}, and now on {_processor()}.", stacklevel=2)
     _restore_users_parts(run, users_states, source)
 
 
@@ -102,11 +109,21 @@ def _fitting(source: object) -> Iterator[None]:
 
 
 def _restore_live_settings(settings: ModelSettings, stored: Mapping[str, Any]) -> None:
-    """Take back the values that callbacks may have assigned."""
+    """Take back the values that callbacks may have assigned. They are checked as an assignment's are."""
+    live = {}
     for name, value in stored.items():
         is_live = settings.fields()[name].metadata["live"]
         if is_live and name not in settings.placement and not lacks_code(value):
-            setattr(settings, name, value)
+            live[name] = value
+    checked = dataclasses.replace(settings, **live)
+    for name in live:
+        setattr(settings, name, getattr(checked, name))
+
+
+def _processor() -> str:
+    """What of the processor decides the last bits on either engine: sums are split by the width of its vectors."""
+    family = platform.machine().lower().replace("amd64", "x86_64").replace("aarch64", "arm64")
+    return f"a processor ({family}) with vectors of {NARROW} floats"
 
 
 def _torch_conditions(run: Run) -> str | None:

@@ -1,10 +1,12 @@
 """Where a run's environments are, as two entries of a checkpoint: each stream's last rows, and the snapshots."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollick.envs.changes import Change
 from rollick.envs.journal import EnvSnapshot
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
@@ -32,8 +34,21 @@ class SamplerPosition(NamedTuple):
         return [{name: table.leaves(name) for name in table.layout.columns} for table in self.tables]
 
     def stored_environments(self) -> list[dict[str, Any]]:
-        """The checkpoint's entry "environments"."""
-        return [self.snapshots[env]._asdict() for env in sorted(self.snapshots)]
+        """The checkpoint's entry "environments". Warns of changes to them that it can't hold."""
+        environments = [_without_pickles(self.snapshots[env]._asdict()) for env in sorted(self.snapshots)]
+        lost = {
+            str(Change.unpack(change).request)
+            for stored in environments
+            for change in stored["changes"]
+            if "arguments" not in change
+        }
+        if lost:
+            warnings.warn(
+                f"A checkpoint can't hold the arguments of {' and '.join(sorted(lost))}, so a resume lacks that. "
+                "Pass only numbers, text and arrays, in lists, tuples and dicts, or make the call again on resuming.",
+                stacklevel=1,
+            )
+        return environments
 
     @classmethod
     def read(cls, run: Run, streams: Sequence[Columns], environments: Sequence[Mapping[str, Any]]) -> "SamplerPosition":
@@ -47,7 +62,17 @@ class SamplerPosition(NamedTuple):
         ]
         if len(environments) != sampler.n_factories:
             raise ValueError(f"it has {len(environments)} environments or batches, not {sampler.n_factories}")
-        return cls(tables, {env: EnvSnapshot(**stored) for env, stored in enumerate(environments)})
+        snapshots = {env: EnvSnapshot(**_without_pickles(stored)) for env, stored in enumerate(environments)}
+        for snapshot in snapshots.values():
+            for packed in snapshot.changes or ():
+                Change.unpack(packed).require_sound()
+        return cls(tables, snapshots)
+
+
+def _without_pickles(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A snapshot's fields, less the pickled arguments of its changes: those are neither written to files nor read."""
+    changes = [{key: change[key] for key in change if key != "pickled"} for change in stored.get("changes", ())]
+    return {**stored, "changes": changes}
 
 
 def _table_like(present: Table, columns: Columns, needed_history: int) -> Table:
