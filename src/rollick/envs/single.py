@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,19 +10,17 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, cause_of, env_error
+from rollick.envs.intake import Take, attach_intake
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import MaskMethod, Recorder, flags, scalar, unpack_reset
 from rollick.envs.source import descends_from
 from rollick.errors import BadValueError
-from rollick.kernels.attaching import OBJECT, attach
-from rollick.kernels.intake import GOES_ON, IDS, UNSOUND, UNUSUAL, WRITTEN, Intake, take_reset, take_step
+from rollick.kernels.intake import GOES_ON, UNSOUND, UNUSUAL, WRITTEN
 from rollick.seeding import env_seed
 from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import MASK_KEY, Spec, has_mask
 from rollick.spaces.tree import Array
 
-Take = Callable[[int, object], int]
-"""A kernel of `kernels.intake`, attached to a table. It takes a stream and a result, and says what became of that."""
 _ResetResult = tuple[Any, dict[str, Any]]
 
 _MOST_PENDING = 256  # steps whose actions may wait to be written to the journals
@@ -248,24 +246,9 @@ class SingleDriver(Driver):
         """Prepare the kernels and the readers of actions for the table's present storage."""
         table = recorder.table
         spec = recorder.spec
-        leaf = spec.obs.leaves[0]
-        may_be_usual = spec.obs.is_flat and not spec.masked and not recorder.info_keys
-        intake = Intake(
-            records=table.records,
-            cursors=table.cursors,
-            rows=self._rows,
-            checks=table.layout.checks,
-            ids=IDS,
-            scalar=id(leaf.dtype.type) if may_be_usual else 0,
-            shape=np.array(leaf.shape, np.int64),
-            offset=table.layout.offsets["obs"][0],
-            nbytes=leaf.nbytes,
-            actions=self._pending,
-            n_actions=self._n_pending,
-            action_offset=table.layout.action_bytes.start,
+        self._take_step, self._take_reset = attach_intake(
+            recorder, self._rows, self._pending, self._n_pending, self._mask_methods
         )
-        self._take_step: Take = attach(take_step, intake, 0, OBJECT)
-        self._take_reset: Take = attach(take_reset, intake, 0, OBJECT)
         self._read_actions = recorder.action_reader()
         # A lone choice is handed over straight from its column.
         is_discrete = isinstance(spec.action_space, gymnasium.spaces.Discrete)
