@@ -295,21 +295,7 @@ def test_replay_is_refused_under_a_vec_normalize_that_changes(options):
     assert model.learn(8).num_timesteps == 8
 
 
-def test_a_callback_that_saves_the_replay_buffer_is_refused_at_the_start():
-    saver = callbacks.CheckpointCallback(4, "saved", save_replay_buffer=True)
-    model = DQN("MlpPolicy", Counter, buffer_size=99, **SMALL)
-    with pytest.raises(ConfigError, match="checkpoint_dir"):
-        model.learn(8, callbacks.CallbackList([callbacks.EveryNTimesteps(1, saver)]))
-    assert model.num_timesteps == 0
-    A2C("MlpPolicy", Counter, **SMALL).learn(4, saver)  # which has no buffer, as in SB3
-    assert len(list(Path("saved").iterdir())) == 1
-
-
-def test_sb3s_files_and_policy_classes_are_answered_with_what_to_use():
+def test_sb3s_files_are_answered_with_what_to_use():
     sb3.A2C("MlpPolicy", "CartPole-v1").save("theirs.zip")
     with pytest.raises(RollickError, match="from_sb3"):
         A2C.load("theirs.zip")
-    for algorithm in (sb3.PPO, sb3.DQN, sb3.SAC, sb3.TD3, sb3_contrib.RecurrentPPO, sb3_contrib.MaskablePPO):
-        for name, policy in algorithm.policy_aliases.items():
-            with pytest.raises(ConfigError, match=f"Pass the name '{name}'"):
-                PPO(policy)

@@ -14,7 +14,8 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_spaces import SPACES
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.torch_layers import CombinedExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 from torch import nn
 from worlds import HYBRID, NESTED, Strict
 
@@ -84,6 +85,14 @@ CASES = {
         (PIXELS, CHOICE, "info"),
         {"frame_stack": 3},
         {"features_extractor_kwargs": {"features_dim": 8}},
+    ),
+    "bools": (A2C, "CnnPolicy", (spaces.Box(0, 1, (3, 3, 2), bool), CHOICE), {"frame_stack": 2}, {}),
+    "sb3-extractor": (
+        A2C,
+        "MultiInputPolicy",
+        (VECTOR, CHOICE, "obs"),
+        {},
+        {"features_extractor_class": CombinedExtractor},
     ),
     "rainbow": (Rainbow, "MlpPolicy", (VECTOR, CHOICE, "method"), {"fallback_action": 1, "v_max": 3, "v_min": -3}, {}),
     "sac": (SAC, "MlpPolicy", (VECTOR, REALS), {"normalize": True}, {}),
@@ -222,8 +231,23 @@ def test_what_cannot_be_exported_is_refused_and_no_file_is_lost(monkeypatch):
     assert "len" not in globals()
 
 
-def test_a_model_under_vec_normalize_is_refused():
-    model = PPO("MlpPolicy", VecNormalize(rollick.make_vec_env("CartPole-v1")))
-    with pytest.raises(ConfigError, match="normalize=True"):
+@pytest.mark.parametrize("space", [VECTOR, spaces.Dict(near=VECTOR, far=spaces.Box(0, 9, (2,), np.float64))])
+def test_the_graph_holds_the_statistics_of_a_vec_normalize(space):
+    keys = ["far"] if isinstance(space, spaces.Dict) else None
+    env = VecNormalize(DummyVecEnv([lambda: Strict(space, REALS)]), clip_obs=1, norm_obs_keys=keys)
+    model = A2C("MultiInputPolicy", VecMonitor(env), seed=0, policy_kwargs={"ortho_init": False}).learn(20)
+    export(model, "agent.onnx")
+    batched = batch_space(space, 9)
+    batched.seed(0)
+    raw = batched.sample()
+    (found,) = onnxruntime.InferenceSession("agent.onnx").run(None, parts("obs", raw))
+    expected, _ = model.predict(env.normalize_obs(raw), deterministic=True)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert not np.allclose(found, model.predict(raw, deterministic=True)[0], atol=1e-3)
+
+
+def test_a_vec_normalize_within_a_wrapper_that_changes_observations_is_refused():
+    model = PPO("MlpPolicy", VecFrameStack(VecNormalize(rollick.make_vec_env("CartPole-v1")), 2))
+    with pytest.raises(ConfigError, match="within a VecFrameStack"):
         export(model, "agent.onnx")
     assert not Path("agent.onnx").exists()

@@ -1,26 +1,22 @@
 """Running one of SB3's callbacks as a `rollick.Callback`."""
 
 import copy
+import inspect
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 
+from rollick.compat.callback_locals import CallbackLocals, EditWatch
 from rollick.envs.source import descends_from
-from rollick.errors import ConfigError, RollickError
+from rollick.errors import ConfigError
 from rollick.experience.rollout import Episode, Rollout
 from rollick.sampling.sampler import Sampler
 from rollick.spaces.tree import Array
 from rollick.training.callbacks import Callback
 from rollick.training.parts import ActiveRun, ModelParts
-
-_MAY_BE_ABSENT = (
-    "rollout_buffer", "obs_tensor", "buffer_actions", "n_rollout_steps", "num_collected_steps",
-    "num_collected_episodes", "infos", "values", "log_probs",
-)  # fmt: skip
-"""The names in SB3's `locals` at a step that Rollick gives in some runs only, or never."""
 
 
 class SB3Callback(Protocol):
@@ -35,32 +31,35 @@ class SB3Callback(Protocol):
     def on_training_end(self) -> None: ...
 
 
-class CallbackLocals(dict[str, Any]):
-    """What an SB3 callback finds in `self.locals`.
+class FunctionCallback:
+    """A function of `locals` and `globals` as one of SB3's callbacks. It is called after every step."""
 
-    A name that SB3 has and Rollick lacks is an error even for `get`, or the callback would carry on without the value.
+    def __init__(self, function: Callable[[dict[str, Any], dict[str, Any]], object]) -> None:
+        self._function = function
 
-    Attributes:
-        has_stepped: Whether a step has been taken. Before that, SB3 lacks those names too.
-    """
+    def init_callback(self, model: object) -> None:
+        return
 
-    has_stepped = False
+    def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
+        self._locals = locals_
+        self._globals = globals_
 
-    def __missing__(self, name: str) -> Any:
-        raise _MissingLocalError(
-            f"self.locals has no {name!r} here, only {sorted(self)}. 'infos' needs Gymnasium environments or a VecEnv, "
-            "and the inline or thread backend. For all else, a rollick.Callback is given the whole rollout."
-        )
+    def on_rollout_start(self) -> None:
+        return
 
-    def get(self, name: str, default: Any = None) -> Any:
-        """The value of `name`, or `default` if SB3 would have no such name either."""
-        if name in self or (self.has_stepped and name in _MAY_BE_ABSENT):
-            return self[name]
-        return default
+    def update_locals(self, locals_: dict[str, Any]) -> None:
+        self._locals.update(locals_)
 
+    def on_step(self) -> bool:
+        """Call the function. One that returns nothing lets training go on."""
+        answer = self._function(self._locals, self._globals)
+        return answer is None or bool(answer)
 
-class _MissingLocalError(RollickError, KeyError):
-    __str__ = RollickError.__str__  # a KeyError would put the message in quotes
+    def on_rollout_end(self) -> None:
+        return
+
+    def on_training_end(self) -> None:
+        return
 
 
 class StepInterceptor:
@@ -115,10 +114,21 @@ class StepInterceptor:
 
 
 def adapted_callback(given: object) -> object:
-    """An `SB3CallbackAdapter` around `given`, if that is one of SB3's callbacks. Anything else comes back as it is."""
+    """An `SB3CallbackAdapter` around `given`, if that is one of SB3's callbacks or a function in their place.
+
+    Anything else comes back as it is.
+    """
     if any(base.__module__ == "stable_baselines3.common.callbacks" for base in type(given).__mro__):
         return SB3CallbackAdapter(cast(SB3Callback, given))
-    return given
+    if not callable(given) or isinstance(given, type | Callback):
+        return given
+    try:
+        inspect.signature(given).bind("locals", "globals")
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"callback={given!r:.80} is not valid: a function must take two arguments, SB3's locals and globals."
+        ) from None
+    return SB3CallbackAdapter(FunctionCallback(given))
 
 
 class SB3CallbackAdapter(Callback):
@@ -141,8 +151,6 @@ class SB3CallbackAdapter(Callback):
         assert run is not None
         if run.sampler.agent_groups.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
-        if model.uses_replay:
-            _refuse_saving_replay_buffer(self.theirs)
 
         envs = run.sampler.local_envs() or []
         self._has_vec_env = any(descends_from(env, "VecEnv") for env in envs)
@@ -153,8 +161,12 @@ class SB3CallbackAdapter(Callback):
         self._locals = CallbackLocals(self=model, env=model.get_env(), total_timesteps=run.total, callback=self.theirs)
         if model.uses_replay:
             self._locals["replay_buffer"] = cast(Any, model).replay_buffer
+        self._edits = EditWatch(self._locals)
+        # Under a VecNormalize, replay stores that wrapper's raw rewards instead of a step's, as it does in SB3.
+        self._trains_on_rewards = getattr(model.parts.source, "normaliser", None) is None
         self.theirs.init_callback(model)
         self.theirs.on_training_start(self._locals, {})
+        self._edits.warn_of_edits()
 
     def on_rollout_start(self) -> None:
         self._rows_seen: Array | int = 0  # for each environment
@@ -175,12 +187,12 @@ class SB3CallbackAdapter(Callback):
         terminated = table["terminated"][rows] & stepped
         truncated = table["truncated"][rows] & stepped
         actions = [leaf[rows] for leaf in table.leaves("action")]
-        rewards = np.where(stepped, table["reward"][rows], 0)
+        rewards = np.where(stepped, table["reward"][rows], 0).astype(np.float32)
         step_locals = {
             "new_obs": spec.obs.nest([leaf[waiting_rows] for leaf in table.leaves("obs")]),
             "actions": spec.action.tree.nest(actions),
             "clipped_actions": spec.action.tree.nest(spec.action.clip(actions)),
-            "rewards": rewards.astype(np.float32),
+            "rewards": rewards,
             "dones": terminated | truncated,
             "n_steps": self._steps_seen,
         }
@@ -200,11 +212,19 @@ class SB3CallbackAdapter(Callback):
         self._steps_seen += 1
         self._episodes_seen = len(rollout.episodes)
         self._locals.has_stepped = True
+        self._edits.note(step_locals)
         self.theirs.update_locals(step_locals)
-        return bool(self.theirs.on_step())
+        goes_on = bool(self.theirs.on_step())
+        if self._trains_on_rewards and self._edits.take_edit(
+            "rewards"
+        ):  # SB3 stores a step's rewards after its callbacks
+            table["reward"][rows[stepped]] = _finite(rewards[stepped])
+        self._edits.warn_of_edits()
+        return goes_on
 
     def on_rollout_end(self, rollout: Rollout) -> None:
         self.theirs.on_rollout_end()
+        self._edits.warn_of_edits()
 
     def on_training_end(self) -> None:
         for interceptor in self._interceptors:
@@ -220,13 +240,10 @@ class SB3CallbackAdapter(Callback):
             vars(callback).update(attributes)
 
 
-def _refuse_saving_replay_buffer(callback: SB3Callback) -> None:
-    for member in _with_descendants(callback):
-        if descends_from(member, "CheckpointCallback") and member.save_replay_buffer:
-            raise ConfigError(
-                "CheckpointCallback(save_replay_buffer=True) can't be honoured, since a buffer has no file of its "
-                "own. learn(checkpoint_dir=...) keeps it, with the rest of the run."
-            )
+def _finite(rewards: Array) -> Array:
+    if not np.isfinite(rewards).all():
+        raise ConfigError(f"A callback changed self.locals['rewards'] to {rewards}, but rewards must be finite.")
+    return rewards
 
 
 def _vec_env_info(

@@ -20,9 +20,12 @@ from gymnasium import spaces
 from rollick import checks
 from rollick.compat import settings as sb3_settings
 from rollick.compat import weights as sb3_weights
+from rollick.compat.policies import POLICY_MODULES
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import CheckpointError, ConfigError
 from rollick.files.archive import MANIFEST, locate, reporting_damage
+from rollick.networks.policy import Policy
+from rollick.networks.sb3_inputs import SB3Inputs
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.training.model import Model
 
@@ -37,11 +40,6 @@ _ALGORITHM_BY_SETTING = {
     "policy_delay": "TD3",
 }
 """A file doesn't name its algorithm. The first of these settings that it has tells which it is."""
-_POLICY_MODULES = {
-    *(f"stable_baselines3.{name}.policies" for name in ("common", "dqn", "sac", "td3")),
-    *(f"sb3_contrib.common.{name}.policies" for name in ("recurrent", "maskable")),
-}
-"""The modules of the policy classes whose weights can be translated."""
 _ACTION_SPACE_FIELDS = ("low", "high", "n", "nvec")
 # An archive may unpack to this many times its own size, and this many bytes more.
 _MOST_COMPRESSION = 20
@@ -81,7 +79,7 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
     try:
         with reporting_damage(path):
             _check_action_space(path, data["action_space"], model.action_space)
-            _check_observation_space(path, model.observation_space)
+            _check_observation_space(path, model.policy)
             weights = members["policy"] | members["pytorch_variables"]
             state = model.parts.state_dict()
             state["weights"] = sb3_weights.fitted(path, weights, model.policy, data)
@@ -165,7 +163,7 @@ def _check_algorithm(path: Path, data: Mapping[str, Any], wanted: str) -> None:
 
 def _check_policy_class(path: Path, data: Mapping[str, Any]) -> None:
     module = data["policy_class"].get("__module__")
-    if module not in _POLICY_MODULES:
+    if module not in POLICY_MODULES:
         raise CheckpointError(
             f"{path} holds a policy class from the module {module!r:.80}, and only SB3's own can be translated. Build "
             "the model, and copy the weights into model.policy."
@@ -197,8 +195,8 @@ def _is_same_space(stored: Mapping[str, Any], space: spaces.Space[Any]) -> bool:
     return has_same_class
 
 
-def _check_observation_space(path: Path, space: spaces.Space[Any]) -> None:
-    if has_mask(space):
+def _check_observation_space(path: Path, policy: Policy) -> None:
+    if has_mask(policy.observation_space) and not isinstance(policy.inputs, SB3Inputs):
         raise CheckpointError(
             f"SB3 feeds the observation's {MASK_KEY!r} to the network, and Rollick takes it as a mask only, so "
             f"the weights of {path} don't fit. Wrap env to give that key another name."

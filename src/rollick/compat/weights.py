@@ -27,7 +27,7 @@ Weights = Mapping[str, Tensor]
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _OPTIONAL_WEIGHTS = ("inputs.moments", "log_ent_coef")
 """Weights of a policy that an SB3 file may lack."""
-_OPTIMISERS = {
+OPTIMISERS = {
     "policy": ("policy.optimizer", ""),
     "q_net": ("policy.optimizer", "q_net."),
     "actor": ("actor.optimizer", "actor."),
@@ -102,7 +102,7 @@ def optimisers(path: Path, members: Mapping[str, Any], model: Any, data: Mapping
     weights = members["policy"] | members["pytorch_variables"]
     states: dict[str, Any] = {}
     for ours in model.parts.learner.engine.optimisers:
-        member, prefix = _OPTIMISERS[ours]
+        member, prefix = OPTIMISERS[ours]
         names = _parameter_names(weights, prefix)
         stored = members.get(member)
         if stored is None or sum(len(group["params"]) for group in stored["param_groups"]) != len(names):

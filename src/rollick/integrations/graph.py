@@ -18,7 +18,7 @@ from rollick.kernels import acting, views
 from rollick.networks.batches import PolicyBatch, to_tensor
 from rollick.networks.policy import Policy
 from rollick.spaces.spec import MASK_KEY
-from rollick.spaces.tree import Leaf, Space
+from rollick.spaces.tree import Array, Leaf, Path, Space
 
 _CPU = torch.device("cpu")
 _NOT_EXPORTED = ("episode", "policy_version", "log_prob", "draw")
@@ -56,11 +56,41 @@ class _ExportBatch(dict[str, Any]):
         return self.validity[name]
 
 
+class _Scaling(NamedTuple):
+    """How SB3's `VecNormalize` scales one leaf of the observation at present, and the leaf's type before that."""
+
+    mean: Array
+    deviation: Array
+    limit: float
+    raw_dtype: DTypeLike
+
+    def apply(self, raw: Tensor) -> Tensor:
+        """The leaf as the wrapper returns it. Like the wrapper, it computes in float64."""
+        scaled = (raw.double() - torch.tensor(self.mean)) / torch.tensor(self.deviation)
+        return scaled.float().clamp(-self.limit, self.limit)
+
+
+def _scalings(wrapper: Any) -> dict[Path, _Scaling]:
+    """The scaling of each leaf that a `VecNormalize` has statistics of, by the leaf's path."""
+    raw_space = wrapper.venv.observation_space
+    if isinstance(wrapper.obs_rms, Mapping):
+        found = [((key,), moments, raw_space[key]) for key, moments in wrapper.obs_rms.items()]
+    else:
+        found = [((), wrapper.obs_rms, raw_space)]
+    return {
+        path: _Scaling(moments.mean.copy(), np.sqrt(moments.var + wrapper.epsilon), wrapper.clip_obs, space.dtype)
+        for path, moments, space in found
+    }
+
+
 class ExportedPolicy(nn.Module):
     """A copy of a policy as one module, from observations to actions as the environment takes them.
 
     A graph has no table to read views from, so the caller passes a state from each call to the next. The state is
     float32: the step within the episode, and then the latest values of each leaf that a view reads.
+
+    Args:
+        vec_normalize: SB3's wrapper of that name, if the graph is to scale observations as it does.
 
     Attributes:
         inputs: The arguments of `forward`, by their names in the graph.
@@ -71,7 +101,7 @@ class ExportedPolicy(nn.Module):
         depths: For each leaf that the state holds, how many of its past values.
     """
 
-    def __init__(self, policy: Policy, fallback_action: Any) -> None:
+    def __init__(self, policy: Policy, fallback_action: Any, vec_normalize: Any = None) -> None:
         super().__init__()
         self.policy = copy.deepcopy(policy).cpu().requires_grad_(False)
         sde = getattr(self.policy, "sde", None)
@@ -79,6 +109,7 @@ class ExportedPolicy(nn.Module):
             sde.sample = lambda *_: None  # a greedy action has no use for the noise, which is drawn outside torch
 
         spec = policy.space_spec
+        self._scalings = {} if vec_normalize is None else _scalings(vec_normalize)
         self.fallback_mask = None
         if fallback_action is not None and spec.masked:
             self.fallback_mask = spec.action.mask_of(fallback_action)
@@ -100,11 +131,11 @@ class ExportedPolicy(nn.Module):
 
     def _describe_inputs(self) -> dict[str, ExportedInput]:
         spec = self.policy.space_spec
-        inputs = {
-            _graph_name("obs", leaf): ExportedInput(leaf.shape, leaf.dtype)
-            for leaf in spec.obs.leaves
-            if not _is_mask(leaf)
-        }
+        inputs = {}
+        for leaf in spec.obs.leaves:
+            if not _is_mask(leaf):
+                dtype = self._scalings[leaf.path].raw_dtype if leaf.path in self._scalings else leaf.dtype
+                inputs[_graph_name("obs", leaf)] = ExportedInput(leaf.shape, dtype)
         if spec.masked:
             inputs[MASK_KEY] = ExportedInput((spec.action.n_options,), bool)
         if self.depths or any(reader.stored == "t" for reader in self.readers.values()):
@@ -161,6 +192,8 @@ class ExportedPolicy(nn.Module):
                 options = given[MASK_KEY][:, first_option : first_option + leaf.size]
                 leaves[LeafKey("obs", index)] = options.reshape(n_rows, *leaf.shape)
                 first_option += leaf.size
+            elif leaf.path in self._scalings:
+                leaves[LeafKey("obs", index)] = self._scalings[leaf.path].apply(given[_graph_name("obs", leaf)])
             else:
                 leaves[LeafKey("obs", index)] = given[_graph_name("obs", leaf)]
         return leaves

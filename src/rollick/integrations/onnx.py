@@ -8,12 +8,14 @@ import sys
 import warnings
 from collections.abc import Iterator, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from rollick import catalogue, checks
+from rollick.envs.source import descends_from
+from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
 from rollick.integrations.graph import ExportedPolicy
@@ -27,6 +29,8 @@ __all__ = ["export"]
 _OPSET = 18
 _EXAMPLE_ROWS = 3
 _BATCH_AXIS_NAME = "batch"
+_ONLY_WATCHING = ("VecMonitor", "VecCheckNan", "VecVideoRecorder")
+"""SB3's wrappers that leave observations as they are."""
 
 
 def export(model: Model, path: str | os.PathLike[str]) -> None:
@@ -43,12 +47,28 @@ def export(model: Model, path: str | os.PathLike[str]) -> None:
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
-    model.parts.environments.refuse_vec_normalize("An ONNX graph")
-    graph = ExportedPolicy(model.policy, model.fallback_action).eval()
+    with model.parts.guard.weights:
+        graph = ExportedPolicy(model.policy, model.fallback_action, _vec_normalize_to_export(model)).eval()
     proto = _convert(graph)
     _tidy(proto)
     with atomically(target) as file:
         file.write(proto.SerializeToString())
+
+
+def _vec_normalize_to_export(model: Model) -> Any:
+    """SB3's `VecNormalize`, if it scales the model's observations. No wrapper around it may change them further."""
+    env = model.parts.environments.env
+    wrapper = vec_normalize_in(env)
+    if wrapper is None or not wrapper.norm_obs:
+        return None
+    while env is not wrapper:
+        if not descends_from(env, *_ONLY_WATCHING):
+            raise ConfigError(
+                f"An ONNX graph can't hold the statistics of a VecNormalize that lies within a {type(env).__name__}. "
+                "Make VecNormalize the outermost wrapper, or leave it out and make the model with normalize=True."
+            )
+        env = env.venv
+    return wrapper
 
 
 def _convert(graph: ExportedPolicy) -> "ModelProto":

@@ -62,11 +62,21 @@ class PolicySettings(Settings):
         "The class of an encoder in SB3's convention, to replace the built-in one.",
     )
     features_extractor_kwargs: dict[str, Any] = setting({}, checks.mapping, "The encoder's keyword arguments.")
+    extractor_inputs: str | None = setting(
+        None,
+        checks.optional(checks.one_of("sb3", "rollick")),
+        "Whose spaces and axes the extractor gets. By default 'sb3' if it derives from SB3's base, else 'rollick'.",
+    )
     normalize_images: bool = setting(True, checks.flag, "Divide pixel values by 255.")
     optimizer_class: type[torch.optim.Optimizer] | None = setting(
         None, checks.optional(check_factory), "The class of a torch optimiser, to replace the algorithm's default."
     )
     optimizer_kwargs: dict[str, Any] = setting({}, checks.mapping, "The optimiser's keyword arguments.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.features_extractor_class is None:
+            self.require_defaults(["extractor_inputs"], "a features_extractor_class")
 
     def hidden_widths(self, network: str, default: list[int]) -> list[int]:
         """The widths that `net_arch` gives the network "pi", "vf" or "qf", or `default` if `net_arch` is None."""

@@ -24,7 +24,7 @@ class Inputs(nn.Module):
         features: The fields of the input. Each is one leaf of the observation or of a view.
         normalized: The fields that are normalised.
         moments: If any are, the running count, mean and variance of every feature, `[3, features.width]`.
-        space: The space of what `nested` returns, in the terms that an SB3 features extractor expects.
+        space: The space of what `nested` returns, which a features extractor is made from.
     """
 
     moments: Tensor
@@ -36,20 +36,18 @@ class Inputs(nn.Module):
         if self.normalized:
             self.register_buffer("moments", torch.from_numpy(initial_moments(features.width)))
         self._paths = _input_paths(features)
-        field_spaces = [_input_space(field) for field in features.fields]
-        self.space: Space = _nest(self._paths, field_spaces, spaces.Dict, spaces.Tuple)
+        field_spaces = [input_space(field) for field in features.fields]
+        self.space: Space = nest(self._paths, field_spaces, spaces.Dict, spaces.Tuple)
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field as `[B, width]`, or as `[B, channels, height, width]` if it is an image."""
         encoded = []
         for field in self.features.fields:
-            stored = batch[field.view]
-            for key in field.path:
-                stored = stored[key]
+            stored = stored_value(batch, field)
             if field.is_image:
-                encoded.append(_encode_image(field, stored))
+                encoded.append(encode_image(field, stored, has_channels_first(field.leaf.shape)))
             elif categories := field.categories:
-                encoded.append(_one_hot(stored, field.frames, categories))
+                encoded.append(one_hot(stored, field.frames, categories))
             else:
                 encoded.append(self._encode_numbers(field, stored))
         return encoded
@@ -70,8 +68,8 @@ class Inputs(nn.Module):
             if field.is_image or field.categories:
                 shaped.append(x)
             else:
-                shaped.append(x.reshape(len(x), *_stacked_shape(field)))
-        return _nest(self._paths, shaped, dict, tuple)
+                shaped.append(x.reshape(len(x), *stacked_shape(field)))
+        return nest(self._paths, shaped, dict, tuple)
 
     def absorb(self, table: Table, rows: Array) -> None:
         """Merge these rows into the running means and variances, if anything is normalised."""
@@ -95,8 +93,19 @@ class Inputs(nn.Module):
         return readers
 
 
-def _channels_first(shape: tuple[int, ...]) -> bool:
+def stored_value(batch: Mapping[str, Any], field: InputField) -> Tensor:
+    """The tensor of a batch that a field is made from."""
+    value = batch[field.view]
+    for key in field.path:
+        value = value[key]
+    stored: Tensor = value
+    return stored
+
+
+def has_channels_first(shape: tuple[int, ...]) -> bool:
     """Whether an image's channels are its first axis: the odd one out beside a square, or else the shorter end."""
+    if len(shape) == 2:  # its one channel has no axis
+        return True
     first, middle, last = shape
     starts_square = first == middle
     ends_square = middle == last
@@ -105,35 +114,46 @@ def _channels_first(shape: tuple[int, ...]) -> bool:
     return first <= last
 
 
-def image_shape(field: InputField) -> tuple[int, int, int]:
-    """An image's `(channels, height, width)` as an encoder gets it. Stacked frames count as further channels."""
+def image_shape(field: InputField, channels_first: bool | None = None) -> tuple[int, int, int]:
+    """An image's `(channels, height, width)` as an encoder gets it. Stacked frames count as further channels.
+
+    `channels_first` says how the image is stored. By default its shape tells.
+    """
     shape = field.leaf.shape
+    if channels_first is None:
+        channels_first = has_channels_first(shape)
     if len(shape) == 2:
         channels = 1
         height, width = shape
-    elif _channels_first(shape):
+    elif channels_first:
         channels, height, width = shape
     else:
         height, width, channels = shape
     return field.frames * channels, height, width
 
 
-def _encode_image(field: InputField, stored: Tensor) -> Tensor:
-    """Stored frames as scaled floats, `[B, frames * channels, height, width]`."""
+def image_space(field: InputField, shape: tuple[int, int, int]) -> Space:
+    """A Box of this shape, with the type and the widest limits of an image."""
+    box: Any = field.leaf.space  # a Box, whose stubs refuse its own dtype as an argument
+    # The limits are arrays, since Box refuses a single truth value.
+    return spaces.Box(np.full(shape, box.low.min()), np.full(shape, box.high.max()), dtype=box.dtype)
+
+
+def encode_image(field: InputField, stored: Tensor, channels_first: bool) -> Tensor:
+    """Frames, whose channels are stored first or last, as scaled floats: `[B, frames * channels, height, width]`."""
     shape = field.leaf.shape
-    has_channel_axis = len(shape) == 3
-    if not has_channel_axis:
+    if len(shape) == 2:
         shape = (1, *shape)
     x = stored.reshape(-1, field.frames, *shape)
     # Either order of the axes leads to [B, height, width, frames, channels].
-    order = (0, 2, 3, 1, 4) if has_channel_axis and not _channels_first(shape) else (0, 3, 4, 1, 2)
+    order = (0, 3, 4, 1, 2) if channels_first else (0, 2, 3, 1, 4)
     # Channels lie last in memory, where convolutions are fastest, and are moved there while still bytes.
     x = x.permute(order).flatten(3).contiguous()
     x = x.permute(0, 3, 1, 2).to(torch.float32, copy=True)
     return x if field.scale == 1 else x.mul_(field.scale)
 
 
-def _one_hot(stored: Tensor, n_frames: int, categories: list[tuple[int, int]]) -> Tensor:
+def one_hot(stored: Tensor, n_frames: int, categories: list[tuple[int, int]]) -> Tensor:
     """Discrete values as one-hot vectors, `[B, width]`. `categories` has each element's first value and count."""
     values = stored.reshape(-1, n_frames, len(categories)).long()
     vectors = [
@@ -143,7 +163,7 @@ def _one_hot(stored: Tensor, n_frames: int, categories: list[tuple[int, int]]) -
     return torch.cat(vectors, dim=2).flatten(1).float()
 
 
-def _stacked_shape(field: InputField) -> tuple[int, ...]:
+def stacked_shape(field: InputField) -> tuple[int, ...]:
     """The shape of one row of a field. Frames of a vector are laid end to end, and those of a matrix get an axis."""
     shape = field.leaf.shape
     if field.frames == 1:
@@ -166,28 +186,27 @@ def _input_paths(features: Features) -> list[Path]:
     return paths
 
 
-def _input_space(field: InputField) -> Space:
+def input_space(field: InputField) -> Space:
     """The space that a features extractor is told that a field has."""
     leaf = field.leaf
     if field.categories:
         counts = [count for _, count in field.categories] * field.frames
         return spaces.Discrete(counts[0]) if len(counts) == 1 else spaces.MultiDiscrete(counts)
     if field.is_image:
-        box: Any = leaf.space  # a Box, whose stubs refuse its own dtype as an argument
-        return spaces.Box(box.low.min(), box.high.max(), image_shape(field), box.dtype)
+        return image_space(field, image_shape(field))
     if field.frames == 1 and leaf.space is not None:
         return leaf.space
-    return spaces.Box(-np.inf, np.inf, _stacked_shape(field))
+    return spaces.Box(-np.inf, np.inf, stacked_shape(field))
 
 
-def _nest(paths: list[Path], values: list[Any], make_dict: Callable[..., Any], make_tuple: Callable[..., Any]) -> Any:
+def nest(paths: list[Path], values: list[Any], make_dict: Callable[..., Any], make_tuple: Callable[..., Any]) -> Any:
     """Put each value at its path. Names lead into what `make_dict` makes, and numbers into what `make_tuple` makes."""
     if paths == [()]:
         return values[0]
     children = {}
     for key in dict.fromkeys(path[0] for path in paths):
         inside = [i for i, path in enumerate(paths) if path[0] == key]
-        children[key] = _nest([paths[i][1:] for i in inside], [values[i] for i in inside], make_dict, make_tuple)
+        children[key] = nest([paths[i][1:] for i in inside], [values[i] for i in inside], make_dict, make_tuple)
     if isinstance(paths[0][0], int):
         return make_tuple(list(children.values()))
     return make_dict(list(children.items()))  # given a dict, `spaces.Dict` would sort the keys

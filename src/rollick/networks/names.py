@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from rollick import checks
-from rollick.errors import ConfigError
 from rollick.experience.features import Images
 from rollick.networks.policy import Policy
 
@@ -36,17 +35,8 @@ def resolve_policy(policy: object, base: type[Policy]) -> ResolvedPolicy:
     """Check a model's argument `policy`: a name, or a subclass of `base`, which is the algorithm's kind of policy."""
     if isinstance(policy, type) and issubclass(policy, base):
         return ResolvedPolicy(policy, images="pixels", memory=None)
-    if isinstance(policy, type) and policy.__module__.startswith(("stable_baselines3.", "sb3_contrib.")):
-        name = _name_for_sb3_class(policy.__name__)
-        raise ConfigError(f"{policy.__name__} is a class of Stable-Baselines3's. Pass the name {name!r} in its place.")
     if not isinstance(policy, str):
         raise checks.refuse("policy", policy, f"a name such as 'MlpPolicy', or a subclass of {base.__name__}")
     checks.one_of(*POLICY_NAMES)("policy", policy)
     images, memory = POLICY_NAMES[policy]
     return ResolvedPolicy(base, images, memory)
-
-
-def _name_for_sb3_class(class_name: str) -> str:
-    encoder_name = next((name for name in _ENCODERS if name in class_name), "Mlp")
-    memory_name = "Lstm" if "Recurrent" in class_name else ""
-    return f"{encoder_name}{memory_name}Policy"

@@ -23,6 +23,7 @@ from rollick.networks.batches import ROWS, BatchReader, PolicyBatch, Rows
 from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
 from rollick.networks.encoders import Encoder, UserEncoder
 from rollick.networks.inputs import Inputs
+from rollick.networks.sb3_inputs import SB3Inputs, is_sb3_extractor
 from rollick.networks.torch_actor import Outputs, TorchActor, to_float32_array
 from rollick.sampling.policy_actor import ActionHead, LiveActor, PolicyActor
 from rollick.spaces.tree import Array
@@ -226,9 +227,12 @@ def _make_inputs(plan: Blueprint[PolicySettings, NormalizeOptions], layout: Layo
     """The module that prepares the observation and the model's views for an encoder."""
     encoder_views = {name: view for name, view in plan.views.items() if view.use != "training"}
     features = Features(layout, encoder_views, plan.images, plan.settings.normalize_images)
-    if plan.images == "grids" and not features.has_images:
+    takes_sb3s_inputs = plan.settings.extractor_inputs == "sb3"
+    takes_any_space = takes_sb3s_inputs or is_sb3_extractor(plan.settings.features_extractor_class)
+    if plan.images == "grids" and not features.has_images and not takes_any_space:
         raise ConfigError(f"A Cnn policy needs an image, and {plan.spec.observation_space} has none. Use 'MlpPolicy'.")
-    inputs = Inputs(features, normalize=plan.algorithm.normalizes("obs"))
+    normalize = plan.algorithm.normalizes("obs")
+    inputs = SB3Inputs(features, normalize, layout) if takes_sb3s_inputs else Inputs(features, normalize)
     if plan.algorithm.normalize == "obs" and not inputs.normalized:
         warnings.warn("normalize='obs' has no effect: discrete parts and images are never normalised.", stacklevel=3)
     return inputs
