@@ -69,9 +69,7 @@ def test_training_on_it_is_training_on_the_id(backend):
         assert_same_weights(model.learn(100), A2C("MlpPolicy", "CartPole-v1", n_envs=2, **SMALL).learn(100))
         if backend == "process":
             with pytest.raises(RollickError, match="backend='inline'"):
-                env.set_attr("gravity", 1)
-            with pytest.raises(RollickError, match="backend='inline'"):
-                env.get_attr("gravity")
+                len(env.envs)
             assert env.step(model.predict(env.reset())[0])[1].tolist() == [1, 1]
 
 

@@ -13,6 +13,7 @@ from rollick.compat.env_list import EnvList
 from rollick.envs.single import is_monitored
 from rollick.envs.source import Factory, IdFactory
 from rollick.errors import ConfigError
+from rollick.sampling.arguments import check_room_for_envs
 
 _Monitor = Callable[[Any, str | None], Any]
 """Puts SB3's Monitor around an environment, and takes the name of its file too."""
@@ -48,6 +49,7 @@ def make_vec_env(
         wrapper_kwargs: The wrapper's arguments.
     """
     n_envs = checks.whole()("n_envs", n_envs)
+    check_room_for_envs(n_envs)
     start_index = checks.whole(0)("start_index", start_index)
     seed = checks.optional(checks.whole(0))("seed", seed)
     folder = checks.optional(checks.path)("monitor_dir", monitor_dir)
@@ -68,7 +70,7 @@ def make_vec_env(
     if wrapper_class is not None:
         wrapper = functools.partial(wrapper_class, **wrapper_kwargs)
 
-    if folder is None:  # one factory for all, so that `backend="auto"` has only one to try out
+    if folder is None:
         factories = [functools.partial(_make_wrapped, make_bare, monitor, None, wrapper)] * n_envs
     else:
         os.makedirs(folder, exist_ok=True)

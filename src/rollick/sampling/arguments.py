@@ -7,6 +7,7 @@ from rollick import checks
 from rollick.envs.driver import fallback_by_agent
 from rollick.envs.source import Factory
 from rollick.errors import ConfigError
+from rollick.machine import require_memory
 from rollick.sampling.actor_set import require_agents
 from rollick.sampling.backends.registry import BACKENDS
 from rollick.sampling.backends.remote import RemoteBackend
@@ -14,6 +15,8 @@ from rollick.spaces.groups import AgentGroups
 
 ACTION_LOG_LIMIT = 100_000
 """The default of `action_log_limit`, in steps."""
+
+_LEAST_BYTES_PER_ENV = 4096  # an environment, its generator and its log of actions take more
 
 check_backend = checks.one_of("auto", *BACKENDS)
 check_inference = checks.one_of("auto", "local", "central")
@@ -30,6 +33,11 @@ def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_option
                 raise ConfigError(f"{name}={value} needs backend='process' or 'ray', and can't work with {backend!r}.")
     if ray_options and backend != "ray":
         raise ConfigError("ray_options has an effect only with backend='ray'. Leave it out.")
+
+
+def check_room_for_envs(n_envs: int) -> None:
+    """Raise a `ConfigError` if so many environments can't fit into memory, however small they are."""
+    require_memory(n_envs * _LEAST_BYTES_PER_ENV, f"n_envs={n_envs:,}", "Lower n_envs")
 
 
 def check_enough_envs(n_workers: int | None, factories: Sequence[Factory]) -> None:

@@ -6,6 +6,7 @@ A *fragment* is what one worker collects in one bound. Messages and the manual c
 import copy
 import threading
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from rollick.envs.journal import EnvSnapshot
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
 from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.asking import Answers, Request
 from rollick.sampling.backends.link import WorkerLink
 from rollick.sampling.backends.packing import PackedActors
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
@@ -33,6 +35,7 @@ class PreparedSampler(Protocol):
     storage: Storage | None
     actor_set: ActorSet
     worker_actor_set: ActorSet
+    ask_borrower: Callable[[Mapping[int, Request]], Answers] | None
 
     @property
     def acts_centrally(self) -> bool:
@@ -127,6 +130,8 @@ class AsyncCollector:
         self._fresh: list[_Fragment] = []  # those that wait for their first draw
         self._envs_ahead = 0  # in fragments that are under way, that wait, or that the learner is training on
         self._published: _Published | None = None
+        self._n_collecting = 0  # workers with a fragment under way
+        self._is_paused = False
         self._closing = False
         self._error: BaseException | None = None
         self._threads = [
@@ -135,6 +140,7 @@ class AsyncCollector:
         ]
         for thread in self._threads:
             thread.start()
+        sampler.ask_borrower = self.ask
 
     @property
     def waiting_envs(self) -> int:
@@ -258,7 +264,8 @@ class AsyncCollector:
         most_envs_ahead = (self._max_staleness + 1) * self._n_envs
 
         def may_go_on() -> bool:
-            return self._closing or (self._published is not None and self._envs_ahead + n_envs <= most_envs_ahead)
+            has_room = self._envs_ahead + n_envs <= most_envs_ahead
+            return self._closing or (self._published is not None and has_room and not self._is_paused)
 
         try:
             while True:
@@ -268,19 +275,43 @@ class AsyncCollector:
                     if self._closing or published is None:
                         return
                     self._envs_ahead += n_envs
+                    self._n_collecting += 1
                 rollout = self._collect(worker, published.actors, published.n_steps)
-                snapshots = {}
-                if self._takes_snapshots:
-                    snapshots = {env: self._backend.snapshots[env] for env in self._env_indices(worker)}
                 with self._changed:
                     self._fresh.append(_Fragment(worker, n_envs, published.version, rollout))
-                    self._tails[worker] = [table.tail() for table in rollout.tables]
-                    self._snapshots |= copy.deepcopy(snapshots)
+                    self._note_position(worker, rollout.tables)
+                    self._n_collecting -= 1
                     self._changed.notify_all()
         except BaseException as error:
             with self._changed:
                 self._error = self._error or error
                 self._changed.notify_all()
+
+    def _note_position(self, worker: int, tables: list[Table]) -> None:
+        """Keep where an idle worker is, for `snapshot`. The caller holds the lock."""
+        self._tails[worker] = [table.tail() for table in tables]
+        if self._takes_snapshots:
+            self._snapshots |= copy.deepcopy({env: self._backend.snapshots[env] for env in self._env_indices(worker)})
+
+    def ask(self, requests: Mapping[int, Request]) -> Answers:
+        """Let the fragments under way end, and have the environments answer requests before the next begin."""
+        parts = []
+        with self._changed:
+            self._is_paused = True
+            try:
+                while self._n_collecting and self._error is None:
+                    self._changed.wait(POLL_SECONDS)
+                if self._error is not None:
+                    raise self._error
+                for worker, storage in enumerate(self._storages):
+                    own = {env: requests[env] for env in self._env_indices(worker) if env in requests}
+                    if own:
+                        parts.append(storage.ask(self._sampler.worker_actor_set, own, self._takes_snapshots))
+                        self._note_position(worker, storage.tables)
+            finally:
+                self._is_paused = False
+                self._changed.notify_all()
+        return Answers.joined(parts)
 
     def _collect(self, worker: int, actors: PackedActors, n_steps: int) -> Rollout:
         """The rows of one fragment, in tables of their own."""
@@ -309,6 +340,7 @@ class AsyncCollector:
 
         If this is called `after` an error, or meets one, nothing is waited for and the sampler is closed too.
         """
+        self._sampler.ask_borrower = None
         with self._changed:
             self._closing = True
             self._changed.notify_all()

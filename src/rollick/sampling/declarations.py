@@ -1,5 +1,6 @@
 """The views and columns that a user declares for a sampler, and how they go together with those of the actors."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,9 +31,9 @@ class Declarations:
         self.views = named_views("views", views)
         self.columns = _declared_columns("columns", columns)
         self.info_keys = _parse_info_keys(info_keys)
-        names = [*self.views, *self.columns, *self.info_keys]
+        uses = Counter([*self.views, *self.columns, *self.info_keys])
         for name in {*self.columns, *self.info_keys}:
-            if name in RESERVED or name.startswith("_") or "/" in name or names.count(name) > 1:
+            if name in RESERVED or name.startswith("_") or "/" in name or uses[name] > 1:
                 raise ConfigError(f"The column name {name!r} is taken, starts with '_' or holds '/'. Use another.")
         with_defaults = {key: column for key, column in self.info_keys.items() if column is not None}
         self.known_columns = self.columns | with_defaults

@@ -1,19 +1,24 @@
 """The sampler: environments in, rollouts out."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import gymnasium
 
 from rollick import checks
+from rollick.envs.changes import may_change
 from rollick.envs.driver import DriverOptions
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.player_map import ONE_PLAYER, PlayerMap
-from rollick.envs.source import InstanceFactory, factories
-from rollick.errors import ConfigError, RollickError
+from rollick.envs.requests import EnvRequest
+from rollick.envs.source import Factory, InstanceFactory, factories, fixes_count
+from rollick.errors import ConfigError, EnvError, RollickError
 from rollick.experience.rollout import PlayerStreams, Rollout
 from rollick.experience.table import Table
 from rollick.experience.views import View
@@ -22,13 +27,18 @@ from rollick.sampling import arguments
 from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet, assign_streams, map_players, reassign_rows
 from rollick.sampling.actors import Actor, FunctionActor, ServedActor, as_actor
 from rollick.sampling.arguments import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
+from rollick.sampling.asking import Answers, ChangedFactory, Request, UnsendableError
+from rollick.sampling.auto import AutoBackend, Workload, choose_from_arguments
+from rollick.sampling.backends.inline import InlineBackend
+from rollick.sampling.backends.local import LocalBackend
 from rollick.sampling.backends.ray import check_options
+from rollick.sampling.backends.registry import BACKENDS
 from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps, check_bound
 from rollick.sampling.declarations import Declarations
-from rollick.sampling.instances import note_stepped, stepped_last
+from rollick.sampling.instances import SharedInstances, note_stepped_elsewhere
 from rollick.sampling.storage import ACTING_SECONDS, ALL_SECONDS, Storage
 from rollick.sampling.worker import Assignment, Job, Report
-from rollick.sampling.worker_set import WorkerSet
+from rollick.sampling.worker_set import Choice, WorkerSet
 from rollick.seeding import fresh_seed
 
 # What backend="auto" assumes where it isn't told.
@@ -39,14 +49,15 @@ _GUESSED_BOUNDS = 100
 class Sampler:
     """Collects rollouts from environments, for any actor.
 
-    The public members are `collect`, `reset`, `close`, the properties `n_envs`, `observation_space` and
-    `action_space`, and the attributes below. All others are internal to Rollick, and may change in any release.
+    The public members are `collect`, `reset`, `close`, the attribute `seed`, and the properties `n_envs`,
+    `observation_space`, `action_space`, `backend`, `backend_reason` and `n_workers`. All others are internal to
+    Rollick, and may change in any release.
 
     Args:
         env: An id, a factory, an instance, a list of these, or an environment that is already batched.
         n_envs: How many environments to make. A list or a batched environment says so itself.
-        backend: Where the workers run: "inline", "thread", "process", "ray", or "auto" to choose at the first
-            collection.
+        backend: Where the workers run: "inline", "thread", "process", "ray", or "auto", which starts inline and moves
+            the environments if that repays.
         n_workers: How many workers share the environments. By default one inline, and else one per core.
         seed: Decides the environments' seeds and the policy's noise. None draws one.
         views: Views by name. The actor is given those that look backwards, and trajectories yield all.
@@ -64,9 +75,6 @@ class Sampler:
             `num_gpus`, `memory`, `resources` and `runtime_env`.
 
     Attributes:
-        backend: The name of the backend in use. It is "auto" until that has chosen.
-        backend_reason: Why it is that backend.
-        n_workers: How many workers there are. It is the argument until the backend is chosen.
         seed: The seed in use, also if it was drawn.
     """
 
@@ -92,7 +100,10 @@ class Sampler:
         n_workers = checks.optional(checks.whole())("n_workers", n_workers)
         self.seed: int = fresh_seed() if seed is None else checks.whole(0)("seed", seed)
         self._declared = Declarations(views, columns, info_keys)
-        env_factories = factories(env, n_envs)
+        if n_envs is not None and not fixes_count(env):
+            arguments.check_room_for_envs(checks.whole()("n_envs", n_envs))
+        given_factories = factories(env, n_envs)
+        env_factories = [given.factory if isinstance(given, ChangedFactory) else given for given in given_factories]
         arguments.check_enough_envs(n_workers, env_factories)
         self._inference = check_inference("inference", inference)
         timeout = checks.optional(checks.positive)("timeout", timeout)
@@ -113,29 +124,52 @@ class Sampler:
         # Internal, for the rest of the library.
         self.n_factories = len(env_factories)  # environment objects, of which a batched environment is one
         self.expected_steps: float | None = None  # of the whole run, for "auto"; set by a caller who knows them
-        self.storage: Storage | None = None  # None before the backend is chosen, and after closing
+        self.storage: Storage | None = None  # None after closing
         self.actor_set = NO_ACTORS  # the last collection's
         self.worker_actor_set = NO_ACTORS  # as the workers get it: stand-ins, if the actors run centrally
+        # What answers requests while an asynchronous collector has the workers.
+        self.ask_borrower: Callable[[Mapping[int, Request]], Answers] | None = None
+        self.collecting_thread = threading.get_ident()  # the one that last got ready to collect
 
         self._players: list[PlayerStreams] = []
         self._central: ActorDispatcher | None = None
         self._rollout_views = self._declared.views
         self._rollout_columns: set[str] = set()  # a table also keeps those of earlier actors, which aren't shown
-        self._instance_ids = [id(factory.env) for factory in env_factories if isinstance(factory, InstanceFactory)]
+        self._instances = SharedInstances()
+        self._was_played = False  # whether the script has stepped the environments
+        self._was_changed = False  # by a request
+        self._asked_workers = n_workers
         self._hook: Hook | None = None
         self._holds_rows = False
         # The last `collect_again`, while it can be repeated: its actors, its bound, and `Storage.repeater`'s function.
         self._repeatable: tuple[Sequence[Actor], Bound, Callable[[], Rollout]] | None = None
 
         prepare_kernels()
-        self._workers = WorkerSet(whole, backend, n_workers)
+        self._start_workers(whole, backend, n_workers)
         try:
-            self._adopt_workers()
             self._declared.require_readable(self.agent_groups)
             arguments.check_fallback_action(fallback_action, self.agent_groups)
+            self._repeat_changes(given_factories)
         except BaseException as error:
             self.abort(error)
             raise
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use. With "auto", it is that until the first collection, and may change later."""
+        if self._auto is not None and not self._auto.has_begun:
+            return "auto"
+        return self._workers.choice.backend
+
+    @property
+    def backend_reason(self) -> str:
+        """Why it is that backend."""
+        return self._workers.choice.reason
+
+    @property
+    def n_workers(self) -> int | None:
+        """How many workers there are. While `backend` is "auto", it is the argument."""
+        return self._asked_workers if self.backend == "auto" else self._workers.choice.n_workers
 
     @property
     def n_envs(self) -> int:
@@ -172,10 +206,7 @@ class Sampler:
 
     def reset(self) -> None:
         """Start fresh episodes, and call the `reset()` of the last hook, if it has one."""
-        self._require_open()
-        if self.storage is not None:
-            self._rewind(self.storage)
-            self._dispatch(self.storage, self.new_rollout([]), Job(reset=True))
+        self._start_episodes(Job(reset=True))
         if self._hook is not None and hasattr(self._hook, "reset"):
             self._hook.reset()
 
@@ -215,17 +246,6 @@ class Sampler:
             return math.inf
         return self.storage.tables[0].history
 
-    def local_envs(self) -> list[Any] | None:
-        """Internal. The environments, or None if they are in other processes. An open "auto" becomes inline."""
-        if self._workers.is_undecided:
-            self._workers.fall_back_to_inline("the script uses the environments themselves")
-            self._adopt_workers()
-        return self._workers.backend.local_envs()
-
-    def share_instances(self, envs: Sequence[Any]) -> None:
-        """Internal. Note that the script has these instances too, so that they are reset if it has stepped them."""
-        self._instance_ids = [id(env) for env in envs]
-
     def disown(self) -> None:
         """Internal. Never close the workers from here. After a fork, they belong to the parent process."""
         self._workers.disown()
@@ -242,13 +262,16 @@ class Sampler:
 
     def prepare(self, actors: Sequence[Actor], player_map: PlayerMap, bound: Bound | Job) -> Storage:
         """Internal. Get ready to collect with these actors, and return the storage, which then holds no rows."""
-        actor_set = self.actor_set
-        if self.storage is None or actors != actor_set.actors or player_map != actor_set.player_map:
-            self._require_open()
+        storage = self._open_storage()
+        self.collecting_thread = threading.get_ident()
+        if actors != self.actor_set.actors or player_map != self.actor_set.player_map:
             self._change_actors(actors, player_map, bound)
-        assert self.storage is not None
-        self._rewind(self.storage)
-        return self.storage
+        elif isinstance(bound, Steps):
+            storage.require_memory_for(bound.n)
+        self._rewind(storage)
+        if not self._instances.are_as_left() or self._was_played:
+            self._start_episodes(Job(reset=True, from_seeds=self._is_at_start()))
+        return storage
 
     def collect_with(
         self,
@@ -270,8 +293,9 @@ class Sampler:
         """
         storage = self.prepare(actors, player_map, bound)
         rollout = self.new_rollout(storage.tables)
-        if self._instance_ids and not stepped_last(self._instance_ids, self):
-            self._dispatch(storage, rollout, Job(reset=True))
+        if self._auto is not None:
+            with self._closing_on_error():
+                self._auto.reconsider(self._workload(bound, each_step is not None))
         self._holds_rows = True
         is_hook = callable(bound)
         try:
@@ -293,16 +317,17 @@ class Sampler:
         """
         if self._repeatable is not None:
             last_actors, last_bound, repeat = self._repeatable
-            ids = self._instance_ids
-            if actors is last_actors and bound is last_bound and (not ids or stepped_last(ids, self)):
+            shared = self._instances
+            if actors is last_actors and bound is last_bound and (not shared.envs or shared.stepped_last()):
                 try:
                     return repeat()
                 except BaseException as error:
                     self.abort(error)
                     raise
+        may_be_split = self.backend == "auto" or self._is_timing()
         rollout = self.collect_with(actors, bound, keep=False, player_map=player_map)
         assert self.storage is not None
-        if isinstance(bound, Steps) and self._central is None:
+        if isinstance(bound, Steps) and self._central is None and not may_be_split:
             # Only a function or an info key can bring a new column, for which the table would have to move.
             may_add_columns = self._declared.info_keys or any(isinstance(actor, FunctionActor) for actor in actors)
             repeat_next = None if may_add_columns else self.storage.repeater(bound.n, rollout)
@@ -312,9 +337,9 @@ class Sampler:
 
     def snapshot(self) -> tuple[list[Table], dict[int, EnvSnapshot]]:
         """Internal. Copies of the rows that the streams go on from, and each environment's snapshot by its index."""
-        assert self.storage is not None
-        self._dispatch(self.storage, self.new_rollout([]), Job(steps=0, take_snapshots=True))
-        return [table.tail() for table in self.storage.tables], copy.deepcopy(self.storage.backend.snapshots)
+        storage = self._open_storage()
+        self._dispatch(storage, self.new_rollout([]), Job(steps=0, take_snapshots=True))
+        return [table.tail() for table in storage.tables], copy.deepcopy(storage.backend.snapshots)
 
     def restore(self, tables: list[Table], snapshots: Mapping[int, EnvSnapshot]) -> None:
         """Internal. Go on from what `snapshot` returned. The tables must have this sampler's layouts and history."""
@@ -322,6 +347,131 @@ class Sampler:
         self.storage.replace(tables)
         self._holds_rows = False
         self._dispatch(self.storage, self.new_rollout([]), Job(steps=0, restore=snapshots))
+
+    # Internal: for a script that uses the environments themselves.
+
+    def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
+        """Internal. The environments' answers to these requests, by their index, on any backend.
+
+        It may be called between any two steps. A request that fails raises, and leaves the sampler open.
+        """
+        answers = self._answer(requests)
+        auto = self._auto
+        is_harmless = not any(isinstance(request, EnvRequest) and may_change(request) for request in requests.values())
+        self._was_changed |= not is_harmless
+        if isinstance(answers.error, UnsendableError) and auto is not None and is_harmless:
+            self.keep_here("the script asked for something that can't be pickled")
+            answers = self._answer(requests)
+        if auto is not None:
+            auto.note_answered(requests, answers)
+        if answers.error is not None:
+            raise answers.error
+        return answers.values
+
+    def note_played(self) -> None:
+        """Internal. Have the next collection start fresh episodes, since the script has stepped the environments."""
+        self._was_played = True
+        self._repeatable = None
+        note_stepped_elsewhere(self._instances.envs.values())
+        if self._auto is not None:
+            self._auto.forget_jobs()
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Internal. A context in which others may step the environments. It drops the rows that the sampler holds.
+
+        Afterwards the episodes go on where they were. Those that can't be brought back give way to fresh ones.
+        """
+        snapshots = self._snapshots_to_come_back_to()
+        try:
+            yield
+        finally:
+            self.note_played()
+        if self.is_closed:
+            return
+        if snapshots is None:
+            self._start_episodes(Job(reset=True, from_seeds=self._is_at_start()))
+        else:
+            self._dispatch(self._open_storage(), self.new_rollout([]), Job(steps=0, restore=snapshots, is_quiet=True))
+            self._was_played = False
+        self.note_idle()
+
+    def _snapshots_to_come_back_to(self) -> dict[int, EnvSnapshot] | None:
+        storage = self._open_storage()
+        self._rewind(storage)
+        # Restoring repeats the script's changes, which would undo what the environments have made of them since.
+        if not self._instances.are_as_left() or self._was_played or self._was_changed:
+            return None
+        with self._closing_on_error(), contextlib.suppress(ConfigError):  # from a state that can't be stored
+            storage.exchange(self.worker_actor_set, Job(steps=0, take_snapshots=True), self.new_rollout([]))
+            return copy.deepcopy(storage.backend.snapshots)
+        return None
+
+    def note_idle(self) -> None:
+        """Internal. Note that a run has ended, so that the next notices if the script steps an instance meanwhile."""
+        if not self.is_closed:
+            self._instances.note_idle()
+
+    @property
+    def is_local(self) -> bool:
+        """Internal. Whether the environments are in this process at present."""
+        return isinstance(self._workers.backend, LocalBackend)
+
+    def keep_here(self, reason: str) -> None:
+        """Internal. Have "auto" keep the environments in this process, or bring them back. It affects no other."""
+        self._open_storage()
+        if self._auto is not None:
+            self._repeatable = None
+            with self._closing_on_error():
+                self._auto.stay(reason)
+
+    def local_envs(self) -> list[Any] | None:
+        """Internal. The environments, or None if the backend that was asked for has them in other processes."""
+        self.keep_here("the script uses the environments themselves")
+        return self._workers.backend.local_envs()
+
+    def share_instances(self, envs: Sequence[Any]) -> None:
+        """Internal. Note that the script has these instances too, so that they are reset if it has stepped them."""
+        self._instances.add(dict(enumerate(envs)))
+
+    def give_envs_away(self, only_if_tied: bool) -> list[Any] | None:
+        """Internal. The environments for another sampler to share, which this one then won't close.
+
+        None if they aren't inline, or if `only_if_tied` and new ones from the same factories would do as well.
+        """
+        backend = self._workers.backend
+        if not isinstance(backend, InlineBackend):
+            return None
+        if only_if_tied and not (self._auto is not None and self._auto.is_tied()):
+            return None
+        self.keep_here("another model shares the environments")
+        for worker in backend.workers:
+            worker.give_envs_away()
+        self.share_instances(backend.local_envs())
+        return backend.local_envs()
+
+    def _answer(self, requests: Mapping[int, Request]) -> Answers:
+        storage = self._open_storage()
+        changing = [env for env, request in requests.items() if _may_leave_traces(request)]
+        with self._closing_on_error(), self._instances.own_changes(changing):
+            if self.ask_borrower is not None:
+                return self.ask_borrower(requests)
+            return storage.ask(self.worker_actor_set, requests)
+
+    def _repeat_changes(self, given_factories: Sequence[Factory]) -> None:
+        """Make the changes that the script made to earlier environments, and begin the first episodes after them."""
+        changes = {
+            env: given.to_repeat() for env, given in enumerate(given_factories) if isinstance(given, ChangedFactory)
+        }
+        for place in range(max(map(len, changes.values()), default=0)):
+            try:
+                self.ask({env: own[place] for env, own in changes.items() if place < len(own)})
+            except EnvError as error:
+                if self.is_closed:
+                    raise
+                warnings.warn(f"A change to the earlier environments can't be made to the new: {error}", stacklevel=3)
+        if changes:
+            self._start_episodes(Job(reset=True, from_seeds=True))
 
     # Collecting.
 
@@ -348,7 +498,8 @@ class Sampler:
             job = bound
         else:
             raise ConfigError(f"A hook answered {bound!r}. It must answer Steps(n), Episodes(n), Reset() or None.")
-        if job.reset or (each_step is None and self._central is None):
+        is_stepwise = each_step is not None or self._central is not None
+        if job.reset or not (is_stepwise or self._is_timing()):
             self._dispatch(storage, rollout, job)
             return True
 
@@ -356,6 +507,9 @@ class Sampler:
         steps_left = job.steps
         quota = job.quota
         while steps_left > 0 and (quota is None or max(quota) > 0):
+            if not (is_stepwise or self._is_timing()):
+                self._dispatch(storage, rollout, Job(steps_left, quota))
+                break
             reports = self._dispatch(storage, rollout, Job(1, quota))
             steps_left -= 1
             if quota is not None:
@@ -375,12 +529,15 @@ class Sampler:
                 waited = central.seconds * len(storage.backend.worker_groups)  # by all workers together
                 storage.timing[ACTING_SECONDS] += waited
                 storage.timing[ALL_SECONDS] += waited
-            reports = storage.exchange(self.worker_actor_set, job, rollout)
+            if self._auto is not None and self._auto.wants_exchanges and not job.take_snapshots:
+                reports = self._auto.exchange(self.worker_actor_set, job, rollout)
+            else:
+                reports = storage.exchange(self.worker_actor_set, job, rollout)
         except BaseException as error:
             self.abort(error)  # some environments have stepped and some haven't, so there is no way on
             raise
-        if self._instance_ids:
-            note_stepped(self._instance_ids, self)
+        if self._instances.envs and (job.steps or job.restore):
+            self._instances.note_stepped()
         for report in reports:
             by_player = report.written if central is None else central.written
             for written in by_player:
@@ -388,6 +545,19 @@ class Sampler:
                     self._declared.check_written(written)
                     self._rollout_columns |= written
         return reports
+
+    def _start_episodes(self, reset: Job) -> None:
+        storage = self._open_storage()
+        self._rewind(storage)
+        self._dispatch(storage, self.new_rollout([]), reset)
+        self._was_played = False
+
+    def _is_at_start(self) -> bool:
+        """Whether no environment has taken a step of this sampler's."""
+        return not any(table["_position"][table.waiting_rows()].any() for table in self._open_storage().tables)
+
+    def _is_timing(self) -> bool:
+        return self._auto is not None and self._auto.is_timing
 
     def _rewind(self, storage: Storage) -> None:
         self._repeatable = None
@@ -408,8 +578,6 @@ class Sampler:
             central = not all(actor.on_cpu for actor in actors)
         else:
             central = self._inference == "central"
-        if self._workers.is_undecided:
-            self._choose_backend(actor_set, bound, central)
 
         storage = self.storage
         assert storage is not None
@@ -417,6 +585,8 @@ class Sampler:
             declared.check_written({name for actor in actors for name in actor.columns})
         self._rewind(storage)
         storage.require(columns, declared.history_with(actors))
+        if isinstance(bound, Steps):
+            storage.require_memory_for(bound.n)
         if self.agent_groups.is_game:
             reassign_rows(self.agent_groups, storage.tables, old=self.actor_set, new=actor_set)
 
@@ -430,28 +600,50 @@ class Sampler:
         else:
             self._central = None
             self.worker_actor_set = actor_set
+        if self._auto is not None:
+            with self._closing_on_error():
+                self._auto.begin(self._workload(bound, has_step_callback=False))
 
-    def _choose_backend(self, actor_set: ActorSet, bound: Bound | Job, central: bool) -> None:
+    def _workload(self, bound: Bound | Job, has_step_callback: bool) -> Workload:
         steps_per_bound = self.n_envs * (bound.n if isinstance(bound, Steps) else _GUESSED_STEPS_PER_BOUND)
+        is_stepwise = has_step_callback or self._central is not None
+        expected_steps = self.expected_steps or _GUESSED_BOUNDS * steps_per_bound
+        return Workload(self.actor_set, self.worker_actor_set, steps_per_bound, is_stepwise, expected_steps)
+
+    def _start_workers(self, whole: Assignment, backend: str, n_workers: int | None) -> None:
+        reason = "it was asked for"
+        if backend == "auto":
+            backend, reason = choose_from_arguments(whole, n_workers) or (backend, reason)
+        self._auto: AutoBackend | None = None
+        if backend == "auto":
+            self._auto = AutoBackend(whole, n_workers)
+            self._workers = self._auto.workers
+            self.storage = self._auto.storage
+        else:
+            n_workers = n_workers or BACKENDS[backend].default_workers(whole.total)
+            self._workers = WorkerSet(whole, Choice(backend, n_workers, reason))
+            self.storage = Storage(self._workers.backend)
+        self.agent_groups = self._workers.agent_groups  # internal
+        if self.is_local:  # or else the workers have copies
+            numbered = enumerate(whole.factories)
+            self._instances.add({env: given.env for env, given in numbered if isinstance(given, InstanceFactory)})
+
+    def _open_storage(self) -> Storage:
+        """The storage. Raises a `RollickError` if the sampler is closed, or its workers are another process's."""
+        if self.is_closed or self.storage is None:
+            raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
+        self._workers.require_own()
+        return self.storage
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            expected_steps = self.expected_steps or _GUESSED_BOUNDS * steps_per_bound
-            self._workers.choose(actor_set, steps_per_bound, expected_steps, central)
-            self._adopt_workers()
+            yield
         except BaseException as error:
             self.abort(error)
             raise
 
-    def _adopt_workers(self) -> None:
-        """Take on what is known of the workers, and give them a storage if they have started."""
-        workers = self._workers
-        self.backend = workers.name
-        self.backend_reason = workers.reason
-        self.n_workers = workers.n_workers
-        self.agent_groups = workers.agent_groups  # internal
-        if not workers.is_undecided:
-            self.storage = Storage(workers.backend)
-            note_stepped(self._instance_ids, self)
 
-    def _require_open(self) -> None:
-        if self.is_closed:
-            raise RollickError("The sampler is closed, by close() or by an earlier error. Make a new one.")
+def _may_leave_traces(request: Request) -> bool:
+    """Whether a request may alter an environment's fingerprint."""
+    return not isinstance(request, EnvRequest) or request.kind not in ("get_attr", "has_attr", "is_wrapped")

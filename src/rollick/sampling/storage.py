@@ -11,11 +11,14 @@ from rollick.envs.recorder import Final
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.rollout import Ending, Rollout
-from rollick.experience.table import Table, convert
+from rollick.experience.table import Table, convert, require_room
 from rollick.kernels.jit import specialised
 from rollick.kernels.records import carry_over
 from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.asking import Answers, Request, UnsendableError
 from rollick.sampling.backends.base import Backend
+from rollick.sampling.backends.link import pack_requests, unpack_answers
+from rollick.sampling.backends.local import LocalBackend
 from rollick.sampling.backends.packing import PackedActors
 from rollick.sampling.worker import Job, Report
 from rollick.spaces.tree import Array
@@ -34,13 +37,15 @@ class Storage:
 
     Attributes:
         tables: One for each group of agents, with the streams of all workers.
-        timing: The workers' seconds so far, added up: in acting, and in all.
+        timing: The workers' seconds in the present run, added up: in acting, and in all.
+        stepping_seconds: Their seconds without the acting, since the storage was made.
     """
 
     def __init__(self, backend: Backend, tables: list[Table] | None = None) -> None:
         self.backend = backend
         self.tables = tables or join_worker_tables(backend.worker_tables)
         self.timing = [0.0, 0.0]
+        self.stepping_seconds = 0.0
         # For each window that is handed out: its worker's list of tables, its index there, and its records. Where
         # that place holds other records, the worker has outgrown the window. It is empty while no windows are out.
         self._windows: list[tuple[list[Table], int, Array]] = []
@@ -81,6 +86,18 @@ class Storage:
             rollout.endings += sorted(endings, key=_BY_TICK_AND_ENV)
         return reports
 
+    def ask(self, actor_set: ActorSet, requests: Mapping[int, Request], take_snapshots: bool = False) -> Answers:
+        """Have the environments answer requests, between two steps. Only the loss of a worker is raised."""
+        backend = self.backend
+        if isinstance(backend, LocalBackend):
+            return backend.ask(requests)
+        try:
+            job = Job(steps=0, requests=pack_requests(requests), take_snapshots=take_snapshots)
+        except UnsendableError as error:
+            return Answers({}, error)
+        reports = self.exchange(actor_set, job, Rollout(backend.worker_groups[0], [], {}, ()))
+        return Answers.joined(map(unpack_answers, reports))
+
     def repeater(self, steps: int, rollout: Rollout) -> Callable[[], Rollout] | None:
         """A quick way to rewind and then repeat the last exchange, which took `steps` steps into `rollout`.
 
@@ -115,6 +132,7 @@ class Storage:
         timing = self.timing
         timing[ACTING_SECONDS] += report.acting_seconds
         timing[ALL_SECONDS] += report.seconds
+        self.stepping_seconds += report.seconds - report.acting_seconds
         if any(report.finals):
             self._keep_finals(report.finals, worker)
 
@@ -132,6 +150,16 @@ class Storage:
         self.tables = tables
         self._windows = []
         self._grown_capacity = 0
+
+    def change_backend(self, backend: Backend) -> None:
+        """Go on with other workers, whose environments are where the tables have them."""
+        self.backend = backend
+        self._windows = []
+
+    def require_memory_for(self, steps: int) -> None:
+        """Raise a `ConfigError` if so many steps of every environment don't fit into the machine's memory."""
+        for table in self.tables:
+            require_room(len(table.records), steps, table.layout.width)
 
     def require(self, columns: Sequence[Mapping[str, Column]], history: int) -> None:
         """Give each group's table these columns, and this many rows of history. No rows may be in them yet."""
@@ -160,6 +188,7 @@ class Storage:
             used = table.capacity - table.room()
             # A rollout that is extended again and again doubles, so that it is copied only a few times.
             capacity = max(used + steps, 2 * (used - table.history), self._grown_capacity)
+            require_room(len(table.records), capacity, table.layout.width)
             table.move_to(self.backend.allocate(len(table.records), capacity, table.layout.width), table.layout)
         self.backend.attach(self.tables)
         self._windows = [

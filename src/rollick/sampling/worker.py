@@ -1,8 +1,9 @@
 """The worker, which holds some environments and does jobs on them. Every backend runs this one class."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.batched import BatchedDriver
-from rollick.envs.driver import IDLE, PULSE_ENV, Driver, DriverOptions, env_error
+from rollick.envs.driver import IDLE, PULSE_ENV, Driver, DriverOptions, cause_of, env_error
 from rollick.envs.games import ParallelDriver, TurnDriver
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
@@ -22,11 +23,14 @@ from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels import noise, records
 from rollick.kernels.jit import specialised
+from rollick.machine import require_memory
 from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet
 from rollick.sampling.actors import ServedActor
 from rollick.sampling.pulse import local_pulse
-from rollick.seeding import Purpose, derive
+from rollick.seeding import Purpose, derive, env_seed
 from rollick.spaces.groups import AgentGroups
+
+_TELLING_BYTES = 1 << 26  # the growth of the process from which it shows what an environment takes
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,10 @@ class Job(NamedTuple):
         steps: The most steps that each environment takes.
         quota: For every environment of the sampler, the number of episode ends after which it stops.
         reset: Whether to start fresh episodes, in place of any steps.
+        from_seeds: Whether that reset is the run's first once more, with its seeds.
         restore: The snapshots that the environments are first brought back to, by environment index.
+        requests: The script's requests by environment index, which come after `restore`. `Storage.ask` sends them.
+        is_quiet: Whether the caller deals with an inexact `restore` itself, so that nobody is warned.
         take_snapshots: Whether to report snapshots of the environments at the end.
         repeat_steps: In place of all the above: take the last job's number of steps again, its rows being dropped.
     """
@@ -75,6 +82,9 @@ class Job(NamedTuple):
     restore: Mapping[int, EnvSnapshot] | None = None
     take_snapshots: bool = False
     repeat_steps: int = 0
+    from_seeds: bool = False
+    requests: Mapping[int, Any] | None = None
+    is_quiet: bool = False
 
 
 @dataclass(slots=True)
@@ -91,6 +101,7 @@ class Report:
         seconds: The time of the whole job.
         snapshots: One for each of its environments, if the job asked for them.
         problems: Why environments couldn't be brought back to their snapshots.
+        answers: From a worker in another process, the pickled `Answers` to the job's requests.
     """
 
     steps: int = 0
@@ -102,6 +113,7 @@ class Report:
     seconds: float = 0.0
     snapshots: Sequence[EnvSnapshot] = ()
     problems: Sequence[str] = ()
+    answers: bytes | None = None
 
 
 class Worker:
@@ -137,16 +149,29 @@ class Worker:
         self._pulse[PULSE_ENV] = IDLE
 
     def _make_envs(self) -> None:
+        made: set[int] = set()
+        bytes_after_first = 0
         for index, factory in enumerate(self.assignment.factories, self.assignment.first):
             self._pulse[PULSE_ENV] = index
             try:
                 env = factory()
             except Exception as error:
-                raise env_error(index, "while being built", error) from None
-            require_distinct([*self.envs, env])
+                raise env_error(index, "while being built", error) from cause_of(error)
+            require_distinct([env], made)
             if not is_env(env):
                 raise ConfigError(f"The factory of environment {index} returned {env!r:.80}, which is no environment.")
             self.envs.append(env)
+            count = len(self.envs)
+            if count == 1:  # which also paid for imports
+                bytes_after_first = _peak_bytes()
+            elif count >= 8 and count.bit_count() == 1:
+                self._require_room(_peak_bytes() - bytes_after_first, count - 1)
+
+    def _require_room(self, n_bytes: int, n_envs: int) -> None:
+        """Refuse to go on if so many environments took so many bytes, and all of them wouldn't fit."""
+        if n_bytes > _TELLING_BYTES:
+            wanted = len(self.assignment.factories)
+            require_memory(n_bytes / n_envs * wanted, f"Making {wanted:,} of these environments", "Lower n_envs")
 
     def _make_driver(self) -> Driver:
         assignment = self.assignment
@@ -183,7 +208,7 @@ class Worker:
         self.driver.player_map = actor_set.player_map
 
     def run(self, job: Job) -> Report:
-        """Do one job, and return the worker's one `Report`, which the next job overwrites.
+        """Do one job but for its requests, and return the worker's one `Report`, which the next job overwrites.
 
         A round may be a few cheap steps, beside which every call shows, and so would making a new report.
         """
@@ -223,7 +248,10 @@ class Worker:
             report.problems = driver.restore([job.restore[env] for env in self.assignment.env_indices])
             if report.problems and self._is_served():
                 steps = 0  # the parent chose its actions for episodes that are lost
-        if job.reset:
+        if job.from_seeds and not isinstance(driver, BatchedDriver):
+            for i, index in enumerate(self.assignment.env_indices):
+                driver.restart(i, env_seed(self.assignment.options.seed, index))
+        elif job.reset:
             driver.reset()
         elif job.quota is None:
             driver.run(self.dispatcher.act, steps, None)
@@ -239,6 +267,10 @@ class Worker:
         """Whether the parent process writes the actions."""
         return any(isinstance(actor, ServedActor) for actor in self.dispatcher.actor_set.actors)
 
+    def give_envs_away(self) -> None:
+        """Leave the closing of the environments to somebody else."""
+        self.assignment = replace(self.assignment, factories=list(map(InstanceFactory, self.envs)))
+
     def close(self, after: BaseException | None = None) -> None:
         """Close every environment that was made here. A failure is raised, or noted on the earlier error `after`."""
         envs = self.envs
@@ -251,7 +283,9 @@ class Worker:
             try:
                 env.close()
             except Exception as error:
-                errors.append(env_error(index, "while being closed", error))
+                failure = env_error(index, "while being closed", error)
+                failure.__cause__ = failure.__cause__ or cause_of(error)
+                errors.append(failure)
         raise_all(errors, after)
 
 
@@ -263,10 +297,23 @@ def _driver_class(env: Any) -> type[SingleDriver | TurnDriver | ParallelDriver]:
     return ParallelDriver
 
 
-def require_distinct(envs: Sequence[Any]) -> None:
-    """Raise a `ConfigError` if two of the environments are, or wrap, the same instance."""
-    if len({id(getattr(env, "unwrapped", env)) for env in envs}) < len(envs):
-        raise ConfigError("A factory returned an instance in use. Have it make a new environment at every call.")
+def require_distinct(envs: Sequence[Any], in_use: set[int]) -> None:
+    """Raise a `ConfigError` if an environment is, or wraps, an instance whose id is `in_use`. Their ids are added."""
+    for env in envs:
+        key = id(getattr(env, "unwrapped", env))
+        if key in in_use:
+            raise ConfigError("A factory returned an instance in use. Have it make a new environment at every call.")
+        in_use.add(key)
+
+
+def _peak_bytes() -> int:
+    """The most memory that this process has held. Where the system doesn't say, 0."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _compile_ahead() -> None:

@@ -16,6 +16,7 @@ A backend starts one `Worker` for each `Assignment`, and then has all of them do
 3. Add the name to `BACKENDS` in `tests/worlds.py`, which runs the sampler's tests on it, and to `docs/sampler.md`.
 """
 
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -54,6 +55,7 @@ class Backend(ABC):
         self.first_envs = [assignment.first for assignment in assignments]
         self.snapshots: dict[int, EnvSnapshot] = {}
         self._warned = False
+        self._process_id = os.getpid()
 
     # What a backend must implement.
 
@@ -92,6 +94,10 @@ class Backend(ABC):
         """The environments themselves, or None if they aren't in this process."""
         return None
 
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one whose workers these are, so that it must leave them alone."""
+        return os.getpid() != self._process_id
+
     def direct_runner(self) -> Callable[[Job], Report] | None:
         """A function that does a `Job` of `repeat_steps` at less cost than `run`, or None if there is none.
 
@@ -108,7 +114,7 @@ class Backend(ABC):
         for worker, report in enumerate(reports):
             if report.snapshots:
                 self.keep_snapshots(worker, report.snapshots)
-            if report.problems and not self._warned:
+            if report.problems and not job.is_quiet and not self._warned:
                 self._warned = True
                 warnings.warn(
                     f"This resume isn't exact, because of {report.problems[0]}. Environments like that start a fresh "

@@ -28,8 +28,9 @@ from rollick.errors import RollickError
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.sampling.backends import shared
-from rollick.sampling.backends.link import build_worker, first_answer, portable_error
+from rollick.sampling.backends.link import build_worker, first_answer, run_job
 from rollick.sampling.backends.packing import Unpacker
+from rollick.sampling.backends.portable import PortableError
 from rollick.sampling.backends.shared import Pipe
 from rollick.sampling.pulse import PULSE_HEARTBEAT
 from rollick.sampling.worker import Job, Report, Worker
@@ -123,12 +124,12 @@ def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
     """Make the worker, and answer the parent's messages."""
     registrations, assignment = pipe.recv()
     _die_with_parent(lifeline, enabled=True)
-    answer: bytes | JobResult | Exception
+    answer: bytes | JobResult | PortableError
     try:
         worker = build_worker(registrations, assignment, pulse)
         answer = first_answer(worker)
     except Exception as error:
-        pipe.send(portable_error(error))
+        pipe.send(PortableError(error))
         return
     unpacker = Unpacker()
     try:
@@ -142,12 +143,12 @@ def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
             try:
                 answer = _do_job(pipe, worker, unpacker, *message)
             except Exception as error:
-                answer = portable_error(error)
+                answer = PortableError(error)
     finally:
         try:
             worker.close()
         except RollickError as error:
-            pipe.send(error)
+            pipe.send(PortableError(error))
         else:
             pipe.send(None)
 
@@ -169,7 +170,7 @@ def _do_job(
     records_before = [table.records for table in worker.tables]
     for table, own_cursors in zip(worker.tables, cursors, strict=True):
         table.cursors[:] = own_cursors
-    report = worker.run(job)
+    report = run_job(worker, job)
     moved = [
         None if table.records is before else cloudpickle.dumps(table)
         for table, before in zip(worker.tables, records_before, strict=True)

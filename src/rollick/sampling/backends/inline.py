@@ -17,6 +17,10 @@ class InlineBackend(LocalBackend):
     def run_job(self, job: Job) -> list[Report]:
         return [worker.run(job) for worker in self.workers]
 
+    def is_inherited(self) -> bool:
+        """Never, since a fork has environments of its own."""
+        return False
+
     def direct_runner(self) -> Callable[[Job], Report] | None:
         """A lone worker's own `run`, if it has plain Gymnasium environments."""
         if len(self.workers) == 1 and isinstance(self.workers[0].driver, SingleDriver):

@@ -2,26 +2,29 @@
 
 import pickle
 import time
-import traceback
+import types
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from rollick.envs.driver import IDLE
 from rollick.envs.journal import EnvSnapshot
-from rollick.errors import EnvError, RollickError
+from rollick.errors import EnvError
 from rollick.experience.table import Table
+from rollick.sampling.asking import Answers, Request, UnsendableError, answer_all
 from rollick.sampling.backends import env_registrations
 from rollick.sampling.backends.packing import PackedActors, unpickle_in_worker
+from rollick.sampling.backends.portable import PortableError, pickle_for_script
 from rollick.sampling.pulse import PulseReading
-from rollick.sampling.worker import Assignment, Job, Worker
+from rollick.sampling.worker import Assignment, Job, Report, Worker
 from rollick.spaces.groups import AgentGroups
 
 FROZEN_SECONDS = 10.0
 """The least time without a heartbeat after which a worker counts as frozen. A longer `timeout` takes its place."""
 _BUILD_SECONDS = 60.0  # on top of `timeout`, for imports and for making the environments
+_KEEP_HERE = "With backend='inline' or 'thread', nothing has to be sent."
 
 
 class WorkerLostError(EnvError):
@@ -51,17 +54,57 @@ def first_answer(worker: Worker) -> bytes:
     return pickled
 
 
-def portable_error(error: Exception) -> Exception:
-    """A worker's error in a form that the parent can load, with this process's traceback where that helps."""
-    if isinstance(error, RollickError):
-        return error
-    trace = "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
+def pack_requests(requests: Mapping[int, Request]) -> dict[int, bytes]:
+    """Each request pickled, for a `Job`. Raises an `UnsendableError` if one can't be."""
+    distinct = {id(request): request for request in requests.values()}
     try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RollickError(f"{type(error).__name__}: {error}")
-    error.add_note(trace)
-    return error
+        pickled = {key: cloudpickle.dumps(request) for key, request in distinct.items()}
+    except Exception as error:
+        raise UnsendableError(f"The arguments can't be sent to a worker process: {error}. {_KEEP_HERE}") from error
+    return {env: pickled[id(request)] for env, request in requests.items()}
+
+
+def run_job(worker: Worker, job: Job) -> Report:
+    """In a worker's process, do a job. Its snapshots are taken after its requests, and so hold their changes."""
+    if job.requests is None:
+        report = worker.run(job)
+        report.answers = None
+        return report
+    problems: Sequence[str] = ()
+    if job.restore is not None:
+        problems = worker.run(Job(steps=0, restore=job.restore)).problems
+    answers = _packed_answers(worker, job.requests)
+    report = worker.run(job._replace(restore=None))
+    report.problems = problems
+    report.answers = answers
+    return report
+
+
+def _packed_answers(worker: Worker, packed: Mapping[int, bytes]) -> bytes:
+    try:
+        requests = {env: pickle.loads(request) for env, request in packed.items()}
+    except Exception as error:
+        return _packed_refusal(f"A worker process can't load the arguments: {error!r}.")
+    values, failure = answer_all(worker.driver, requests)
+    if any(isinstance(value, types.MethodType) for value in values.values()):
+        return _packed_refusal("A method from a worker process would act on a copy. Call it through env_method.")
+    try:
+        return pickle_for_script((values, None if failure is None else PortableError(failure)))
+    except Exception as error:
+        return _packed_refusal(f"The answer can't be sent from its worker process: {error}.")
+
+
+def _packed_refusal(reason: str) -> bytes:
+    return pickle.dumps(({}, UnsendableError(f"{reason} {_KEEP_HERE}")))
+
+
+def unpack_answers(report: Report) -> Answers:
+    """The answers in the report of a job with requests."""
+    assert report.answers is not None
+    try:
+        return Answers(*pickle.loads(report.answers))
+    except Exception as error:
+        return Answers({}, UnsendableError(f"The answer of a worker process can't be loaded: {error!r}. {_KEEP_HERE}"))
 
 
 class WorkerLink(ABC):

@@ -1,14 +1,20 @@
 """The base of the backends whose workers are in this process."""
 
+import bisect
+import functools
+import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from rollick.errors import RollickError
 from rollick.experience.table import Table
 from rollick.sampling.actor_set import ActorSet
+from rollick.sampling.asking import Answers, Request, answer_all
 from rollick.sampling.backends.base import Backend
 from rollick.sampling.worker import Assignment, Job, Report, Worker, raise_all, require_distinct
+
+T = TypeVar("T")
 
 
 class LocalBackend(Backend):
@@ -19,9 +25,9 @@ class LocalBackend(Backend):
         self.workers: list[Worker] = []
         self._actor_set: ActorSet | None = None
         try:
-            for assignment in assignments:
-                self.workers.append(Worker(assignment))
-            require_distinct(self.local_envs())
+            for worker, assignment in enumerate(assignments):
+                self.workers.append(self.call_on(worker, functools.partial(Worker, assignment)))
+            require_distinct(self.local_envs(), set())
         except BaseException as error:
             self.close(after=error)
             raise
@@ -31,6 +37,21 @@ class LocalBackend(Backend):
     @abstractmethod
     def run_job(self, job: Job) -> list[Report]:
         """Call every worker's `run`, and return the reports in the workers' order."""
+
+    def call_on(self, worker: int, function: Callable[[], T]) -> T:
+        """Call a function where this worker's environments may be used, and wait for its result."""
+        return function()
+
+    def ask(self, requests: Mapping[int, Request]) -> Answers:
+        """Carry out requests to the environments in their order, until one fails."""
+        parts = []
+        by_worker = itertools.groupby(requests, lambda env: bisect.bisect_right(self.first_envs, env) - 1)
+        for worker, envs in by_worker:
+            own = {env: requests[env] for env in envs}
+            parts.append(self.call_on(worker, functools.partial(answer_all, self.workers[worker].driver, own)))
+            if parts[-1].error is not None:
+                break
+        return Answers.joined(parts)
 
     def local_envs(self) -> list[Any]:
         return [env for worker in self.workers for env in worker.envs]
@@ -49,9 +70,9 @@ class LocalBackend(Backend):
 
     def close(self, after: BaseException | None = None) -> None:
         errors = []
-        for worker in self.workers:
+        for index, worker in enumerate(self.workers):
             try:
-                worker.close()
+                self.call_on(index, worker.close)
             except RollickError as error:
                 errors.append(error)
         raise_all(errors, after)

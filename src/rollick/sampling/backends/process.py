@@ -25,7 +25,7 @@ from rollick.sampling.backends.child import JobResult, SharedWindow
 from rollick.sampling.backends.link import FROZEN_SECONDS, WorkerLink
 from rollick.sampling.backends.packing import pickle_for_worker
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
-from rollick.sampling.backends.shared import SharedBytes
+from rollick.sampling.backends.shared import SharedBytes, socket_of
 from rollick.sampling.pulse import PULSE_BYTES, PulseReading
 from rollick.sampling.worker import Assignment, Job, Report, raise_all
 from rollick.spaces.tree import Array
@@ -71,14 +71,13 @@ class ProcessLink(WorkerLink):
             return
         self._unsent_assignment = None
         with contextlib.suppress(ConnectionError):  # waiting for its answer finds out why
-            self._pulse_memory.send(self.pipe, self.process.pid)
+            self._pulse_memory.send(self.pipe)
             self.pipe.send((env_registrations.export(), assignment))
         if self.assignment.timeout is not None and sys.platform != "win32":
             # A frozen worker would block us in the middle of a long message, where nobody watches it.
             seconds = math.ceil(max(self.assignment.timeout, FROZEN_SECONDS))
             timeval = struct.pack("ll", seconds, 0)
-            with socket.socket(fileno=os.dup(self.pipe.fileno())) as twin:
-                twin.setblocking(True)
+            with socket_of(self.pipe) as twin:
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                     twin.setsockopt(socket.SOL_SOCKET, option, timeval)
 
@@ -188,7 +187,7 @@ class ProcessBackend(RemoteBackend[ProcessLink]):
             link.pipe.send((job, cursors, actors, windows))
             if windows is not None:
                 for memory in self._attached:
-                    memory.send(link.pipe, link.process.pid)
+                    memory.send(link.pipe)
         except BlockingIOError:  # it has stopped reading
             link.process.kill()
         except ConnectionError:
@@ -205,7 +204,7 @@ class ProcessBackend(RemoteBackend[ProcessLink]):
     def wait_for_answers(self, links: list[ProcessLink]) -> list[ProcessLink]:
         for link in links:
             link.send_assignment()
-        readable = connection.wait([link.pipe for link in links], POLL_SECONDS)
+        readable = set(connection.wait([link.pipe for link in links], POLL_SECONDS))
         if readable:
             return [link for link in links if link.pipe in readable]
         return [link for link in links if link.process.poll() is not None]

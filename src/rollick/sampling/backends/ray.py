@@ -24,8 +24,9 @@ from rollick.errors import ConfigError, EnvError, RollickError, missing_extra, s
 from rollick.experience.table import Table
 from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.backends import env_registrations
-from rollick.sampling.backends.link import WorkerLink, build_worker, first_answer, portable_error
+from rollick.sampling.backends.link import WorkerLink, build_worker, first_answer, run_job
 from rollick.sampling.backends.packing import PackedActors, Unpacker, pickle_for_worker
+from rollick.sampling.backends.portable import PortableError
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
 from rollick.sampling.pulse import PULSE_HEARTBEAT, PulseReading, local_pulse
 from rollick.sampling.worker import Assignment, Job, Report, Worker, raise_all
@@ -142,16 +143,16 @@ class RayWorker:
         self._worker: Worker | None = None
         self._unpacker = Unpacker()
 
-    def open(self, path: list[str], registrations: bytes, assignment: bytes) -> bytes | list[Exception]:
+    def open(self, path: list[str], registrations: bytes, assignment: bytes) -> bytes | list[PortableError]:
         """Make the worker, and return its first answer. `path` is the parent's `sys.path`."""
         sys.path += [folder for folder in path if folder not in sys.path and os.path.exists(folder)]
         try:
             self._worker = build_worker(registrations, assignment, self._pulse)
             return first_answer(self._worker)
         except Exception as error:
-            return [portable_error(error)]
+            return [PortableError(error)]
 
-    def work(self, message: bytes, actors: bytes | None) -> bytes | list[Exception]:
+    def work(self, message: bytes, actors: bytes | None) -> bytes | list[PortableError]:
         """Do a pickled job on the tables that come with it, and return the report and the tables, pickled."""
         try:
             worker = self._worker
@@ -163,26 +164,26 @@ class RayWorker:
             worker.attach(tables)
             if actors is not None:
                 self._unpacker.deliver(actors, worker)
-            report = worker.run(job)
+            report = run_job(worker, job)
             for table in tables:
                 table.resize(table.capacity - table.room())  # so that no empty rows are sent
             answer: bytes = cloudpickle.dumps((report, tables))
             return answer
         except Exception as error:
-            return [portable_error(error)]
+            return [PortableError(error)]
 
     def pulse(self) -> list[int]:
         """The numbers of the worker's pulse. Being able to answer counts as a heartbeat."""
         self._pulse[PULSE_HEARTBEAT] += 1
         return list(self._pulse)
 
-    def close(self) -> list[Exception]:
+    def close(self) -> list[PortableError]:
         """Close the environments, and return any failure."""
         try:
             if self._worker is not None:
                 self._worker.close()
         except RollickError as error:
-            return [error]
+            return [PortableError(error)]
         return []
 
 

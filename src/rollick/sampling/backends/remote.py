@@ -98,7 +98,11 @@ class RemoteBackend(Backend, Generic[LinkT]):
 
     def run_workers(self, actor_set: ActorSet | PackedActors, job: Job) -> list[Report]:
         """Have every worker do the job. The replacement of a lost worker does it again, from the last snapshots."""
-        actors = self.pack(actor_set) if isinstance(actor_set, ActorSet) else actor_set
+        actors = actor_set
+        if job.requests is not None and self.links[0].packed_actors is not None:
+            actors = self.links[0].packed_actors  # nobody acts, so the latest weights aren't needed
+        elif isinstance(actor_set, ActorSet):
+            actors = self.pack(actor_set)
         saved_rows = []
         if self.links[0].assignment.max_restarts > 0:
             job = job._replace(take_snapshots=True)
@@ -120,6 +124,9 @@ class RemoteBackend(Backend, Generic[LinkT]):
         link = self.links[worker]
         # An actor that hasn't changed here stays in place there, so that any state of its own goes on.
         news = None if actors == link.packed_actors else actors
+        if job.requests is not None:
+            own = {env: job.requests[env] for env in link.assignment.env_indices if env in job.requests}
+            job = job._replace(requests=own)
         self.send_job(link, self.worker_tables[worker], news, job)
         link.packed_actors = actors
         link.restart_clocks()
@@ -135,7 +142,7 @@ class RemoteBackend(Backend, Generic[LinkT]):
         while pending := [worker for worker in range(len(self.links)) if worker not in answers]:
             if self.cancelled:
                 raise RollickError("The collection was cancelled.")
-            ready = self.wait_for_answers([self.links[worker] for worker in pending])
+            ready = set(self.wait_for_answers([self.links[worker] for worker in pending]))
             for worker in pending:
                 link = self.links[worker]
                 try:

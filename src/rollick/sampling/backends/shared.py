@@ -7,6 +7,7 @@ Linux it doesn't count against `/dev/shm` either, whose 64 MB in Docker would en
 import mmap
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from multiprocessing import connection, reduction
@@ -48,11 +49,12 @@ class SharedBytes:
             ) from error
         self.array: Array = np.frombuffer(memory, np.uint8)
 
-    def send(self, pipe: Pipe, pid: int) -> None:
-        """Share the memory with the process `pid`, which calls `receive` at the other end of the pipe."""
+    def send(self, pipe: Pipe) -> None:
+        """Share the memory with the process that calls `receive` at the other end of the pipe."""
         pipe.send((self.size, self._name))
         if self._file is not None:
-            reduction.send_handle(pipe, self._file.fileno(), pid)
+            with socket_of(pipe) as twin:
+                reduction.sendfds(twin, [self._file.fileno()])
 
     def __del__(self) -> None:
         if self._file is not None:
@@ -65,10 +67,22 @@ def _nameless_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
+def socket_of(pipe: Pipe) -> socket.socket:
+    """A socket on the same connection as a pipe.
+
+    Under `socket.setdefaulttimeout`, making one stops the pipe from blocking too, so that is undone.
+    """
+    twin = socket.socket(fileno=os.dup(pipe.fileno()))
+    twin.setblocking(True)
+    return twin
+
+
 def receive(pipe: Pipe) -> Array:
     """Map the memory that `SharedBytes.send` shares at the other end of the pipe, and return it as bytes."""
     size, name = pipe.recv()
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(-1, size, name), np.uint8)
-    with open(reduction.recv_handle(pipe), "r+b", buffering=0) as file:
+    with socket_of(pipe) as twin:
+        [handle] = reduction.recvfds(twin, 1)
+    with open(handle, "r+b", buffering=0) as file:
         return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
