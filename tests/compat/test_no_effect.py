@@ -89,6 +89,12 @@ def test_an_override_warns_once_at_the_users_line_however_it_is_made():
         type("Mine", (DQN,), {"predict": print})
 
 
+def test_assigning_an_optimiser_to_the_policy_warns():
+    policy = A2C("MlpPolicy", Counter, **SMALL).policy
+    with pytest.warns(UserWarning, match="optimizer_class"):
+        policy.optimizer = torch.optim.SGD(policy.parameters())
+
+
 def test_assigning_the_schedule_or_the_environment_works():
     model = A2C("MlpPolicy", Counter, learning_rate=0.5, **SMALL)
     constant = model.lr_schedule

@@ -150,8 +150,7 @@ class SB3Model(Model[PolicyT], metaclass=SB3ModelType):
             environments = parts.environments
             environments.samplers_made = 0  # the first sampler has the model's seed
             if environments.sampler is not None:
-                environments.close()
-                environments.open_sampler()
+                environments.replace(environments.env)
 
     @property
     def lr_schedule(self) -> Callable[[float], float]:

@@ -98,6 +98,22 @@ class Policy(nn.Module):
         self.action_head.acting_state[acting.POLICY_VERSION] = version
 
     @property
+    def optimizer(self) -> Any:
+        """Whatever the user has assigned. Unlike in SB3, the engine has the optimisers, and never reads this."""
+        if "optimizer" not in vars(self):
+            raise AttributeError("optimizer")
+        return vars(self)["optimizer"]
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        warnings.warn(
+            "Training doesn't use policy.optimizer, as it would in Stable-Baselines3. Put optimizer_class and "
+            "optimizer_kwargs in policy_kwargs, and assign model.learning_rate to change the rate.",
+            stacklevel=3,  # beyond `nn.Module.__setattr__`
+        )
+        vars(self)["optimizer"] = optimizer
+
+    @property
     def is_users_class(self) -> bool:
         """Whether the policy's class is defined outside Rollick."""
         return not type(self).__module__.startswith("rollick.")
