@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
+from tables import Turns
 from toys import Counter
 
 import rollick
@@ -112,3 +113,36 @@ def test_the_speed_counts_only_the_environments_own_time(monkeypatch, batched):
     env = gymnasium.vector.SyncVectorEnv([Timed] * 3, autoreset_mode="SameStep") if batched else Timed()
     assert rollick.check(env, 40).steps_per_second == pytest.approx(500, rel=1e-3)
     assert "step" not in vars(env)
+
+
+SCRIPT = [("A", {"A": 1}, {}), ("B", {"A": 2}, {}), ("A", {}, {}), ("B", {}, {"A": "terminated", "B": "terminated"})]
+
+
+class NeverAdding(Turns):
+    def last(self):
+        obs, _, *rest = super().last()
+        return obs, 0, *rest
+
+
+class NeverClearing(Turns):
+    def step(self, action):
+        agent = self.agent_selection
+        before = self._cumulative_rewards[agent]
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards[agent] += before
+
+
+@pytest.mark.filterwarnings("ignore:The game fills")
+@pytest.mark.parametrize(
+    ("game", "expected"),
+    [
+        (Turns, []),
+        (NeverAdding, ["up to 3 since its last turn, but last() gives it 0"]),
+        (NeverClearing, ["up to 0 since its last turn, but last() gives it 3"]),
+    ],
+)
+def test_a_games_turns_must_pay_what_its_rewards_add_up_to(game, expected):
+    problems = rollick.check(lambda: game(SCRIPT), 40).problems
+    assert len(problems) == len(expected)
+    assert all(words in problem for words, problem in zip(expected, problems, strict=True))

@@ -14,7 +14,7 @@ from rollick import checks
 from rollick.envs.driver import DriverOptions
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
-from rollick.envs.source import factories
+from rollick.envs.source import descends_from, factories
 from rollick.errors import EnvError
 from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED
@@ -191,8 +191,11 @@ def _play(
 
 
 def _await_an_end(assignment: Assignment, n_steps: int, diagnosis: Diagnosis) -> None:
-    """Play without a forced reset until an episode ends, and tell `diagnosis` if none does."""
-    with _random_worker(assignment) as worker:
+    """Play without a forced reset until an episode ends, and tell `diagnosis` if none does. It watches any turns."""
+    with _random_worker(assignment) as worker, contextlib.ExitStack() as stack:
+        for env in worker.envs:
+            if descends_from(env, "AECEnv"):
+                stack.enter_context(diagnosis.watching_turns(env))
         if all(getattr(getattr(env, "spec", None), "max_episode_steps", None) for env in worker.envs):
             return
         deadline = time.monotonic() + _MOST_SECONDS_TO_AN_END

@@ -1,15 +1,19 @@
 """The rules by which `rollick.check` judges what an environment shows."""
 
+import contextlib
 import inspect
+import math
 import re
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rollick.envs.recorder import Recorder
+from rollick.envs.recorder import Recorder, scalar
 from rollick.envs.requests import layers
 from rollick.envs.source import is_batched
 from rollick.experience.table import Table
@@ -132,6 +136,45 @@ class Diagnosis:
 
         recorder.observe = inspecting  # type: ignore[method-assign]
 
+    @contextlib.contextmanager
+    def watching_turns(self, env: Any) -> Iterator[None]:
+        """A context that compares what a turn-based game's `last()` pays an agent with its `rewards` since it acted."""
+        earned: dict[Hashable, float] = defaultdict(float)
+        has_filled_rewards = False  # a game may do without them, and keep only the sums
+        step = env.step
+
+        def comparing_step(action: Any) -> None:
+            nonlocal has_filled_rewards
+            agent = env.agent_selection
+            paid = scalar(env.last()[1], "the reward")
+            due = earned.pop(agent, 0.0)
+            if has_filled_rewards and not math.isclose(paid, due, rel_tol=1e-4, abs_tol=1e-6):
+                self.problems.setdefault(
+                    "turns",
+                    f"The game's `rewards` for agent {agent!r} add up to {due:g} since its last turn, but last() gives "
+                    f"it {paid:g}, which is what it learns from. In step(), first set self._cumulative_rewards[agent] "
+                    "to 0 for the agent that acts, and end with self._accumulate_rewards().",
+                )
+            step(action)
+            if action is not None:  # with None, a finished agent leaves
+                for name, reward in getattr(env, "rewards", {}).items():
+                    earned[name] += scalar(reward, "the reward")
+                    has_filled_rewards |= bool(earned[name])
+
+        reset = env.reset
+
+        def noting_reset(*args: Any, **kwargs: Any) -> None:
+            reset(*args, **kwargs)
+            note_start()
+
+        def note_start() -> None:
+            earned.clear()
+            earned.update(getattr(env, "_cumulative_rewards", {}))
+
+        note_start()
+        with mock.patch.object(env, "step", comparing_step), mock.patch.object(env, "reset", noting_reset):
+            yield
+
     def inspect_rows(self, table: Table) -> None:
         """Note the size of the rewards, and look for observations that are large or outside their space's limits."""
         self._largest_reward = max(self._largest_reward, float(abs(table["reward"]).max(initial=0)))
@@ -157,6 +200,8 @@ class Diagnosis:
     def judge_rewards(self) -> None:
         """Judge the size of the rewards, once all rows have been inspected."""
         largest = self._largest_reward
+        if "turns" in self.problems:
+            return
         if largest == 0:
             self.notes.append("Every reward was 0. If random play never earns any, there is nothing to learn from.")
         elif not _SMALLEST_REWARD <= largest <= _LARGEST_REWARD:
