@@ -406,6 +406,13 @@ def test_check_ends_with_a_command_that_trains(run, monkeypatch):
     assert "mean length 1000.0" in run(f"{command} --n-steps 16 --steps 16 --eval-episodes 1")
 
 
+def test_eval_reports_the_info_keys_of_the_run(run):
+    run(f"train Counter-v0 {QUICK} --info-keys '{{cost: 2.5}}' --out a")
+    assert json.loads(run("eval a --episodes 2 --json"))["info"] == {"cost": [2.5, 2.5]}
+    assert "Mean info['cost'] at an episode's end: 2.5." in run("eval a")
+    assert "('a', 'b')" in run("train Counter-v0 --info-keys a,b --dry-run")
+
+
 def test_a_plot_finds_and_draws_any_name(run):
     logger = rollick.Logger("log", ["csv"])
     logger.record("-\x1b[31mloss", 1.0)

@@ -9,10 +9,15 @@ import numpy as np
 
 from rollick import checks
 from rollick.compat.env_list import EnvList, is_vec_env
-from rollick.envs.source import InstanceFactory, factories, is_batched
-from rollick.envs.vectors import is_vec_monitored, vec_normalize_in
+from rollick.envs.source import IdFactory, InstanceFactory, factories, is_batched
+from rollick.envs.vectors import is_vec_monitored, vec_first_info, vec_has_mask_method, vec_normalize_in
 from rollick.errors import ConfigError
-from rollick.evaluation.episodes import evaluate
+from rollick.evaluation.endless import EndlessWatch
+from rollick.evaluation.episodes import choose_fallback_action, evaluate_in
+from rollick.evaluation.sharing import apart_from_training
+from rollick.experience.rollout import Rollout
+from rollick.networks.policy import Policy
+from rollick.sampling.sampler import Sampler
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.spec import MASK_KEY, has_mask
 from rollick.spaces.tree import Array
@@ -35,14 +40,15 @@ def evaluate_policy(
 ) -> Any:
     """Play whole episodes, and return the mean and the standard deviation of their returns.
 
-    `env` is stepped as SB3 steps it, so the same seed gives the same episodes.
+    `env` is stepped as SB3 steps it, so the same seed gives the same episodes. If the model trains on `env`, its
+    episodes and the statistics of its `VecNormalize` go on afterwards from where they were.
 
     Args:
         model: Anything with a `predict`, or a policy. A model of Rollick's is given the action masks too.
         env: Anything that a model takes.
         n_eval_episodes: How many episodes to play, shared equally among the environments.
         deterministic: Take the most likely actions.
-        render: Call `env.render()` after every step.
+        render: Call `env.render()` after every step. An environment that is given by its id shows a window.
         callback: Called for each environment's step with SB3's local variables (`i`, `reward`, `done`, `info`,
             `observations`, `actions`, ...), and an empty dict.
         reward_threshold: Raise an `AssertionError` unless the mean is above this.
@@ -52,17 +58,20 @@ def evaluate_policy(
     """
     n_episodes = checks.whole()("n_eval_episodes", n_eval_episodes)
     with contextlib.ExitStack() as stack:
-        env = _env_to_play(env, stack)
-        if hasattr(model, "predict") and is_vec_env(env):
+        stack.enter_context(apart_from_training([model], env))
+        env = _env_to_play(env, stack, render)
+        needs_sampler = isinstance(model, Policy) and callback is None  # which gives a policy its masks
+        if hasattr(model, "predict") and is_vec_env(env) and not needs_sampler:
             returns, lengths = _play_vec_env(
                 model, env, n_episodes, deterministic=deterministic, render=render, callback=callback
             )
-        elif render or callback is not None:
-            raise ConfigError(
-                "render and callback need a model, and Gymnasium environments or a VecEnv. Leave them out."
-            )
+        elif callback is not None:
+            raise ConfigError("callback needs a model, and Gymnasium environments or a VecEnv. Leave it out.")
         else:
-            result = evaluate(model, env, n_episodes, deterministic=deterministic)
+            fallback_action = choose_fallback_action([model])
+            sampler = stack.enter_context(Sampler(env, backend="inline", fallback_action=fallback_action))
+            each_step = _renderer(sampler) if render else None
+            result = evaluate_in(sampler, model, n_episodes, bool(deterministic), each_step)
             returns = result.returns.tolist()
             lengths = result.lengths.tolist()
     mean = np.mean(returns)
@@ -73,25 +82,40 @@ def evaluate_policy(
     return mean, np.std(returns)
 
 
-def _env_to_play(env: Any, stack: contextlib.ExitStack) -> Any:
+def _env_to_play(env: Any, stack: contextlib.ExitStack, render: bool) -> Any:
     """The instances of `env`, as a VecEnv if they can be one. Those that are made here are closed by `stack`."""
     env_factories = factories(env, n_envs=None)
     has_instances = any(isinstance(factory, InstanceFactory) for factory in env_factories)
     seed = None
     if isinstance(env, EnvList) and env.is_used_only_by_model and not has_instances:
         seed = env.next_seed  # for the copies that are played in its place, which leaves the training as it is
+    elif isinstance(env, EnvList):
+        stack.enter_context(env.lent())
+        return env
     elif is_vec_env(env):
         return env
 
     instances = []
     for factory in env_factories:
-        instance = factory()
+        instance = factory(render_mode="human") if render and isinstance(factory, IdFactory) else factory()
         instances.append(instance)
         if not isinstance(factory, InstanceFactory):
             stack.callback(instance.close)
     if all(isinstance(instance, gymnasium.Env) and not is_batched(instance) for instance in instances):
         return EnvList(instances, seed)
     return instances[0] if len(instances) == 1 else instances
+
+
+def _renderer(sampler: Sampler) -> Callable[[Rollout], bool]:
+    """A function for after every step, which renders an inline sampler's environments."""
+    instances = sampler.local_envs() or []
+
+    def render(rollout: Rollout) -> bool:
+        for instance in instances:
+            instance.render()
+        return True
+
+    return render
 
 
 def _play_vec_env(
@@ -108,13 +132,15 @@ def _play_vec_env(
     running_lengths = np.zeros(n_envs, np.int64)
 
     observations = env.reset()
+    has_mask_method = isinstance(model, Model) and vec_has_mask_method(env)
     state = None
     rewards = np.zeros(n_envs)
     dones = np.ones(n_envs, bool)
     infos: Sequence[dict[str, Any]] = [{}] * n_envs
+    watch = EndlessWatch()
     while episodes_owed.any():
         if isinstance(model, Model):
-            extra_inputs = {"action_masks": _action_masks(env, infos, dones), "reward": rewards}
+            extra_inputs = {"action_masks": _action_masks(env, infos, dones, has_mask_method), "reward": rewards}
         else:
             extra_inputs = {}
         actions, state = model.predict(
@@ -123,6 +149,7 @@ def _play_vec_env(
         new_observations, rewards, dones, infos = env.step(actions)
         running_returns += rewards if normaliser is None else normaliser.get_original_reward()
         running_lengths += 1
+        watch.note_steps(1)
 
         for i in np.flatnonzero(episodes_owed).tolist():
             if callback is not None:
@@ -144,14 +171,17 @@ def _play_vec_env(
                 callback(sb3_locals, {})
             if not dones[i]:
                 continue
-            if not is_monitored:
+            info = infos[i]
+            if is_monitored and "episode" in info:
+                returns.append(float(info["episode"]["r"]))
+                lengths.append(int(info["episode"]["l"]))
+            elif is_monitored and "lives" in info and not info.get("TimeLimit.truncated"):
+                continue  # an Atari game goes on after a lost life
+            else:  # there is no Monitor, or a wrapper around it has ended the episode
                 returns.append(float(running_returns[i]))
                 lengths.append(int(running_lengths[i]))
-                episodes_owed[i] -= 1
-            elif "episode" in infos[i]:  # only a Monitor's report ends an episode: Atari goes on after a lost life
-                returns.append(float(infos[i]["episode"]["r"]))
-                lengths.append(int(infos[i]["episode"]["l"]))
-                episodes_owed[i] -= 1
+            episodes_owed[i] -= 1
+            watch.note_end()
 
         observations = new_observations
         running_returns[dones] = 0
@@ -161,17 +191,16 @@ def _play_vec_env(
     return returns, lengths
 
 
-def _action_masks(env: Any, step_infos: Sequence[dict[str, Any]], episode_starts: Array) -> Array | None:
+def _action_masks(
+    env: Any, step_infos: Sequence[dict[str, Any]], episode_starts: Array, has_method: bool
+) -> Array | None:
     """A VecEnv's present masks, `[envs, options]`. None if it has none, or `predict` finds them in the observation."""
     if has_mask(env.observation_space):
         return None
-    infos = [
-        reset_info if is_start else step_info
-        for reset_info, step_info, is_start in zip(env.unwrapped.reset_infos, step_infos, episode_starts, strict=False)
-    ]
+    infos = [vec_first_info(env, i, info) if episode_starts[i] else info for i, info in enumerate(step_infos)]
     if MASK_KEY in infos[0]:
         masks = [info[MASK_KEY] for info in infos]
-    elif env.has_attr("action_masks"):
+    elif has_method:
         masks = env.env_method("action_masks")
     else:
         return None

@@ -1,23 +1,27 @@
 """Playing whole episodes, to see how good an agent is."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import optree
 
 from rollick import checks
 from rollick.envs.player_map import ONE_PLAYER, PlayerMap
-from rollick.errors import EnvError
-from rollick.experience.rollout import Ending
+from rollick.evaluation.endless import EndlessWatch
+from rollick.evaluation.sharing import apart_from_training
+from rollick.experience.rollout import Ending, Rollout
 from rollick.sampling.actor_set import map_players
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
 from rollick.spaces.tree import Array
 
-_LONGEST_GAME = 100_000  # in steps
 _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
+
+InfoKeys = Sequence[str] | Mapping[str, Any]
+"""Keys of `info`, or a dict with each key's value for the steps that lack it."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,13 @@ class Evaluation:
     Attributes:
         returns: Each episode's return. In a game, this is the mean over the agents.
         lengths: Each episode's length. In a game, this counts the environment's steps, and not one agent's.
+        info: For each of the `info_keys`, its value at each episode's last step, `[episodes, ...]`. In a game, this is
+            the mean over the agents.
     """
 
     returns: Array
     lengths: Array
+    info: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -46,6 +53,15 @@ class Evaluation:
         return f"Evaluation(mean={self.mean:.6g}, std={self.std:.4g}, episodes={len(self.returns)})"
 
 
+def info_means(result: Evaluation) -> dict[str, float]:
+    """For each key of `info` that holds one number, its mean over the episodes."""
+    return {
+        key: float(values.mean())
+        for key, values in result.info.items()
+        if isinstance(values, np.ndarray) and values.ndim == 1
+    }
+
+
 def evaluate(
     model: Any,
     env: Any,
@@ -55,10 +71,12 @@ def evaluate(
     deterministic: bool = True,
     n_envs: int | None = None,
     fallback_action: Any = None,
+    info_keys: InfoKeys | None = None,
 ) -> Evaluation:
     """Play `n_episodes` whole episodes. The model, and any run of it that is under way, stay as they are.
 
-    Each environment owes an equal share of the episodes, so that short ones aren't favoured.
+    Each environment owes an equal share of the episodes, so that short ones aren't favoured. It warns if no episode
+    has ended for 100,000 steps or five minutes.
 
     Args:
         model: A model, its policy, or a function from a batch to its actions, or "random". For a game, it may be a dict
@@ -69,20 +87,64 @@ def evaluate(
         deterministic: Take the most likely action, and explore in no way.
         n_envs: How many environments to make from an id or a factory.
         fallback_action: The action that becomes legal where a mask leaves none. By default the model's.
+        info_keys: Keys of `info` whose last values the result is to hold. As a dict, it gives the value for steps that
+            lack one. By default the model's.
     """
     n_episodes = checks.whole()("n_episodes", n_episodes)
     deterministic = checks.flag("deterministic", deterministic)
     players = list(model.values()) if isinstance(model, Mapping) else [model]
     fallback_action = choose_fallback_action(players, fallback_action)
-    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler:
-        player_map = ONE_PLAYER
-        if isinstance(model, Mapping):
-            players, player_map = map_players(sampler.agent_groups, model)
-        actors = [as_actor(player, deterministic) for player in players]
-        episodes = play_episodes(sampler, actors, n_episodes, player_map)
+    info_keys = choose_info_keys(players, info_keys)
+    with (
+        apart_from_training(players, env),
+        Sampler(
+            env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action, info_keys=info_keys
+        ) as sampler,
+    ):
+        return evaluate_in(sampler, model, n_episodes, deterministic)
+
+
+def evaluate_in(
+    sampler: Sampler,
+    model: Any,
+    n_episodes: int,
+    deterministic: bool,
+    each_step: Callable[[Rollout], bool] | None = None,
+) -> Evaluation:
+    """The work of `evaluate`, in a sampler that has been made for it. `each_step` is called after every step."""
+    players = [model]
+    player_map = ONE_PLAYER
+    if isinstance(model, Mapping):
+        players, player_map = map_players(sampler.agent_groups, model)
+    actors = [as_actor(player, deterministic) for player in players]
+    episodes = play_episodes(sampler, actors, n_episodes, player_map, each_step)
     returns = [np.mean([ending.reward for ending in endings]) for endings in episodes]
     lengths = [endings[-1].moves for endings in episodes]
-    return Evaluation(np.array(returns), np.array(lengths, np.int64))
+    infos = [_last_info(endings) for endings in episodes]
+    info: Any = optree.tree_map(lambda *values: np.array(values), *infos)
+    return Evaluation(np.array(returns), np.array(lengths, np.int64), info)
+
+
+def _last_info(endings: list[Ending]) -> Any:
+    """The `info` that an episode ended with, as arrays. In a game, it is the mean over the agents."""
+    infos = [
+        optree.tree_map(np.asarray, ending.info, is_leaf=lambda value: isinstance(value, list))  # type: ignore[arg-type]
+        for ending in endings
+    ]
+    if len(infos) == 1:
+        return infos[0]
+    return optree.tree_map(lambda *values: np.mean(values, axis=0), *infos)
+
+
+def choose_info_keys(players: Sequence[object], given: InfoKeys | None = None) -> InfoKeys:
+    """The `info_keys` that are given, or else those of the first player who has any."""
+    if given is not None:
+        return given
+    for player in players:
+        keys: InfoKeys = getattr(player, "info_keys", ())
+        if keys:
+            return keys
+    return ()
 
 
 def choose_fallback_action(players: Sequence[object], given: Any = None) -> Any:
@@ -102,7 +164,11 @@ def equal_shares(total: int, n_shares: int) -> list[int]:
 
 
 def play_episodes(
-    sampler: Sampler, actors: Sequence[Actor], n_episodes: int, player_map: PlayerMap = ONE_PLAYER
+    sampler: Sampler,
+    actors: Sequence[Actor],
+    n_episodes: int,
+    player_map: PlayerMap = ONE_PLAYER,
+    each_step: Callable[[Rollout], bool] | None = None,
 ) -> list[list[Ending]]:
     """Play an equal share of `n_episodes` in each environment, and return each episode as its agents' endings.
 
@@ -112,22 +178,21 @@ def play_episodes(
     finished: list[list[list[Ending]]] = [[] for _ in shares]  # each environment's episodes
     running: list[list[Ending]] = [[] for _ in shares]  # the endings so far of each environment's present episode
     owed = shares
-    steps_without_end = 0
+    watch = EndlessWatch(sampler.agent_groups.is_game)
     while any(owed):
-        steps_without_end += _STEPS_AT_ONCE
-        if sampler.agent_groups.is_game and steps_without_end > _LONGEST_GAME:
-            raise EnvError(
-                f"No game has ended in {_LONGEST_GAME:,} steps. Deterministic players can go round in circles, so give "
-                "the game a time limit, or have them draw their actions."
-            )
         job = Job(steps=_STEPS_AT_ONCE, quota=owed)
-        rollout = sampler.collect_with(actors, job, keep=False, player_map=player_map)
+        rollout = sampler.collect_with(actors, job, keep=False, each_step=each_step, player_map=player_map)
+        has_gained = False
         for ending in rollout.endings:
             running[ending.env].append(ending)
             if ending.moves is not None:  # the episode is over for all agents
                 finished[ending.env].append(running[ending.env])
                 running[ending.env] = []
-                steps_without_end = 0
+                has_gained |= owed[ending.env] > 0  # the members of a batch go on when they owe no more
+        if has_gained:
+            watch.note_end()
+        else:
+            watch.note_steps(_STEPS_AT_ONCE)
         # An end in the rows need not be that of a whole episode (an Atari game has several lives), so count anew.
         owed = [max(share - len(episodes), 0) for share, episodes in zip(shares, finished, strict=True)]
     return [episode for share, episodes in zip(shares, finished, strict=True) for episode in episodes[:share]]

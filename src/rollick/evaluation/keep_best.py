@@ -9,9 +9,12 @@ from typing import Any, TypedDict, Unpack
 
 from rollick import checks
 from rollick.envs.source import factories, is_env
-from rollick.evaluation.episodes import evaluate
+from rollick.envs.vectors import vec_normalize_in
+from rollick.evaluation.episodes import InfoKeys, evaluate, info_means
+from rollick.evaluation.sharing import under_statistics_of
 from rollick.learning.updates import Update
 from rollick.sampling.actor_set import require_fit
+from rollick.sampling.declarations import Declarations
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback
 
@@ -154,11 +157,15 @@ class Evaluator(KeepBest):
         *,
         deterministic: bool = True,
         n_envs: int | None = None,
+        info_keys: InfoKeys | None = None,
         **options: Unpack[KeepBestOptions],
     ) -> None:
         super().__init__(**options)
         factories(env, n_envs)  # a misspelt id is refused now, and not at the first score
+        if info_keys is not None:
+            Declarations(views=None, columns=None, info_keys=info_keys)  # and so are bad keys
         self.env = env
+        self.info_keys = info_keys
         self.n_envs = n_envs
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
         self.seed: int = checks.whole(0)("seed", seed)
@@ -166,19 +173,31 @@ class Evaluator(KeepBest):
 
     def on_training_start(self) -> bool:
         """Refuse an environment that doesn't fit the model, without waiting for the first score."""
-        if not is_env(self.env):  # an instance may be the one that the model trains on
+        environments = self.model.parts.environments
+        entries = self.env if isinstance(self.env, list | tuple) else [self.env]
+        if not any(map(is_env, entries)):  # an instance may be one that the model trains on
             with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
                 all_agents = range(len(trial.agent_groups.agents))
                 require_fit(self.model.policy.space_spec, trial.agent_groups, all_agents)
-        if self.env is not self.model.parts.environments.env:
-            self.model.parts.environments.refuse_vec_normalize("An Evaluator")
+        if self.env is not environments.env and vec_normalize_in(self.env) is None:
+            environments.refuse_vec_normalize("An Evaluator whose environment has no VecNormalize")
         return super().on_training_start()
 
     def score(self) -> float:
-        """The mean return. It is logged as "eval/mean_reward", beside "eval/mean_ep_length"."""
-        result = evaluate(
-            self.model, self.env, self.n_episodes, self.seed, deterministic=self.deterministic, n_envs=self.n_envs
-        )
-        self.model.logger.record("eval/mean_reward", result.mean)
-        self.model.logger.record("eval/mean_ep_length", float(result.lengths.mean()))
+        """The mean return. It is logged as "eval/mean_reward", beside "eval/mean_ep_length" and "eval/info/KEY"."""
+        with under_statistics_of(self.model, self.env):
+            result = evaluate(
+                self.model,
+                self.env,
+                self.n_episodes,
+                self.seed,
+                deterministic=self.deterministic,
+                n_envs=self.n_envs,
+                info_keys=self.info_keys,
+            )
+        logger = self.model.logger
+        logger.record("eval/mean_reward", result.mean)
+        logger.record("eval/mean_ep_length", float(result.lengths.mean()))
+        for key, mean in info_means(result).items():
+            logger.record(f"eval/info/{key}", mean)
         return result.mean

@@ -12,6 +12,7 @@ from rollick.envs.source import fixes_count
 from rollick.errors import ConfigError
 from rollick.evaluation.episodes import choose_fallback_action, equal_shares, play_episodes
 from rollick.evaluation.keep_best import KeepBest, KeepBestOptions
+from rollick.evaluation.sharing import apart_from_training
 from rollick.experience.rollout import Ending
 from rollick.logging.outputs import printable
 from rollick.sampling.actor_set import require_agents
@@ -128,7 +129,10 @@ def match(
     n_envs = None if fixes_count(env) else min(1 + n_games // _GAMES_PER_ENV, _MOST_ENVS)
 
     results: dict[Hashable, list[_GameResult]] = {}
-    with Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler:
+    with (
+        apart_from_training(players, env),
+        Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler,
+    ):
         agents = sampler.agent_groups.agents
         seats = _checked_seats(sampler, seats, n_games)
         for seat, share in zip(seats, equal_shares(n_games, len(seats)), strict=True):
@@ -206,7 +210,10 @@ class Matcher(KeepBest):
         """Refuse an opponent, a game or seats that can't make a match, without waiting for the first score."""
         as_actor(self.opponent)
         fallback_action = choose_fallback_action([self.model, self.opponent])
-        with Sampler(self.env, backend="inline", fallback_action=fallback_action) as trial:
+        with (
+            apart_from_training([self.model], self.env),
+            Sampler(self.env, backend="inline", fallback_action=fallback_action) as trial,
+        ):
             _checked_seats(trial, self.seats, self.n_games)
         return super().on_training_start()
 

@@ -5,6 +5,8 @@ import dataclasses
 from typing import Any, SupportsFloat
 
 import gymnasium
+import numpy as np
+import optree
 
 from rollick.envs import source
 from rollick.errors import ConfigError
@@ -40,6 +42,8 @@ class Trial:
             "lengths": self.result.lengths.tolist(),
             "cut": self.n_cut,
         }
+        if self.result.info:
+            content["info"] = optree.tree_map(np.ndarray.tolist, dict(self.result.info))  # type: ignore[arg-type]
         if self.against_random is not None:
             content["against_random"] = dataclasses.asdict(self.against_random)
         return content
@@ -52,6 +56,8 @@ class Trial:
         text += f", mean length {result.lengths.mean():.1f}."
         if self.n_cut:
             text += f" {self.n_cut} of {count} ended only at the limit that `rollick eval --max-steps` sets."
+        for key, mean in evaluation.info_means(result).items():
+            text += f"\nMean info[{key!r}] at an episode's end: {mean:.6g}."
         if self.against_random is not None:
             text += f"\nAgainst a random player:\n{self.against_random}"
         return text
