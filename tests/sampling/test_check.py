@@ -31,7 +31,7 @@ def shown(change, space=None):
         (limited(Unseeded), ["same seed and actions gave other results", "resume isn't exact"], False),
         (Ageing, ["resume isn't exact", "No episode ended"], False),
         (limited(Ageing), ["resume isn't exact"], False),
-        (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), ["resume isn't exact"], False),
+        (lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1")), [], True),
         (Stuck, ["agent 'B': its mask leaves no legal action"], None),
     ],
 )
