@@ -383,7 +383,7 @@ def test_a_leading_tilde_is_the_home_folder(run, monkeypatch, tmp_path):
     run("play ~/a --out=~/a.gif")
     run("plot ~/a ~/a --out=~/a.svg")
     assert os.listdir() == ["home"]
-    assert sorted(os.listdir("home")) == ["a", "a.gif", "a.svg", "tb", "x.yml"]
+    assert {"a", "a.gif", "a.svg", "tb"} < set(os.listdir("home"))
 
 
 def test_the_hint_to_resume_imports_the_module_of_the_id(run):

@@ -1,5 +1,6 @@
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -110,6 +111,17 @@ def test_an_evaluation_within_a_rollout_of_the_same_instance_is_refused():
     env = Counter()
     with pytest.raises(RollickError, match="middle of a rollout"):
         A2C("MlpPolicy", env, **SMALL).learn(5, Meddling())
+
+
+def test_another_thread_cant_evaluate_on_the_instance_in_training():
+    class Asking(rollick.Callback):
+        def on_update(self, update):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(evaluate, self.model, env, 1).result()
+
+    env = Counter()
+    with pytest.raises(RollickError, match="Another thread"):
+        A2C("MlpPolicy", env, **SMALL).learn(5, Asking())
 
 
 @pytest.mark.parametrize("play", [evaluate, evaluate_policy])

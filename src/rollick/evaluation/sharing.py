@@ -89,6 +89,8 @@ def _borrowing(model: Model, env: Any) -> Iterator[None]:
     if not _innermost(env) & _innermost(sampler.storage.backend.local_envs()):
         yield
         return
+    if model.parts.guard.is_claimed_elsewhere():
+        raise RollickError(f"Another thread is training the model on this environment. {_GIVE_ANOTHER}")
     run = model.parts.run
     if isinstance(run, Run) and not _can_lend(run):
         warnings.warn(
