@@ -77,10 +77,10 @@ def test_an_override_warns_once_at_the_users_line_however_it_is_made():
     class Further(Mine):
         critic = "a name that only other algorithms of SB3's have"
 
+    Further.train = print
     with pytest.warns(UserWarning, match="Further.train") as caught:
-        Further.train = print
+        model = Further()
     assert caught[0].filename == __file__
-    model = Further()
     model.notes = "mine"
     with pytest.warns(UserWarning, match="call set_env") as caught:
         model._last_obs = 3

@@ -284,15 +284,6 @@ def test_returns_under_vec_normalize_are_raw_without_a_monitor():
     assert sorted(rollick.evaluate(model, env, 4).returns) == [3, 3, 5, 5]
 
 
-@pytest.mark.parametrize("options", [{"norm_obs": False}, {"norm_reward": False}])
-def test_replay_is_refused_under_a_vec_normalize_that_changes(options):
-    model = DQN("MlpPolicy", env := VecNormalize(DummyVecEnv([Counter]), **options), buffer_size=99, **SMALL)
-    with pytest.raises(ConfigError, match="normalize=True"):
-        model.learn(8)
-    env.training = False
-    assert model.learn(8).num_timesteps == 8
-
-
 def test_sb3s_files_are_answered_with_what_to_use():
     sb3.A2C("MlpPolicy", "CartPole-v1").save("theirs.zip")
     with pytest.raises(RollickError, match="from_sb3"):

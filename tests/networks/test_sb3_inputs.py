@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
@@ -149,3 +150,26 @@ def test_an_image_of_truth_values_trains_as_one_of_zeros_and_ones(shape):
     options = {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}, "engine": "fused", "seed": 0}
     models = [A2C("CnnPolicy", Flags(spaces.Box(0, 1, shape, dtype), TWO), **options) for dtype in (bool, np.float32)]
     assert_same_weights(*(model.learn(10) for model in models))
+
+
+def test_a_run_whose_extractor_had_rollicks_inputs_goes_on_with_those():
+    class Board(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.layer = torch.nn.Linear(24, 4)
+
+        def forward(self, boards):
+            return self.layer(boards.flatten(1))
+
+    def boards():
+        space = gymnasium.spaces.Box(-9, 9, (3, 4, 2))
+        spread = lambda obs: np.resize(obs, space.shape) + np.float32(np.arange(24).reshape(space.shape) / 9)  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), spread, space)
+
+    def weights(steps, folder, **inputs):
+        policy_kwargs = {"features_extractor_class": Board, **inputs}
+        model = rollick.PPO("CnnPolicy", boards, n_steps=8, n_epochs=1, seed=0, policy_kwargs=policy_kwargs)
+        return model.learn(steps, checkpoint_dir=folder).policy.copy_of_weights()
+
+    weights(8, "cut", extractor_inputs="rollick")  # such a checkpoint is like one of the first release
+    np.testing.assert_equal(weights(16, "cut"), weights(16, "whole", extractor_inputs="rollick"))

@@ -62,14 +62,14 @@ class A2C(OnPolicyAlgorithm, A2CSettings):
     def train_step(self, batch: RolloutBatch) -> None:
         """Take one step down `loss`."""
         loss = single("The result of loss", self.loss(batch))
-        if self.reference_kl_coef:  # in fine-tuning
+        if self._settings.reference_kl_coef:  # in fine-tuning
             loss = loss + reference_penalty(self.parts.learner, batch, self.outputs(batch)[0])
         self.record("loss", loss)
         self.minimize(loss)
 
     def default_optimiser(self, asked: type[torch.optim.Optimizer] | None) -> OptimiserSpec:
-        if asked is torch.optim.RMSprop or (self.use_rms_prop and asked is not torch.optim.Adam):
-            return OptimiserSpec(torch.optim.RMSprop, {"alpha": 0.99, "eps": self.rms_prop_eps})
+        if asked is torch.optim.RMSprop or (self._settings.use_rms_prop and asked is not torch.optim.Adam):
+            return OptimiserSpec(torch.optim.RMSprop, {"alpha": 0.99, "eps": self._settings.rms_prop_eps})
         return super().default_optimiser(asked)
 
     def check_settings_for(self, has_memory: bool) -> None:

@@ -27,6 +27,7 @@ from rollick.networks.targets import Target
 from rollick.persistence.agents import load_agent
 from rollick.seeding import Purpose, derive
 from rollick.spaces.spec import Spec
+from rollick.training.attributes import expose_settings
 
 
 class Algorithm(SB3Model[PolicyT]):
@@ -42,8 +43,8 @@ class Algorithm(SB3Model[PolicyT]):
     called_hooks: ClassVar[tuple[str, ...]] = ("loss", "train_step")
     """Those of the methods that a user may override which this algorithm calls."""
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if not _is_users(cls):
             return
         if cls.make_source is Algorithm.make_source:
@@ -55,9 +56,11 @@ class Algorithm(SB3Model[PolicyT]):
         own_settings = with_own_settings(cls, cls.settings_class, reserved)
         if own_settings is not None:
             cls.settings_class = own_settings
+        _warn_of_unused_members(cls)
+        if own_settings is not None:
+            expose_settings(cls)
         if own_settings is not None or _defined_by_user(cls) & {*HOOKS, "build", "parameter_groups"}:
             cls.changes_training = True
-        _warn_of_unused_members(cls)
         if not hasattr(cls, "algorithm_name"):
             cls.algorithm_name = cls.__name__
 
@@ -135,7 +138,7 @@ class Algorithm(SB3Model[PolicyT]):
         """End the update here if a tensor of one truth value holds. The rest of this step is left out too."""
         self.parts.learner.present_step("stop_if").stop_if(single("The condition of stop_if", condition))
 
-    # The rest is internal: what Rollick's own algorithms may define and use too.
+    # The rest is for Rollick's own algorithms, and no part of the public interface.
 
     def make_source(self, learner: Learner[PolicyT]) -> Source:
         """The source of the algorithm's minibatches, for a learner that has its networks and its engine."""
@@ -176,6 +179,7 @@ class Algorithm(SB3Model[PolicyT]):
         try:
             learner, added_parameters = self._make_networks(spec)
             policy = learner.policy
+            self.policy = policy
             device = choose_device(parts.settings.device, policy)
             policy.to(device).eval()
             policy.runner = choose_runner(parts.settings.engine, policy, self.optimiser_for(), device)
@@ -184,8 +188,8 @@ class Algorithm(SB3Model[PolicyT]):
             parts.source = self.make_source(learner)
         except BaseException:
             parts.learner = None
-            vars(self).pop("observation_space", None)
-            vars(self).pop("action_space", None)
+            for name in ("policy", "observation_space", "action_space"):
+                vars(self).pop(name, None)
             raise
         parts.source.set_exploration()
 
@@ -262,8 +266,8 @@ def _warn_of_unused_members(kind: type[Algorithm]) -> None:
     if unused and ("train_step" in unused or len(unused) == len(hooks)):  # or else one of the user's may call them
         wanted = " or ".join(kind.called_hooks)
         message = f"{kind.__name__} defines {unused[-1]}, which its base never calls. Define {wanted}."
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=4)
     for name in kind.settings_class.fields().keys() & vars(kind).keys():
         if not isinstance(vars(kind)[name], dataclasses.Field):
             remedy = f"For another default, write {name} = rollick.setting(...)."
-            warnings.warn(f"{kind.__name__}.{name} hides that setting, and training ignores it. {remedy}", stacklevel=5)
+            warnings.warn(f"{kind.__name__}.{name} hides that setting, and training ignores it. {remedy}", stacklevel=4)

@@ -120,7 +120,9 @@ class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
         policy = self.policy
         with torch.no_grad():
             target_outputs = policy.network_outputs(batch.next, target=True)
-            next_values = policy.q_values(batch.next) if self.double_q else policy.expected_values(target_outputs)
+            next_values = (
+                policy.q_values(batch.next) if self._settings.double_q else policy.expected_values(target_outputs)
+            )
             if "mask" in batch.next:
                 next_values = next_values.masked_fill(~batch.next["mask"], -math.inf)
             following = _of_option(target_outputs, next_values.argmax(1, keepdim=True))
@@ -128,7 +130,7 @@ class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
         assert isinstance(batch.actions, Tensor)
         chosen = _of_option(outputs, batch.actions)
 
-        if self.n_atoms == 1:
+        if self._settings.n_atoms == 1:
             errors = chosen[:, 0] - (batch.rewards + batch.discounts * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
         else:

@@ -39,7 +39,12 @@ class OffPolicyAlgorithm(Algorithm[PolicyT], OffPolicySettings):
 
     @replay_buffer.setter
     def replay_buffer(self, buffer: ReplayBuffer) -> None:
-        self._replay_source().buffer = buffer
+        if "parts" in vars(self) and self.parts.is_built:
+            self._replay_source().buffer = buffer
+
+    @replay_buffer.deleter
+    def replay_buffer(self) -> None:
+        self.replay_buffer.reset()  # scripts delete it to free its memory
 
     def make_source(self, learner: Learner[PolicyT]) -> ReplaySource:
         return ReplaySource(learner)

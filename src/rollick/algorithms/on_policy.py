@@ -43,10 +43,11 @@ class OnPolicyAlgorithm(Algorithm[ActorCritic], EpochSettings):
 
     def normalized(self, advantages: Tensor) -> Tensor:
         """The advantages with mean 0 and deviation 1 if `normalize_advantage` is on, and else as they are."""
-        return standardised(advantages) if self.normalize_advantage else advantages
+        return standardised(advantages) if self._settings.normalize_advantage else advantages
 
     def default_optimiser(self, asked: type[torch.optim.Optimizer] | None) -> OptimiserSpec:
         return OptimiserSpec(torch.optim.Adam, {"eps": 1e-5})
 
     def make_source(self, learner: Learner[ActorCritic]) -> RolloutSource:
-        return RolloutSource(learner, passes=lambda n_rows: Passes(self.n_epochs, self.batch_size))
+        settings = learner.settings_as(EpochSettings)
+        return RolloutSource(learner, passes=lambda n_rows: Passes(settings.n_epochs, settings.batch_size))

@@ -1,11 +1,17 @@
 """Proximal policy optimisation (Schulman et al., 2017).
 
-This file has PPO's own settings and its gradient step. The rest is in four others:
+Each round collects `n_steps` (2,048) steps of every environment. A row's advantage is the sum over the later steps of
+its episode of `(gamma * gae_lambda)^k * (reward + gamma * next value - value)`, with 0.99 and 0.95, and its return is
+that plus its value. Then `train_step` is called for each minibatch of `n_epochs` shuffled passes over the rows. The
+optimiser is Adam with an epsilon of 1e-5, and gradients are clipped to `max_grad_norm` (0.5). `vf_coef` is 0.5, and
+`ent_coef` 0.
 
-- `training/loop.py` collects a rollout and hands it to the source.
-- `learning/rollout_source.py` works out the advantages, and has the engine call `train_step` for each minibatch.
-- `learning/losses.py` has the terms of the loss.
-- `networks/actor_critic.py` has the networks.
+This file has PPO's own settings and its gradient step. Four others have the details:
+
+- `learning/rollout_source.py`: one update, from a rollout to its minibatches.
+- `learning/losses.py`: the terms of the loss.
+- `networks/actor_critic.py`: the networks.
+- `algorithms/algorithm.py`: `now`, `record`, `stop_if` and `minimize`, through which a step reaches its engine.
 """
 
 import dataclasses
@@ -67,18 +73,22 @@ class PPO(OnPolicyAlgorithm, PPOSettings):
     algorithm_name = "PPO"
 
     def make_source(self, learner: Learner[ActorCritic]) -> RolloutSource:
-        """`n_epochs` shuffled passes over each rollout, in minibatches of `batch_size` rows."""
+        """`n_epochs` shuffled passes over each rollout, in minibatches of `batch_size` rows.
+
+        Unless a setting of fine-tuning is given, this source is a plain `RolloutSource`.
+        """
+        settings = learner.settings_as(PPOSettings)
         return FineTuningSource(
             learner,
-            passes=lambda n_rows: Passes(self.n_epochs, self.batch_size),
+            passes=lambda n_rows: Passes(settings.n_epochs, settings.batch_size),
             logged_settings=("clip_range", "clip_range_vf"),
         )
 
     def loss(self, batch: RolloutBatch) -> Tensor:
         """The clipped surrogate, plus `vf_coef` times the values' squared error, less `ent_coef` times the entropy."""
-        distribution, value = self.outputs(batch)
+        distribution, value = self.outputs(batch)  # `self.policy(batch)`, worked out once for a step
         log_prob = distribution.log_prob(batch.actions)
-        advantage = self.normalized(batch.advantages)
+        advantage = self.normalized(batch.advantages)  # standardised, if `normalize_advantage` is on
 
         ratio = (log_prob - batch.old_log_prob).exp()
         policy_loss, clip_fraction = losses.clipped_surrogate(ratio, advantage, self.now("clip_range"))
@@ -99,7 +109,7 @@ class PPO(OnPolicyAlgorithm, PPOSettings):
         """Take one step down `loss`, unless the policy has already moved beyond `target_kl`."""
         loss = single("The result of loss", self.loss(batch))
         distribution, _ = self.outputs(batch)
-        if self.reference_kl_coef:  # in fine-tuning
+        if self._settings.reference_kl_coef:  # in fine-tuning
             loss = loss + reference_penalty(self.parts.learner, batch, distribution)
         self.record("loss", loss)
 

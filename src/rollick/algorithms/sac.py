@@ -117,11 +117,11 @@ class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
         _, log_prob = self.fresh_action(batch)
         self.record_and_minimize("actor", self.actor_loss(batch))
         if self._learns_weight:
-            target = self.target_entropy
+            target = self._settings.target_entropy
             if isinstance(target, str):
                 target = -policy.space_spec.action.n_reals
             self.record_and_minimize("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + target)).mean())
-        if self.every(self.target_update_interval):
+        if self.every(self._settings.target_update_interval):
             policy.critic_target.follow(policy.critic, self.now("tau"))
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
@@ -137,12 +137,13 @@ class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
 
     def build_for(self, spec: Spec) -> None:
         super().build_for(spec)
-        if isinstance(self.ent_coef, str):
-            self.policy.log_ent_coef.data.fill_(math.log(_first_weight(self.ent_coef)))
+        ent_coef = self._settings.ent_coef
+        if isinstance(ent_coef, str):
+            self.policy.log_ent_coef.data.fill_(math.log(_first_weight(ent_coef)))
 
     def make_source(self, learner: Learner[SquashedPolicy]) -> ReplaySource:
-        return ContinuousSource(learner, warms_up_at_random=not self.use_sde_at_warmup)
+        return ContinuousSource(learner, warms_up_at_random=not self._settings.use_sde_at_warmup)
 
     @property
     def _learns_weight(self) -> bool:
-        return isinstance(self.ent_coef, str)
+        return isinstance(self._settings.ent_coef, str)

@@ -63,4 +63,4 @@ class TD3(ContinuousAlgorithm[DeterministicPolicy], TD3Settings):
 
     def is_actor_due(self) -> bool:
         """Whether the present gradient step trains the actor network."""
-        return self.every(self.policy_delay)
+        return self.every(self._settings.policy_delay)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,7 @@ class TRPO(OnPolicyAlgorithm, TRPOSettings):
         max_grad_norm: float = absent()
 
     def make_source(self, learner: Learner[ActorCritic]) -> RolloutSource:
-        return _TrustRegionSource(self, learner)
+        return _TrustRegionSource(weakref.proxy(self), learner)
 
     def actor_loss(self, batch: RolloutBatch) -> Tensor:
         """The mean of `-advantage * ratio`. The natural gradient step makes it smaller, within the trust region."""
@@ -185,8 +186,11 @@ class _NaturalGradient:
 class _TrustRegionSource(RolloutSource):
     """Each update is one natural gradient step of the actor network, and then epochs of the critic."""
 
+    settings: TRPOSettings
+
     def __init__(self, model: TRPO, learner: Learner[ActorCritic]) -> None:
-        super().__init__(learner, passes=lambda n_rows: Passes(model.n_critic_updates, model.batch_size))
+        settings = learner.settings_as(TRPOSettings)
+        super().__init__(learner, passes=lambda n_rows: Passes(settings.n_critic_updates, settings.batch_size))
         self._model = model
         self._search = _NaturalGradient(model)
         self._begin = self._actor_phase(self._search.begin)
@@ -215,10 +219,10 @@ class _TrustRegionSource(RolloutSource):
         yield from repeat(self._begin, 1)
         if not math.isfinite(search.objective.item() + search.curvature.item()):
             raise diverged(self.learner.progress.num_updates)
-        yield from repeat(self._solve, self._model.cg_max_steps)
+        yield from repeat(self._solve, self.settings.cg_max_steps)
         yield from repeat(self._measure, 1)
         if search.curvature.item() > 0:
-            most_tries = self._model.line_search_max_iter
+            most_tries = self.settings.line_search_max_iter
             failed_tries = yield from repeat(self._try_length, most_tries)
             if failed_tries < most_tries:
                 objective, kl = search.tried.tolist()
@@ -237,7 +241,7 @@ class _TrustRegionSource(RolloutSource):
 
     def _actor_minibatch(self, data: Experience, shuffler: Shuffler) -> ListedMinibatches:
         """The rows of the actor network's step, as one minibatch."""
-        size = math.ceil(len(data.rows) / self._model.sub_sampling_factor)
+        size = math.ceil(len(data.rows) / self.settings.sub_sampling_factor)
         minibatches = next(self.epochs.one(data, size, shuffler))
         return dataclasses.replace(minibatches, order=minibatches.order[:size])
 

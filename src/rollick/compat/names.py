@@ -13,10 +13,10 @@ from rollick.compat.env_list import EnvList
 from rollick.compat.files import read_agent
 from rollick.compat.logger import adapted_logger
 from rollick.compat.parameters import Parameters, assign_parameters, parameters_of, read_parameters
-from rollick.compat.policies import choosing_extractor_inputs, name_for_class
+from rollick.compat.policies import EXTRACTOR_INPUTS, choosing_extractor_inputs, name_for_class
 from rollick.compat.replay_files import read_replay, write_replay
 from rollick.compat.saving import ModelMaker, ReducedAgent, describe_system, settings_to_leave_out
-from rollick.compat.unused_names import SB3ModelType, warn_if_unused
+from rollick.compat.unused_names import accept_members, warn_if_unused, warn_of_new_members
 from rollick.envs.source import factories, is_batched, is_game
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import RollickError
@@ -29,13 +29,21 @@ from rollick.training.callbacks import Callback
 from rollick.training.model import Model
 
 
-class SB3Model(Model[PolicyT], metaclass=SB3ModelType):
+class SB3Model(Model[PolicyT]):
     """A model with the further names that Stable-Baselines3's models have. It takes SB3's callbacks and loggers too."""
 
     _env_list = None  # the `EnvList` that `get_env` made, with the `env` that it was made for
 
     def __init__(self, policy: str | type[nn.Module] = "MlpPolicy", env: Any = None, **settings: Any) -> None:
+        warn_of_new_members(type(self), stacklevel=2)  # those that were assigned to a class after its definition
         super().__init__(name_for_class(policy), env, **settings)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("rollick."):
+            accept_members(cls)
+        else:
+            warn_of_new_members(cls, stacklevel=4)  # above this are `Algorithm`'s method of this name, and `ABCMeta`
 
     # Files and parameters.
 
@@ -233,6 +241,15 @@ class SB3Model(Model[PolicyT], metaclass=SB3ModelType):
             return
         with choosing_extractor_inputs(self.parts, shared_spec(agent_groups, agents)):
             super().fit_to_agents(agent_groups, agents)
+
+    def prepare_for_checkpoint(self, settings: Mapping[str, Any]) -> None:
+        """Give an untrained model's extractor the inputs that it had in the run which is about to go on."""
+        parts = self.parts
+        given = parts.settings.policy_kwargs
+        had_rollicks_inputs = settings["policy_kwargs"].get(EXTRACTOR_INPUTS) is None
+        if had_rollicks_inputs and parts.is_built and given.get(EXTRACTOR_INPUTS) == "sb3" and not self.num_updates:
+            parts.settings.policy_kwargs = {name: value for name, value in given.items() if name != EXTRACTOR_INPUTS}
+            self.build_for(self.policy.space_spec)
 
     def accept_callback(self, given: object) -> Callback:
         return super().accept_callback(adapted_callback(given))

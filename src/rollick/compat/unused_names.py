@@ -1,10 +1,9 @@
 """The attributes and methods of SB3's models that have no effect here, so that assigning or overriding one warns."""
 
 import warnings
+import weakref
 from collections.abc import Mapping
-from typing import Any, dataclass_transform
-
-from rollick.training.attributes import ModelType, absent, positional
+from typing import Any
 
 _LOSS = "Override loss or train_step, or use a rollick.Callback."
 _COLLECTING = "Use a rollick.Callback, whose on_rollout_end may edit the rollout, or a wrapper of the environment."
@@ -97,28 +96,33 @@ def _why_unused(model_class: Any, name: str) -> str | None:
     return None
 
 
-def warn_if_unused(model_class: type, name: str) -> None:
-    """Warn of a member that has no effect, at the line that led to the method which calls this."""
+def warn_if_unused(model_class: type, name: str, stacklevel: int = 3) -> None:
+    """Warn of a member that has no effect, by default at the line that led to the method which calls this."""
     reason = _why_unused(model_class, name)
     if reason is not None:
-        warnings.warn(f"{model_class.__name__}.{name} {reason}", stacklevel=3)
+        warnings.warn(f"{model_class.__name__}.{name} {reason}", stacklevel=stacklevel)
 
 
-# Type checkers don't take this from the base of a metaclass.
-@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(positional, absent))
-class SB3ModelType(ModelType):
-    """The metaclass of models that warns of SB3's unused names: in a user's class, or assigned to any class."""
+_CHECKED: weakref.WeakKeyDictionary[type, dict[str, int]] = weakref.WeakKeyDictionary()
+"""For each class, the id of each member as of its last check."""
 
-    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> None:
-        super().__init__(name, bases, namespace, **options)
-        if cls.__module__.startswith("rollick."):
-            return
-        # A base that is a model has had its own warnings, and so have the mixins behind it.
-        checked = {ancestor for base in bases if isinstance(base, ModelType) for ancestor in base.__mro__}
-        members = {member for owner in cls.__mro__ if owner not in checked for member in vars(owner)}
-        for member in sorted(members):
-            warn_if_unused(cls, member)
 
-    def __setattr__(cls, name: str, value: object) -> None:
-        warn_if_unused(cls, name)
-        super().__setattr__(name, value)
+def accept_members(model_class: type) -> None:
+    """Take the present members of one of Rollick's own classes, and of its bases, as being in use."""
+    for owner in model_class.__mro__:
+        _CHECKED.setdefault(owner, _member_ids(owner))
+
+
+def warn_of_new_members(model_class: type, stacklevel: int) -> None:
+    """Warn of unused names among the members that a class or its bases have gained since the last check."""
+    new_names = set()
+    for owner in model_class.__mro__:
+        members = _member_ids(owner)
+        new_names.update(name for name, _ in members.items() - _CHECKED.get(owner, {}).items())
+        _CHECKED[owner] = members
+    for name in sorted(new_names):
+        warn_if_unused(model_class, name, stacklevel + 2)
+
+
+def _member_ids(owner: type) -> dict[str, int]:
+    return {name: id(member) for name, member in vars(owner).items()}

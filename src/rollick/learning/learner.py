@@ -1,5 +1,6 @@
 """The learner: a policy with all that its gradient steps need. Batch sources and engines meet here."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol
@@ -60,7 +61,6 @@ class Learner(Generic[PolicyT]):
     """One model's policy, with its engine, its reward statistics and the gradient step that is under way.
 
     Attributes:
-        model: The object whose methods are the losses. The fused engine watches it for changes.
         name: The algorithm's name, for messages.
         engine: It is set once the policy has all its networks.
         ranks: The processes that train copies of this model in step.
@@ -72,7 +72,7 @@ class Learner(Generic[PolicyT]):
     def __init__(
         self, model: HasTrainStep, name: str, settings: ModelSettings, progress: Progress, policy: PolicyT
     ) -> None:
-        self.model = model
+        self._model = weakref.ref(model)  # so that a model which is dropped stops its workers at once
         self.name = name
         self.settings = settings
         self.progress = progress
@@ -86,6 +86,13 @@ class Learner(Generic[PolicyT]):
         """Take the engine whose optimisers have the policy's present parameters."""
         self.engine = engine
         self._optimised = list(self.policy.parameters())
+
+    @property
+    def model(self) -> HasTrainStep:
+        """The object whose methods are the losses. The fused engine watches it for changes."""
+        model = self._model()
+        assert model is not None
+        return model
 
     @property
     def seed(self) -> int:

@@ -44,6 +44,8 @@ class Passes(NamedTuple):
 class RolloutSource(Source):
     """Trains on each rollout once it is collected, with targets by generalised advantage estimation.
 
+    The training loop calls `update`. It is a generator only so that Lightning can pause it before each minibatch.
+
     Args:
         passes: Takes the number of rows in a rollout, and says how to go through them.
         logged_settings: Settings whose present values are among an update's metrics, unless they are None.

@@ -34,6 +34,11 @@ class Checkpoint(NamedTuple):
         """One entry of the content, with its arrays in place."""
         return CODEC.decode(self.content[name], self.arrays)
 
+    def lead_settings(self) -> dict[str, Any]:
+        """The settings of the model whose `learn` was called."""
+        settings: dict[str, Any] = CODEC.decode(self.content["learners"][0]["identity"]["settings"], self.arrays)
+        return settings
+
 
 class LearnCall(NamedTuple):
     """A call of `learn`: the step that it began at, and the steps that it asked for."""

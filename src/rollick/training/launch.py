@@ -20,7 +20,7 @@ from rollick.training.players import RunPlayers, Trainable
 
 @dataclass(kw_only=True)
 class RunArguments:
-    """The arguments of `learn` that say what a run does. Making this object checks them."""
+    """The arguments of `learn` that say what a run does. Making this object checks the optional ones."""
 
     total_timesteps: int
     log_interval: int | None
@@ -30,7 +30,6 @@ class RunArguments:
     players: Mapping[Hashable, Any] | None = None
 
     def __post_init__(self) -> None:
-        self.total_timesteps = checks.whole()("total_timesteps", self.total_timesteps)
         self.log_interval = checks.optional(checks.whole())("log_interval", self.log_interval)
         self.tb_log_name = checks.optional(checks.path)("tb_log_name", self.tb_log_name)
         self.reset_num_timesteps = checks.flag("reset_num_timesteps", self.reset_num_timesteps)
@@ -59,6 +58,8 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
         first = 0 if arguments.reset_num_timesteps else lead.progress.num_timesteps
         call = origin.plan(lead, LearnCall(first, arguments.total_timesteps))
         is_restored = origin.checkpoint is not None
+        if origin.checkpoint is not None:
+            model.prepare_for_checkpoint(origin.checkpoint.lead_settings())
 
         sampler = lead.environments.open_sampler(origin.sampler_seed if is_restored else None)
         for callback in arguments.callbacks:

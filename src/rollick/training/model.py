@@ -29,7 +29,7 @@ from rollick.sampling.policy_actor import PolicyActor
 from rollick.sampling.sampler import Sampler
 from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import Spec
-from rollick.training.attributes import ModelType, Resolved, positional, watched
+from rollick.training.attributes import HasSettings, Resolved, SettingsReader, positional, watched
 from rollick.training.callbacks import Callback, check_callback, listed_callbacks
 from rollick.training.inspection import Inspection, inspect_rows
 from rollick.training.launch import RunArguments, folder_origin, running
@@ -37,8 +37,15 @@ from rollick.training.parts import ModelKind, ModelParts, NoSpacesError
 from rollick.training.rollouts import player_of
 from rollick.training.saving_loop import SavingLoop
 
+if TYPE_CHECKING:
 
-class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
+    class _Base(HasSettings, Generic[PolicyT]): ...
+
+else:
+    _Base = HasSettings
+
+
+class Model(_Base[PolicyT], ModelSettings):
     """A policy, with the means to train, run and save it. The type argument is the class of `policy`.
 
     Args:
@@ -66,6 +73,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
     if TYPE_CHECKING:
         _policy_argument: str | type[nn.Module] = positional(default="MlpPolicy", alias="policy", kw_only=False)
         _env_argument: Any = positional(default=None, alias="env", kw_only=False)
+        policy_kwargs: Resolved[dict[str, Any] | None, dict[str, Any]] = cast(Any, None)
         seed: Resolved[int | None, int] = cast(Any, None)
         device: Resolved[str | torch.device, torch.device] = cast(Any, "auto")
 
@@ -76,6 +84,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
         parsed = self.settings_class.parse(settings, self.algorithm_name)
         subclass = type(self).__name__ if self.changes_training else None
         self.parts = ModelParts(ModelKind(self.algorithm_name, subclass, policy, self.uses_replay), parsed)
+        self.logger = self.parts.logger
         self.check_settings_for(has_memory)
         if env is not None:
             self.set_env(env)
@@ -87,7 +96,9 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self.parts.learner.policy = policy
+        if "parts" in vars(self):  # or else a subclass's constructor sets it early, and ours is about to replace it
+            self.parts.learner.policy = policy
+            vars(self)["policy"] = policy  # for `vars` and `mock.patch.object`
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:
@@ -106,7 +117,8 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     @num_timesteps.setter
     def num_timesteps(self, steps: int) -> None:
-        self.parts.progress.num_timesteps = steps
+        if "parts" in vars(self):
+            self.parts.progress.num_timesteps = steps
 
     @property
     def num_updates(self) -> int:
@@ -115,7 +127,8 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     @num_updates.setter
     def num_updates(self, steps: int) -> None:
-        self.parts.progress.num_updates = steps
+        if "parts" in vars(self):
+            self.parts.progress.num_updates = steps
 
     @property
     def logger(self) -> Logger:
@@ -124,7 +137,9 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     @logger.setter
     def logger(self, logger: Logger) -> None:
-        self.parts.logger = logger
+        if "parts" in vars(self):
+            self.parts.logger = logger
+            vars(self)["logger"] = logger
 
     @property
     def engine_reason(self) -> str:
@@ -133,7 +148,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
     def learn(
         self,
-        total_timesteps: int,
+        total_timesteps: float,
         callback: Any = None,
         log_interval: int | None = -1,
         tb_log_name: str | None = None,
@@ -174,7 +189,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
                 for each in callbacks:
                     each.model = cast(Any, self)
             arguments = RunArguments(
-                total_timesteps=total_timesteps,
+                total_timesteps=checks.whole()("total_timesteps", total_timesteps),
                 log_interval=self.default_log_interval if log_interval == -1 else log_interval,
                 callbacks=callbacks,
                 tb_log_name=tb_log_name,
@@ -270,7 +285,7 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
         """Write the metrics to the outputs of `logger`."""
         if not isinstance(logger, Logger):
             raise checks.refuse("logger", logger, "a rollick.Logger, or one of Stable-Baselines3")
-        self.parts.logger = logger
+        self.logger = logger
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on `env` from now on. Its spaces must be the model's. It is always reset, whatever `force_reset`."""
@@ -311,6 +326,20 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
             )
         return vars(self)
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__())
+        twin.parts = ModelParts(self.parts.kind, replace(self.parts.settings))
+        twin.parts.seed_was_drawn = self.parts.seed_was_drawn
+        twin.logger = self.logger
+        return twin
+
+    def __del__(self) -> None:
+        """Let go of the sampler, which then stops its workers. The other parts may wait for the garbage collector."""
+        parts = vars(self).get("parts")
+        if isinstance(parts, ModelParts):
+            parts.environments.sampler = None
+
     # The rest is internal to the library.
 
     @abstractmethod
@@ -350,6 +379,10 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
 
         parts.environments.replace(env, accept)
 
+    def prepare_for_checkpoint(self, settings: Mapping[str, Any]) -> None:
+        """Called before a checkpoint is restored into the model, with the settings that it holds."""
+        return
+
     def around_run(self) -> contextlib.AbstractContextManager[None]:
         """The context in which a run that this model leads collects and trains."""
         return contextlib.nullcontext()
@@ -359,6 +392,11 @@ class Model(ModelSettings, Generic[PolicyT], metaclass=ModelType):
         if self.parts.guard.is_claimed_elsewhere():
             self.stop()
         return self.parts.guard.waited_for()
+
+    @property
+    def _settings(self) -> Self:
+        """Where the library's own methods read settings. A user's class may hide the model's attributes."""
+        return cast(Self, SettingsReader(self.parts))
 
     def _spec_for(self, attribute: str) -> Spec:
         if not self.parts.is_built:

@@ -136,6 +136,7 @@ class ModelParts:
     def learner(self, learner: Learner | None) -> None:
         self._learner = learner
         self._predictor = None
+        self._has_rehearsed = False
 
     @property
     def predictor(self) -> Predictor:

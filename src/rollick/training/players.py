@@ -28,6 +28,9 @@ class Trainable(Protocol):
     def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
         """Make the networks for these agents, or else check that the present ones fit them."""
 
+    def prepare_for_checkpoint(self, settings: Mapping[str, Any]) -> None:
+        """Called before a checkpoint is restored into the model, with the settings that it holds."""
+
     def around_run(self) -> contextlib.AbstractContextManager[None]:
         """The context in which a run that this model leads collects and trains."""
 

@@ -10,6 +10,7 @@ import itertools
 import queue
 import random
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -82,6 +83,12 @@ def cell_value(cell: types.CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return ABSENT
+
+
+def _read_property(read: Callable[[object], object], owner: Callable[[], object]) -> object:
+    """A property of an object that is held weakly, or ABSENT if that is gone."""
+    alive = owner()
+    return ABSENT if alive is None else read(alive)
 
 
 def _checksum(array: Array) -> int:
@@ -162,6 +169,7 @@ class Survey:
         for label, root in roots.items():
             self._visit(label, root)
         self._follow_names()
+        self._seen.clear()  # a survey must not keep a model alive
 
     def _visit(self, label: str, value: object) -> None:
         """Note a value by its type, and go on to what it holds."""
@@ -246,7 +254,9 @@ class Survey:
         That maps the name that code would have for each to a function of the object.
         """
         for name, read in getattr(type(owner), "moving_properties", {}).items():
-            self._properties.append((name, f"{label}.{name}", functools.partial(read, owner)))
+            self._properties.append(
+                (name, f"{label}.{name}", functools.partial(_read_property, read, weakref.ref(owner)))
+            )
 
     def _visit_container(self, label: str, container: Iterable[Any]) -> None:
         items: Iterable[tuple[object, object]]

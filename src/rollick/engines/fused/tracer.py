@@ -100,7 +100,10 @@ class Tracer(EagerRun):
 
     def call(self, function: Callable[[], T]) -> T:
         self._lines.outermost = inspect.currentframe()
-        return super().call(function)
+        try:
+            return super().call(function)
+        finally:
+            self._lines.outermost = None  # a frame keeps all its callers alive, and with them the model
 
     def refusal(self, reason: object) -> UntraceableError:
         return UntraceableError(f"{reason}{self._lines.place()}")
