@@ -3,6 +3,7 @@
 import random
 import threading
 import warnings
+from random import uniform
 
 import gymnasium
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from faults import Drift, SelfSeeded
 from gymnasium import spaces
 from numpy.random import standard_normal
+from stable_baselines3.common.vec_env import DummyVecEnv
 from tables import Together
 
 from rollick import Sampler, Steps
@@ -87,8 +89,21 @@ def test_draws_follow_the_seed_and_leave_the_process_alone(kind):
 
 
 def test_processes_give_the_same_draws():
-    envs = [KINDS["numpy, late"], KINDS["python, late"], KINDS["a library"]]
+    def imported_by_name():  # pickle takes this by value, and with it the generators behind the two functions
+        offset = np.random.rand()
+        return Noisy(lambda: offset + standard_normal() + uniform(0, 1), quiet=3)
+
+    envs = [KINDS["numpy, late"], imported_by_name, KINDS["a library"]]
     np.testing.assert_array_equal(played(envs, backend="process", n_workers=2), played(envs))
+
+
+@pytest.mark.parametrize("batch", [DummyVecEnv, gymnasium.vector.SyncVectorEnv])
+def test_a_batched_environment_has_one_state_for_its_members(batch):
+    before = process_state()
+    first, second = (played(batch([KINDS["numpy, late"]] * 3)) for _ in range(2))
+    np.testing.assert_equal(process_state(), before)
+    np.testing.assert_array_equal(first, second)
+    assert first.any()
 
 
 @pytest.mark.parametrize("kind", KINDS)

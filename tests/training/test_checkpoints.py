@@ -89,5 +89,5 @@ def test_another_vector_width_is_warned_of(monkeypatch):
 
 def test_other_arguments_are_warned_of_even_if_the_run_is_over():
     model(gymnasium.make("Pendulum-v1", g=10, max_episode_steps=10)).learn(10, checkpoint_dir="run")
-    with pytest.warns(UserWarning, match="g was 10 and is now 2"):
+    with pytest.warns(UserWarning, match="g was 10 and is now 2. The episodes go on"):
         model(gymnasium.make("Pendulum-v1", g=2, max_episode_steps=10)).learn(10, checkpoint_dir="run")

@@ -35,7 +35,7 @@ class BatchedDriver(Driver):
         self._member: int | None = None  # whose data is being written, for error messages
         try:
             vector = self.vector = _adapt(env)
-            obs, infos = vector.reset(options.seed)
+            obs, infos = self.global_random[0].call(vector.reset, options.seed)
             self._first_reset = copy.deepcopy((obs, [infos(i) for i in range(vector.size)]))
             masked = has_mask(vector.observation_space) or MASK_KEY in infos(0) or vector.has_mask_method
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
@@ -58,6 +58,8 @@ class BatchedDriver(Driver):
     def restart(self, i: int, start: EpisodeStart) -> None:
         """Give up the episodes of all members. The next start from a seed, or as they come."""
         seed = start if isinstance(start, int) else None
+        if seed is not None:
+            self.global_random[0].seed(seed)
         self.calling(0)
         self._restart_all(lambda: self.vector.reset(seed))
 
@@ -83,7 +85,7 @@ class BatchedDriver(Driver):
             self.pulse[PULSE_ENV] = 0
             self._member = None
             try:
-                self._step(members, rows)
+                self.global_random[0].step(self._step, members, rows)
             except Exception as error:
                 when = f"after {table['_position'][table.waiting_rows()].max()} steps"
                 raise self._failure(when, error) from _cause(error)
@@ -213,8 +215,8 @@ class BatchedDriver(Driver):
             self.recorders[0].abandon(i)
         self._member = None
         try:
-            obs, infos = reset()
-            self._start_episodes(everyone, self._receive(obs), infos)
+            obs, infos = self.global_random[0].call(reset)
+            self.global_random[0].call(self._start_episodes, everyone, self._receive(obs), infos)
         except Exception as error:
             raise self._failure("in a reset", error) from _cause(error)
         self._resetting[:] = False

@@ -1,5 +1,6 @@
 """A state of `np.random` and of `random` for each environment that draws from them, in place while it is called."""
 
+import io
 import random
 import threading
 import time
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+import cloudpickle
 import numpy as np
 from numpy.random import mtrand
 
@@ -22,6 +24,7 @@ _FOR_BUILDING = 1
 _FOR_PLAYING = 2
 
 _NUMPY_GLOBAL: Any = vars(mtrand)["_rand"]  # the RandomState behind the functions of `np.random`
+_GENERATORS = {NUMPY: _NUMPY_GLOBAL, PYTHON: vars(random)["_inst"]}
 _SMALL_BITS = np.random.PCG64(0)
 _MT_WORDS = 624
 _TRIAL_PATIENCE_SECONDS = 2.0
@@ -210,3 +213,25 @@ def build(factory: Factory, seed: int, index: int) -> Any:
     if isinstance(factory, InstanceFactory) or is_gymnasiums_own(factory):
         return factory()
     return GlobalRandom((), on_trial=True, seed=env_seed(seed, index), purpose=_FOR_BUILDING).call(factory)
+
+
+def pickle_without_generators(value: object) -> bytes:
+    """Pickle an environment's code so that it draws from the global generators of the process that loads it.
+
+    After `from random import choice`, a pickle would otherwise hold a copy of the generator that `choice` is bound to.
+    """
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        for name, generator in _GENERATORS.items():
+            if value is generator:
+                return _generator_called, (name,)
+        return super().reducer_override(value)
+
+
+def _generator_called(name: str) -> object:
+    return _GENERATORS[name]

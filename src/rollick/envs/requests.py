@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from rollick.envs.source import layers as layers
+from rollick.envs.source import layers
 
 RequestKind = Literal["get_attr", "has_attr", "set_attr", "env_method", "is_wrapped", "render", "set_options", "seed"]
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from rollick.envs.changes import may_change
 from rollick.envs.requests import EnvRequest
 from rollick.envs.source import InstanceFactory
+from rollick.envs.survey import survey
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Rollout
 from rollick.machine import usable_cores
@@ -275,7 +276,8 @@ class AutoBackend:
         workload = self._workload
         steps_ahead = max(workload.expected_steps, self._steps_taken)
         reason = f"a step takes {step.seconds * 1e6:,.0f} microseconds"
-        if step.waits:
+        # Environments that draw from a global generator would take turns on threads.
+        if step.waits and not any(survey(env).generators for env in self._envs()):
             choice = Choice("thread", self._n_workers or min(self._n_envs, _MOST_THREADS), f"{reason}, mostly waiting")
             saved_per_step = step.seconds * (1 - 1 / choice.n_workers)
             cost = self._making_seconds

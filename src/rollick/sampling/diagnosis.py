@@ -14,8 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollick.envs.recorder import Recorder, scalar
-from rollick.envs.requests import layers
-from rollick.envs.source import is_batched
+from rollick.envs.source import is_batched, layers
 from rollick.experience.table import Table
 from rollick.sampling.advice import Advice
 from rollick.spaces.spec import MASK_KEY, Spec

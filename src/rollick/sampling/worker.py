@@ -11,8 +11,9 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.batched import BatchedDriver
-from rollick.envs.driver import IDLE, PULSE_ENV, Driver, DriverOptions, cause_of, env_error
+from rollick.envs.driver import IDLE, PULSE_ENV, Doubt, Driver, DriverOptions, cause_of, env_error
 from rollick.envs.games import ParallelDriver, TurnDriver
+from rollick.envs.global_random import build
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
 from rollick.envs.single import SingleDriver
@@ -154,7 +155,7 @@ class Worker:
         for index, factory in enumerate(self.assignment.factories, self.assignment.first):
             self._pulse[PULSE_ENV] = index
             try:
-                env = factory()
+                env = build(factory, self.assignment.options.seed, index)
             except Exception as error:
                 raise env_error(index, "while being built", error) from cause_of(error)
             require_distinct([env], made)
@@ -246,7 +247,7 @@ class Worker:
         report.problems = ()
         if job.restore is not None:
             report.problems = driver.restore([job.restore[env] for env in self.assignment.env_indices])
-            if report.problems and self._is_served():
+            if self._is_served() and not all(isinstance(problem, Doubt) for problem in report.problems):
                 steps = 0  # the parent chose its actions for episodes that are lost
         if job.from_seeds and not isinstance(driver, BatchedDriver):
             for i, index in enumerate(self.assignment.env_indices):

@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from rollick.envs.driver import Doubt
 from rollick.envs.journal import EnvSnapshot
 from rollick.experience.table import Table
 from rollick.machine import usable_cores
@@ -116,14 +117,23 @@ class Backend(ABC):
                 self.keep_snapshots(worker, report.snapshots)
             if report.problems and not job.is_quiet and not self._warned:
                 self._warned = True
-                warnings.warn(
-                    f"This resume isn't exact, because of {report.problems[0]}. Environments like that start a fresh "
-                    "episode. Give them get_state() and set_state(state), or draw randomness from self.np_random.",
-                    stacklevel=2,
-                )
+                warnings.warn(_inexact_resume(report.problems[0]), stacklevel=2)
         return reports
 
     def keep_snapshots(self, worker: int, snapshots: Sequence[EnvSnapshot]) -> None:
         """Bring `snapshots` up to date with a worker's, which hold only what is new since its last."""
         for env, snapshot in enumerate(snapshots, self.first_envs[worker]):
             self.snapshots[env] = snapshot.after(self.snapshots.get(env))
+
+
+def _inexact_resume(problem: str) -> str:
+    """The warning for one of the problems that `Driver.restore` returns."""
+    if isinstance(problem, Doubt):
+        return (
+            f"This resume isn't exact, unless this makes no difference in {problem}. The episodes go on. Make the "
+            "environment as it was, and give it get_state() and set_state(state) for what outlasts an episode."
+        )
+    return (
+        f"This resume isn't exact, because of {problem}. Environments like that start a fresh episode. Give them "
+        "get_state() and set_state(state), or draw randomness from self.np_random."
+    )

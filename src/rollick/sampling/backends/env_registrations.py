@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 from gymnasium.envs import registration
 
+from rollick.envs.global_random import pickle_without_generators
+
 
 @dataclass
 class _EntryPoint:
@@ -99,6 +101,6 @@ def _portable(entry_point: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, 
     try:
         if in_main:  # a worker never imports the user's script
             entry_point = getattr(sys.modules["__main__"], entry_point.removeprefix("__main__:"))
-        return _DeferredEntryPoint(cloudpickle.dumps((_EntryPoint(entry_point), kwargs))), {}
+        return _DeferredEntryPoint(pickle_without_generators((_EntryPoint(entry_point), kwargs))), {}
     except Exception as error:  # reported by the worker, if it needs this environment
         return _DeferredEntryPoint(None, repr(error)), {}

@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 import cloudpickle
 import numpy as np
 
+from rollick.envs.global_random import pickle_without_generators
 from rollick.errors import ConfigError
 from rollick.kernels.pointers import aligned
 from rollick.sampling.actor_set import ActorSet
-from rollick.sampling.worker import Worker
+from rollick.sampling.worker import Assignment, Worker
 
 PackedActors: TypeAlias = Any
 """An `ActorSet` as it was when `RemoteBackend.pack` was called: bytes, or a backend's own reference to those."""
@@ -25,7 +26,7 @@ _FLOAT32_BYTES = 4
 def pickle_for_worker(value: object, what: str) -> bytes:
     """Pickle `value`, or raise a `ConfigError` that calls it `what`."""
     try:
-        pickled: bytes = cloudpickle.dumps(value)
+        pickled: bytes = pickle_without_generators(value) if isinstance(value, Assignment) else cloudpickle.dumps(value)
     except Exception as error:
         raise ConfigError(
             f"The {what} can't be sent to a worker process: {error}. Make what can't be pickled inside it, or use "
