@@ -251,3 +251,9 @@ def test_a_vec_normalize_within_a_wrapper_that_changes_observations_is_refused()
     with pytest.raises(ConfigError, match="within a VecFrameStack"):
         export(model, "agent.onnx")
     assert not Path("agent.onnx").exists()
+
+
+def test_a_model_with_a_fallback_for_each_agent_exports():
+    fallbacks = {"player_1": 0, "player_2": 1}
+    export(A2C("MlpPolicy", "classic/tictactoe-v3", fallback_action=fallbacks, engine="torch"), "agent.onnx")
+    assert "action_mask" in [value.name for value in onnx.load("agent.onnx").graph.input]

@@ -115,7 +115,7 @@ def test_a_file_without_the_choice_has_rollicks_inputs():
     assert loaded.policy.inputs.space.shape == (2, 4, 5)
     with pytest.raises(CheckpointError, match="'extractor_inputs': 'rollick'"):
         make().set_parameters("agent")
-    with pytest.raises(CheckpointError, match="extractor_inputs"):
+    with pytest.raises(CheckpointError, match="add 'extractor_inputs': 'rollick'"):
         make().learn(10, checkpoint_dir="run")
     assert make(extractor_inputs="rollick").learn(10, checkpoint_dir="run").num_updates == 2
     assert list(Path("run").iterdir())

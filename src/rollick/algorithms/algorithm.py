@@ -1,7 +1,6 @@
 """The base of every algorithm: what an algorithm defines, and what its gradient step can use."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -16,6 +15,7 @@ from rollick.engines.choice import ChosenEngine, ParameterGroup, choose_device, 
 from rollick.engines.global_state import seeded
 from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError, suggest
+from rollick.files import archive
 from rollick.kernels.preparing import prepare_kernels
 from rollick.learning.learner import MEASURES_OF_PROGRESS, Learner, PolicyT
 from rollick.learning.sizes import networks_within_memory
@@ -24,7 +24,6 @@ from rollick.learning.steps import HOOKS, SOME_VALUE, single
 from rollick.networks.blueprint import Blueprint, PolicySettings
 from rollick.networks.names import resolve_policy
 from rollick.networks.targets import Target
-from rollick.persistence.agents import load_agent
 from rollick.seeding import Purpose, derive
 from rollick.spaces.spec import Spec
 from rollick.training.attributes import expose_settings
@@ -244,10 +243,9 @@ class Algorithm(SB3Model[PolicyT]):
         return groups
 
 
-def load(path: str | os.PathLike[str], env: Any = None, **settings: Any) -> Algorithm:
+def load(path: archive.Given, env: Any = None, **settings: Any) -> Algorithm:
     """Open a saved agent of any algorithm. The arguments are those of `PPO.load`."""
-    model: Algorithm = load_agent(None, path, env, settings)
-    return model
+    return Algorithm.load(path, env, **settings)
 
 
 def _is_users(kind: type) -> bool:

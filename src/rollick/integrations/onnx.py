@@ -20,6 +20,7 @@ from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
 from rollick.integrations.graph import ExportedPolicy
 from rollick.training.model import Model
+from rollick.training.predict import common_fallback
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -47,8 +48,9 @@ def export(model: Model, path: str | os.PathLike[str]) -> None:
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
+    fallback_action = common_fallback(model.policy.space_spec, model.fallback_action)
     with model.parts.guard.weights:
-        graph = ExportedPolicy(model.policy, model.fallback_action, _vec_normalize_to_export(model)).eval()
+        graph = ExportedPolicy(model.policy, fallback_action, _vec_normalize_to_export(model)).eval()
     proto = _convert(graph)
     _tidy(proto)
     with atomically(target) as file:

@@ -174,6 +174,7 @@ class DeterministicPolicy(ContinuousPolicy):
     """The policy of TD3: the action is the tanh of the actor network's output, and that network has a target too."""
 
     settings_class = ContinuousPolicySettings
+    has_distribution = False
     head_kind = acting.UNSQUASHED
 
     def __init__(self, plan: Blueprint[ContinuousPolicySettings, ActionNoiseOptions]) -> None:

@@ -31,6 +31,9 @@ from rollick.spaces.tree import Array
 RowFunction = Callable[[Any, PolicyBatch], Sequence[Tensor]]
 """Takes a policy, of whichever class, and a batch. Returns `[B, ...]` tensors in which no row depends on another."""
 
+PredictFunction = Callable[[Any, Any, Any, bool, Any, Any], tuple[Any, Any]]
+"""Takes the arguments of `predict` in their order, and returns the actions and the next state."""
+
 _ROWS_AT_ONCE = 1024
 
 
@@ -44,6 +47,7 @@ class Policy(nn.Module):
     Attributes:
         settings_class: The class that parses `policy_kwargs`.
         head_kind: What the networks' outputs mean: one of the kinds in `kernels.acting`, such as `DISTRIBUTION`.
+        has_distribution: Whether the networks give a distribution of actions. If not, exploration is the algorithm's.
         columns: What a subclass writes at every step: the name and the initial value of each column.
         views: What a subclass reads from its batch. Unlike the model's `views`, these aren't fed to the encoder.
         space_spec: The environment's spaces.
@@ -56,6 +60,7 @@ class Policy(nn.Module):
     settings_class: ClassVar[type[PolicySettings]]
     moving_properties: ClassVar = {"version": operator.attrgetter("version")}  # for the fused engine to watch
     head_kind: int
+    has_distribution: ClassVar[bool] = True
     columns: Mapping[str, Any] = {}
     views: Mapping[str, View] = {}
 
@@ -167,6 +172,25 @@ class Policy(nn.Module):
 
         return read_batch
 
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+        *,
+        reward: Any = None,
+    ) -> tuple[Any, Any]:
+        """The model's `predict`, but as in SB3 a policy of DQN, TD3 or DDPG never explores. A copy has it too."""
+        runner = self.runner
+        if runner.predictor is None:
+            if runner.make_predictor is None:
+                raise ConfigError("Only a policy that a model has made can predict. Use model.policy, or a copy of it.")
+            runner.predictor = runner.make_predictor(self)
+        greedy = bool(deterministic) or not self.has_distribution
+        return runner.predictor(observation, state, episode_start, greedy, action_masks, reward)
+
     def as_actor(self, deterministic: bool = False) -> PolicyActor:
         """The policy in the form that a sampler runs. The actor reads the policy's own weights, and has no copy."""
         return self.runner.actor(deterministic)
@@ -193,9 +217,13 @@ class Runner:
         reason: Why the policy runs on that engine, as a clause to follow "since".
         edits: How often the user's code has had a chance to change the policy.
         epsilon: The chance of a uniform action in `predict`. A warm-up doesn't raise it.
+        predictor: What `predict` calls. It is the model's, and a copy of the policy starts without one.
+        make_predictor: Makes a predictor for such a copy.
     """
 
     engine = "torch"
+    predictor: PredictFunction | None = None
+    make_predictor: Callable[[Policy], PredictFunction] | None = None
 
     def __init__(self, policy: Policy, reason: str) -> None:
         self.policy = policy
@@ -205,7 +233,7 @@ class Runner:
         self._actors: dict[bool, LiveActor] = {}  # by whether they are greedy
 
     def __getstate__(self) -> Mapping[str, Any]:
-        return vars(self) | {"_actors": {}}
+        return vars(self) | {"_actors": {}, "predictor": None}
 
     def actor(self, greedy: bool) -> LiveActor:
         """The policy as it is now, in the form that a sampler runs. Later calls return the same object."""

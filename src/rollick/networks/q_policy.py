@@ -119,6 +119,7 @@ class QPolicy(Policy):
 
     settings_class = PolicySettings
     head_kind = acting.VALUES_OF_OPTIONS
+    has_distribution = False
     support: Tensor
 
     def __init__(self, plan: Blueprint[PolicySettings, QNetworkOptions]) -> None:

@@ -56,9 +56,10 @@ def require_same_run(present: Terms, began: Terms, latest: Terms, saved: Sequenc
         if not _are_equal(value, began[name]) and not _are_equal(value, latest.get(name, began[name])):
             differences.append(f"{name} was {began[name]!r:.200} and is now {value!r:.200}")
     if differences:
-        raise CheckpointError(
-            f"{source} is of another run: {'; '.join(differences)}. Use the same settings, or another checkpoint_dir."
-        )
+        remedy = "Use the same settings, or another checkpoint_dir."
+        if "extractor_inputs" in present["policy_kwargs"].keys() - began["policy_kwargs"].keys():  # a model adds it
+            remedy += " To give the extractor that run's inputs, add 'extractor_inputs': 'rollick' to policy_kwargs."
+        raise CheckpointError(f"{source} is of another run: {'; '.join(differences)}. {remedy}")
 
 
 def _term_name(name: str, index: int) -> str:

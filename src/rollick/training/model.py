@@ -96,9 +96,12 @@ class Model(_Base[PolicyT], ModelSettings):
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        if "parts" in vars(self):  # or else a subclass's constructor sets it early, and ours is about to replace it
+        if "parts" not in vars(self):  # a subclass's constructor sets it early, and ours is about to replace it
+            return
+        if policy is not self.parts.learner.policy:
             self.parts.learner.policy = policy
-            vars(self)["policy"] = policy  # for `vars` and `mock.patch.object`
+            self.parts.make_predictor()
+        vars(self)["policy"] = policy  # for `vars` and `mock.patch.object`
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:
@@ -267,6 +270,11 @@ class Model(_Base[PolicyT], ModelSettings):
             )
             return inspect_rows(self.policy, rows, has_trained_critic=not self.uses_replay)
 
+    def as_actor(self, deterministic: bool = False) -> PolicyActor:
+        """The policy as a player of a game, or as an actor for a `Sampler`. If `deterministic`, it never explores."""
+        with self.parts.guard.weights:
+            return self.policy.as_actor(deterministic)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write settings, weights, normaliser and optimiser to one file. Without a suffix, `path` gets ".zip"."""
         save_agent(self.parts, path)
@@ -355,11 +363,6 @@ class Model(_Base[PolicyT], ModelSettings):
         if not self.parts.is_built:
             self.build_for(shared_spec(agent_groups, agents))
         require_fit(self.policy.space_spec, agent_groups, agents)
-
-    def as_actor(self, deterministic: bool = False) -> PolicyActor:
-        """The policy in the form that a sampler runs."""
-        with self.parts.guard.weights:
-            return self.policy.as_actor(deterministic)
 
     def accept_callback(self, given: object) -> Callback:
         """One entry of `learn`'s `callback` as a `Callback`. Anything that can't be one is an error."""

@@ -1,6 +1,7 @@
 """The parts that a model consists of. The library works on these, and users on the model."""
 
 import collections
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -23,7 +24,7 @@ from rollick.seeding import fresh_seed
 from rollick.selfplay.pool import Pool
 from rollick.training.environments import Environments
 from rollick.training.guard import ThreadGuard
-from rollick.training.predict import Predictor
+from rollick.training.predict import Predictor, lone_predictor
 from rollick.training.rollouts import check_edits, new_rows
 
 
@@ -147,9 +148,12 @@ class ModelParts:
 
     def make_predictor(self) -> None:
         """Make `predict` start anew, with the present seed and device."""
-        self._predictor = Predictor(
-            self.learner.policy, self.learner.seed, self.guard.weights, self.settings.fallback_action
-        )
+        policy = self.learner.policy
+        seed = self.learner.seed
+        fallback_action = self.settings.fallback_action
+        self._predictor = Predictor(policy, seed, self.guard.weights, fallback_action)
+        policy.runner.predictor = self._predictor
+        policy.runner.make_predictor = functools.partial(lone_predictor, seed=seed, fallback_action=fallback_action)
 
     def reseed(self, seed: int) -> None:
         """Become the model that was made with this seed, but for the weights and the environments."""

@@ -1,6 +1,7 @@
 """`predict`: the policy's own actor, on a table that holds just the window that its views need."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -52,7 +53,7 @@ class Predictor:
         spec = policy.space_spec
         self._policy = policy
         self._spec = spec
-        self._fallback_action = _common_fallback(spec, fallback_action)
+        self._fallback_action = common_fallback(spec, fallback_action)
         self._mask_space = _mask_space(spec)
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
         self._layout = Layout(replace(spec, masked=spec.action.n_options > 0), policy.action_head.columns)
@@ -253,7 +254,12 @@ class Predictor:
             warnings.warn(message, stacklevel=_USERS_STACKLEVEL)
 
 
-def _common_fallback(spec: Spec, fallback_action: object) -> object:
+def lone_predictor(policy: Policy, seed: int, fallback_action: object) -> Predictor:
+    """The predictor of a policy that no model trains."""
+    return Predictor(policy, seed, threading.RLock(), fallback_action)
+
+
+def common_fallback(spec: Spec, fallback_action: object) -> object:
     """The fallback action, or None if it is given by agent: `predict` isn't told which agent it acts for."""
     if not isinstance(fallback_action, Mapping):
         return fallback_action
