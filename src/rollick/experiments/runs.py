@@ -21,6 +21,7 @@ from rollick.experiments.config.plan import Plan, resolve
 from rollick.files import archive
 from rollick.logging.logger import Logger, check_formats
 from rollick.logging.outputs import JsonLines, WeightsAndBiases
+from rollick.persistence.agents import read_encoded_agent
 from rollick.persistence.folder import checkpoints_in
 from rollick.seeding import fresh_seed
 from rollick.training.callbacks import Callback
@@ -192,7 +193,7 @@ def _newest_sound_checkpoint(folder: Path) -> Path | None:
     paths = checkpoints_in(folder / CHECKPOINTS)
     for path in paths[:-1]:
         try:
-            archive.read(path, "checkpoint")
+            read_encoded_agent(path)
         except archive.DamagedFileError as error:
             warnings.warn(f"{error} An older checkpoint is tried.", stacklevel=2)
         else:

@@ -4,18 +4,23 @@ A kernel that Python calls must be listed here, with example arguments of exactl
 Operations are found by themselves.
 """
 
+import contextlib
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from pathlib import Path
 
 import filelock
 import numpy as np
 from numba.core.registry import cpu_target
 
+from rollick.files.locks import stale_lock_advice
 from rollick.kernels import acting, actions, batches, intake, lanes, noise, records, replay, returns, views
 from rollick.kernels import attaching as attaching
 from rollick.kernels.attaching import OBJECT, attach
+from rollick.kernels.cache import report_unwritable, unwritable_folders
 from rollick.kernels.heads import HeadLayout
 from rollick.kernels.instructions import OPERATIONS
 from rollick.kernels.jit import cache_folder, specialised
@@ -23,6 +28,8 @@ from rollick.kernels.program import kernel_address
 
 Job = Callable[[], object]
 """A call that compiles one kernel."""
+
+_LONGEST_WAIT_SECONDS = 600
 
 # Example arguments, named for their type and their number of axes, which is all that matters of them.
 _RECORDS = np.zeros((1, 1, 1), np.uint8)
@@ -145,8 +152,31 @@ def prepare_kernels() -> None:
     marker = folder / f"complete-{hashlib.sha256(processor.encode()).hexdigest()[:16]}"
     if marker.exists():
         return
-    folder.mkdir(exist_ok=True)
-    with filelock.FileLock(f"{marker}.lock"):
-        if not marker.exists():  # another process may have compiled while this one waited
-            _compile_all()
-            marker.touch()
+    with _turn_to_compile(marker.with_suffix(".lock")):
+        if marker.exists():  # another process has compiled while this one waited
+            return
+        _compile_all()
+        try:
+            if folder not in unwritable_folders:
+                marker.touch()
+        except OSError as error:
+            report_unwritable(folder, error)
+
+
+@contextlib.contextmanager
+def _turn_to_compile(lock_path: Path) -> Iterator[None]:
+    """Wait for any process that is compiling. That only saves work, so a lock that can't be had is a warning."""
+    lock = filelock.FileLock(lock_path)
+    try:
+        lock_path.parent.mkdir(exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            print(f"Rollick waits for a run that compiles its kernels.{stale_lock_advice(lock_path)}", file=sys.stderr)
+            lock.acquire(timeout=_LONGEST_WAIT_SECONDS)
+    except OSError as error:  # a timeout is one too
+        warnings.warn(f"Rollick compiles its kernels without the lock {lock_path}: {error}", stacklevel=2)
+    try:
+        yield
+    finally:
+        lock.release()
