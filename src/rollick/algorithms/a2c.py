@@ -37,7 +37,7 @@ class A2CSettings(PolicyGradientSettings):
 class A2C(OnPolicyAlgorithm, A2CSettings):
     """Advantage actor-critic, with SB3's settings and defaults: one gradient step on each whole rollout."""
 
-    algorithm_name = "A2C"
+    name_in_files = "A2C"
     default_log_interval = 100
     if TYPE_CHECKING:
         batch_size: int = absent()

@@ -60,8 +60,8 @@ class Algorithm(SB3Model[PolicyT]):
             expose_settings(cls)
         if own_settings is not None or _defined_by_user(cls) & {*HOOKS, "build", "parameter_groups"}:
             cls.changes_training = True
-        if not hasattr(cls, "algorithm_name"):
-            cls.algorithm_name = cls.__name__
+        if not hasattr(cls, "name_in_files"):
+            cls.name_in_files = cls.__name__
 
     # What an algorithm defines.
 
@@ -159,17 +159,17 @@ class Algorithm(SB3Model[PolicyT]):
             return OptimiserSpec(default.kind, {**default.options, **policy_settings.optimizer_kwargs})
         return OptimiserSpec(asked, policy_settings.optimizer_kwargs)
 
-    def has_value(self, name: str) -> bool:
+    def setting_is_given(self, name: str) -> bool:
         """Whether a setting isn't None. A step that asks only this isn't traced again when its number moves."""
         learner = self.parts.learner
-        has_value = getattr(learner.settings, name) is not None
+        setting_is_given = getattr(learner.settings, name) is not None
         if learner.step is not None:
-            learner.step.note_setting(name, SOME_VALUE if has_value else None)
-        return has_value
+            learner.step.note_setting(name, SOME_VALUE if setting_is_given else None)
+        return setting_is_given
 
     def check_settings_for(self, has_memory: bool) -> None:
         self._policy_settings()  # parsing checks them
-        self.parts.settings.check_for_policy(self.algorithm_name, has_memory)
+        self.parts.settings.check_for_policy(self.name_in_files, has_memory)
 
     def build_for(self, spec: Spec) -> None:
         self.check_spaces(spec)
@@ -207,7 +207,7 @@ class Algorithm(SB3Model[PolicyT]):
         assert settings.seed is not None
         with seeded(derive(settings.seed, Purpose.WEIGHTS), torch.device("cpu")), networks_within_memory():
             policy = policy_class(blueprint)  # type: ignore[call-arg]
-            parts.learner = Learner(self, self.algorithm_name, settings, parts.progress, policy)
+            parts.learner = Learner(self, self.name_in_files, settings, parts.progress, policy)
             parameters_before = set(policy.parameters())
             attributes_before = set(vars(self))
             self.build()

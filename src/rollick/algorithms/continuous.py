@@ -99,9 +99,9 @@ class ContinuousAlgorithm(OffPolicyAlgorithm[PolicyT], ContinuousSettings):
 
     def check_spaces(self, spec: Spec) -> None:
         if not has_only_floats(spec):
-            raise unfit_actions(self.algorithm_name, "a Box action space of floats", spec)
+            raise unfit_actions(self.name_in_files, "a Box action space of floats", spec)
         if not spec.action.has_finite_limits:
-            raise unfit_actions(self.algorithm_name, "finite bounds on its actions", spec)
+            raise unfit_actions(self.name_in_files, "finite bounds on its actions", spec)
 
     def record_and_minimize(self, group: str, loss: Tensor) -> None:
         """Log a group's loss as "train/<group>_loss", and take a step of that group's optimiser down it."""

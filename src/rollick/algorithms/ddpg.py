@@ -23,7 +23,7 @@ class DDPGSettings(ContinuousSettings):
 class DDPG(TD3, DDPGSettings):
     """DDPG, with SB3's settings and defaults: `TD3` with one critic, no delay and no noise on the next action."""
 
-    algorithm_name = "DDPG"
+    name_in_files = "DDPG"
     policy_base = OneCriticPolicy
     if TYPE_CHECKING:
         policy_delay: int = absent()

@@ -85,7 +85,7 @@ class DQNSettings(OffPolicySettings):
 class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
     """Deep Q-learning, with SB3's settings and defaults."""
 
-    algorithm_name = "DQN"
+    name_in_files = "DQN"
     policy_base = QPolicy
     moving_properties = OffPolicyAlgorithm.moving_properties | watched("exploration_rate")
 
@@ -102,7 +102,7 @@ class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
 
     def check_spaces(self, spec: Spec) -> None:
         if not isinstance(spec.action_space, spaces.Discrete):
-            raise unfit_actions(self.algorithm_name, "a Discrete action space", spec)
+            raise unfit_actions(self.name_in_files, "a Discrete action space", spec)
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
         return {"q_net": super().parameter_groups()["policy"]}

@@ -70,7 +70,7 @@ class PPO(OnPolicyAlgorithm, PPOSettings):
             left out here and given to `learn`.
     """
 
-    algorithm_name = "PPO"
+    name_in_files = "PPO"
 
     def make_source(self, learner: Learner[ActorCritic]) -> RolloutSource:
         """`n_epochs` shuffled passes over each rollout, in minibatches of `batch_size` rows.
@@ -95,7 +95,7 @@ class PPO(OnPolicyAlgorithm, PPOSettings):
         self.record("policy_gradient_loss", policy_loss)
         self.record("clip_fraction", clip_fraction)
 
-        if self.has_value("clip_range_vf"):
+        if self.setting_is_given("clip_range_vf"):
             reach = self.now("clip_range_vf")
             value = batch.old_values + (value - batch.old_values).clamp(-reach, reach)
         value_loss = losses.squared_error(value, batch.returns)
@@ -115,7 +115,7 @@ class PPO(OnPolicyAlgorithm, PPOSettings):
 
         with torch.no_grad():
             kl = losses.approximate_kl(distribution.log_prob(batch.actions) - batch.old_log_prob)
-        if self.has_value("target_kl"):
+        if self.setting_is_given("target_kl"):
             kl = self.parts.learner.ranks.mean(kl)  # all ranks must stop together
             self.record("approx_kl", kl)
             self.stop_if((kl > 1.5 * self.now("target_kl")) & (kl < math.inf))  # an infinite one is an error

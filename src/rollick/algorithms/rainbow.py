@@ -30,4 +30,4 @@ class RainbowSettings(DQNSettings):
 class Rainbow(DQN, RainbowSettings):
     """`DQN` with all of its options on: double Q, dueling, priorities, 3-step returns, noisy layers and C51."""
 
-    algorithm_name = "Rainbow"
+    name_in_files = "Rainbow"

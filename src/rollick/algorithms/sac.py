@@ -78,7 +78,7 @@ class SACSettings(ContinuousSettings):
 class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
     """Soft actor-critic, with SB3's settings and defaults."""
 
-    algorithm_name = "SAC"
+    name_in_files = "SAC"
     policy_base = SquashedPolicy
 
     def entropy_weight(self) -> Tensor:

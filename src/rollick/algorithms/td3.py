@@ -30,7 +30,7 @@ class TD3Settings(ContinuousSettings):
 class TD3(ContinuousAlgorithm[DeterministicPolicy], TD3Settings):
     """TD3, with SB3's settings and defaults. As there, it explores only through the action noise that you give."""
 
-    algorithm_name = "TD3"
+    name_in_files = "TD3"
     policy_base = DeterministicPolicy
 
     def critic_loss(self, batch: ReplayBatch) -> Tensor:

@@ -53,7 +53,7 @@ class TRPOSettings(OnPolicySettings):
 class TRPO(OnPolicyAlgorithm, TRPOSettings):
     """Trust region policy optimisation, with sb3-contrib's settings and defaults."""
 
-    algorithm_name = "TRPO"
+    name_in_files = "TRPO"
     called_hooks = ("critic_loss", "actor_loss")
     if TYPE_CHECKING:
         n_epochs: int = absent()

@@ -63,7 +63,7 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
     given_kwargs = checks.mapping("policy_kwargs", overrides.pop("policy_kwargs", None))
 
     with reporting_damage(path):
-        _check_algorithm(path, data, cls.algorithm_name)
+        _check_algorithm(path, data, cls.name_in_files)
         _check_policy_class(path, data)
         policy_name = sb3_weights.policy_name(members["policy"], data)
         net_arch = sb3_weights.net_arch(members["policy"])

@@ -251,10 +251,10 @@ class SB3Model(Model[PolicyT]):
             parts.settings.policy_kwargs = {name: value for name, value in given.items() if name != EXTRACTOR_INPUTS}
             self.build_for(self.policy.space_spec)
 
-    def accept_callback(self, given: object) -> Callback:
-        return super().accept_callback(adapted_callback(given))
+    def _accept_callback(self, given: object) -> Callback:
+        return super()._accept_callback(adapted_callback(given))
 
-    def use_env(self, env: Any, plays_every_agent: bool) -> None:
-        super().use_env(env, plays_every_agent)
+    def _use_env(self, env: Any, plays_every_agent: bool) -> None:
+        super()._use_env(env, plays_every_agent)
         if isinstance(env, EnvList):
             env.set_owner(self)

@@ -89,7 +89,7 @@ def _why_unused(model_class: Any, name: str) -> str | None:
     if name == "predict" and model_class.uses_replay:
         return "doesn't choose the actions in training, as it would in Stable-Baselines3. Wrap the environment."
     of_family = _OF_OFF_POLICY if model_class.uses_replay else _OF_ON_POLICY
-    of_algorithm: Mapping[str, str] = _BY_ALGORITHM.get(getattr(model_class, "algorithm_name", ""), {})
+    of_algorithm: Mapping[str, str] = _BY_ALGORITHM.get(getattr(model_class, "name_in_files", ""), {})
     for names in (_OF_EVERY_MODEL, of_family, of_algorithm):
         if name in names:
             return f"is a name of Stable-Baselines3's that Rollick never uses, so it changes nothing. {names[name]}"
@@ -115,7 +115,7 @@ def accept_members(model_class: type) -> None:
 
 def warn_of_new_members(model_class: type, stacklevel: int) -> None:
     """Warn of unused names among the members that a class or its bases have gained since the last check."""
-    new_names = set()
+    new_names: set[str] = set()
     for owner in model_class.__mro__:
         members = _member_ids(owner)
         new_names.update(name for name, _ in members.items() - _CHECKED.get(owner, {}).items())

@@ -44,7 +44,7 @@ class Saveable(Stateful, Protocol):
 class Loadable(Protocol):
     """What loading needs of a model and of its class."""
 
-    algorithm_name: ClassVar[str]
+    name_in_files: ClassVar[str]
     changes_training: ClassVar[bool]
     settings_class: ClassVar[type[ModelSettings]]
 
@@ -135,7 +135,7 @@ def _class_for(identity: Identity, asked: type[Loadable] | None, path: str) -> t
     """The class whose settings and networks a file holds. Files hold no code, so the user's must be `asked` for."""
     algorithm = identity["algorithm"]
     subclass = identity.get("subclass")
-    if subclass and asked is not None and asked.changes_training and asked.algorithm_name == algorithm:
+    if subclass and asked is not None and asked.changes_training and asked.name_in_files == algorithm:
         return asked
     shipped: type[Loadable] | None = catalogue.lookup(algorithm) if algorithm in catalogue.ALGORITHMS else None
     if subclass and (shipped is None or identity["settings"].keys() - shipped.settings_class.fields().keys()):

@@ -55,7 +55,7 @@ class Model(_Base[PolicyT], ModelSettings):
         **settings: Each can be read back as an attribute.
     """
 
-    algorithm_name: ClassVar[str]
+    name_in_files: ClassVar[str]
     """The name that logs and saved agents give the algorithm."""
     settings_class: ClassVar[type[ModelSettings]]
     """The dataclass that declares the algorithm's settings."""
@@ -81,9 +81,9 @@ class Model(_Base[PolicyT], ModelSettings):
         has_memory = resolve_policy(policy, self.policy_base).memory is not None
         if has_memory:
             settings = self.settings_class.implied_by_memory(settings) | settings
-        parsed = self.settings_class.parse(settings, self.algorithm_name)
+        parsed = self.settings_class.parse(settings, self.name_in_files)
         subclass = type(self).__name__ if self.changes_training else None
-        self.parts = ModelParts(ModelKind(self.algorithm_name, subclass, policy, self.uses_replay), parsed)
+        self.parts = ModelParts(ModelKind(self.name_in_files, subclass, policy, self.uses_replay), parsed)
         self.logger = self.parts.logger
         self.check_settings_for(has_memory)
         if env is not None:
@@ -182,8 +182,8 @@ class Model(_Base[PolicyT], ModelSettings):
         origin = folder_origin(checkpoint_dir, checkpoint_every)
         with self.parts.guard.claimed("learn"), contextlib.ExitStack() as stack:
             if env is not None and env is not self.parts.environments.env:
-                self.use_env(env, plays_every_agent=players is None)
-            callbacks = [self.accept_callback(given) for given in listed_callbacks(callback)]
+                self._use_env(env, plays_every_agent=players is None)
+            callbacks = [self._accept_callback(given) for given in listed_callbacks(callback)]
             if checks.flag("progress_bar", progress_bar):
                 from rollick.training.progress_bar import ProgressDisplay  # rich takes a while to import
 
@@ -298,7 +298,7 @@ class Model(_Base[PolicyT], ModelSettings):
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on `env` from now on. Its spaces must be the model's. It is always reset, whatever `force_reset`."""
         with self.parts.guard.claimed("set_env"):
-            self.use_env(env, plays_every_agent=True)
+            self._use_env(env, plays_every_agent=True)
 
     def stop(self) -> None:
         """Have `learn` return after its present update. Any thread may call this."""
@@ -364,11 +364,11 @@ class Model(_Base[PolicyT], ModelSettings):
             self.build_for(shared_spec(agent_groups, agents))
         require_fit(self.policy.space_spec, agent_groups, agents)
 
-    def accept_callback(self, given: object) -> Callback:
+    def _accept_callback(self, given: object) -> Callback:
         """One entry of `learn`'s `callback` as a `Callback`. Anything that can't be one is an error."""
         return check_callback(given)
 
-    def use_env(self, env: Any, plays_every_agent: bool) -> None:
+    def _use_env(self, env: Any, plays_every_agent: bool) -> None:
         """Train on `env` from now on. If the model `plays_every_agent`, its networks are made or checked now."""
         parts = self.parts
         if parts.run is not None:

@@ -74,10 +74,10 @@ def restore_agent(model: Model, packed: Packed) -> None:
     """Load what `pack_agent` returned into a model of the same algorithm and networks."""
     agent = unpack(packed)
     identity = agent["identity"]
-    if identity["algorithm"] != model.algorithm_name:
+    if identity["algorithm"] != model.name_in_files:
         raise CheckpointError(
             f"The checkpoint holds a {identity['algorithm']} agent, and the module a "
-            f"{model.algorithm_name}. Make the same model as in the run that saved it."
+            f"{model.name_in_files}. Make the same model as in the run that saved it."
         )
     try:
         model.parts.load_state_dict(agent["state"])
