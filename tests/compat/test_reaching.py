@@ -156,3 +156,14 @@ def test_a_reset_that_takes_no_options_is_given_none():
 def test_info_keywords_are_not_dropped_in_silence():
     with pytest.warns(UserWarning, match=r"info_keywords \['height'\].*info_keys"):
         A2C("MlpPolicy", make_vec_env(Counter, 2, monitor_kwargs={"info_keywords": ("height",)}), **SMALL)
+
+
+@pytest.mark.parametrize(("plays", "count"), [(False, 16), (True, 8)])
+def test_learn_starts_a_fresh_episode_in_an_instance_that_the_script_has_stepped(plays, count):
+    env = Counter(99)
+    model = A2C("MlpPolicy", env, **SMALL).learn(8)
+    model.get_env().set_attr("length", 100)
+    if plays:
+        env.step(0)
+    model.learn(8)
+    assert env.count == count

@@ -71,6 +71,7 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
         _prepare_models(players, arguments.reset_num_timesteps)
         sampler.expected_steps = arguments.total_timesteps
         run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
+        stack.callback(sampler.note_idle)
         origin.resume(run)
 
         for parts in run.models:
