@@ -183,6 +183,39 @@ def explode_on_keywords(**_):
     explode()
 
 
+BATCHES = {mode.value: functools.partial(SyncVectorEnv, autoreset_mode=mode) for mode in AutoresetMode}
+BATCHES["SB3"] = DummyVecEnv
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_an_episode_has_the_info_of_its_last_step(kind):
+    with Sampler(BATCHES[kind]([Informative, Informative]), info_keys={"count": 0.0, "other": -1}) as sampler:
+        episodes = sampler.collect(zeros, Episodes(2)).episodes
+    assert [episode.info for episode in episodes] == 4 * [{"count": 3.5, "other": -1}]
+
+
+class Careless(Counter):
+    """Draws from NumPy's global generator."""
+
+    def reset(self, **options):
+        super().reset(**options)
+        return np.float32([np.random.random()]), {}
+
+    def step(self, action):
+        return np.float32([np.random.random()]), *super().step(action)[1:]
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_global_random_numbers_follow_the_seed(kind):
+    before = np.random.get_state()[1:3]
+    found = []
+    for seed in (0, 0, 1):
+        with Sampler(BATCHES[kind]([Careless, Careless]), seed=seed) as sampler:
+            found.append([pairs(trajectory) for trajectory in sampler.collect(zeros, Steps(8))])
+    assert found[0] == found[1] != found[2]
+    np.testing.assert_equal(np.random.get_state()[1:3], before)
+
+
 class Duet(pettingzoo.ParallelEnv):
     """Two agents count to three, from a random number in the second element. Only the first is then terminated.
 
@@ -255,3 +288,17 @@ def test_ppo_trains_on_supersuit_and_leaves_it_as_it_was():
     with PPO("MlpPolicy", env, n_steps=8, batch_size=16, n_epochs=1, seed=0) as model:
         assert model.learn(32).num_timesteps == 32
     assert env.venv is inner
+
+
+@pytest.mark.parametrize("base_class", ["gymnasium", "stable_baselines3"])
+def test_supersuit_in_processes_of_its_own(base_class):
+    games = supersuit.pettingzoo_env_to_vec_env_v1(Duet())
+    env = supersuit.concat_vec_envs_v1(games, 3, num_cpus=2, base_class=base_class)
+    try:
+        with Sampler(env, seed=0) as sampler:
+            rollout = sampler.collect(RandomActor(), Episodes(2))
+    finally:
+        env.unwrapped.graceful_shutdown_timeout = 0
+        env.close()
+    assert [pairs(trajectory) for trajectory in rollout] == 6 * [2 * EPISODE]
+    assert [trajectory["truncated"].sum() for trajectory in rollout] == 3 * [0, 2]

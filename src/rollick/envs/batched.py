@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, env_error
+from rollick.envs.driver import IDLE, PULSE_COUNT, PULSE_ENV, Act, Driver, DriverOptions, cause_of, env_error
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.source import descends_from
 from rollick.envs.supersuit_vectors import SuperSuitSb3Vector, SuperSuitVector
 from rollick.envs.vectors import AleVector, GymnasiumVector, Info, Infos, Sb3Vector, Vector, supersuit_adapter_in
-from rollick.errors import BadValueError, ConfigError
+from rollick.errors import BadValueError
 from rollick.experience.table import Table
 from rollick.kernels.records import EMPTY, SOUND, close_rows
 from rollick.spaces.groups import AgentGroups
@@ -40,7 +40,7 @@ class BatchedDriver(Driver):
             masked = has_mask(vector.observation_space) or MASK_KEY in infos(0) or vector.has_mask_method
             self.spec = Spec(vector.observation_space, vector.action_space, masked)
         except Exception as error:
-            raise env_error("batch", "in its first reset", error) from _cause(error)
+            raise env_error("batch", "in its first reset", error) from cause_of(error)
         self.agent_groups = AgentGroups(vector.size, {None: self.spec})
         # In next-step mode, the members whose next call only resets them.
         self._resetting = np.zeros(vector.size, bool)
@@ -88,7 +88,7 @@ class BatchedDriver(Driver):
                 self.global_random[0].step(self._step, members, rows)
             except Exception as error:
                 when = f"after {table['_position'][table.waiting_rows()].max()} steps"
-                raise self._failure(when, error) from _cause(error)
+                raise self._failure(when, error) from cause_of(error)
             self.tick += 1
             self.steps += len(rows)
             if max(self.quota) <= 0 or self.cancelled:
@@ -218,7 +218,7 @@ class BatchedDriver(Driver):
             obs, infos = self.global_random[0].call(reset)
             self.global_random[0].call(self._start_episodes, everyone, self._receive(obs), infos)
         except Exception as error:
-            raise self._failure("in a reset", error) from _cause(error)
+            raise self._failure("in a reset", error) from cause_of(error)
         self._resetting[:] = False
 
     def _start_episodes(self, members: Iterable[int], leaves: list[Array], infos: Infos) -> None:
@@ -258,11 +258,6 @@ class BatchedDriver(Driver):
         table = self.recorders[0].table
         row = table.waiting_rows()[self._member]
         return env_error(self._member, f"at step {table['_position'][row]}", error)
-
-
-def _cause(error: Exception) -> BaseException | None:
-    """The `__cause__` of the public error: the environment's exception, and none of Rollick's own."""
-    return error.__cause__ if isinstance(error, BadValueError | ConfigError) else error
 
 
 def _adapt(env: Any) -> Vector:

@@ -16,7 +16,7 @@ from rollick.envs.vectors import (
     batch_seed,
     last_of_shared,
     supersuit_adapter_in,
-    unpack_batch_reset,
+    supersuit_reset_info,
     unpack_batch_step,
 )
 from rollick.errors import BadValueError
@@ -41,7 +41,8 @@ class SuperSuitVector(Vector):
         self.action_space = env.action_space
 
     def reset(self, seed: int | None, only: Array | None = None) -> tuple[Any, Infos]:
-        return unpack_batch_reset(self.env.reset(seed=None if seed is None else batch_seed(seed)), self.size)
+        obs, infos = self.env.reset(seed=None if seed is None else batch_seed(seed))
+        return obs, lambda i: supersuit_reset_info(self.env.unwrapped, infos, i)
 
     def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
         return unpack_batch_step(self.env.step(spec.tree.nest(spec.clip(actions))), self.size)

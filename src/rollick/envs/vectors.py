@@ -1,5 +1,6 @@
 """One interface for environments that are already batched: Gymnasium's, ALE's, EnvPool's and SB3's."""
 
+import bisect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -115,7 +116,7 @@ def _unpack(result: object, method: str, *items: str) -> Sequence[Any]:
     return result
 
 
-def unpack_batch_reset(result: object, size: int) -> tuple[Any, Infos]:
+def _unpack_reset(result: object, size: int) -> tuple[Any, Infos]:
     """What `reset` returned, in Gymnasium's form, for a batch of `size` members."""
     obs, infos = _unpack(result, "reset", "observation", "info")
     return obs, _by_member(infos, size)
@@ -231,10 +232,10 @@ class GymnasiumVector(Vector):
             else:
                 arguments["seed"] = batch_seed(seed)
         if only is None:
-            return unpack_batch_reset(self.env.reset(**arguments), self.size)
+            return _unpack_reset(self.env.reset(**arguments), self.size)
         with _keeping_episodes(self.env, ~only):
             result = self.env.reset(**arguments, options={"reset_mask": only.copy()})
-        return unpack_batch_reset(result, self.size)
+        return _unpack_reset(result, self.size)
 
     def step(self, spec: ActionSpec, actions: Sequence[Array]) -> tuple[Any, Any, Any, Any, Infos]:
         return unpack_batch_step(self.env.step(spec.tree.nest(spec.clip(actions))), self.size)
@@ -365,7 +366,20 @@ def vec_first_info(env: Any, i: int, step_info: Info) -> Info:
     adapter = supersuit_adapter_in(env)
     if adapter is None:
         return dict(env.unwrapped.reset_infos[i])
-    return dict(step_info or adapter.reset_infos[i])  # SuperSuit adds a reset's info to the step's
+    if step_info:  # SuperSuit adds a reset's info to the step's
+        return dict(step_info)
+    return supersuit_reset_info(adapter.unwrapped, adapter.reset_infos, i)
+
+
+def supersuit_reset_info(env: Any, infos: Sequence[Any], i: int) -> Info:
+    """Member `i`'s part of the `infos` that the `reset` of one of SuperSuit's environments returned.
+
+    With `num_cpus` above 1, they are a list for each process, of an (index, info) for each member that has one.
+    """
+    if not isinstance(infos[0], list):
+        return dict(infos[i])
+    process = bisect.bisect_right(env.idx_starts, i) - 1
+    return dict(dict(infos[process]).get(i - env.idx_starts[process], {}))
 
 
 class Sb3Vector(Vector):
