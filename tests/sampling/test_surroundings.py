@@ -3,6 +3,7 @@
 import os
 import socket
 
+import gymnasium
 import pytest
 from reachable import Failing, PickyError
 from toys import Counter, zeros
@@ -10,6 +11,7 @@ from worlds import explode, pairs
 
 from rollick import ConfigError, EnvError, RollickError, Sampler, Steps, make_vec_env
 from rollick.sampling import worker
+from rollick.sampling.fingerprints import fingerprint
 
 
 @pytest.mark.parametrize("backend", ["thread", "process"])
@@ -95,3 +97,15 @@ def test_an_instance_that_was_stepped_while_the_sampler_was_idle_is_reset(plays,
         if plays:
             env.step(0)
         assert pairs(sampler.collect(zeros, Steps(1))[0]) == [first_row]
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
+def test_a_fingerprint_changes_with_a_step_and_not_with_a_look(env_id):
+    env = gymnasium.make(env_id)
+    env.reset(seed=0)
+    before = fingerprint(env)
+    assert "_elapsed_steps" in vars(env)
+    assert "action_space" in vars(env.unwrapped)
+    assert fingerprint(env) == before
+    env.step(env.action_space.sample())
+    assert fingerprint(env) != before

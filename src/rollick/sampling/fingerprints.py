@@ -6,6 +6,7 @@ within a compiled simulator or another program is beyond it.
 
 import collections
 import functools
+import gc
 import itertools
 import logging
 import random
@@ -76,8 +77,19 @@ def _contents(part: Any) -> list[Any]:
         return []  # such as a model that serves as an opponent
     if not type(part).__dictoffset__:  # asking for `__dict__` would run any `__getattr__` of its own
         return []
+    if module_of(type(part)).startswith("gymnasium.") and isinstance(part, gymnasium.Env):
+        return _attribute_values(part)
     attributes = getattr(part, "__dict__", {})
-    return [attributes[name] for name in sorted(attributes, key=str)]
+    # Many classes make an attribute only when they first need it, so one that is None counts as absent.
+    return [(name, attributes[name]) for name in sorted(attributes, key=str) if attributes[name] is not None]
+
+
+def _attribute_values(env: object) -> list[Any]:
+    """The values of an object with several attributes, without `vars`, which would slow every later access to them."""
+    held = [value for value in gc.get_referents(env) if value is not type(env)]
+    if len(held) == 1 and isinstance(held[0], dict):  # somebody has called `vars` before
+        return list(held[0].values())
+    return held
 
 
 def module_of(kind: type) -> str:
