@@ -186,7 +186,7 @@ class Training:
     def run(self):
         """The bytes of the weights after three steps and of the last one's results, and the number of lanes."""
         self._network.load_state_dict(self._start)
-        self._optimiser.restore({})
+        self._optimiser.load_state_dict({})
         linked = self._compiled.link(self._rows)
         assert lanes.Threads().run(linked.code, linked.program.segments, 2) == (DONE, 2)
         arrays = [*self._compiled.run(linked), *(tensor.numpy() for tensor in self._network.state_dict().values())]
