@@ -207,9 +207,9 @@ class SB3Model(Model[PolicyT]):
         return vec_normalize_in(self.parts.environments.env)
 
     @property
-    def ep_info_buffer(self) -> list[dict[str, float]]:
-        """The return "r" and the length "l" of the latest episodes."""
-        return [{"r": episode.reward, "l": episode.length} for episode in self.parts.recent_episodes]
+    def ep_info_buffer(self) -> list[dict[str, Any]]:
+        """The return "r", the length "l" and the last values of the `info_keys` of the latest episodes."""
+        return [{**episode.info, "r": episode.reward, "l": episode.length} for episode in self.parts.recent_episodes]
 
     @ep_info_buffer.setter
     def ep_info_buffer(self, episodes: object) -> None:

@@ -107,7 +107,8 @@ class Trajectory:
         layout = self._table.layout
         rollout = self._rollout
         stored = [name for name in readable(layout) if name not in layout.extras or name in rollout.extra_columns]
-        views = [name for name, view in rollout.views.items() if view.use != "acting" and view.root in stored]
+        roots = set(stored)
+        views = [name for name, view in rollout.views.items() if view.use != "acting" and view.root in roots]
         return list(dict.fromkeys(stored + views))
 
     def __contains__(self, name: object) -> bool:

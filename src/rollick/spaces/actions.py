@@ -22,7 +22,7 @@ class ActionSpec:
         n_options: The options of all choices, which is the length of a mask.
         n_reals: The number of real numbers.
         low, high: The limits of the real numbers, each `[n_reals]`.
-        bounded: Whether all limits are finite.
+        has_finite_limits: Whether all limits are finite.
     """
 
     def __init__(self, space: Space) -> None:

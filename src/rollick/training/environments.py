@@ -104,16 +104,6 @@ class Environments:
                 "would act badly. Leave that wrapper out, and make the model with normalize=True."
             )
 
-    def require_fixed_scale(self, algorithm: str) -> None:
-        """Refuse a wrapper whose normalisation changes, for an algorithm that keeps rows in a replay buffer."""
-        wrapper = vec_normalize_in(self.env)
-        if wrapper is not None and wrapper.training and (wrapper.norm_obs or wrapper.norm_reward):
-            raise ConfigError(
-                f"{algorithm} can't train under a VecNormalize whose statistics change: the replay buffer would hold "
-                "values that older ones had scaled. Leave that wrapper out and make the model with normalize=True, or "
-                "freeze it with training=False."
-            )
-
     def _next_seed(self) -> int:
         """The first sampler has the model's seed. A later one must not play the first one's episodes again."""
         assert self._settings.seed is not None

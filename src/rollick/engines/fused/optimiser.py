@@ -143,7 +143,7 @@ class FusedOptimiser:
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from either engine's `state()`. A parameter that it lacks starts afresh."""
+        """Go on from either engine's `state_dict()`. A parameter that it lacks starts afresh."""
         for name, moments in self._moments.items():
             for array in moments:
                 array.fill(0)
