@@ -78,6 +78,7 @@ def test_info_keys_reach_rollouts_episodes_and_logs(algorithm, settings):
         model.learn(40, noting, checkpoint_dir="run")
     assert noting.heights == [2, 4, 6, 8, 10] * 4
     assert noting.infos == [{"height": 10, "top": True}] * 8
+    assert model.ep_info_buffer[-1] == {"r": 0, "l": 5, "height": 10, "top": True}
     assert noting.logged == [None, 10]  # with no log output either
     assert model.logger.name_to_value["rollout/info/top"] == 1
 

@@ -203,9 +203,11 @@ def nest(paths: list[Path], values: list[Any], make_dict: Callable[..., Any], ma
     """Put each value at its path. Names lead into what `make_dict` makes, and numbers into what `make_tuple` makes."""
     if paths == [()]:
         return values[0]
+    indices_by_key: dict[str | int, list[int]] = {}
+    for i, path in enumerate(paths):
+        indices_by_key.setdefault(path[0], []).append(i)
     children = {}
-    for key in dict.fromkeys(path[0] for path in paths):
-        inside = [i for i, path in enumerate(paths) if path[0] == key]
+    for key, inside in indices_by_key.items():
         children[key] = nest([paths[i][1:] for i in inside], [values[i] for i in inside], make_dict, make_tuple)
     if isinstance(paths[0][0], int):
         return make_tuple(list(children.values()))

@@ -5,6 +5,7 @@ while it is in the cache. No split changes a bit: sums are never divided, and pa
 they share.
 """
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -155,27 +156,42 @@ def _tasks(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> list[Ta
     return tasks
 
 
+class _Access(NamedTuple):
+    """A task's use of the floats of a buffer from `first` to before `end`."""
+
+    first: int
+    end: int
+    task: Task
+
+
 def _order_by_memory(tasks: Sequence[Task]) -> None:
     """Add the needs by which tasks that touch the same floats keep their order, unless both only read."""
-    # For each buffer: the first float, the end and the task of every access so far.
-    writes: dict[Buffer, list[tuple[int, int, Task]]] = defaultdict(list)
-    reads: dict[Buffer, list[tuple[int, int, Task]]] = defaultdict(list)
+    # For each buffer: all reads so far, and in the order of their floats the last write to each. That one needs the
+    # earlier writes itself. With those too, joining n columns would make n² needs, since their spans all overlap.
+    reads: dict[Buffer, list[_Access]] = defaultdict(list)
+    writes: dict[Buffer, list[_Access]] = defaultdict(list)
     for task in tasks:
         needs = task.needs
         for index, (buffer, low, span, _) in enumerate(task.op.operands):
             if buffer.is_constant:
                 continue
             high = low + span
-            for first, end, writer in writes[buffer]:
-                if first < high and low < end and writer is not task:
+            last_writes = writes[buffer]
+            start = bisect.bisect_right(last_writes, low, key=lambda write: write.end)
+            stop = bisect.bisect_left(last_writes, high, key=lambda write: write.first)
+            overlapped = last_writes[start:stop]
+            for first, end, writer in overlapped:
+                if writer is not task:
                     needs[writer] = needs.get(writer, 0) + min(high, end) - max(low, first)
             if index not in task.op.written:
-                reads[buffer].append((low, high, task))
+                reads[buffer].append(_Access(low, high, task))
                 continue
             for first, end, reader in reads[buffer]:
                 if first < high and low < end and reader is not task:
                     needs.setdefault(reader, 0)
-            writes[buffer].append((low, high, task))
+            before = [write._replace(end=low) for write in overlapped[:1] if write.first < low]
+            after = [write._replace(first=high) for write in overlapped[-1:] if high < write.end]
+            last_writes[start:stop] = [*before, _Access(low, high, task), *after]
 
 
 def _order_by_stops(tasks: Sequence[Task]) -> None:
