@@ -77,6 +77,7 @@ class EnvList(list[Any], ScriptsEnvs):
 
     def __init__(self, entries: Iterable[Any] = (), seed: int | None = None) -> None:
         super().__init__(entries)
+        self._owed: list[tuple[int, EnvRequest]] = []  # changes that only the workers' copies of instances have had
         self.reset_infos: list[dict[str, Any]] = [{} for _ in self]
         self.next_seed = seed
         self._seed_is_for_training = False  # that of `make_vec_env` isn't
@@ -88,7 +89,6 @@ class EnvList(list[Any], ScriptsEnvs):
         self._claimed: Sampler | None = None  # one whose instances the script holds, so that it must stay open
         self._first_env: GymEnv | None = None  # made to tell the spaces, and not yet used otherwise
         self._stand_ins: list[GymEnv] = []  # the instances while the model is closed
-        self._owed: list[tuple[int, EnvRequest]] = []  # changes that only the workers' copies of instances have had
         self._getters: set[str] = set()  # methods without arguments that were seen to change nothing
         self._running_returns = np.zeros(len(self))
         self._running_lengths = np.zeros(len(self), np.int64)
@@ -98,6 +98,11 @@ class EnvList(list[Any], ScriptsEnvs):
 
     def __reduce__(self) -> tuple[type, tuple[list[Any], int | None]]:
         return EnvList, (list(self), self.next_seed)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The entries, with every change that the script has made. So an evaluation plays what training does."""
+        self._pay_owed()
+        return super().__iter__()
 
     def __repr__(self) -> str:
         return f"EnvList(num_envs={len(self)})"
@@ -286,7 +291,7 @@ class EnvList(list[Any], ScriptsEnvs):
         for model in self._models():
             model.close()
         self._close_unused()
-        for entry in self:
+        for entry in self.copy():  # what is about to be closed needs no changes
             if isinstance(entry, gymnasium.Env):
                 entry.close()
 
@@ -327,7 +332,6 @@ class EnvList(list[Any], ScriptsEnvs):
                 self[:] = envs
                 self._are_all_instances = all(isinstance(env, gymnasium.Env) for env in envs)
         self._claimed = None
-        self._pay_owed()
         entries = list(self)
         if is_inline and self._first_env is not None:
             entries[0] = _MadeAlready(self._factory(0), self._first_env)
@@ -389,7 +393,7 @@ class EnvList(list[Any], ScriptsEnvs):
 
     def _close_unused(self) -> None:
         """Close the instances that were made while no model had any open."""
-        unused = [env for env, entry in zip(self._stand_ins, self, strict=False) if env is not entry]
+        unused = [env for env, entry in zip(self._stand_ins, self.copy(), strict=False) if env is not entry]
         if self._first_env is not None:
             unused.append(self._first_env)
         self._stand_ins = []
@@ -483,7 +487,7 @@ class EnvList(list[Any], ScriptsEnvs):
     def _forget_next_reset(self) -> None:
         self.next_seed = None
         self._seed_is_for_training = False
-        self._next_options = [{} for _ in self]
+        self._next_options = [{} for _ in range(len(self))]
 
     def _pass_on_if_learning(self) -> None:
         sampler = self._sampler()
@@ -500,7 +504,7 @@ class EnvList(list[Any], ScriptsEnvs):
             self._seed_is_for_training = False
         if with_options:
             sampler.ask({i: EnvRequest("set_options", args=(options,)) for i, options in with_options.items()})
-            self._next_options = [{} for _ in self]
+            self._next_options = [{} for _ in range(len(self))]
         return has_seed or bool(with_options)
 
     # What they are like.

@@ -54,6 +54,7 @@ class Change:
         digest: It is equal for equal requests. None if the arguments aren't plain data: they are then not copied.
         size: About how many bytes the arguments have.
         is_lost: Whether the arguments are gone, since a checkpoint or a message couldn't hold them.
+        first_digest: For an attribute, the digest of its first `set_attr`, which the log may have dropped.
     """
 
     request: EnvRequest
@@ -62,6 +63,7 @@ class Change:
     digest: bytes | None = None
     size: int = _OBJECT_BYTES
     is_lost: bool = False
+    first_digest: bytes | None = None
 
     @classmethod
     def of(cls, request: EnvRequest, moves: int, times: int = 1) -> Self:
@@ -100,6 +102,7 @@ class Change:
         """The change as plain data. Arguments that aren't go under "pickled", which no file may hold."""
         kind, name, args, kwargs = self.request
         packed: dict[str, Any] = {"kind": kind, "name": name, "moves": self.moves, "times": self.times}
+        packed["first_digest"] = self.first_digest
         if self.digest is not None:
             return packed | {"arguments": (args, kwargs)}
         if self.is_lost:
@@ -119,7 +122,9 @@ class Change:
             args, kwargs = pickle.loads(packed["pickled"])
         else:
             return cls(request, packed["moves"], packed["times"], is_lost=True)
-        return cls.of(request._replace(args=args, kwargs=kwargs), packed["moves"], packed["times"])
+        change = cls.of(request._replace(args=args, kwargs=kwargs), packed["moves"], packed["times"])
+        change.first_digest = packed["first_digest"]
+        return change
 
 
 class ChangeLog:
@@ -142,6 +147,9 @@ class ChangeLog:
 
     def add(self, change: Change) -> None:
         """Log a change in the running episode."""
+        if change.request.kind == "set_attr":
+            older = next((old for old in self if old.target == change.target), None)
+            change.first_digest = change.digest if older is None else older.first_digest
         _add(self.recent, change, _MOST_RECENT)
         self._is_reported = False
 
@@ -191,6 +199,19 @@ class ChangeLog:
             if change.times > n_made:
                 due.append(dataclasses.replace(change, times=change.times - n_made))
         return due
+
+    def overruled_by(self, stored: "ChangeLog") -> list[EnvRequest]:
+        """This log's assignments that repeating another log would undo, and that the other's script didn't make."""
+        assignments = [change for change in stored if change.request.kind == "set_attr" and not change.is_lost]
+        targets = {change.target for change in assignments}
+        digests = {change.digest for change in assignments}
+        first_digests = {change.first_digest for change in assignments}
+        latest = {change.target: change for change in self if change.target in targets}
+        return [
+            change.request
+            for change in latest.values()
+            if change.digest not in digests and change.first_digest not in first_digests
+        ]
 
     def keep_for_lost(self, other: "ChangeLog") -> None:
         """Take over another log's changes that stand in for lost ones, as a script makes them when run again."""

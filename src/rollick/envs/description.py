@@ -62,7 +62,7 @@ class Describer:
             if layer is base and isinstance(spec, EnvSpec):
                 given |= spec.kwargs
             values |= _labelled(label, given)
-        return {"its classes": ", ".join(label for label, _ in named)} | self._summaries(values)
+        return {"its list of classes": ", ".join(label for label, _ in named)} | self._summaries(values)
 
     def attributes(self) -> Summaries:
         """The attributes that the user's own classes read, and that may therefore decide what comes next."""

@@ -348,6 +348,8 @@ class Driver(ABC):
         self._due = self._changes[i].still_to_make(stored)
         lost = dict.fromkeys(str(change.request) for change in stored if change.is_lost)
         self._doubts = [f"{request} can't be repeated, since its arguments couldn't be stored" for request in lost]
+        for request in self._changes[i].overruled_by(stored):
+            self._doubts.append(f"{request} gave it a new value, and the checkpoint's takes its place")
         stored.keep_for_lost(self._changes[i])
         self._changes[i] = ChangeLog()
         return stored

@@ -65,8 +65,11 @@ def capture(run: Run, first_terms: Terms | None = None) -> Checkpoint:
     return Checkpoint(content, arrays)
 
 
-def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint") -> None:
-    """Put a run that has not started where the checkpoint's run was. Errors call the checkpoint `source`."""
+def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint", *, with_envs: bool = True) -> None:
+    """Put a run that has not started where the checkpoint's run was. Errors call the checkpoint `source`.
+
+    Without `with_envs` the environments stay as they are, which suits only a run that takes no step.
+    """
     with _fitting(source):
         for parts, seed in zip(run.models, checkpoint.content["seeds"]["learners"], strict=False):
             if parts.seed_was_drawn:
@@ -82,7 +85,8 @@ def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint")
         run.counts.load_state_dict(checkpoint.part("loop"))
         users_states = checkpoint.part("callbacks")
         conditions = checkpoint.content["torch"]
-    run.sampler.restore(position.tables, position.snapshots)
+    if with_envs:
+        run.sampler.restore(position.tables, position.snapshots)
     if conditions != _torch_conditions(run):
         before = _engine_in_words(conditions)
         now = _engine_in_words(_torch_conditions(run))

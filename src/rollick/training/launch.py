@@ -81,7 +81,8 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
             parts.run = run
             stack.callback(setattr, parts, "run", None)
         stack.push(lambda kind, error, traceback: run.close(error))
-        run.start(is_restored=is_restored, is_saved=is_saved)
+        has_begun_before = is_restored and not origin.is_call_done and lead.progress.num_timesteps > call.first
+        run.start(is_restored=is_restored, is_saved=is_saved, has_begun_before=has_begun_before)
         yield run
         run.finish()
         origin.conclude(run)

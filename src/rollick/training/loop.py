@@ -1,5 +1,6 @@
 """The one loop of every algorithm: collect a rollout, hand it to the models that learn, and report."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from rollick.sampling.bounds import Bound
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import EVENTS, Callback, listeners
 from rollick.training.players import RunPlayers
+from rollick.training.restarted_callbacks import warning_of_changed_envs
 from rollick.training.statistics import RunClock, RunCounts, collector_metrics, episode_metrics, info_metrics
 
 _MOST_IDLE_ROUNDS = 10
@@ -69,15 +71,23 @@ class Run:
         """Whether the run has taken its steps, or was told to stop."""
         return self.lead.progress.num_timesteps >= self.total or self.stopping
 
-    def start(self, *, is_restored: bool, is_saved: bool) -> None:
-        """Get ready for the first round. The run may have been restored from a checkpoint, and may be saved in one."""
+    def start(self, *, is_restored: bool, is_saved: bool, has_begun_before: bool) -> None:
+        """Get ready for the first round.
+
+        Args:
+            is_restored: Whether the run comes from a checkpoint.
+            is_saved: Whether it may be saved in one.
+            has_begun_before: Whether its environments come from later in this very call of `learn`.
+        """
         for parts in self.models:
             remaining_before = parts.progress.remaining
             parts.progress.advance(0)
             if not is_restored or parts.progress.remaining != remaining_before:  # or else a callback's rate holds
                 parts.source.set_exploration()
         self._clock.start(self.lead.progress.num_timesteps)
-        self._emit(self._listeners["on_training_start"])
+        starting = self._listeners["on_training_start"]
+        with warning_of_changed_envs(self.sampler) if starting and has_begun_before else contextlib.nullcontext():
+            self._emit(starting)
         if self._is_asynchronous:
             settings = self.lead.learner.settings_as(OnPolicySettings)
             if not self.sampler.acts_centrally:

@@ -29,6 +29,11 @@ class Origin:
         self.checkpoint = checkpoint
         self.sampler_seed: int | None = None if checkpoint is None else checkpoint.content["seeds"]["sampler"]
 
+    @property
+    def is_call_done(self) -> bool:
+        """Whether the checkpoint is from a later call of `learn` than the planned one, which so has nothing to do."""
+        return False
+
     def held(self) -> contextlib.AbstractContextManager[None]:
         """The context of the whole run."""
         return contextlib.nullcontext()
@@ -72,6 +77,10 @@ class FolderOrigin(Origin):
         self._next_call_begins: int | None = None  # known if the present call was done before
         self._saved_callbacks: object = None
         self._due_time = time.monotonic() + _SECONDS_BETWEEN_SAVES
+
+    @property
+    def is_call_done(self) -> bool:
+        return self._next_call_begins is not None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -121,7 +130,8 @@ class FolderOrigin(Origin):
         self._found = None  # its arrays may be large
         self.checkpoint = None
         if found is not None and is_resumed:
-            restore(run, found.checkpoint, found.path)
+            # Until its last call, the script makes its changes to the environments again by itself.
+            restore(run, found.checkpoint, found.path, with_envs=not self.is_call_done)
             self._first_terms = found.checkpoint.part("terms")
             run.lead.last_checkpoint = self._mark()
             self._folder.set_damaged_aside(found.path)

@@ -23,7 +23,6 @@ from rollick.experience.table import Table
 from rollick.sampling.backends import env_registrations
 from rollick.sampling.backends.child import JobResult, SharedWindow
 from rollick.sampling.backends.link import FROZEN_SECONDS, WorkerLink
-from rollick.sampling.backends.packing import pickle_for_worker
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
 from rollick.sampling.backends.shared import SharedBytes, socket_of
 from rollick.sampling.pulse import PULSE_BYTES, PulseReading
@@ -51,9 +50,9 @@ class ProcessLink(WorkerLink):
         busy: Whether the worker owes an answer.
     """
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, pickled: bytes) -> None:
         super().__init__(assignment)
-        self._unsent_assignment: bytes | None = pickle_for_worker(assignment, "environment factory")
+        self._unsent_assignment: bytes | None = pickled
         self._pulse_memory = SharedBytes(PULSE_BYTES)
         self._pulse = self._pulse_memory.array.view(np.int64)
         self._pulse[PULSE_ENV] = IDLE
@@ -174,7 +173,7 @@ class ProcessBackend(RemoteBackend[ProcessLink]):
         self._allocated = ()
 
     def start_worker(self, assignment: Assignment) -> ProcessLink:
-        return ProcessLink(assignment)
+        return ProcessLink(assignment, self.pickled_assignment(assignment))
 
     def send_job(self, link: ProcessLink, tables: list[Table], actors: bytes | None, job: Job) -> None:
         windows = None

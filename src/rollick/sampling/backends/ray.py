@@ -25,7 +25,7 @@ from rollick.experience.table import Table
 from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.backends import env_registrations
 from rollick.sampling.backends.link import WorkerLink, build_worker, first_answer, run_job
-from rollick.sampling.backends.packing import PackedActors, Unpacker, pickle_for_worker
+from rollick.sampling.backends.packing import PackedActors, Unpacker
 from rollick.sampling.backends.portable import PortableError
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
 from rollick.sampling.pulse import PULSE_HEARTBEAT, PulseReading, local_pulse
@@ -195,7 +195,9 @@ class RayLink(WorkerLink):
         pending_answer: Ray's reference to the answer that the worker owes, if it owes one.
     """
 
-    def __init__(self, ray: ModuleType, remote_class: Any, assignment: Assignment, last_loss: str | None) -> None:
+    def __init__(
+        self, ray: ModuleType, remote_class: Any, assignment: Assignment, pickled: bytes, last_loss: str | None
+    ) -> None:
         """`remote_class` is `RayWorker` as `ray.remote` returns it. `last_loss` is the backend's latest, if any."""
         super().__init__(assignment)
         self._ray = ray
@@ -207,7 +209,6 @@ class RayLink(WorkerLink):
         # loss of a node, a worker had better share a core than wait for one.
         default_cpus = 0 if _CONNECTION.is_local or last_loss else 1
         self._resources = {"num_cpus": default_cpus} | options
-        pickled = pickle_for_worker(assignment, "environment factory")
         try:
             self.ray_actor = remote_class.options(scheduling_strategy="SPREAD", **self._resources).remote()
         except (TypeError, ValueError) as error:
@@ -292,7 +293,7 @@ class RayBackend(RemoteBackend[RayLink]):
 
     def start_worker(self, assignment: Assignment) -> RayLink:
         last_loss = self.losses[-1] if self.losses else None
-        return RayLink(self._ray, self._remote_class, assignment, last_loss)
+        return RayLink(self._ray, self._remote_class, assignment, self.pickled_assignment(assignment), last_loss)
 
     def send_job(self, link: RayLink, tables: list[Table], actors: PackedActors | None, job: Job) -> None:
         message = cloudpickle.dumps((job, [table.tail() for table in tables]))

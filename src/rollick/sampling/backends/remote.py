@@ -13,7 +13,7 @@ from rollick.experience.table import Table
 from rollick.sampling.actor_set import ActorSet
 from rollick.sampling.backends.base import Backend
 from rollick.sampling.backends.link import FirstAnswer, WorkerLink, WorkerLostError
-from rollick.sampling.backends.packing import PackedActors, Packer
+from rollick.sampling.backends.packing import PackedActors, Packer, pickle_for_worker
 from rollick.sampling.worker import Assignment, Job, Report
 from rollick.spaces.tree import Array
 
@@ -57,6 +57,7 @@ class RemoteBackend(Backend, Generic[LinkT]):
         self.losses: list[str] = []
         self.cancelled = False
         self._packer = Packer()
+        self._first_pickles: dict[int, bytes] = {}  # of assignments, by their first environment
         try:
             for assignment in assignments:
                 self.links.append(self.start_worker(assignment))
@@ -163,6 +164,13 @@ class RemoteBackend(Backend, Generic[LinkT]):
                 else:
                     answers[worker] = answer
         return [answers[worker] for worker in range(len(self.links))]
+
+    def pickled_assignment(self, assignment: Assignment) -> bytes:
+        """What a new worker is sent. A replacement gets the first one's bytes, since it repeats all changes since."""
+        pickled = self._first_pickles.get(assignment.first) or pickle_for_worker(assignment, "environment factory")
+        if assignment.max_restarts:
+            self._first_pickles[assignment.first] = pickled
+        return pickled
 
     def _replace_worker(self, worker: int, losses_in_a_row: int, error: WorkerLostError) -> None:
         """Kill a lost worker and start another. Raises an `EnvError` if no more may be started."""
