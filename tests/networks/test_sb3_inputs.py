@@ -116,7 +116,8 @@ def test_a_file_without_the_choice_has_rollicks_inputs():
     with pytest.raises(CheckpointError, match="'extractor_inputs': 'rollick'"):
         make().set_parameters("agent")
     with pytest.raises(CheckpointError, match="add 'extractor_inputs': 'rollick'"):
-        make().learn(10, checkpoint_dir="run")
+        make().learn(5).learn(10, checkpoint_dir="run")  # it has been trained with SB3's inputs
+    assert make().learn(10, checkpoint_dir="run").policy.inputs.space.shape == (2, 4, 5)
     assert make(extractor_inputs="rollick").learn(10, checkpoint_dir="run").num_updates == 2
     assert list(Path("run").iterdir())
 

@@ -200,7 +200,7 @@ def test_baselines_can_be_given_a_fallback():
 
 
 def test_a_game_without_end_is_an_error(monkeypatch):
-    monkeypatch.setattr("rollick.evaluation.episodes._LONGEST_GAME", 300)
+    monkeypatch.setattr("rollick.evaluation.endless._LONGEST_EPISODE", 300)
     with pytest.raises(rollick.EnvError, match="No game has ended in 300 steps"):
         rollick.match(zeros, zeros, lambda: Together(dict.fromkeys("AB", (0, 10**9, "terminated"))))
 

@@ -59,6 +59,14 @@ def test_a_signal_in_a_stalled_round_ends_every_process(number, code):
         assert_same_weights(alone.learn(100), resumed.learn(100, env=Drift, checkpoint_dir="run"))
 
 
+@pytest.fixture(autouse=True)
+def _default_sigterm():
+    """A Ray cluster of an earlier test leaves a handler behind."""
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
 class Sender(Callback):
     def __init__(self, number, event):
         self.number = number

@@ -100,7 +100,8 @@ class Model(_Base[PolicyT], ModelSettings):
             return
         if policy is not self.parts.learner.policy:
             self.parts.learner.policy = policy
-            self.parts.make_predictor()
+            if isinstance(policy, Policy):  # and not a test's stand-in
+                self.parts.make_predictor()
         vars(self)["policy"] = policy  # for `vars` and `mock.patch.object`
 
     @functools.cached_property

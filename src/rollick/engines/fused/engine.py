@@ -109,7 +109,7 @@ class FusedEngine:
         start = progress.num_updates
         rate = learner.now("learning_rate")
         plan = self._last_plan
-        # A DQN round is so short that planning each anew would take a twentieth of its time.
+        # A round of one small step is so short that planning each anew would take a twentieth of its time.
         if (
             plan is not None
             and plan.minibatches is minibatches
