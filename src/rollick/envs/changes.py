@@ -123,7 +123,7 @@ class Change:
         else:
             return cls(request, packed["moves"], packed["times"], is_lost=True)
         change = cls.of(request._replace(args=args, kwargs=kwargs), packed["moves"], packed["times"])
-        change.first_digest = packed["first_digest"]
+        change.first_digest = packed.get("first_digest")
         return change
 
 
