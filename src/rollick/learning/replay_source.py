@@ -1,6 +1,6 @@
 """The off-policy source: it appends each rollout to a replay buffer, and trains on draws from that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ from rollick.learning.updates import NewRows, Stepwise, Update
 from rollick.networks.batches import Rows
 from rollick.networks.policy import Policy
 from rollick.sampling.bounds import Bound, Episodes, Steps
+from rollick.sampling.sampler import Sampler
 from rollick.seeding import Purpose, derive
 from rollick.spaces.tree import Array
 
@@ -61,7 +62,10 @@ class ReplaySource(Source):
         normaliser: While `learn` runs under an `OutsideNormaliser`, that.
         last_normaliser: That of the latest training, which the traces are made for.
         holds_raw_rows: Whether the buffer was filled under an `OutsideNormaliser`.
+        find_sampler: Gives the sampler whose environments hindsight replay asks for rewards. The model sets it.
     """
+
+    find_sampler: Callable[[], Sampler]
 
     def __init__(self, learner: Learner) -> None:
         settings = learner.settings_as(OffPolicySettings)

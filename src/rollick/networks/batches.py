@@ -176,13 +176,28 @@ def _edit_counts(tensors: list[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]  # noqa: SLF001 - torch has no public count of in-place changes
 
 
+class Unroll(NamedTuple):
+    """What a policy's memory runs over, to reach the rows of a batch from replay.
+
+    Attributes:
+        steps: Runs of consecutive states, laid end to end, with `opens`. They outnumber the batch's rows.
+        places: int64 `[B]`: where each row of the batch is among the `steps`.
+    """
+
+    steps: "PolicyBatch"
+    places: Tensor
+
+
 class PolicyBatch(dict[str, Any]):
     """What a policy is given: `"obs"`, `"mask"` where there is one, and each view, in the types they are stored in.
 
     Attributes:
         rows: The rows that the tensors were read from.
         device: The device that the tensors are on.
+        unroll: For a policy with memory that trains from replay, the steps that lead to these rows. Else None.
     """
+
+    unroll: Unroll | None = None
 
     def __init__(self, rows: Rows, readers: Mapping[str, Reader]) -> None:
         super().__init__((name, rows.view(reader)) for name, reader in readers.items())
@@ -211,6 +226,11 @@ class PolicyBatch(dict[str, Any]):
 
     def replace(self, **values: Any) -> Self:
         """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""
+        if self.unroll is not None:
+            raise ConfigError(
+                "The policy's memory reads the steps that lead to this batch, which replace would leave as they are. "
+                "Change its input in a features extractor."
+            )
         for name in values:
             if name not in self:
                 raise ConfigError(f"The networks read no {name!r} from this batch. {suggest(name, self)}")
@@ -242,6 +262,8 @@ class PolicyBatch(dict[str, Any]):
     def forget(self) -> None:
         """Drop all kept results. Call it when the weights have changed."""
         self._kept.clear()
+        if self.unroll is not None:
+            self.unroll.steps.forget()
 
     def _tensors(self) -> list[Tensor]:
         """Every tensor in the batch, however it is nested."""
