@@ -126,7 +126,11 @@ class Algorithm(SB3Model[PolicyT]):
                 f"minimize needs the name of a group of parameters, not {group!r}. {suggest(group, groups)}"
             )
         step = learner.present_step("minimize")
-        step.minimize(single("A loss", loss), group, clips="max_grad_norm" in learner.settings.fields())
+        loss = single("A loss", loss)
+        anchor = learner.pretrained.anchor
+        if anchor is not None and anchor.restrains(learner.engine.optimisers[group].named):
+            loss = anchor.restrained(loss, learner.policy, step, learner.ranks)
+        step.minimize(loss, group, clips="max_grad_norm" in learner.settings.fields())
         step.batch.forget()
 
     def every(self, period: int) -> bool:

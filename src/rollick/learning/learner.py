@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol
 
+from torch import nn
 from typing_extensions import TypeVar
 
 from rollick import checks
 from rollick.errors import ConfigError, RollickError
 from rollick.learning.minibatches import Minibatches
+from rollick.learning.pretrained import Pretrained
 from rollick.learning.progress import Progress
 from rollick.learning.ranks import SINGLE_RANK
 from rollick.learning.rewards import RewardScale
@@ -34,6 +36,12 @@ class HasTrainStep(Protocol):
         """Make one gradient step on a batch."""
 
 
+class Optimiser(Stateful, Protocol):
+    """An optimiser of either engine. `named` holds its parameters, by their names in the policy."""
+
+    named: dict[str, nn.Parameter]
+
+
 class Engine(ABC):
     """Runs gradient steps, and owns the optimisers. It knows no algorithm.
 
@@ -45,7 +53,7 @@ class Engine(ABC):
 
     @property
     @abstractmethod
-    def optimisers(self) -> Mapping[str, Stateful]:
+    def optimisers(self) -> Mapping[str, Optimiser]:
         """The optimisers, by the names of their groups of parameters."""
 
     @abstractmethod
@@ -63,6 +71,7 @@ class Learner(Generic[PolicyT]):
     Attributes:
         name: The algorithm's name, for messages.
         engine: It is set once the policy has all its networks.
+        pretrained: What `pretrain` has left for later training.
         ranks: The processes that train copies of this model in step.
         step: The gradient step that is under way, if one is.
     """
@@ -78,6 +87,7 @@ class Learner(Generic[PolicyT]):
         self.progress = progress
         self.policy = policy
         self.rewards = RewardScale(settings.normalizes("reward"))
+        self.pretrained = Pretrained(policy)
         self.ranks = SINGLE_RANK
         self.step: Step | None = None
         self._optimised: list[object] = []
@@ -125,6 +135,14 @@ class Learner(Generic[PolicyT]):
                 "the existing ones, or build the module in a policy class."
             )
         self.policy.take_in_edits()
+
+    def anchored(self, phase: Phase) -> Phase:
+        """The phase that an engine runs in the place of `phase` while there is an anchor. A spent one is dropped."""
+        anchor = self.pretrained.anchor
+        if anchor is None or anchor.is_over(self.progress.num_updates):
+            self.pretrained.anchor = None
+            return phase
+        return anchor.held(phase, self.progress.num_updates, self.policy.device)
 
     def run_step(self, step: Step, phase: Phase, batch: PolicyBatch) -> None:
         """Call a phase's function on a batch. Meanwhile, the model's `record`, `minimize` and so on go to `step`."""
