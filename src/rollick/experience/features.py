@@ -1,25 +1,28 @@
 """Which parts of the observation and of the views enter a network, and as which numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from rollick.errors import ConfigError
+from rollick.errors import ConfigError, suggest
 from rollick.experience.layout import Layout
 from rollick.experience.views import Reader, View
 from rollick.kernels import returns
 from rollick.machine import require_memory
-from rollick.spaces.spec import MASK_KEY
-from rollick.spaces.tree import Array, Leaf, Path
+from rollick.spaces.spec import CENTRAL_STATE, MASK_KEY
+from rollick.spaces.tree import Array, Leaf, Path, Tree
 
 Images = Literal["none", "pixels", "grids"]
 """What is kept as an image: nothing, three axes of uint8 from 0 to 255, or any Box with two or three axes."""
 
 CLIP = 10.0
 """The limit of a normalised observation or reward, as in SB3's `VecNormalize`."""
+
+CENTRAL_VIEW = View(CENTRAL_STATE, use="training")
+"""How a central critic reads a game's state. The view has the name of its column."""
 
 _FEATURE_BYTES = 28  # its value in one row and three moments; a layer of seven units takes as much
 
@@ -92,29 +95,61 @@ def _is_image(leaf: Leaf, images: Images, scale_pixels: bool) -> bool:
     return False
 
 
+def leaves_under(obs: Tree, keys: Iterable[str]) -> frozenset[int]:
+    """The indices of an observation's leaves that `critic_only_keys` names. A key that names none is refused."""
+    indices_by_key: dict[str, list[int]] = {}
+    for index, leaf in enumerate(obs.leaves):
+        for depth in range(1, len(leaf.path) + 1):
+            indices_by_key.setdefault("/".join(map(str, leaf.path[:depth])), []).append(index)
+    indices = set()
+    for key in keys:
+        if key not in indices_by_key:
+            hint = suggest(key, indices_by_key) if indices_by_key else "It is one array, so make it a Dict."
+            raise ConfigError(f"critic_only_keys names {key!r}, and the observation has no such key. {hint}")
+        if obs.leaves[indices_by_key[key][0]].path[0] == MASK_KEY:
+            raise ConfigError(f"critic_only_keys names {key!r}, but acting needs the mask. Leave that key out.")
+        indices.update(indices_by_key[key])
+    return frozenset(indices)
+
+
 class Features:
     """The fields of a policy's input. Those that aren't images are laid end to end: by view, leaf, frame, element.
 
     Args:
         images: Which leaves are kept as images.
         scale_pixels: Whether pixels are divided by 255.
+        critic_only: The indices of the observation's leaves that only a critic sees, in whichever view.
 
     Attributes:
         views: The observation, unless a view holds it already, and then the views.
-        fields: Every leaf of those views, except an observation's action mask.
-        width: The number of flat features.
+        fields: Every leaf of those views, except an observation's action mask and the `critic_only` leaves.
+        critic_fields: What only a critic sees: those leaves, and then the central state if the layout has one.
+        width: The number of flat features, of both kinds of field.
     """
 
-    def __init__(self, layout: Layout, views: Mapping[str, View], images: Images, scale_pixels: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        views: Mapping[str, View],
+        images: Images,
+        scale_pixels: bool,
+        critic_only: Collection[int] = (),
+    ) -> None:
+        self.critic_only = critic_only
         self.views = dict(views)
         if not any(view.column == "obs" and 0 in view.shifts for view in views.values()):
             self.views = {"obs": View("obs")} | self.views
         self.fields: list[InputField] = []
+        self.critic_fields: list[InputField] = []
         self.width = 0
         for name, view in self.views.items():
             self._add_fields(name, Reader(view, layout), images, scale_pixels)
-        if not (self.width or self.has_images):
-            raise ConfigError(f"The observation space {layout.spec.observation_space} holds nothing to learn from.")
+        if layout.spec.state is not None:
+            self._add_fields(CENTRAL_STATE, Reader(CENTRAL_VIEW, layout), images, scale_pixels)
+        if not any(field.width or field.is_image for field in self.fields):
+            besides = " besides the critic_only_keys" if critic_only else ""
+            space = layout.spec.observation_space
+            raise ConfigError(f"The observation space {space} holds nothing to learn from{besides}.")
         require_memory(
             self.width * _FEATURE_BYTES,
             f"A policy's input of {self.width:,} features",
@@ -140,12 +175,15 @@ class Features:
                 scale=1 / 255 if is_scaled else 1.0,
                 first=self.width,
             )
-            self.fields.append(field)
+            if reader.view is CENTRAL_VIEW or (reader.stored == "obs" and index in self.critic_only):
+                self.critic_fields.append(field)
+            else:
+                self.fields.append(field)
             self.width += field.width
 
     @property
     def has_images(self) -> bool:
-        """Whether any field is kept as an image."""
+        """Whether any of `fields` is kept as an image."""
         return any(field.is_image for field in self.fields)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from rollick.errors import BadValueError, ConfigError
 from rollick.kernels import records
 from rollick.kernels.pointers import TYPE_CODES
-from rollick.spaces.spec import Spec
+from rollick.spaces.spec import CENTRAL_STATE, Spec
 from rollick.spaces.tree import Array, Leaf, Tree, path_name
 
 DERIVED = {"next_obs": "obs", "next_mask": "mask"}
@@ -92,7 +92,7 @@ class Layout:
         offsets: For each column, the byte offset of each of its leaves.
         width: The bytes of one record.
         action_bytes: The bytes of a record that hold the action.
-        checks: The checks of a row's observation and mask, as `kernels.records.failed_check` takes them.
+        checks: The checks of a row's observation, mask and central state, as `kernels.records.failed_check` takes them.
         action_checks: The checks of a row's action.
         plans: A cache of what others, such as the parts of policies, have worked out for these records, each under
             itself as the key. It keeps no key alive, and is not pickled.
@@ -107,6 +107,10 @@ class Layout:
         body = {"obs": Column(spec.obs), "action": Column(spec.action.tree)}
         if spec.masked:
             body["mask"] = Column.flat(bool, (spec.action.n_options,))
+        if spec.state is not None:
+            if CENTRAL_STATE in self.extras:
+                raise ConfigError(f"The column {CENTRAL_STATE!r} holds what a central critic sees. Rename yours.")
+            body[CENTRAL_STATE] = Column(spec.state)
         end = records.HEADER_BYTES
         for name, column in (body | self.extras).items():
             end = self._place(name, column, end)
@@ -116,6 +120,8 @@ class Layout:
         self.action_bytes = slice(action_offsets[0], action_offsets[-1] + spec.action.tree.leaves[-1].nbytes)
 
         self._planned_checks = {name: self._plan_checks(name) for name in ("obs", "action")}
+        if spec.state is not None:
+            self._planned_checks["obs"] += self._plan_checks(CENTRAL_STATE)
         self.checks = _as_array(self._planned_checks["obs"])
         self.action_checks = _as_array(self._planned_checks["action"])
         self.plans: MutableMapping[object, Any] = weakref.WeakKeyDictionary()
@@ -143,12 +149,12 @@ class Layout:
         index = records.failed_check(records.record(table_records, row), checks, True)
         if index == records.SOUND:
             return None
-        leaf, check = self._planned_checks[column][index]
+        root, leaf, check = self._planned_checks[column][index]
         if check.kind == records.ANY_LEGAL:
             return "its mask leaves no legal action. Mend the mask, or name a default with fallback_action=..."
         record = table_records.reshape(-1, self.width)[row]
         values = record[check.offset : check.offset + check.n_elements * leaf.dtype.itemsize].view(leaf.dtype)
-        name = path_name(column, leaf.path)
+        name = path_name(root, leaf.path)
         if check.kind == records.FINITE:
             return f"{name} holds {values[~np.isfinite(values)][0]}"
         return f"{name} holds {values[0]}, which is outside {leaf.space}"
@@ -165,28 +171,28 @@ class Layout:
             end = offset + leaf.nbytes
         return end
 
-    def _plan_checks(self, name: str) -> list[tuple[Leaf, _CheckRow]]:
-        """The checks of a column, each with the leaf that it looks at. Those of "obs" cover the mask too."""
+    def _plan_checks(self, name: str) -> list[tuple[str, Leaf, _CheckRow]]:
+        """The checks of a column, each with the column and the leaf that it looks at. "obs" covers the mask too."""
         planned = []
         for leaf, offset in zip(self.columns[name].tree.leaves, self.offsets[name], strict=True):
             code = TYPE_CODES[leaf.dtype]
             if leaf.dtype.kind == "f":
-                planned.append((leaf, _CheckRow(records.FINITE, offset, code, n_elements=leaf.size)))
+                planned.append((name, leaf, _CheckRow(records.FINITE, offset, code, n_elements=leaf.size)))
             for i, (start, n) in enumerate(leaf.categories()):
                 element = offset + i * leaf.dtype.itemsize
                 check = _CheckRow(records.IN_RANGE, element, code, n_elements=1, lowest=start, n_values=n)
-                planned.append((leaf, check))
+                planned.append((name, leaf, check))
         if name == "obs" and self.spec.masked:
             leaf = self.columns["mask"].tree.leaves[0]
             offset = self.offsets["mask"][0]
             for _, n in self.spec.action.choices:
-                planned.append((leaf, _CheckRow(records.ANY_LEGAL, offset, code=0, n_elements=n)))
+                planned.append(("mask", leaf, _CheckRow(records.ANY_LEGAL, offset, code=0, n_elements=n)))
                 offset += n
         return planned
 
 
-def _as_array(planned: list[tuple[Leaf, _CheckRow]]) -> Array:
-    rows = [check for _, check in planned]
+def _as_array(planned: list[tuple[str, Leaf, _CheckRow]]) -> Array:
+    rows = [check for _, _, check in planned]
     return np.array(rows, np.int64).reshape(-1, len(_CheckRow._fields))
 
 

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED, NO_FINAL
+from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Leaf
 
 _STEPS = 2  # of each stream
@@ -19,7 +20,10 @@ def made_up_rows(layout: Layout, count: int, masked: bool) -> tuple[Table, Array
     layout = Layout(replace(layout.spec, masked=masked), layout.extras)
     table = Table.empty(layout, streams=count, capacity=_STEPS, history=0)
     generator = np.random.default_rng(0)
-    for name in ("obs", "action"):
+    names = ["obs", "action"]
+    if layout.spec.state is not None:
+        names.append(CENTRAL_STATE)
+    for name in names:
         for leaf, column in zip(table.layout.columns[name].tree.leaves, table.leaves(name), strict=True):
             column[:] = _sample(leaf, len(column), generator)
     if masked:

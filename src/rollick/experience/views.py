@@ -16,9 +16,10 @@ from rollick.experience.layout import DERIVED, RESERVED, Layout
 from rollick.experience.table import Table
 from rollick.kernels import noise, views
 from rollick.machine import SURELY_FITS, require_memory
+from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Path
 
-_KNOWN_BEFORE_ACTING = ("obs", "mask", "t", "episode")
+_KNOWN_BEFORE_ACTING = ("obs", "mask", "t", "episode", CENTRAL_STATE)
 _RANGE = re.compile(r"\s*([+-]?\d+)\s*:\s*([+-]?\d+)\s*(?::\s*([+-]?\d+)\s*)?")
 _LARGEST_SHIFT = 1_000_000
 

@@ -8,6 +8,8 @@ A batch of B rows goes through these steps, which `ActorCritic.forward` takes in
     actor      dense layers: the logit of every discrete option, and the mean of every real action
     critic     dense layers beside the actor's: the value of the state
 
+With `central_critic` or `critic_only_keys`, what only the critic sees joins its features in the last step.
+
 Training calls `forward`, for a `Distribution` and the values. Sampling calls `acting_outputs`, and a kernel draws the
 actions from what that returns.
 """
@@ -39,7 +41,7 @@ from rollick.networks.blueprint import (
 )
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Policy
+from rollick.networks.policy import Policy, critic_sees_more
 from rollick.networks.recurrent import Recurrent, state_width
 from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
@@ -92,6 +94,8 @@ class ActorCritic(Policy):
     Attributes:
         encoder: The module that turns the inputs into features.
         critic_encoder: The critic's own encoder, or None if it shares `encoder`.
+        critic_only_encoder: The encoder of what only the critic sees, or None if there is no such thing. With one,
+            acting doesn't run the critic and stores no "value", which the update then works out.
         actor: The layers from features to `[B, options + reals]`: all logits, and then all means.
         critic: The layers from features to the value, `[B, 1]`.
         log_std: The log standard deviation of each real action, which is the same in every state. Empty with gSDE.
@@ -113,16 +117,18 @@ class ActorCritic(Policy):
         self._memory_kind = plan.memory
         if plan.memory is not None:
             self._declare_recurrent_state(plan.memory, settings)
-        super().__init__(plan, _acting_columns(settings, action))
+        super().__init__(plan, _acting_columns(settings, action, stores_value=not critic_sees_more(plan)))
         self.action_head.squashed = settings.squash_output
 
         # Modules draw their first weights as they are made, so this order decides what a seed gives.
         self.encoder = self._make_encoder()
         self.critic_encoder = None if settings.share_features_extractor else self._make_encoder()
         n_features = self.build_memory(self.encoder.features_dim)
+        self.critic_only_encoder = self._make_critic_only_encoder()
+        n_critic_only = 0 if self.critic_only_encoder is None else self.critic_only_encoder.features_dim
         default_widths = [] if self._sees_one_image else [64, 64]
         actor_widths = [n_features, *settings.hidden_widths("pi", default_widths)]
-        critic_widths = [n_features, *settings.hidden_widths("vf", default_widths)]
+        critic_widths = [n_features + n_critic_only, *settings.hidden_widths("vf", default_widths)]
         self.actor = dense_stack([*actor_widths, action.n_options + action.n_reals], settings.activation_fn)
         self.critic = dense_stack([*critic_widths, 1], settings.activation_fn)
 
@@ -145,10 +151,8 @@ class ActorCritic(Policy):
         """The distribution of each row's action, and each row's value, `[B]`."""
         (actor_features, critic_features), _ = self._run_trunk(batch)
         outputs, log_std, _ = self._run_actor_network(actor_features)
-        values = self.critic(critic_features)[:, 0]
-        mask = batch.get("mask")
-        distribution = Distribution(self.space_spec.action, outputs, log_std, mask, self.action_head.squashed)
-        return distribution, values
+        values = self._run_critic(critic_features, batch)
+        return self._distribution(outputs, log_std, batch), values
 
     def __call__(self, batch: PolicyBatch) -> tuple[Distribution, Tensor]:
         """Run `forward`. In training the batch keeps the result, for a loss and its further terms to share."""
@@ -160,17 +164,23 @@ class ActorCritic(Policy):
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         (actor_features, critic_features), columns = self._run_trunk(batch)
         outputs, log_std, latent = self._run_actor_network(actor_features)
-        values = self.critic(critic_features)[:, 0]
+        if self.critic_only_encoder is None:
+            columns = columns | {"value": self._run_critic(critic_features, batch).float()}
         noise = None
         if self.sde is not None and not greedy:
             noise = self.sde.sample(latent, batch)
-        return Outputs(outputs, log_std, noise, columns | {"value": values.float()})
+        return Outputs(outputs, log_std, noise, columns)
+
+    def action_distribution(self, batch: PolicyBatch) -> Distribution:
+        """The distribution of each row's action, without running the critic."""
+        (actor_features, _), _ = self._run_trunk(batch)
+        outputs, log_std, _ = self._run_actor_network(actor_features)
+        return self._distribution(outputs, log_std, batch)
 
     def state_values(self, batch: PolicyBatch) -> Tensor:
         """Each row's value, `[B]`, without running the actor network."""
         (_, critic_features), _ = self._run_trunk(batch)
-        values: Tensor = self.critic(critic_features)[:, 0]
-        return values
+        return self._run_critic(critic_features, batch)
 
     @property
     def n_features(self) -> int:
@@ -198,11 +208,21 @@ class ActorCritic(Policy):
         log_std = self.log_std[None] if self.sde is None else self.sde(latent.detach())
         return last_layer(latent), log_std, latent
 
+    def _distribution(self, outputs: Tensor, log_std: Tensor, batch: PolicyBatch) -> Distribution:
+        return Distribution(self.space_spec.action, outputs, log_std, batch.get("mask"), self.action_head.squashed)
+
+    def _run_critic(self, features: Tensor, batch: PolicyBatch) -> Tensor:
+        """The values, `[B]`, from the trunk's features and from what only the critic sees of the batch."""
+        if self.critic_only_encoder is not None:
+            features = self.critic_only_encoder(features, self.inputs.for_critic(batch))
+        values: Tensor = self.critic(features)[:, 0]
+        return values
+
     def _initialise_orthogonally(self) -> None:
         """Give the dense and convolutional layers SB3's first weights. What `build_memory` made is left as it is."""
         # The actor network's small gain makes the first policy nearly uniform.
         last_layer_gains = {self.actor[-1]: 0.01, self.critic[-1]: 1.0}
-        for part in (self.encoder, self.critic_encoder, self.actor, self.critic):
+        for part in (self.encoder, self.critic_encoder, self.critic_only_encoder, self.actor, self.critic):
             if part is None:
                 continue
             for module in part.modules():
@@ -283,9 +303,11 @@ class ActorCritic(Policy):
         return (actor_features, critic_features), columns
 
 
-def _acting_columns(settings: ActorCriticSettings, action: ActionSpec) -> dict[str, Column]:
+def _acting_columns(settings: ActorCriticSettings, action: ActionSpec, stores_value: bool) -> dict[str, Column]:
     """What each row stores beside its action, for the update to read."""
     columns = {"value": Column.flat("f4"), "log_prob": Column.flat("f4")}
+    if not stores_value:
+        del columns["value"]
     has_integer_box = any(leaf.dtype.kind != "f" and not leaf.categories() for leaf in action.tree.leaves)
     if settings.squash_output or has_integer_box:  # a squashed or rounded action doesn't tell which number was drawn
         columns["draw"] = Column.flat("f4", (action.n_reals,))

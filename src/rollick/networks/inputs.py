@@ -8,10 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollick.experience.features import CLIP, Features, InputField, initial_moments, merge_moments
+from rollick.experience.features import CENTRAL_VIEW, CLIP, Features, InputField, initial_moments, merge_moments
 from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader
+from rollick.networks.batches import PolicyBatch
+from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Path, Space
 
 _ROWS_AT_ONCE = 4096
@@ -32,7 +34,8 @@ class Inputs(nn.Module):
     def __init__(self, features: Features, normalize: bool) -> None:
         super().__init__()
         self.features = features
-        self.normalized = [field for field in features.fields if normalize and field.is_measurement]
+        all_fields = [*features.fields, *features.critic_fields]
+        self.normalized = [field for field in all_fields if normalize and field.is_measurement]
         if self.normalized:
             self.register_buffer("moments", torch.from_numpy(initial_moments(features.width)))
         self._paths = _input_paths(features)
@@ -41,8 +44,20 @@ class Inputs(nn.Module):
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field as `[B, width]`, or as `[B, channels, height, width]` if it is an image."""
+        return self._encode_fields(self.features.fields, batch)
+
+    def for_critic(self, batch: PolicyBatch) -> list[Tensor]:
+        """Like `forward`, for the fields that only a critic sees."""
+        fields = self.features.critic_fields
+        if CENTRAL_STATE in batch or fields[-1].view != CENTRAL_STATE:
+            return self._encode_fields(fields, batch)
+        # A batch for acting lacks the central state, though its rows may have it.
+        state = batch.rows.view(Reader(CENTRAL_VIEW, batch.rows.table.layout))
+        return self._encode_fields(fields, {**batch, CENTRAL_STATE: state})
+
+    def _encode_fields(self, fields: list[InputField], batch: Mapping[str, Any]) -> list[Tensor]:
         encoded = []
-        for field in self.features.fields:
+        for field in fields:
             stored = stored_value(batch, field)
             if field.is_image:
                 encoded.append(encode_image(field, stored, has_channels_first(field.leaf.shape)))
@@ -87,7 +102,7 @@ class Inputs(nn.Module):
 
     def _make_readers(self, layout: Layout) -> list[Reader]:
         """Make a reader for each normalised field, and have the layout keep them for later calls of `absorb`."""
-        views = self.features.views
+        views = {CENTRAL_STATE: CENTRAL_VIEW} | self.features.views
         readers = [Reader(views[field.view], layout, only=field.index) for field in self.normalized]
         layout.plans[self.features] = readers
         return readers

@@ -14,18 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from rollick.errors import ConfigError
-from rollick.experience.features import Features
+from rollick.experience.features import CENTRAL_VIEW, Features, leaves_under
 from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View, named_views
 from rollick.kernels import acting
 from rollick.networks.batches import ROWS, BatchReader, PolicyBatch, Rows
 from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
+from rollick.networks.critic_inputs import CriticOnlyEncoder
 from rollick.networks.encoders import Encoder, UserEncoder
 from rollick.networks.inputs import Inputs
 from rollick.networks.sb3_inputs import SB3Inputs, is_sb3_extractor
 from rollick.networks.torch_actor import Outputs, TorchActor, to_float32_array
 from rollick.sampling.policy_actor import ActionHead, LiveActor, PolicyActor
+from rollick.spaces.spec import CENTRAL_STATE, Spec
 from rollick.spaces.tree import Array
 
 RowFunction = Callable[[Any, PolicyBatch], Sequence[Tensor]]
@@ -50,7 +52,7 @@ class Policy(nn.Module):
         has_distribution: Whether the networks give a distribution of actions. If not, exploration is the algorithm's.
         columns: What a subclass writes at every step: the name and the initial value of each column.
         views: What a subclass reads from its batch. Unlike the model's `views`, these aren't fed to the encoder.
-        space_spec: The environment's spaces.
+        space_spec: The environment's spaces. They have a central state only if the critic reads it.
         record_layout: The layout of a row that has the policy's columns.
         inputs: The module that turns a batch into the encoders' input.
         action_head: How outputs become stored actions. The policy shares it with its actors.
@@ -66,25 +68,27 @@ class Policy(nn.Module):
 
     def __init__(self, plan: Blueprint[PolicySettings, NormalizeOptions], own_columns: Mapping[str, Column]) -> None:
         super().__init__()
-        self.space_spec = plan.spec
+        self.space_spec = spec = _spec_to_read(plan)
         self._settings = plan.settings
         self.observation_space = plan.spec.observation_space
         self.action_space = plan.spec.action_space
 
         declared_columns = {name: Column.declared(name, initial) for name, initial in self.columns.items()}
         declared_views = named_views("views", self.views)
+        if spec.state is not None:
+            declared_views = {**declared_views, CENTRAL_STATE: CENTRAL_VIEW}
         _check_names(declared_columns, other_names=[*own_columns, *declared_views, *plan.views])
         columns = {
             name: dataclasses.replace(column, written_by_policy=True)
             for name, column in {**declared_columns, **own_columns}.items()
         }
         views = {**declared_views, **plan.views}
-        self.record_layout = Layout(plan.spec, columns)
+        self.record_layout = Layout(spec, columns)
         for name, view in views.items():
             _check_view(name, view, self.record_layout)
 
         self.inputs = _make_inputs(plan, self.record_layout)
-        self.action_head = ActionHead(plan.spec, columns, views, np.zeros(acting.ACTING_STATE_SIZE))
+        self.action_head = ActionHead(spec, columns, views, np.zeros(acting.ACTING_STATE_SIZE))
         self.action_head.acting_state[acting.KIND] = self.head_kind
         self.runner = Runner(self, reason="it was asked for")
 
@@ -126,7 +130,7 @@ class Policy(nn.Module):
     @property
     def _sees_one_image(self) -> bool:
         """Whether the built-in convolutions are the whole encoder. SB3's default `net_arch` is then another."""
-        fields = self.inputs.features.fields
+        fields = [*self.inputs.features.fields, *self.inputs.features.critic_fields]
         return self._settings.features_extractor_class is None and len(fields) == 1 and fields[0].is_image
 
     def _make_encoder(self) -> Encoder | UserEncoder:
@@ -136,6 +140,11 @@ class Policy(nn.Module):
         if extractor_class is None:
             return Encoder(self.inputs, options)
         return UserEncoder(self.inputs, extractor_class, options)
+
+    def _make_critic_only_encoder(self) -> CriticOnlyEncoder | None:
+        """A new encoder of `self.inputs.for_critic(batch)`. None if the critic sees only what the actor does."""
+        fields = self.inputs.features.critic_fields
+        return CriticOnlyEncoder(fields) if fields else None
 
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
         """Run the networks for rows that wait for an action. With `greedy`, the actions will have no noise."""
@@ -267,10 +276,28 @@ class Runner:
         return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
 
 
+def critic_sees_more(plan: Blueprint[PolicySettings, NormalizeOptions]) -> bool:
+    """Whether the algorithm's settings give the critic inputs that the actor network lacks."""
+    return bool(getattr(plan.algorithm, "central_critic", False) or getattr(plan.algorithm, "critic_only_keys", ()))
+
+
+def _spec_to_read(plan: Blueprint[PolicySettings, NormalizeOptions]) -> Spec:
+    """The environment's spaces, without a central state that is recorded only for another learner."""
+    if not getattr(plan.algorithm, "central_critic", False):  # an algorithm without a critic lacks the setting
+        return dataclasses.replace(plan.spec, state_space=None)
+    if plan.spec.state_space is None:
+        raise ConfigError(
+            "central_critic=True needs a game's central state, and these spaces come without one. An agent that was "
+            "saved without a central critic can't be given one."
+        )
+    return plan.spec
+
+
 def _make_inputs(plan: Blueprint[PolicySettings, NormalizeOptions], layout: Layout) -> Inputs:
     """The module that prepares the observation and the model's views for an encoder."""
     encoder_views = {name: view for name, view in plan.views.items() if view.use != "training"}
-    features = Features(layout, encoder_views, plan.images, plan.settings.normalize_images)
+    critic_only = leaves_under(plan.spec.obs, getattr(plan.algorithm, "critic_only_keys", ()))
+    features = Features(layout, encoder_views, plan.images, plan.settings.normalize_images, critic_only)
     takes_sb3s_inputs = plan.settings.extractor_inputs == "sb3"
     takes_any_space = takes_sb3s_inputs or is_sb3_extractor(plan.settings.features_extractor_class)
     if plan.images == "grids" and not features.has_images and not takes_any_space:

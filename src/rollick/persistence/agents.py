@@ -23,9 +23,13 @@ from rollick.spaces.tree import Array
 
 
 class Identity(TypedDict):
-    """What a model is, as opposed to what it has learnt. `subclass` names a class of the user's that trained it."""
+    """What a model is, as opposed to what it has learnt.
+
+    `subclass` names a class of the user's that trained it, and `state_space` is that of a central critic.
+    """
 
     subclass: NotRequired[str]
+    state_space: NotRequired[Space[Any]]
     algorithm: str
     policy: Any
     observation_space: Space[Any]
@@ -107,7 +111,9 @@ def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, ove
         of_the_machine = {*saved_class.settings_class.machinery, "device", "tensorboard_log"}
         settings = {name: value for name, value in identity["settings"].items() if name not in of_the_machine}
         budget = _weight_budget(identity, saved_class.settings_class.parse(settings, saved_class.__name__), state)
-        spec = Spec(identity["observation_space"], identity["action_space"], identity["masked"])
+        spec = Spec(
+            identity["observation_space"], identity["action_space"], identity["masked"], identity.get("state_space")
+        )
 
     model_class: Any = saved_class
     if asked is not None and issubclass(asked, saved_class):
@@ -179,6 +185,8 @@ def _weight_budget(identity: Identity, settings: ModelSettings, state: Mapping[s
     budget: int = 4 * sum(array.size for array in state["weights"].values()) + 10_000_000
     n_frames = 1 + sum(len(view.shifts) for view in settings.policy_views().values())
     sizes = [flatdim(identity["observation_space"]), flatdim(identity["action_space"])]
+    if "state_space" in identity:
+        sizes.append(flatdim(identity["state_space"]))
     if n_frames * sum(sizes) > 10 * budget or max(sizes) > budget:
         raise ValueError("its spaces and views are far larger than its weights")
     return budget

@@ -74,6 +74,20 @@ class Leaf:
             return [(0, 2)] * self.size
         return []
 
+    def blank(self) -> Array:
+        """A value to stand in for a missing one: zeros, or for a discrete space its first values."""
+        starts = [start for start, _ in self.categories()]
+        return np.reshape(starts or np.zeros(self.size), self.shape).astype(self.dtype)
+
+    def pick(self, value: Any, root: str) -> Any:
+        """This leaf's part of a nested value, unchecked. If it is missing, a `BadValueError` names it after `root`."""
+        try:
+            for key in self.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise BadValueError(f"{path_name(root, self.path)} is missing") from None
+        return value
+
     def coerce(self, value: object, root: str, batch: tuple[int, ...] = ()) -> Array:
         """`value` as an array of shape `batch + shape` that this leaf can store.
 
@@ -195,16 +209,7 @@ class Tree:
 
     def pick(self, value: Any, root: str) -> list[Any]:
         """The unchecked parts of a nested value, in the order of the leaves. A missing one is a `BadValueError`."""
-        parts = []
-        for leaf in self.leaves:
-            part = value
-            try:
-                for key in leaf.path:
-                    part = part[key]
-            except (KeyError, IndexError, TypeError):
-                raise BadValueError(f"{path_name(root, leaf.path)} is missing") from None
-            parts.append(part)
-        return parts
+        return [leaf.pick(value, root) for leaf in self.leaves]
 
     def split(self, value: Any, root: str, batch: tuple[int, ...] = ()) -> list[Array]:
         """The arrays of a nested value, in the order of the leaves, each checked by `Leaf.coerce`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rollick import checks
@@ -16,6 +17,7 @@ from rollick.seeding import Purpose, derive
 from rollick.selfplay.opponents import describe_opponent, fixed_opponent
 from rollick.selfplay.pool import Pool
 from rollick.spaces.groups import AgentGroups
+from rollick.spaces.spec import Spec
 from rollick.training.parts import ModelParts
 
 
@@ -71,6 +73,7 @@ class RunPlayers:
         past_opponents = []
         for model, number in models:
             agents = player_map.agents_of(len(agent_groups.agents), number)
+            _require_central_state(model.parts, agent_groups.specs[agent_groups.agents[agents[0]]])
             model.fit_to_agents(agent_groups, agents)
             _require_shared_sampler(model.parts, lead.parts)
             if model.parts.settings.pool_size:
@@ -119,6 +122,20 @@ def _seated(lead: Trainable, agent_groups: AgentGroups, mapping: object) -> tupl
     if not isinstance(mapping, Mapping):
         raise checks.refuse("players", mapping, "a dict from agents to models, policies, paths, functions or 'random'")
     return map_players(agent_groups, mapping)
+
+
+def _require_central_state(parts: ModelParts, found: Spec) -> None:
+    """Refuse to train a central critic if the lead's sampler doesn't record the state that it reads."""
+    if not getattr(parts.settings, "central_critic", False):
+        return
+    if found.state_space is None:
+        raise ConfigError(
+            "A learner has central_critic=True, and the model whose learn was called doesn't, so the game's state "
+            "isn't recorded. Call learn on a model that has it."
+        )
+    if parts.is_built:
+        made_for = replace(found, state_space=parts.learner.policy.space_spec.state_space)
+        made_for.require(found, "The game", "Train on one like that which the central critic was made for.")
 
 
 def _require_shared_sampler(parts: ModelParts, lead: ModelParts) -> None:

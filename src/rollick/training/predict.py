@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Layout
@@ -20,19 +19,23 @@ from rollick.networks.policy import Policy
 from rollick.sampling.actors import NOT_FINITE, Acting
 from rollick.seeding import Purpose, derive
 from rollick.spaces.spec import MASK_KEY, Spec
-from rollick.spaces.tree import Array, Space, numeric
+from rollick.spaces.tree import Array, numeric
 
 _USERS_STACKLEVEL = 6  # `_warn`, a step of `_write_rows`, that itself, its caller, the model's method, the user's line
 
 
 class ActedRows(NamedTuple):
-    """Rows of a table that hold a user's observations and their actions, with what `predict` returns for them."""
+    """Rows of a table that hold a user's observations and their actions, with what `predict` returns for them.
+
+    `has_critic_inputs` is false if the rows lack something that the critic sees, so that it can't value them.
+    """
 
     table: Table
     rows: Array
     is_batch: bool
     action: Any
     state: Array | None
+    has_critic_inputs: bool = True
 
 
 class Predictor:
@@ -54,9 +57,11 @@ class Predictor:
         self._policy = policy
         self._spec = spec
         self._fallback_action = common_fallback(spec, fallback_action)
-        self._mask_space = _mask_space(spec)
+        self._mask_leaves = [index for index, leaf in enumerate(spec.obs.leaves) if leaf.path[:1] == (MASK_KEY,)]
         # There is always room for a mask, since a policy that was trained without one obeys it all the same.
-        self._layout = Layout(replace(spec, masked=spec.action.n_options > 0), policy.action_head.columns)
+        acting_spec = replace(spec, masked=spec.action.n_options > 0, state_space=None)
+        self._layout = Layout(acting_spec, policy.action_head.columns)
+        self._critic_only = policy.inputs.features.critic_only
 
         views = [view for view in policy.action_head.views.values() if view.for_acting]
         reads_counters = any(view.root in ("t", "episode") for view in views)
@@ -108,7 +113,8 @@ class Predictor:
                 self._write_actions(rows, action, batch_shape)
         except BadValueError as error:
             raise ConfigError(f"inspect can't go on: {error}.") from None
-        return ActedRows(self._table, rows, bool(batch_shape), *self._results(batch_shape, rows))
+        has_critic_inputs = self._spec.state_space is None and not self._left_out(obs)
+        return ActedRows(self._table, rows, bool(batch_shape), *self._results(batch_shape, rows), has_critic_inputs)
 
     def _write_rows(
         self, obs: object, state: object, episode_start: object, masks: object, reward: object
@@ -152,26 +158,34 @@ class Predictor:
         if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and tree.is_flat:
             raise BadValueError("it was given the pair that reset() returns. Write `obs, info = env.reset()`")
 
-        lacks_mask = False
-        if self._mask_space is not None and isinstance(obs, Mapping):
-            lacks_mask = MASK_KEY not in obs
-            if lacks_mask:  # a stand-in gives the observation its structure, and ones take its place below
-                obs = {**obs, MASK_KEY: self._mask_space.sample()}
+        leaves = tree.leaves
+        stand_ins = {index: leaves[index].blank() for index in self._left_out(obs)}
+        if self._mask_leaves and isinstance(obs, Mapping):
+            if MASK_KEY not in obs:
+                stand_ins |= {index: np.ones((), leaves[index].dtype) for index in self._mask_leaves}
             elif masks is None:
                 masks = obs[MASK_KEY]
 
-        leaves = tree.leaves
-        values = tree.pick(obs, "obs")
-        given = [not (lacks_mask and leaf.path[0] == MASK_KEY) for leaf in leaves]
-        first = given.index(True)
+        values = {index: leaf.pick(obs, "obs") for index, leaf in enumerate(leaves) if index not in stand_ins}
+        first = min(values)
         shape = numeric(values[first], "obs", leaves[first].path).shape
         is_batch = len(shape) > len(leaves[first].shape)
         batch_shape = shape[:1] if is_batch else ()
         arrays = [
-            leaf.coerce(value, "obs", batch_shape) if is_given else np.ones((), leaf.dtype)
-            for leaf, value, is_given in zip(leaves, values, given, strict=True)
+            leaf.coerce(values[index], "obs", batch_shape) if index in values else stand_ins[index]
+            for index, leaf in enumerate(leaves)
         ]
         return batch_shape, arrays, masks
+
+    def _left_out(self, obs: object) -> list[int]:
+        """The indices of the leaves that only the critic sees, and that `obs` lacks."""
+        left_out = []
+        for index in self._critic_only:
+            try:
+                self._spec.obs.leaves[index].pick(obs, "obs")
+            except BadValueError:
+                left_out.append(index)
+        return left_out
 
     def _resize_table(self, n_streams: int) -> None:
         self._table = Table.empty(self._layout, n_streams, capacity=self._history + 1, history=self._history)
@@ -266,12 +280,6 @@ def common_fallback(spec: Spec, fallback_action: object) -> object:
     template = spec.action.tree.template
     is_one_action = isinstance(template, dict) and set(fallback_action) == set(template)
     return fallback_action if is_one_action else None
-
-
-def _mask_space(spec: Spec) -> Space | None:
-    """The space of the action mask within an observation, if observations carry one."""
-    space = spec.observation_space
-    return space.spaces.get(MASK_KEY) if isinstance(space, spaces.Dict) else None
 
 
 def _per_row(value: object, name: str, n_rows: int) -> Array:
