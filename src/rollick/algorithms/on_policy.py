@@ -9,6 +9,7 @@ from rollick import checks
 from rollick.algorithms.algorithm import Algorithm
 from rollick.engines.optimisers import OptimiserSpec
 from rollick.learning.batches import RolloutBatch
+from rollick.learning.critic_settings import CriticInputSettings
 from rollick.learning.learner import Learner
 from rollick.learning.losses import standardised
 from rollick.learning.rollout_source import Passes, RolloutSource
@@ -19,7 +20,7 @@ from rollick.settings import setting
 
 
 @dataclasses.dataclass(kw_only=True)
-class EpochSettings(OnPolicySettings):
+class EpochSettings(OnPolicySettings, CriticInputSettings):
     """The settings that a user's own on-policy algorithm starts with."""
 
     batch_size: int = setting(64, checks.whole(), "The rows in a minibatch.", live=True)

@@ -119,7 +119,7 @@ class RolloutSource(Source):
             advantage *= np.exp(np.minimum(log_ratio, 0))
             table["log_prob"][rows] = log_prob
         else:
-            value = table["value"][rows]
+            value = self._values(table, rows)
             next_value = self._next_values(table, rows, value, ends & ~terminated)
             advantage = advantages(reward, value, next_value, terminated, ends, gamma, gae_lambda)
             returns = advantage + value
@@ -159,6 +159,13 @@ class RolloutSource(Source):
                 results.append(torch.stack([value.float(), distribution.log_prob(batch.actions)]))
         values, log_probs = torch.cat(results, dim=1).cpu().numpy()
         return values, log_probs
+
+    def _values(self, table: Table, rows: Array) -> Array:
+        """Each row's value. The actor stored it, unless the critic sees more than acting has."""
+        policy = self.learner.policy
+        if "value" in policy.action_head.columns:
+            return table["value"][rows]
+        return policy.runner.each_row(_state_values, table, rows)[0]
 
     def _next_values(self, table: Table, rows: Array, value: Array, is_last: Array) -> Array:
         """The value of the state after each row. The actor stored it, except after a row that `is_last` of its run."""
@@ -232,7 +239,7 @@ class RolloutSource(Source):
         if actor.columns != head.columns or table.history < history_for(head.views.values()) or not len(rows):
             return False
         value, log_prob = self.reassess(table, rows)
-        values_agree = np.allclose(value, table["value"][rows], rtol=0.01, atol=0.01)
+        values_agree = np.allclose(value, self._values(table, rows), rtol=0.01, atol=0.01)
         return values_agree and np.allclose(log_prob, table["log_prob"][rows], rtol=0.01, atol=0.01)
 
 

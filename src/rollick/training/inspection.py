@@ -29,7 +29,8 @@ _NEARLY_ONE = 1 - 1e-7  # an action at a limit would be an infinite draw
 class Inspection(Mapping[str, Array]):
     """What `model.inspect` found. For a batch, each array has a first axis more.
 
-    A quantity that the algorithm lacks is None. As a mapping, this holds only those that it has.
+    A quantity that the algorithm lacks is None. As a mapping, this holds only those that it has. What a critic
+    gives is None too if that is a central one, or if the observation lacks the `critic_only_keys`.
 
     Attributes:
         action: The action that `log_prob` and the critics' `q_values` are about.
@@ -75,7 +76,7 @@ def inspect_rows(policy: Policy, acted: ActedRows, has_trained_critic: bool) -> 
             assert isinstance(policy, ActorCritic)
             found = _of_actor_critic(policy, batch, acted)
             if not has_trained_critic:
-                del found["value"]
+                found.pop("value", None)
     arrays = {name: tensor.float().cpu().numpy().copy() for name, tensor in found.items()}
     if not acted.is_batch:
         arrays = {name: values[0] for name, values in arrays.items()}
@@ -83,6 +84,8 @@ def inspect_rows(policy: Policy, acted: ActedRows, has_trained_critic: bool) -> 
 
 
 def _of_actor_critic(policy: ActorCritic, batch: PolicyBatch, acted: ActedRows) -> dict[str, Tensor]:
+    if not acted.has_critic_inputs:
+        return _of_distribution(policy.action_distribution(batch), policy, acted)
     distribution, value = policy(batch)
     return {"value": value, **_of_distribution(distribution, policy, acted)}
 
@@ -98,7 +101,7 @@ def _of_continuous_policy(policy: ContinuousPolicy, batch: PolicyBatch, acted: A
     spec = policy.space_spec.action
     _, reals = _choices_and_reals(spec, acted)
     units = torch.from_numpy(_to_units(spec, reals).astype(np.float32)).to(policy.device)
-    found = {"q_values": policy.q_values(batch, units).T}
+    found = {"q_values": policy.q_values(batch, units).T} if acted.has_critic_inputs else {}
     if isinstance(policy, SquashedPolicy):
         outputs = policy.acting_outputs(batch, greedy=True)
         if outputs.log_std is None:

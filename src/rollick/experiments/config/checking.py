@@ -93,7 +93,7 @@ def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
     if name in _TEXT_SETTINGS and isinstance(given.value, str) and given.value.lower() not in NONE_WORDS:
         return str(given.value)
     value = meaning(given.value, quoted_too=True)
-    if name == "info_keys" and isinstance(value, str):  # without brackets, as in `--info-keys cost,speed`
+    if name in ("info_keys", "critic_only_keys") and isinstance(value, str):  # as in `--info-keys cost,speed`
         value = [key.strip() for key in value.split(",")]
     if isinstance(value, LinearSchedule):
         for progress_remaining in (1, 0):
