@@ -50,6 +50,12 @@ UNEVEN = {"net_arch": {"pi": [9], "qf": [17, 5, 6]}, "n_critics": 3, "activation
         ("TD3", {"policy_delay": 3, "batch_size": 301, "tau": 0.3, "policy_kwargs": UNEVEN} | EXTRAS),
         ("DDPG", {}),
         ("DDPG", {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5} | EXTRAS),
+        ("SAC", {"policy_delay": 2, "policy_kwargs": UNEVEN | {"layer_norm": True}}),
+        ("TQC", {"policy_delay": 2, "batch_size": 301, "policy_kwargs": UNEVEN | {"n_quantiles": 7}} | EXTRAS),
+        (
+            "QRDQN",
+            {"double_q": True, "dueling": True, "policy_kwargs": {"n_quantiles": 9, "layer_norm": True}} | EXTRAS,
+        ),
     ],
 )
 def test_fused_updates_are_those_of_autograd(name, settings):
@@ -76,7 +82,7 @@ def test_fused_updates_with_noisy_weights_are_those_of_autograd(name, settings, 
 
 
 def assert_engines_agree(name, settings):
-    env = Wander if name in ("DQN", "Rainbow") else wander_with_reals
+    env = Wander if name in ("DQN", "Rainbow", "QRDQN") else wander_with_reals
     settings = {"batch_size": 19, "policy_kwargs": {"net_arch": [24, 13]}} | settings
     fused, reference = models = [
         getattr(rollick, name)(

@@ -83,6 +83,11 @@ CASES = {
     "td3": ("TD3", "Mlp", VECTOR, REALS, {}, {}),
     "td3-own": ("TD3", "Mlp", VECTOR, REALS, {}, OWN),
     "ddpg": ("DDPG", "Mlp", VECTOR, REALS, {}, {}),
+    "qrdqn": ("QRDQN", "Mlp", VECTOR, CHOICE, {}, {"n_quantiles": 3}),
+    "qrdqn-own": ("QRDQN", "Mlp", VECTOR, CHOICE, {}, OWN | {"n_quantiles": 2}),
+    "tqc": ("TQC", "Mlp", VECTOR, REALS, {"top_quantiles_to_drop_per_net": 1}, {"n_quantiles": 4, "n_critics": 3}),
+    "crossq": ("CrossQ", "Mlp", VECTOR, REALS, {}, {"renorm_warmup_steps": 5}),
+    "crossq-flat-pixels": ("CrossQ", "Mlp", TINY, REALS, {"use_sde": True}, {"batch_norm_momentum": 0.5}),
 }
 
 
@@ -92,7 +97,7 @@ def trained(case, steps=16, **more):
     kind = getattr(sb3, name, None) or getattr(sb3_contrib, name)
     ours = getattr(rollick, "PPO" if "PPO" in name else name)
     off = {"buffer_size": 50, "learning_starts": 4, "batch_size": 4}
-    sizes = off if name in ("DQN", "SAC", "TD3", "DDPG") else {"n_steps": 8}
+    sizes = off if name in ("DQN", "SAC", "TD3", "DDPG", "QRDQN", "TQC", "CrossQ") else {"n_steps": 8}
     sizes |= {"batch_size": 8, "n_epochs": 2} if "PPO" in name else {}
     env = (Random if name == "MaskablePPO" else Unmasked)(seen, done)
     options = sizes | settings | {"policy_kwargs": {"net_arch": [6, 5]} | kwargs, "seed": 0} | more
@@ -152,6 +157,9 @@ def test_the_actions_are_the_same_and_training_goes_on(case):
         ("dqn", ("q_net", "q_net.layers.2.weight"), lambda m: (m.policy.optimizer, m.q_net.q_net[2])),
         ("sac-shared", ("critic", "critic.towers.1.0.weight"), lambda m: (m.critic.optimizer, m.critic.qf1[0])),
         ("td3", ("actor", "actor.layers.0.weight"), lambda m: (m.actor.optimizer, m.actor.mu[0])),
+        ("qrdqn", ("q_net", "q_net.layers.2.weight"), lambda m: (m.policy.optimizer, m.quantile_net.quantile_net[2])),
+        ("tqc", ("critic", "critic.towers.2.4.weight"), lambda m: (m.critic.optimizer, m.critic.qf2[4])),
+        ("crossq", ("critic", "critic.towers.1.4.weight"), lambda m: (m.critic.optimizer, m.critic.qf1[4])),
     ],
 )
 def test_critics_and_optimisers_carry_over(case, ours, their_layer):

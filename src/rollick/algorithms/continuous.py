@@ -1,4 +1,4 @@
-"""What SAC, TD3 and DDPG share: real actions within limits, action noise, and the critics' errors."""
+"""What SAC, TD3 and their kin share: real actions within limits, action noise, and the critics' errors."""
 
 import copy
 import dataclasses
@@ -34,7 +34,7 @@ _NOISES: dict[str, type[ActionNoise]] = {
 
 @dataclasses.dataclass(kw_only=True)
 class ContinuousSettings(OffPolicySettings):
-    """The settings that SAC, TD3 and DDPG share."""
+    """The settings that SAC, TD3 and their kin share."""
 
     action_noise: Any = setting(
         None, check_noise, "A NormalActionNoise or an OrnsteinUhlenbeckActionNoise, to explore with."
@@ -109,9 +109,14 @@ class ContinuousAlgorithm(OffPolicyAlgorithm[PolicyT], ContinuousSettings):
         self.record(f"{group}_loss", loss)
         self.minimize(loss, group)
 
-    def critics_squared_error(self, batch: ReplayBatch, next_value: Tensor) -> Tensor:
-        """The sum over the critics of their mean squared errors, for the values `[B]` of the next states."""
-        assert isinstance(batch.actions, Tensor)
-        errors = self.policy.q_values(batch, batch.actions) - (batch.rewards + batch.discounts * next_value)
+    def critics_squared_error(self, batch: ReplayBatch, next_value: Tensor, values: Tensor | None = None) -> Tensor:
+        """The sum over the critics of their mean squared errors, for the values `[B]` of the next states.
+
+        `values` are the critics' values of the rows, `[critics, B]`, if the caller has them already.
+        """
+        if values is None:
+            assert isinstance(batch.actions, Tensor)
+            values = self.policy.q_values(batch, batch.actions)
+        errors = values - (batch.rewards + batch.discounts * next_value)
         batch.set_errors(errors.detach().abs().mean(0))
         return (batch.weights * errors.square()).mean(1).sum()

@@ -32,8 +32,8 @@ _optional_number = checks.optional(checks.real(-math.inf))
 
 
 @dataclasses.dataclass(kw_only=True)
-class DQNSettings(OffPolicySettings):
-    """The settings of `DQN`."""
+class QLearningSettings(OffPolicySettings):
+    """The settings that DQN and QR-DQN share."""
 
     learning_rate: Schedule = OffPolicySettings.with_default("learning_rate", 1e-4)
     batch_size: int = OffPolicySettings.with_default("batch_size", 32)
@@ -52,6 +52,17 @@ class DQNSettings(OffPolicySettings):
     dueling: bool = setting(False, checks.flag, "Learn a state's value and its options' advantages.")
     noisy: bool = setting(False, checks.flag, "Explore through noise on the dense layers' weights.")
     noisy_std: float = setting(0.5, checks.positive, "With noisy=True: the first scale of the weights' noise.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.noisy:
+            self.require_defaults(["noisy_std"], "noisy=True")
+
+
+@dataclasses.dataclass(kw_only=True)
+class DQNSettings(QLearningSettings):
+    """The settings of `DQN`."""
+
     n_atoms: int = setting(1, checks.whole(), "Above 1, learn a distribution over this many values (C51).")
     v_min: float | None = setting(
         None, _optional_number, "The lowest of the n_atoms values. By default -1 / (1 - gamma), and -10 for images."
@@ -62,8 +73,6 @@ class DQNSettings(OffPolicySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.noisy:
-            self.require_defaults(["noisy_std"], "noisy=True")
         if self.n_atoms == 1:
             self.require_defaults(["v_min", "v_max"], "n_atoms above 1")
 
@@ -118,18 +127,7 @@ class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
         the projected distribution of that target (Bellemare et al., 2017).
         """
         policy = self.policy
-        with torch.no_grad():
-            target_outputs = policy.network_outputs(batch.next, target=True)
-            next_values = (
-                policy.q_values(batch.next) if self._settings.double_q else policy.expected_values(target_outputs)
-            )
-            if "mask" in batch.next:
-                next_values = next_values.masked_fill(~batch.next["mask"], -math.inf)
-            following = _of_option(target_outputs, next_values.argmax(1, keepdim=True))
-        outputs = policy.network_outputs(batch, target=False)
-        assert isinstance(batch.actions, Tensor)
-        chosen = _of_option(outputs, batch.actions)
-
+        chosen, following = self._taken_and_best_next(batch)
         if self._settings.n_atoms == 1:
             errors = chosen[:, 0] - (batch.rewards + batch.discounts * following[:, 0])
             losses = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
@@ -140,6 +138,21 @@ class DQN(OffPolicyAlgorithm[QPolicy], DQNSettings):
             errors = losses
         batch.set_errors(errors)
         return (batch.weights * losses).mean()
+
+    def _taken_and_best_next(self, batch: ReplayBatch) -> tuple[Tensor, Tensor]:
+        """The outputs for each row's action, and the target network's for the best legal option next: `[B, atoms]`."""
+        policy = self.policy
+        with torch.no_grad():
+            target_outputs = policy.network_outputs(batch.next, target=True)
+            next_values = (
+                policy.q_values(batch.next) if self._settings.double_q else policy.expected_values(target_outputs)
+            )
+            if "mask" in batch.next:
+                next_values = next_values.masked_fill(~batch.next["mask"], -math.inf)
+            following = _of_option(target_outputs, next_values.argmax(1, keepdim=True))
+        outputs = policy.network_outputs(batch, target=False)
+        assert isinstance(batch.actions, Tensor)
+        return _of_option(outputs, batch.actions), following
 
     def _record_range(self, targets: Tensor) -> None:
         """Record what `_DQNSource` needs to warn of targets beyond the distribution's range. It isn't logged."""
@@ -158,7 +171,7 @@ class _DQNSource(ReplaySource):
     """
 
     learner: Learner[QPolicy]
-    settings: DQNSettings
+    settings: QLearningSettings
 
     def __init__(self, learner: Learner[QPolicy], logger: Callable[[], Logger]) -> None:
         super().__init__(learner)
@@ -210,7 +223,7 @@ class _DQNSource(ReplaySource):
         return {"steps_seen": StoredNumber(self, "steps_seen", int)}
 
     def check_restored(self) -> None:
-        if self.settings.n_atoms == 1:
+        if not isinstance(self.settings, DQNSettings) or self.settings.n_atoms == 1:
             return
         low, high = self._value_range()
         for given, learnt in ((self.settings.v_min, low), (self.settings.v_max, high)):

@@ -9,11 +9,13 @@ from typing_extensions import TypeVar
 from rollick.algorithms.algorithm import Algorithm
 from rollick.compat.vec_normalize import VecNormalizeReplay
 from rollick.envs.vectors import vec_normalize_in
+from rollick.errors import ConfigError
 from rollick.experience.replay import ReplayBuffer
 from rollick.learning.learner import Learner
 from rollick.learning.replay_source import ReplaySource, has_moving_statistics
 from rollick.learning.settings import OffPolicySettings
 from rollick.networks.actor_critic import ActorCritic
+from rollick.networks.memory import RememberingPolicy
 from rollick.networks.policy import Policy
 from rollick.training.attributes import watched
 from rollick.training.parts import NoSpacesError
@@ -48,6 +50,14 @@ class OffPolicyAlgorithm(Algorithm[PolicyT], OffPolicySettings):
 
     def make_source(self, learner: Learner[PolicyT]) -> ReplaySource:
         return ReplaySource(learner)
+
+    def check_settings_for(self, has_memory: bool) -> None:
+        if has_memory and not issubclass(self.policy_base, RememberingPolicy):
+            raise ConfigError(
+                f"{self.name_in_files} can't train a policy with memory, since ActorCritic isn't unrolled over replay. "
+                "Use frame_stack or views, or derive the algorithm from DQN, SAC or one of their kin."
+            )
+        super().check_settings_for(has_memory)
 
     @contextlib.contextmanager
     def around_run(self) -> Iterator[None]:

@@ -43,8 +43,8 @@ def _target_entropy(name: str, value: object) -> float | str:
 
 
 @dataclasses.dataclass(kw_only=True)
-class SACSettings(ContinuousSettings):
-    """The settings of `SAC`."""
+class EntropySettings(ContinuousSettings):
+    """The settings that SAC, TQC and CrossQ share."""
 
     ent_coef: float | str = setting(
         "auto", _ent_coef, "The entropy's weight. 'auto' learns it from 1, 'auto_0.1' from 0.1."
@@ -54,7 +54,9 @@ class SACSettings(ContinuousSettings):
         _target_entropy,
         "The entropy that a learnt ent_coef aims at. 'auto' is -1 for each number of an action.",
     )
-    target_update_interval: int = setting(1, checks.whole(), "The gradient steps between target updates.", live=True)
+    policy_delay: int = setting(
+        1, checks.whole(), "The steps of the critics for each step of the actor network.", live=True
+    )
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
     use_sde_at_warmup: bool = setting(
@@ -73,6 +75,13 @@ class SACSettings(ContinuousSettings):
         if self.sde_sample_freq == -1 and self.use_sde_at_warmup and isinstance(self.train_freq, int):
             return self.train_freq  # in the warm-up, no update marks the end of a rollout
         return self.sde_sample_freq
+
+
+@dataclasses.dataclass(kw_only=True)
+class SACSettings(EntropySettings):
+    """The settings of `SAC`."""
+
+    target_update_interval: int = setting(1, checks.whole(), "The gradient steps between target updates.", live=True)
 
 
 class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
@@ -110,10 +119,18 @@ class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
         return (self.entropy_weight() * log_prob - self.policy.q_values(batch, action).amin(0)).mean()
 
     def train_step(self, batch: ReplayBatch) -> None:
-        """Step the critics, then the actor network, then the entropy's weight. Last, the targets follow."""
-        policy = self.policy
+        """Step the critics, and every `policy_delay` steps the actor network and the entropy's weight too.
+
+        Last, the targets follow.
+        """
         self.record("ent_coef", self.entropy_weight())
         self.record_and_minimize("critic", self.critic_loss(batch))
+        if self.every(self._settings.policy_delay):
+            self._step_actor_and_weight(batch)
+        self._move_targets()
+
+    def _step_actor_and_weight(self, batch: ReplayBatch) -> None:
+        policy = self.policy
         _, log_prob = self.fresh_action(batch)
         self.record_and_minimize("actor", self.actor_loss(batch))
         if self._learns_weight:
@@ -121,8 +138,10 @@ class SAC(ContinuousAlgorithm[SquashedPolicy], SACSettings):
             if isinstance(target, str):
                 target = -policy.space_spec.action.n_reals
             self.record_and_minimize("ent_coef", -(policy.log_ent_coef * (log_prob.detach() + target)).mean())
+
+    def _move_targets(self) -> None:
         if self.every(self._settings.target_update_interval):
-            policy.critic_target.follow(policy.critic, self.now("tau"))
+            self.policy.critic_target.follow(self.policy.critic, self.now("tau"))
 
     def parameter_groups(self) -> Mapping[str, Iterable[nn.Parameter]]:
         groups = dict(super().parameter_groups())

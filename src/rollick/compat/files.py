@@ -24,6 +24,7 @@ from rollick.compat.policies import POLICY_MODULES
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import CheckpointError, ConfigError
 from rollick.files.archive import MANIFEST, locate, reporting_damage
+from rollick.files.codec import Missing
 from rollick.networks.policy import Policy
 from rollick.networks.sb3_inputs import SB3Inputs
 from rollick.spaces.spec import MASK_KEY, has_mask
@@ -35,7 +36,9 @@ _ALGORITHM_BY_SETTING = {
     "clip_range": "PPO",
     "cg_damping": "TRPO",
     "gae_lambda": "A2C",
+    "n_quantiles": "QRDQN",
     "exploration_fraction": "DQN",
+    "top_quantiles_to_drop_per_net": "TQC",
     "target_entropy": "SAC",
     "policy_delay": "TD3",
 }
@@ -68,7 +71,12 @@ def read_agent(cls: type[ModelT], given: str | os.PathLike[str], env: Any, overr
         policy_name = sb3_weights.policy_name(members["policy"], data)
         net_arch = sb3_weights.net_arch(members["policy"])
         settings = sb3_settings.model_settings(data, cls.settings_class)
-        policy_kwargs = sb3_settings.policy_kwargs(path, data, given_kwargs) | {"net_arch": net_arch} | given_kwargs
+        if isinstance(settings.get("target_entropy"), Missing):  # TQC pickles what "auto" came to, and nothing else
+            settings["target_entropy"] = "auto"
+        stored_kwargs = sb3_settings.policy_kwargs(path, data, given_kwargs)
+        if cls.name_in_files == "CrossQ":
+            stored_kwargs = _with_adams_own_betas(stored_kwargs)
+        policy_kwargs = stored_kwargs | {"net_arch": net_arch} | given_kwargs
     _warn_of_lost_train_freq(path, data, overrides)
     if "action_noise" in overrides or "noise_type" in overrides:
         settings.pop("action_noise", None)
@@ -136,6 +144,14 @@ def _load_tensors(path: Path, name: str, content: bytes) -> Any:
         ) from error
 
 
+def _with_adams_own_betas(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """CrossQ's `policy_kwargs` as they work in sb3-contrib, where any `optimizer_kwargs` displace its betas."""
+    is_adam = kwargs.get("optimizer_class", torch.optim.Adam) in (torch.optim.Adam, torch.optim.AdamW)
+    if not is_adam or kwargs.get("optimizer_kwargs") is None:
+        return kwargs
+    return kwargs | {"optimizer_kwargs": {"betas": (0.9, 0.999)} | kwargs["optimizer_kwargs"]}
+
+
 def _counters(data: Mapping[str, Any], optimisers: Mapping[str, Any]) -> dict[str, float]:
     """The model's counters of environment steps, gradient steps and progress."""
     # SB3's `_n_updates` counts epochs in PPO, so the optimiser's own count comes first.
@@ -153,6 +169,8 @@ def _counters(data: Mapping[str, Any], optimisers: Mapping[str, Any]) -> dict[st
 def _check_algorithm(path: Path, data: Mapping[str, Any], wanted: str) -> None:
     """Refuse a file of another algorithm than `wanted`. SB3's DDPG is a TD3 without delay or target noise."""
     found = next((name for setting, name in _ALGORITHM_BY_SETTING.items() if setting in data), "unknown")
+    if found == "SAC" and "policy_delay" in data:
+        found = "CrossQ"
     accepted = [found]
     if found == "TD3" and (data["policy_delay"], data["target_noise_clip"]) == (1, 0):
         accepted.append("DDPG")

@@ -16,6 +16,7 @@ T = TypeVar("T")
 POLICY_MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "dqn", "sac", "td3")),
     *(f"sb3_contrib.common.{name}.policies" for name in ("recurrent", "maskable")),
+    *(f"sb3_contrib.{name}.policies" for name in ("crossq", "qrdqn", "tqc")),
 }
 """The modules of those of SB3's policy classes that Rollick has an equal of."""
 EXTRACTOR_INPUTS = "extractor_inputs"

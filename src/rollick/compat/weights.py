@@ -19,12 +19,16 @@ from rollick.networks.blueprint import NetArch
 from rollick.networks.continuous import SquashedPolicy
 from rollick.networks.encoders import UserEncoder
 from rollick.networks.policy import Policy
+from rollick.networks.q_policy import QuantileQPolicy
+from rollick.networks.renorm import BatchRenorm
 from rollick.spaces.tree import Array
 
 Weights = Mapping[str, Tensor]
 """A `state_dict` of SB3's."""
 
-_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked", ".ra_mean", ".ra_var", ".steps")
+_IN_BATCH_RENORM = {"scale": "weight", "ra_mean": "running_mean", "ra_var": "running_var"}
+"""Rollick's names for the tensors in one of CrossQ's normalising layers, where they differ."""
 _OPTIONAL_WEIGHTS = ("inputs.moments", "log_ent_coef")
 """Weights of a policy that an SB3 file may lack."""
 OPTIMISERS = {
@@ -70,9 +74,11 @@ def net_arch(weights: Weights) -> NetArch:
     if "action_net.weight" in weights:  # PPO, A2C and TRPO
         return {"pi": widths("mlp_extractor.policy_net"), "vf": widths("mlp_extractor.value_net")}
     # The stacks that lose their last width here end with the output layer.
-    if "critic.qf0.0.weight" in weights:  # SAC has `latent_pi`, and TD3 and DDPG only `mu`
+    if any(
+        name.startswith("critic.qf0.") for name in weights
+    ):  # SAC and its kin have `latent_pi`, and TD3 and DDPG only `mu`
         return {"pi": widths("actor.latent_pi") or widths("actor.mu")[:-1], "qf": widths("critic.qf0")[:-1]}
-    return widths("q_net.q_net")[:-1]
+    return (widths("q_net.q_net") or widths("quantile_net.quantile_net"))[:-1]
 
 
 def fitted(path: Path, weights: Weights, policy: Policy, data: Mapping[str, Any]) -> dict[str, Array]:
@@ -103,6 +109,8 @@ def optimisers(path: Path, members: Mapping[str, Any], model: Any, data: Mapping
     states: dict[str, Any] = {}
     for ours in model.parts.learner.engine.optimisers:
         member, prefix = OPTIMISERS[ours]
+        if ours == "q_net" and isinstance(model.policy, QuantileQPolicy):
+            prefix = "quantile_net."
         names = _parameter_names(weights, prefix)
         stored = members.get(member)
         if stored is None or sum(len(group["params"]) for group in stored["param_groups"]) != len(names):
@@ -162,11 +170,19 @@ def _with_our_heads(theirs: Mapping[str, Array], policy: Policy) -> dict[str, Ar
             of_ones = arrays[f"action_net.{kind}"]
             pairs = np.stack([np.zeros_like(of_ones), of_ones], axis=1)
             arrays[f"action_net.{kind}"] = pairs.reshape(-1, *of_ones.shape[1:])
+    if isinstance(policy, QuantileQPolicy):
+        last_layer = rf"quantile_net(_target)?\.quantile_net\.{len(policy.q_net.layers) - 1}\.(weight|bias)"
+        n_options = policy.q_net.n_options
+        for name, value in theirs.items():
+            # SB3 has all options of one quantile side by side, and Rollick all quantiles of one option.
+            if re.fullmatch(last_layer, name) and len(value) % n_options == 0:
+                arrays[name] = value.reshape(-1, n_options, *value.shape[1:]).swapaxes(0, 1).reshape(value.shape)
     return arrays
 
 
 def _our_name(name: str, policy: Policy) -> str | None:
     """The policy's name for one of SB3's weights, or None if `name` is only a second name of a shared tensor."""
+    name = re.sub(r"^quantile_net(_target)?\.", r"q_net\1.", name)
     if match := re.fullmatch(r"(?:(\w+)\.)?(pi_|vf_)?features_extractor\.(.*)", name):
         network, role, inner_name = match.groups()
         if role == "pi_" or (role == "vf_" and policy.critic_encoder is None):
@@ -175,7 +191,8 @@ def _our_name(name: str, policy: Policy) -> str | None:
         return f"{encoder}.{_name_in_encoder(inner_name, policy.get_submodule(encoder), policy)}"
     for pattern, replacement in _renaming_rules(policy).items():
         if match := re.match(pattern, name):
-            return match.expand(replacement) + name[match.end() :]
+            layer, dot, kind = name[match.end() :].rpartition(".")
+            return match.expand(replacement) + layer + dot + _IN_BATCH_RENORM.get(kind, kind)
     return name
 
 
@@ -200,8 +217,8 @@ def _renaming_rules(policy: Policy) -> dict[str, str]:
         }
     else:
         rules = {
-            r"(actor|q_net)\.(?:mu|q_net)": r"\1.layers",
-            r"(\w+_target)\.(?:mu|q_net)": r"\1.net.layers",
+            r"(actor|q_net)\.(?:mu|q_net|quantile_net)": r"\1.layers",
+            r"(\w+_target)\.(?:mu|q_net|quantile_net)": r"\1.net.layers",
         }
     return rules | {r"critic\.qf": "critic.towers.", r"critic_target\.qf": "critic_target.net.towers."}
 
@@ -257,7 +274,10 @@ def _reorder_pixels(ours: dict[str, Array], policy: Policy, data: Mapping[str, A
         first_layers = r"(.*\.rnn\.weight_ih_l0|critic_memory\.weight)"
     else:
         first_layers = r"(actor|critic|.*\.layers|.*\.towers\.\d+)\.0\.weight"
+    for name, module in policy.named_modules():
+        if isinstance(module, BatchRenorm) and name.endswith(".0"):  # then the first linear layer is the one after it
+            first_layers += rf"|{re.escape(name.removesuffix('0'))}(0\.(bias|running_\w+)|1\.weight)"
     for name, weight in list(ours.items()):
         if re.fullmatch(first_layers, name):
-            of_actions = weight[:, field.width :]  # only a critic of state and action has these
-            ours[name] = np.concatenate([weight[:, order], of_actions], axis=1)
+            of_actions = weight[..., field.width :]  # only a critic of state and action has these
+            ours[name] = np.concatenate([weight[..., order], of_actions], axis=-1)

@@ -66,3 +66,28 @@ def projected_distribution(probabilities: Tensor, reward: Tensor, discount: Tens
     projected = torch.zeros_like(upper_mass)
     projected = projected.scatter_add(1, below.long(), probabilities - upper_mass)
     return projected.scatter_add(1, below.long() + 1, upper_mass)
+
+
+def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """Each quantile's Huber loss in quantile regression (Dabney et al., 2018, equation 10), `[B, critics, N]`.
+
+    That is the mean over the targets of `|level - (error < 0)| * huber(error)`, where the error is `target - quantile`
+    and quantile i has the level `(i + 1/2) / N`.
+
+    Args:
+        quantiles: `[B, critics, N]`.
+        targets: `[B, M]`, equally likely values of the return.
+    """
+    n_rows, n_critics, n_quantiles = quantiles.shape
+    levels = (torch.arange(n_quantiles, device=quantiles.device).repeat(n_critics) + 0.5) / n_quantiles
+    estimates = quantiles.flatten(1)
+    with torch.no_grad():
+        errors = targets[:, :, None] - estimates[:, None]  # [B, M, critics * N]
+        clipped = errors.clamp(-1, 1)
+        # The weight is `1/2 + (level - 1/2) * sign(error)`, so the levels can wait until the targets are summed over.
+        sizes = clipped.abs()
+        rest = torch.add(errors, clipped, alpha=-0.5)  # Huber's loss is `clipped * rest`
+        losses = 0.5 * (clipped * rest).mean(1) + (levels - 0.5) * (sizes * rest).mean(1)
+        slopes = 0.5 * clipped.mean(1) + (levels - 0.5) * sizes.mean(1)
+    # The second term is zero, and has the loss's gradient. Autograd would go through all pairs several times more.
+    return (losses + slopes * (estimates.detach() - estimates)).view(n_rows, n_critics, n_quantiles)

@@ -1,29 +1,46 @@
-"""The policies of SAC, TD3 and DDPG: an actor network for real actions in [-1, 1], and critics of state and action."""
+"""The policies of SAC, TD3 and their kin: an actor network for real actions in [-1, 1], and critics of those."""
 
 import dataclasses
+import functools
 import math
-from typing import Protocol, cast
+from typing import ClassVar, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from rollick import checks
+from rollick.errors import ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.views import View
 from rollick.kernels import acting
 from rollick.networks.action_noise import ActionNoise, OrnsteinUhlenbeckActionNoise, noise_table
 from rollick.networks.batches import PolicyBatch, StepNoise
-from rollick.networks.blueprint import Blueprint, NetArch, NormalizeOptions, PolicySettings, net_arch_check
+from rollick.networks.blueprint import Blueprint, NetArch, NormalizeOptions, net_arch_check
 from rollick.networks.distributions import StateDependentNoise, gaussian_log_prob, squash_correction
-from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Policy
+from rollick.networks.encoders import LayerOfWidth, dense_stack
+from rollick.networks.memory import MemorySettings, RememberingPolicy
+from rollick.networks.renorm import LONGEST_WARMUP, BatchRenorm
 from rollick.networks.targets import Target
 from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
 
 
+def _dropout_rate(name: str, value: object) -> float:
+    rate = 0.0 if value is None else checks.share(name, value)
+    if rate == 1:
+        raise checks.refuse(name, value, "below 1")
+    return rate
+
+
+def _warmup_steps(name: str, value: object) -> int:
+    steps = checks.whole(0)(name, value)
+    if steps > LONGEST_WARMUP:
+        raise checks.refuse(name, value, f"at most {LONGEST_WARMUP:,}")
+    return steps
+
+
 @dataclasses.dataclass(kw_only=True)
-class ContinuousPolicySettings(PolicySettings):
+class ContinuousPolicySettings(MemorySettings):
     """The `policy_kwargs` of TD3, which those of SAC and DDPG build on."""
 
     net_arch: NetArch = setting(
@@ -35,6 +52,27 @@ class ContinuousPolicySettings(PolicySettings):
     share_features_extractor: bool = setting(
         False, checks.flag, "The critics use the actor's encoder, and don't train it."
     )
+    layer_norm: bool = setting(False, checks.flag, "Normalise each hidden layer of the critics before its activation.")
+    dropout_rate: float = setting(
+        0.0, _dropout_rate, "The share of the critics' hidden units that training drops, in their targets too."
+    )
+
+    def before_critic_activations(self) -> list[LayerOfWidth]:
+        """The layers between each hidden layer of a critic and its activation, as in DroQ (Hiraoka et al., 2022)."""
+        layers: list[LayerOfWidth] = []
+        if self.dropout_rate:
+            layers.append(lambda _: nn.Dropout(self.dropout_rate))
+        if self.layer_norm:
+            layers.append(nn.LayerNorm)
+        return layers
+
+    def before_linear_layers(self) -> list[LayerOfWidth]:
+        """The layers before each linear layer of the actor network and the critics."""
+        return []
+
+    def outputs_per_critic(self) -> int:
+        """The width of a critic's last layer."""
+        return 1
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -55,6 +93,47 @@ class SquashedSettings(ContinuousPolicySettings):
     clip_mean: float = setting(
         2.0, checks.real(), "With use_sde: the largest size of an action's mean before tanh; 0 for no limit."
     )
+
+
+@dataclasses.dataclass(kw_only=True)
+class QuantileCriticSettings(SquashedSettings):
+    """The `policy_kwargs` of TQC."""
+
+    n_critics: int = setting(2, checks.whole(), "The number of critics. Targets pool their quantiles.")
+    n_quantiles: int = setting(25, checks.whole(), "How many quantiles of the return each critic learns.")
+
+    def outputs_per_critic(self) -> int:
+        return self.n_quantiles
+
+
+@dataclasses.dataclass(kw_only=True)
+class RenormalisedSettings(SquashedSettings):
+    """The `policy_kwargs` of CrossQ."""
+
+    batch_norm: bool = setting(True, checks.flag, "Put batch renormalisation before each linear layer.")
+    batch_norm_momentum: float = setting(0.01, checks.share, "How far the running statistics move toward a batch's.")
+    batch_norm_eps: float = setting(0.001, checks.positive, "What batch renormalisation adds to a variance.")
+    renorm_warmup_steps: int = setting(
+        100_000, _warmup_steps, "For this many steps of a network, its batch renormalisation is plain batch norm."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.net_arch is None:
+            self.net_arch = {"pi": [256, 256], "qf": [1024, 1024]}
+        if not self.batch_norm:
+            self.require_defaults(["batch_norm_momentum", "batch_norm_eps", "renorm_warmup_steps"], "batch_norm=True")
+
+    def before_linear_layers(self) -> list[LayerOfWidth]:
+        if not self.batch_norm:
+            return []
+        renorm = functools.partial(
+            BatchRenorm,
+            momentum=self.batch_norm_momentum,
+            eps=self.batch_norm_eps,
+            warmup_steps=self.renorm_warmup_steps,
+        )
+        return [renorm]
 
 
 class ActionNoiseOptions(NormalizeOptions, Protocol):
@@ -108,20 +187,34 @@ class Critics(nn.Module):
 
     def forward(self, encoded: list[Tensor], action: Tensor, count: int | None = None) -> Tensor:
         """The value of `action` `[B, reals]` by each critic, or by the first `count` of them: `[critics, B]`."""
+        return torch.stack([outputs[:, 0].float() for outputs in self._run_towers(encoded, action, count)])
+
+    def _run_towers(self, encoded: list[Tensor], action: Tensor, count: int | None) -> list[Tensor]:
         with torch.set_grad_enabled(self.trains_encoder and torch.is_grad_enabled()):
             features = self.encoder(encoded)
         inputs = torch.cat([features, action], dim=1)
-        towers = list(self.towers)[:count]
-        return torch.stack([tower(inputs)[:, 0].float() for tower in towers])
+        return [tower(inputs) for tower in list(self.towers)[:count]]
 
 
-class ContinuousPolicy(Policy):
-    """What the policies of SAC, TD3 and DDPG share: an actor network, critics, and the critics' targets.
+class QuantileCritics(Critics):
+    """Critics whose towers each give several quantiles of the return."""
+
+    def forward(self, encoded: list[Tensor], action: Tensor, count: int | None = None) -> Tensor:
+        """The quantiles for `action` by each critic, or by the first `count` of them: `[B, critics, quantiles]`."""
+        return torch.stack(self._run_towers(encoded, action, count), dim=1).float()
+
+
+class ContinuousPolicy(RememberingPolicy):
+    """What the policies of SAC, TD3 and their kin share: an actor network, critics, and the critics' targets.
 
     Args:
         outputs_per_real: The actor network's outputs for each real action: 1, or 2 with a log standard deviation.
         default_widths: The hidden layers' widths without a `net_arch`, unless the input is one image.
     """
+
+    critics_class: ClassVar[type[Critics]] = Critics
+    has_critic_target: ClassVar[bool] = True
+    _targets_have_dropout = False
 
     def __init__(
         self,
@@ -136,23 +229,33 @@ class ContinuousPolicy(Policy):
         if isinstance(noise, OrnsteinUhlenbeckActionNoise):  # each step's noise follows from the last, so rows store it
             own_columns["noise"] = Column.flat("f4", (n_reals,))
             self.views = {**self.views, "last_noise": View("noise", -1)}
-        super().__init__(plan, own_columns)
+        super().__init__(plan, own_columns, n_encoders=1 if settings.share_features_extractor else 2)
         self.action_head.squashed = True
         self.action_head.action_noise = None if noise is None else noise_table(noise, n_reals)
 
         # Modules draw their first weights as they are made, so this order decides what a seed gives.
-        encoder = self._make_encoder()
+        encoder = self.make_encoder(0)
         if self._sees_one_image:
             default_widths = [256, 256]
-        actor_widths = [encoder.features_dim, *settings.hidden_widths("pi", default_widths), outputs_per_real * n_reals]
-        critic_widths = [encoder.features_dim + n_reals, *settings.hidden_widths("qf", default_widths), 1]
-        self.actor = ActorNetwork(encoder, dense_stack(actor_widths, settings.activation_fn))
-        towers = [dense_stack(critic_widths, settings.activation_fn) for _ in range(settings.n_critics)]
+        actor_layers = _actor_layers(settings, encoder.features_dim, default_widths, outputs_per_real * n_reals)
+        self.actor = ActorNetwork(encoder, actor_layers)
+        towers = [_tower(settings, encoder.features_dim + n_reals, default_widths) for _ in range(settings.n_critics)]
         if settings.share_features_extractor:
-            self.critic = Critics(encoder, towers, trains_encoder=False)
+            self.critic = self.critics_class(encoder, towers, trains_encoder=False)
         else:
-            self.critic = Critics(self._make_encoder(), towers, trains_encoder=True)
-        self.critic_target = Target(self.critic, self.inputs)
+            self.critic = self.critics_class(self.make_encoder(1), towers, trains_encoder=True)
+        if self.has_critic_target:
+            self.critic_target = Target(self.critic, self.inputs)
+            self._targets_have_dropout = settings.dropout_rate > 0
+
+    def train(self, mode: bool = True) -> Self:
+        """Set training or evaluation mode. Of the targets, only the dropout of `dropout_rate` follows that."""
+        super().train(mode)
+        if self._targets_have_dropout:
+            for module in self.critic_target.get_submodule("net.towers").modules():
+                if isinstance(module, nn.Dropout):
+                    module.train(mode)
+        return self
 
     def actor_parameters(self) -> list[nn.Parameter]:
         """The parameters that the actor's loss trains."""
@@ -165,9 +268,41 @@ class ContinuousPolicy(Policy):
 
     def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False) -> Tensor:
         """Each critic's value of `actions` in [-1, 1], `[critics, B]`: by the online critics, or by their targets."""
+        return self._run_critics(batch, actions, target)
+
+    def _run_critics(self, batch: PolicyBatch, actions: Tensor, target: bool) -> Tensor:
+        if target and not self.has_critic_target:
+            raise ConfigError("This policy has no target networks. Leave out target=True.")
         critics = self.critic_target.net if target else self.critic
-        values: Tensor = critics(self.encoded_inputs(batch), actions)
-        return values
+        outputs: Tensor = critics(self.encoded_inputs(batch), actions)
+        return outputs
+
+    def _run_actor_to_act(self, batch: PolicyBatch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The actor network's two results for rows that wait for an action, and the columns that those store."""
+        encoded = self.acting_inputs(batch)
+        outputs, latent = self.actor(encoded)
+        return outputs, latent, self.state_after(encoded, self.critic.encoder)
+
+
+def _actor_layers(
+    settings: ContinuousPolicySettings, n_inputs: int, default_widths: list[int], n_outputs: int
+) -> nn.Sequential:
+    hidden_widths = settings.hidden_widths("pi", default_widths)
+    before_linear = settings.before_linear_layers() if hidden_widths else []  # as in sb3-contrib's CrossQ
+    return dense_stack([n_inputs, *hidden_widths, n_outputs], settings.activation_fn, before_linear=before_linear)
+
+
+def _tower(settings: ContinuousPolicySettings, n_inputs: int, default_widths: list[int]) -> nn.Sequential:
+    """The dense layers of one critic."""
+    hidden_widths = settings.hidden_widths("qf", default_widths)
+    if not hidden_widths:
+        settings.require_defaults(["layer_norm", "dropout_rate"], "hidden layers in the critics")
+    return dense_stack(
+        [n_inputs, *hidden_widths, settings.outputs_per_critic()],
+        settings.activation_fn,
+        before_linear=settings.before_linear_layers(),
+        before_activation=settings.before_critic_activations(),
+    )
 
 
 class DeterministicPolicy(ContinuousPolicy):
@@ -182,8 +317,8 @@ class DeterministicPolicy(ContinuousPolicy):
         self.actor_target = Target(self.actor, self.inputs)
 
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
-        outputs, _ = self.actor(self.inputs(batch))
-        return Outputs(outputs)
+        outputs, _, columns = self._run_actor_to_act(batch)
+        return Outputs(outputs, columns=columns)
 
     def action(self, batch: PolicyBatch, target: bool = False) -> Tensor:
         """Each row's action in [-1, 1], `[B, reals]`: by the online actor network, or by its target."""
@@ -259,10 +394,31 @@ class SquashedPolicy(ContinuousPolicy):
         return draw.tanh(), log_prob - squash_correction(draw)
 
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
-        outputs, latent = self.actor(self.inputs(batch))
+        outputs, latent, columns = self._run_actor_to_act(batch)
         if self.sde is None:
-            return Outputs(outputs)
+            return Outputs(outputs, columns=columns)
         mean = self._clip_mean(outputs)
         log_std = self.sde(latent)
         noise = self.sde.sample(latent, batch)
-        return Outputs(mean, log_std, noise)
+        return Outputs(mean, log_std, noise, columns)
+
+
+class QuantileCriticPolicy(SquashedPolicy):
+    """The policy of TQC, which is SAC's with critics that give quantiles. A critic's value is their mean."""
+
+    settings_class = QuantileCriticSettings
+    critics_class = QuantileCritics
+
+    def quantiles(self, batch: PolicyBatch, actions: Tensor, target: bool = False) -> Tensor:
+        """The quantiles for `actions` in [-1, 1], `[B, critics, quantiles]`: by the critics, or by their targets."""
+        return self._run_critics(batch, actions, target)
+
+    def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False) -> Tensor:
+        return self.quantiles(batch, actions, target).mean(2).T
+
+
+class RenormalisedPolicy(SquashedPolicy):
+    """The policy of CrossQ, which is SAC's with batch renormalisation and without target networks."""
+
+    settings_class = RenormalisedSettings
+    has_critic_target = False

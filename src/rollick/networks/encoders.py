@@ -15,17 +15,28 @@ from rollick.networks.inputs import Inputs, image_shape
 _SMALLEST_NATURE_IMAGE = 36
 """The least height and width, in pixels, that the convolutions of Mnih et al. (2015) fit."""
 
+LayerOfWidth = Callable[[int], nn.Module]
+"""Makes a layer that keeps the width which it is given, as `nn.LayerNorm` does."""
+
 
 def dense_stack(
     widths: Sequence[int],
     activation: Callable[[], nn.Module],
     make_linear: Callable[[int, int], nn.Module] = nn.Linear,
+    before_linear: Sequence[LayerOfWidth] = (),
+    before_activation: Sequence[LayerOfWidth] = (),
 ) -> nn.Sequential:
-    """A linear layer from each width to the next, with the activation between them and none after the last."""
-    layers = []
+    """A linear layer from each width to the next, with the activation between them and none after the last.
+
+    Further layers, such as normalisations, may come before each linear layer and before each activation.
+    """
+    layers: list[nn.Module] = []
     for n_inputs, n_outputs in itertools.pairwise(widths):
-        layers += [make_linear(n_inputs, n_outputs), activation()]
-    return nn.Sequential(*layers[:-1])
+        layers += [make(n_inputs) for make in before_linear]
+        layers.append(make_linear(n_inputs, n_outputs))
+        layers += [make(n_outputs) for make in before_activation]
+        layers.append(activation())
+    return nn.Sequential(*layers[: -1 - len(before_activation)])
 
 
 def convolutions(shape: tuple[int, int, int], n_features: int) -> nn.Sequential:

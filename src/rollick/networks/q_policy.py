@@ -1,5 +1,6 @@
-"""The policy of DQN and Rainbow: a value, or a distribution of values, for every option."""
+"""The policies of DQN, Rainbow and QR-DQN: a value, or a distribution of values, for every option."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,17 +9,33 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from rollick import checks
 from rollick.kernels import acting
 from rollick.kernels.noise import mix
 from rollick.networks.batches import PolicyBatch, StreamNoise
-from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
+from rollick.networks.blueprint import Blueprint, NormalizeOptions
 from rollick.networks.encoders import dense_stack
-from rollick.networks.policy import Policy
+from rollick.networks.memory import MemorySettings, RememberingPolicy
 from rollick.networks.targets import Target
 from rollick.networks.torch_actor import Outputs
+from rollick.settings import setting
 
 LayerNoise = Callable[[int, int], Tensor]
 """Takes the index of a noisy layer and a count n, and returns standard normal numbers for that layer, `[B, n]`."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class QPolicySettings(MemorySettings):
+    """The `policy_kwargs` of DQN and Rainbow."""
+
+    layer_norm: bool = setting(False, checks.flag, "Normalise each hidden layer before its activation.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class QuantileQSettings(QPolicySettings):
+    """The `policy_kwargs` of QR-DQN."""
+
+    n_quantiles: int = setting(200, checks.whole(), "How many quantiles of each option's return are learnt.")
 
 
 class QNetworkOptions(NormalizeOptions, Protocol):
@@ -78,7 +95,7 @@ class QNetwork(nn.Module):
         self.n_atoms = n_atoms
 
     def forward(self, encoded: list[Tensor], mask: Tensor | None, noise: LayerNoise | None) -> Tensor:
-        """Each option's value, or the logits of its distribution: `[B, options, atoms]`.
+        """Each option's value, the logits of its distribution, or its quantiles: `[B, options, atoms]`.
 
         Args:
             encoded: The encoder's input.
@@ -108,7 +125,7 @@ class QNetwork(nn.Module):
         return uncentred - legal_total / n_legal
 
 
-class QPolicy(Policy):
+class QPolicy(RememberingPolicy):
     """The policy of DQN and Rainbow. It takes the legal option with the highest value.
 
     Attributes:
@@ -117,30 +134,38 @@ class QPolicy(Policy):
         support: With more than one atom, the value that each stands for, `[atoms]`.
     """
 
-    settings_class = PolicySettings
+    settings_class = QPolicySettings
     head_kind = acting.VALUES_OF_OPTIONS
     has_distribution = False
     support: Tensor
 
-    def __init__(self, plan: Blueprint[PolicySettings, QNetworkOptions]) -> None:
-        super().__init__(plan, own_columns={})
+    def __init__(self, plan: Blueprint[QPolicySettings, QNetworkOptions]) -> None:
+        super().__init__(plan, own_columns={}, n_encoders=1)
         options = plan.algorithm
         n_options = plan.spec.action.n_options
-        encoder = self._make_encoder()
+        encoder = self.make_encoder(0)
+        n_atoms = self._make_atoms(options)
 
         hidden_widths = plan.settings.hidden_widths("qf", default=[] if self._sees_one_image else [64, 64])
+        if not hidden_widths:
+            plan.settings.require_defaults(["layer_norm"], "hidden layers in net_arch")
         n_estimates = n_options + 1 if options.dueling else n_options
-        widths = [encoder.features_dim, *hidden_widths, n_estimates * options.n_atoms]
+        widths = [encoder.features_dim, *hidden_widths, n_estimates * n_atoms]
         make_linear: Callable[[int, int], nn.Module] = nn.Linear
         if options.noisy:
             make_linear = functools.partial(NoisyLinear, std=options.noisy_std)
-        layers = dense_stack(widths, plan.settings.activation_fn, make_linear)
+        norms = [nn.LayerNorm] if plan.settings.layer_norm else []
+        layers = dense_stack(widths, plan.settings.activation_fn, make_linear, before_activation=norms)
 
-        self.q_net = QNetwork(encoder, layers, n_options, options.n_atoms)
+        self.q_net = QNetwork(encoder, layers, n_options, n_atoms)
         self.q_net_target = Target(self.q_net, self.inputs)
+
+    def _make_atoms(self, options: QNetworkOptions) -> int:
+        """Make the `support` if there is to be one, and return the number of outputs for each option."""
         if options.n_atoms > 1:
             low, high = options.value_range(self.inputs.features.has_images)
             self.register_buffer("support", torch.linspace(low, high, options.n_atoms))
+        return options.n_atoms
 
     def expected_values(self, outputs: Tensor) -> Tensor:
         """The options' values, `[B, options]`, from a `QNetwork`'s outputs, `[B, options, atoms]`."""
@@ -166,5 +191,19 @@ class QPolicy(Policy):
         def noise(layer: int, n: int) -> Tensor:
             return batch.rows.normal(n, StreamNoise(salt=mix(0, layer)))
 
-        outputs = self.q_net(self.inputs(batch), batch.get("mask"), None if greedy else noise)
-        return Outputs(self.expected_values(outputs))
+        encoded = self.acting_inputs(batch)
+        outputs = self.q_net(encoded, batch.get("mask"), None if greedy else noise)
+        return Outputs(self.expected_values(outputs), columns=self.state_after(encoded))
+
+
+class QuantileQPolicy(QPolicy):
+    """The policy of QR-DQN. The atoms of its networks are quantiles of the return, and a value is their mean."""
+
+    settings_class = QuantileQSettings
+    _settings: QuantileQSettings
+
+    def _make_atoms(self, options: QNetworkOptions) -> int:
+        return self._settings.n_quantiles
+
+    def expected_values(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(2)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rollick import checks
+from rollick.errors import ConfigError
 from rollick.kernels.program import call
 from rollick.kernels.recurrent import TAPE_PARTS, scratch_floats
 
@@ -21,6 +23,16 @@ _STATE_PARTS = {"lstm": 2, "gru": 1}
 def state_width(kind: str, hidden: int, layers: int) -> int:
     """The number of floats in the state of an "lstm" or "gru" that has `layers` layers of `hidden` units."""
     return _STATE_PARTS[kind] * layers * hidden
+
+
+def check_lstm_kwargs(name: str, value: object) -> dict[str, Any]:
+    """Check the further arguments of an LSTM or GRU."""
+    options = checks.mapping(name, value)
+    if unknown := set(options) - {"bias", "dropout"}:
+        raise ConfigError(f"{name} has {sorted(unknown)}, but only 'bias' and 'dropout' can be honoured.")
+    checks.share(f"{name}['dropout']", options.get("dropout", 0))
+    checks.flag(f"{name}['bias']", options.get("bias", True))
+    return options
 
 
 class Recurrent(nn.Module):
