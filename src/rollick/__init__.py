@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from rollick.algorithms.a2c import A2C as A2C
     from rollick.algorithms.algorithm import Algorithm as Algorithm
     from rollick.algorithms.algorithm import load as load
+    from rollick.algorithms.crossq import CrossQ as CrossQ
     from rollick.algorithms.ddpg import DDPG as DDPG
     from rollick.algorithms.dqn import DQN as DQN
     from rollick.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
     from rollick.algorithms.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
     from rollick.algorithms.own_settings import setting as setting
     from rollick.algorithms.ppo import PPO as PPO
+    from rollick.algorithms.qrdqn import QRDQN as QRDQN
     from rollick.algorithms.rainbow import Rainbow as Rainbow
     from rollick.algorithms.sac import SAC as SAC
     from rollick.algorithms.td3 import TD3 as TD3
+    from rollick.algorithms.tqc import TQC as TQC
     from rollick.algorithms.trpo import TRPO as TRPO
     from rollick.compat.evaluation import evaluate_policy as evaluate_policy
     from rollick.compat.making import make_vec_env as make_vec_env

@@ -14,6 +14,7 @@ from rollick.algorithms.spaces import has_only_floats, unfit_actions
 from rollick.errors import ConfigError
 from rollick.kernels.acting import EPSILON
 from rollick.learning.batches import ReplayBatch
+from rollick.learning.critic_settings import CriticInputSettings
 from rollick.learning.learner import Learner
 from rollick.learning.replay_source import ReplaySource
 from rollick.learning.settings import OffPolicySettings
@@ -33,7 +34,7 @@ _NOISES: dict[str, type[ActionNoise]] = {
 
 
 @dataclasses.dataclass(kw_only=True)
-class ContinuousSettings(OffPolicySettings):
+class ContinuousSettings(OffPolicySettings, CriticInputSettings):
     """The settings that SAC, TD3 and their kin share."""
 
     action_noise: Any = setting(

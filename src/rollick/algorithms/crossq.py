@@ -12,7 +12,6 @@ from rollick.engines.optimisers import OptimiserSpec
 from rollick.learning.batches import ReplayBatch
 from rollick.learning.schedules import Schedule
 from rollick.networks.continuous import RenormalisedPolicy
-from rollick.networks.memory import joined
 from rollick.networks.renorm import batch_statistics
 from rollick.settings import setting
 from rollick.training.attributes import absent
@@ -41,6 +40,9 @@ class CrossQ(SAC, CrossQSettings):
     if TYPE_CHECKING:
         target_update_interval: int = absent()
 
+        @property  # type: ignore[misc, override]
+        def policy(self) -> RenormalisedPolicy: ...
+
     def critic_loss(self, batch: ReplayBatch) -> Tensor:
         """Half the squared errors from `reward + discount * (min Q(next, a) - weight * log_prob(a))`.
 
@@ -50,9 +52,7 @@ class CrossQ(SAC, CrossQSettings):
         with torch.no_grad():
             next_action, log_prob = policy.sample(batch.next)
         assert isinstance(batch.actions, Tensor)
-        states = joined(policy.encoded_inputs(batch), policy.encoded_inputs(batch.next))
-        with batch_statistics(policy.critic):
-            values, next_values = policy.critic(states, torch.cat([batch.actions, next_action])).chunk(2, dim=1)
+        values, next_values = policy.joint_q_values(batch, batch.actions, batch.next, next_action)
         next_value = next_values.detach().amin(0) - self.entropy_weight() * log_prob
         return 0.5 * self.critics_squared_error(batch, next_value, values)
 

@@ -185,7 +185,7 @@ class _DQNSource(ReplaySource):
         done = 1 - self.learner.progress.remaining
         rate = settings.exploration_final_eps
         if done < settings.exploration_fraction:
-            first = settings.exploration_initial_eps
+            first = self.learner.pretrained.first_epsilon(settings.exploration_initial_eps, rate)
             rate = first + done * (rate - first) / settings.exploration_fraction
         policy.runner.epsilon = rate  # that of `predict`
         if self.is_warming_up:

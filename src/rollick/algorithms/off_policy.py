@@ -1,6 +1,7 @@
 """The base of algorithms that learn from a replay buffer."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -17,8 +18,10 @@ from rollick.learning.settings import OffPolicySettings
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.memory import RememberingPolicy
 from rollick.networks.policy import Policy
+from rollick.sampling.sampler import Sampler
+from rollick.spaces.spec import Spec
 from rollick.training.attributes import watched
-from rollick.training.parts import NoSpacesError
+from rollick.training.parts import ModelParts, NoSpacesError
 
 PolicyT = TypeVar("PolicyT", bound=Policy, default=ActorCritic, covariant=True)
 
@@ -59,6 +62,12 @@ class OffPolicyAlgorithm(Algorithm[PolicyT], OffPolicySettings):
             )
         super().check_settings_for(has_memory)
 
+    def build_for(self, spec: Spec) -> None:
+        super().build_for(spec)
+        source = self.parts.source
+        if isinstance(source, ReplaySource):
+            source.find_sampler = functools.partial(_sampler_of, self.parts)
+
     @contextlib.contextmanager
     def around_run(self) -> Iterator[None]:
         source = self._replay_source()
@@ -82,3 +91,10 @@ class OffPolicyAlgorithm(Algorithm[PolicyT], OffPolicySettings):
         if not isinstance(source, ReplaySource):
             raise NoSpacesError("replay_buffer")
         return source
+
+
+def _sampler_of(parts: ModelParts) -> Sampler:
+    """The sampler of the run that a model learns in, or outside a run the model's own."""
+    if parts.run is not None:
+        return parts.run.sampler
+    return parts.environments.open_sampler()

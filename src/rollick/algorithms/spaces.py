@@ -15,7 +15,7 @@ def unfit_actions(algorithm: str, needed: str, spec: Spec) -> ConfigError:
     """The error for an action space that lacks what an algorithm has `needed`. It lists the algorithms that fit."""
     fitting = ["PPO", "A2C", "TRPO"]
     if isinstance(spec.action_space, spaces.Discrete):
-        fitting += ["DQN", "Rainbow"]
+        fitting += ["DQN", "Rainbow", "QRDQN"]
     elif has_only_floats(spec) and spec.action.has_finite_limits:
-        fitting += ["SAC", "TD3", "DDPG"]
+        fitting += ["SAC", "TQC", "CrossQ", "TD3", "DDPG"]
     return ConfigError(f"{algorithm} needs {needed}, but this one is {spec.action_space}. Use {', '.join(fitting)}.")

@@ -43,7 +43,7 @@ class TD3(ContinuousAlgorithm[DeterministicPolicy], TD3Settings):
     def actor_loss(self, batch: ReplayBatch) -> Tensor:
         """The mean of `-Q(state, actor(state))`, by the first critic."""
         policy = self.policy
-        values: Tensor = policy.critic(policy.encoded_inputs(batch), policy.action(batch), count=1)
+        values = policy.q_values(batch, policy.action(batch), count=1)
         return -values.mean()
 
     def train_step(self, batch: ReplayBatch) -> None:

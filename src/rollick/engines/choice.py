@@ -99,6 +99,8 @@ class ChosenEngine(Engine):
                 self._give_up(error)
 
     def run(self, learner: Learner, phase: Phase, minibatches: Minibatches) -> Stepwise[int]:
+        if learner.pretrained.anchor is not None:
+            phase = learner.anchored(phase)
         engine = self.present()
         if isinstance(engine, FusedEngine):
             try:

@@ -119,7 +119,9 @@ class ExportedPolicy(nn.Module):
             for name, column in policy.record_layout.columns.items()
             for index, leaf in enumerate(column.tree.leaves)
         }
-        self.depths = _history_depths(self.readers)
+        self._critic_only = {LeafKey("obs", index) for index in policy.inputs.features.critic_only}
+        depths = _history_depths(self.readers)
+        self.depths = {key: depth for key, depth in depths.items() if key not in self._critic_only}
         self.inputs = self._describe_inputs()
         self.outputs = [_graph_name("action", leaf) for leaf in spec.action.tree.leaves]
         if "state" in self.inputs:
@@ -132,8 +134,8 @@ class ExportedPolicy(nn.Module):
     def _describe_inputs(self) -> dict[str, ExportedInput]:
         spec = self.policy.space_spec
         inputs = {}
-        for leaf in spec.obs.leaves:
-            if not _is_mask(leaf):
+        for index, leaf in enumerate(spec.obs.leaves):
+            if not _is_mask(leaf) and LeafKey("obs", index) not in self._critic_only:
                 dtype = self._scalings[leaf.path].raw_dtype if leaf.path in self._scalings else leaf.dtype
                 inputs[_graph_name("obs", leaf)] = ExportedInput(leaf.shape, dtype)
         if spec.masked:
@@ -188,6 +190,8 @@ class ExportedPolicy(nn.Module):
         leaves = {}
         first_option = 0
         for index, leaf in enumerate(self.policy.space_spec.obs.leaves):
+            if LeafKey("obs", index) in self._critic_only:
+                continue
             if _is_mask(leaf):  # the observation's own mask is laid out like the flat one
                 options = given[MASK_KEY][:, first_option : first_option + leaf.size]
                 leaves[LeafKey("obs", index)] = options.reshape(n_rows, *leaf.shape)
@@ -221,7 +225,9 @@ class ExportedPolicy(nn.Module):
         leaves = {}
         for index in reader.indices:
             key = LeafKey(reader.stored, index)
-            if reader.shifts.tolist() == [0]:
+            if key in self._critic_only:  # acting doesn't read it, so it is no input of the graph
+                value = torch.tensor(self.leaves[key].blank()).expand(*leading_shape, *self.leaves[key].shape)
+            elif reader.shifts.tolist() == [0]:
                 value = present[key]
             else:
                 padding = torch.tensor(reader.constants[index].astype(np.float32).ravel())

@@ -16,10 +16,11 @@ from rollick.kernels import acting
 from rollick.networks.action_noise import ActionNoise, OrnsteinUhlenbeckActionNoise, noise_table
 from rollick.networks.batches import PolicyBatch, StepNoise
 from rollick.networks.blueprint import Blueprint, NetArch, NormalizeOptions, net_arch_check
+from rollick.networks.critic_inputs import CriticOnlyEncoder
 from rollick.networks.distributions import StateDependentNoise, gaussian_log_prob, squash_correction
 from rollick.networks.encoders import LayerOfWidth, dense_stack
-from rollick.networks.memory import MemorySettings, RememberingPolicy
-from rollick.networks.renorm import LONGEST_WARMUP, BatchRenorm
+from rollick.networks.memory import MemorySettings, RememberingPolicy, joined
+from rollick.networks.renorm import LONGEST_WARMUP, BatchRenorm, batch_statistics
 from rollick.networks.targets import Target
 from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
@@ -177,31 +178,42 @@ class Critics(nn.Module):
     Attributes:
         towers: Each critic's dense layers, from the features and the action to one value.
         trains_encoder: Whether gradients reach the encoder. They don't if it is the actor network's.
+        critic_only_encoder: The encoder of what the actor network doesn't see, or None if there is no such thing.
     """
 
-    def __init__(self, encoder: nn.Module, towers: list[nn.Sequential], trains_encoder: bool) -> None:
+    def __init__(
+        self,
+        encoder: nn.Module,
+        towers: list[nn.Sequential],
+        trains_encoder: bool,
+        critic_only_encoder: CriticOnlyEncoder | None = None,
+    ) -> None:
         super().__init__()
         self.encoder = encoder
         self.towers = nn.ModuleList(towers)
         self.trains_encoder = trains_encoder
+        self.critic_only_encoder = critic_only_encoder
 
-    def forward(self, encoded: list[Tensor], action: Tensor, count: int | None = None) -> Tensor:
+    def forward(
+        self, encoded: list[Tensor], action: Tensor, count: int | None = None, critic_only: list[Tensor] | None = None
+    ) -> Tensor:
         """The value of `action` `[B, reals]` by each critic, or by the first `count` of them: `[critics, B]`."""
-        return torch.stack([outputs[:, 0].float() for outputs in self._run_towers(encoded, action, count)])
-
-    def _run_towers(self, encoded: list[Tensor], action: Tensor, count: int | None) -> list[Tensor]:
         with torch.set_grad_enabled(self.trains_encoder and torch.is_grad_enabled()):
             features = self.encoder(encoded)
+        if self.critic_only_encoder is not None:
+            features = self.critic_only_encoder(features, critic_only)
         inputs = torch.cat([features, action], dim=1)
-        return [tower(inputs) for tower in list(self.towers)[:count]]
+        return self._stack([tower(inputs) for tower in list(self.towers)[:count]])
+
+    def _stack(self, outputs: list[Tensor]) -> Tensor:
+        return torch.stack([of_tower[:, 0].float() for of_tower in outputs])
 
 
 class QuantileCritics(Critics):
-    """Critics whose towers each give several quantiles of the return."""
+    """Critics whose towers each give several quantiles of the return. They return `[B, critics, quantiles]`."""
 
-    def forward(self, encoded: list[Tensor], action: Tensor, count: int | None = None) -> Tensor:
-        """The quantiles for `action` by each critic, or by the first `count` of them: `[B, critics, quantiles]`."""
-        return torch.stack(self._run_towers(encoded, action, count), dim=1).float()
+    def _stack(self, outputs: list[Tensor]) -> Tensor:
+        return torch.stack(outputs, dim=1).float()
 
 
 class ContinuousPolicy(RememberingPolicy):
@@ -239,11 +251,12 @@ class ContinuousPolicy(RememberingPolicy):
             default_widths = [256, 256]
         actor_layers = _actor_layers(settings, encoder.features_dim, default_widths, outputs_per_real * n_reals)
         self.actor = ActorNetwork(encoder, actor_layers)
-        towers = [_tower(settings, encoder.features_dim + n_reals, default_widths) for _ in range(settings.n_critics)]
-        if settings.share_features_extractor:
-            self.critic = self.critics_class(encoder, towers, trains_encoder=False)
-        else:
-            self.critic = self.critics_class(self.make_encoder(1), towers, trains_encoder=True)
+        critic_only = self._make_critic_only_encoder()
+        n_critic_inputs = encoder.features_dim + n_reals + (0 if critic_only is None else critic_only.features_dim)
+        towers = [_tower(settings, n_critic_inputs, default_widths) for _ in range(settings.n_critics)]
+        has_own_encoder = not settings.share_features_extractor
+        critic_encoder = self.make_encoder(1) if has_own_encoder else encoder
+        self.critic = self.critics_class(critic_encoder, towers, has_own_encoder, critic_only)
         if self.has_critic_target:
             self.critic_target = Target(self.critic, self.inputs)
             self._targets_have_dropout = settings.dropout_rate > 0
@@ -263,19 +276,22 @@ class ContinuousPolicy(RememberingPolicy):
 
     def critic_parameters(self) -> list[nn.Parameter]:
         """The parameters that the critics' loss trains. An encoder that the actor network shares isn't among them."""
-        trained = self.critic if self.critic.trains_encoder else self.critic.towers
-        return list(trained.parameters())
+        shared = set() if self.critic.trains_encoder else set(self.critic.encoder.parameters())
+        return [parameter for parameter in self.critic.parameters() if parameter not in shared]
 
-    def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False) -> Tensor:
+    def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False, count: int | None = None) -> Tensor:
         """Each critic's value of `actions` in [-1, 1], `[critics, B]`: by the online critics, or by their targets."""
-        return self._run_critics(batch, actions, target)
+        return self._run_critics(batch, actions, target, count)
 
-    def _run_critics(self, batch: PolicyBatch, actions: Tensor, target: bool) -> Tensor:
+    def _run_critics(self, batch: PolicyBatch, actions: Tensor, target: bool, count: int | None = None) -> Tensor:
         if target and not self.has_critic_target:
             raise ConfigError("This policy has no target networks. Leave out target=True.")
         critics = self.critic_target.net if target else self.critic
-        outputs: Tensor = critics(self.encoded_inputs(batch), actions)
+        outputs: Tensor = critics(self.encoded_inputs(batch), actions, count, self._critic_only_inputs(batch))
         return outputs
+
+    def _critic_only_inputs(self, batch: PolicyBatch) -> list[Tensor]:
+        return [] if self.critic.critic_only_encoder is None else self.inputs.for_critic(batch)
 
     def _run_actor_to_act(self, batch: PolicyBatch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The actor network's two results for rows that wait for an action, and the columns that those store."""
@@ -413,8 +429,8 @@ class QuantileCriticPolicy(SquashedPolicy):
         """The quantiles for `actions` in [-1, 1], `[B, critics, quantiles]`: by the critics, or by their targets."""
         return self._run_critics(batch, actions, target)
 
-    def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False) -> Tensor:
-        return self.quantiles(batch, actions, target).mean(2).T
+    def q_values(self, batch: PolicyBatch, actions: Tensor, target: bool = False, count: int | None = None) -> Tensor:
+        return self._run_critics(batch, actions, target, count).mean(2).T
 
 
 class RenormalisedPolicy(SquashedPolicy):
@@ -422,3 +438,14 @@ class RenormalisedPolicy(SquashedPolicy):
 
     settings_class = RenormalisedSettings
     has_critic_target = False
+
+    def joint_q_values(
+        self, batch: PolicyBatch, actions: Tensor, following: PolicyBatch, next_actions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The `q_values` of a replayed batch and of its next states, both normalised by the statistics of the two."""
+        encoded = joined(self.encoded_inputs(batch), self.encoded_inputs(following))
+        critic_only = joined(self._critic_only_inputs(batch), self._critic_only_inputs(following))
+        with batch_statistics(self.critic):
+            both = self.critic(encoded, torch.cat([actions, next_actions]), critic_only=critic_only)
+        values, next_values = both.chunk(2, dim=1)
+        return values, next_values

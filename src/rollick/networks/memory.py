@@ -152,7 +152,7 @@ class RememberingPolicy(Policy):
 
     def state_after(self, encoded: list[Tensor], *encoders: nn.Module) -> dict[str, Tensor]:
         """The columns that rows store of the memories in `encoders`. Those that haven't read `encoded` yet now do."""
-        if not isinstance(encoded, History):
+        if not isinstance(encoded, History) or encoded.opens is not None:  # runs are for training
             return {}
         for encoder in encoders:
             if encoder.index not in encoded.next_states:

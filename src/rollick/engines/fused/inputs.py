@@ -147,7 +147,7 @@ class StepInputs:
             cost = 2.0 * source.size * width
             return graph.compute("feed", (source.size, width), inputs, numbers, cost=cost, axis=0, first=1)
         self._draw_rows_once(source)
-        return graph.outside(column).reshape(source.size, width)
+        return graph.outside(column).reshape(len(column), width)
 
     def _draw_rows_once(self, source: ReplayedMinibatches) -> None:
         """Add the draw from replay that fills the source's columns, unless the graph has it already."""
@@ -155,8 +155,9 @@ class StepInputs:
             return
         self._has_drawn_rows = True
         operands = [self._replay().operand(), self._clock().operand()]
-        written = tuple(range(len(operands), len(operands) + len(source.drawn)))
-        operands += [self._graph.outside(array).operand() for array in source.drawn]
+        filled = source.columns.values()
+        written = tuple(range(len(operands), len(operands) + len(filled)))
+        operands += [self._graph.outside(array).operand() for array in filled]
         self._graph.emit(Op("draw", operands, numbers=[], written=written, cost=40.0 * source.size))
 
     def _column(self, name: str) -> Value:
@@ -164,7 +165,7 @@ class StepInputs:
         entries = self._entries(name)
         if not isinstance(self._source, ReplayedMinibatches):
             return entries
-        count = self._source.size
+        count = entries.shape[0]
         inputs = [entries.operand(step=np.dtype(np.float64).itemsize // FLOAT_BYTES)]
         return self._graph.compute("convert", (count,), inputs, [count, F64], cost=count, axis=0)
 
