@@ -177,7 +177,7 @@ def test_divergence_stops_before_the_weights_are_spoilt(kind, engine):
 @pytest.mark.parametrize(
     ("kind", "space", "message"),
     [
-        (DQN, spaces.Box(-1, 1), "Discrete action space.* Use PPO, A2C, TRPO, SAC, TD3, DDPG"),
+        (DQN, spaces.Box(-1, 1), "Discrete action space.* Use PPO, A2C, TRPO, SAC, TQC, CrossQ, TD3, DDPG"),
         (Rainbow, spaces.MultiDiscrete([2, 2]), r"Rainbow needs .* Use PPO, A2C, TRPO\."),
         (SAC, spaces.Discrete(2), "Box action space.* Use PPO, A2C, TRPO, DQN, Rainbow"),
         (TD3, spaces.Box(-np.inf, 1), r"finite bounds.* Use PPO, A2C, TRPO\."),

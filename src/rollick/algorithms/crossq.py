@@ -40,8 +40,8 @@ class CrossQ(SAC, CrossQSettings):
     if TYPE_CHECKING:
         target_update_interval: int = absent()
 
-        @property  # type: ignore[misc, override]
-        def policy(self) -> RenormalisedPolicy: ...
+        @property  # type: ignore[misc]
+        def policy(self) -> RenormalisedPolicy: ...  # type: ignore[override]
 
     def critic_loss(self, batch: ReplayBatch) -> Tensor:
         """Half the squared errors from `reward + discount * (min Q(next, a) - weight * log_prob(a))`.

@@ -31,8 +31,8 @@ class TQC(SAC, TQCSettings):
     policy_base = QuantileCriticPolicy
     if TYPE_CHECKING:
 
-        @property  # type: ignore[misc, override]
-        def policy(self) -> QuantileCriticPolicy: ...
+        @property  # type: ignore[misc]
+        def policy(self) -> QuantileCriticPolicy: ...  # type: ignore[override]
 
     def critic_loss(self, batch: ReplayBatch) -> Tensor:
         """The quantile Huber loss from `reward + discount * (z - weight * log_prob(a))`.
