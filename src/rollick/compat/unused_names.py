@@ -57,15 +57,19 @@ _OF_DQN = {
     "exploration_schedule": "Assign exploration_initial_eps, exploration_final_eps and exploration_fraction.",
     "_n_calls": _COUNTER,
 }
+_OF_SAC = {
+    **dict.fromkeys(("actor", "critic", "critic_target", "log_ent_coef"), _NETWORK),
+    **dict.fromkeys(("batch_norm_stats", "batch_norm_stats_target"), _TARGETS),
+    **dict.fromkeys(("ent_coef_optimizer", "ent_coef_tensor"), "Pass ent_coef= to the constructor, or to load."),
+}
 _BY_ALGORITHM = {
     "TRPO": dict.fromkeys(("_compute_actor_grad", "hessian_vector_product"), "Change the settings of the search."),
     "DQN": _OF_DQN,
     "Rainbow": _OF_DQN,
-    "SAC": {
-        **dict.fromkeys(("actor", "critic", "critic_target", "log_ent_coef"), _NETWORK),
-        **dict.fromkeys(("batch_norm_stats", "batch_norm_stats_target"), _TARGETS),
-        **dict.fromkeys(("ent_coef_optimizer", "ent_coef_tensor"), "Pass ent_coef= to the constructor, or to load."),
-    },
+    "QRDQN": _OF_DQN | dict.fromkeys(("quantile_net", "quantile_net_target"), _NETWORK),
+    "SAC": _OF_SAC,
+    "TQC": _OF_SAC,
+    "CrossQ": _OF_SAC,
     "TD3": _OF_TD3,
     "DDPG": _OF_TD3,
 }

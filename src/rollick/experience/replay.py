@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from rollick.kernels.attaching import attach
 from rollick.kernels.noise import mix
 from rollick.machine import require_memory
 from rollick.seeding import Purpose, derive, fresh_seed
+from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, numeric
 
 DEFAULT_ALPHA = 0.6
@@ -201,7 +203,10 @@ class ReplayBuffer:
         if ring is None:
             wanted = set(extras)
             kept = {name: column for name, column in table.layout.extras.items() if name in wanted}
-            self.table, ring = self._allocate(Layout(table.layout.spec, kept), len(streams))
+            spec = table.layout.spec
+            if not any(view.root == CENTRAL_STATE for view in self._views.values()):  # it is for another learner
+                spec = replace(spec, state_space=None)
+            self.table, ring = self._allocate(Layout(spec, kept), len(streams))
             self.ring = ring
         if len(streams) != len(ring.cursors):
             raise ConfigError(

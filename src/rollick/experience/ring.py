@@ -12,6 +12,7 @@ from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.kernels import replay
 from rollick.kernels.records import CLOSED, EMPTY, HEADER_BYTES, WAITING
+from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array
 
 
@@ -57,6 +58,8 @@ def plan_copy(source: Layout, target: Layout) -> CopyPlan:
     names = ["obs", "action"]
     if target.spec.masked:
         names.append("mask")
+    if target.spec.state is not None:
+        names.append(CENTRAL_STATE)
     names.extend(target.extras)
 
     spans = [[0, 0, HEADER_BYTES]]

@@ -173,8 +173,8 @@ class ModelSettings(Settings):
 
 
 @dataclasses.dataclass(kw_only=True)
-class OnPolicySettings(ModelSettings):
-    """The settings of every algorithm that learns from each rollout and then drops it."""
+class RolloutSettings(ModelSettings):
+    """The settings of every algorithm that takes minibatches from each rollout and then drops it."""
 
     refused: ClassVar[Mapping[str, str]] = {
         **ModelSettings.refused,
@@ -192,11 +192,32 @@ class OnPolicySettings(ModelSettings):
     bound: Bound | None = setting(
         None, checks.optional(check_bound), "Any bound or hook that ends a rollout, in place of n_steps.", live=True
     )
+    max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bound is not None:
+            self.require_defaults(["n_steps"], "bound=None")
+
+    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
+        if not has_memory:
+            self.require_defaults(["max_seq_len"], "a policy with memory, such as 'MlpLstmPolicy'")
+
+    def rollout_bound(self) -> Bound:
+        """How far a rollout goes: `bound`, or else `n_steps`."""
+        if self.bound is not None:
+            return self.bound
+        return _same_steps(self.n_steps)
+
+
+@dataclasses.dataclass(kw_only=True)
+class OnPolicySettings(RolloutSettings):
+    """The settings of every algorithm that trains an actor network and a critic on each rollout."""
+
     gae_lambda: float = setting(0.95, checks.share, "The decay of the advantages' trace.", live=True)
     normalize_advantage: bool = setting(True, checks.flag, "Standardise advantages in each minibatch.", live=True)
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
     sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
-    max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
     max_staleness: int = setting(0, checks.whole(0), "Above 0, collect while learning, up to this many updates behind.")
     max_reuse: int = setting(
         1, checks.whole(), "With max_staleness above 0: how many updates may use one worker's rollout."
@@ -212,8 +233,6 @@ class OnPolicySettings(ModelSettings):
             self.require_defaults(["bound"], "max_staleness=0")
         else:
             self.require_defaults(["max_reuse", "inference_deadline"], "max_staleness above 0")
-        if self.bound is not None:
-            self.require_defaults(["n_steps"], "bound=None")
         if not self.use_sde:
             self.require_defaults(["sde_sample_freq"], "use_sde=True")
 
@@ -222,16 +241,6 @@ class OnPolicySettings(ModelSettings):
         if self.max_staleness and self.backend == "auto":
             arguments["backend"] = "process"
         return arguments
-
-    def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
-        if not has_memory:
-            self.require_defaults(["max_seq_len"], "a policy with memory, such as 'MlpLstmPolicy'")
-
-    def rollout_bound(self) -> Bound:
-        """How far a rollout goes: `bound`, or else `n_steps`."""
-        if self.bound is not None:
-            return self.bound
-        return _same_steps(self.n_steps)
 
 
 @dataclasses.dataclass(kw_only=True)
