@@ -57,12 +57,14 @@ class DriverOptions:
         info_keys: The `info` keys to store as columns.
         fallback_action: The action that becomes legal where a mask leaves none, a dict of those by agent, or None.
         action_log_limit: The most steps of an episode whose actions are logged, so that it can be played again.
+        central_state: Whether a game's rows hold what a central critic sees.
     """
 
     seed: int
     info_keys: InfoKeys
     fallback_action: Any
     action_log_limit: int
+    central_state: bool = False
 
 
 def fallback_by_agent(given: object, agents: Sequence[Hashable]) -> bool:

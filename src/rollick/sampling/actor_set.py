@@ -96,11 +96,13 @@ def shared_spec(agent_groups: AgentGroups, agents: Sequence[int]) -> Spec:
 def require_fit(made_for: Spec, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
     """Raise a `ConfigError` unless the agents have the spaces that a policy was `made_for`.
 
-    Masks may differ, since a policy that was trained without them obeys them all the same.
+    Masks may differ, since a policy that was trained without them obeys them all the same. Acting needs no central
+    state.
     """
     found = shared_spec(agent_groups, agents)
     who = f"The agent {agent_groups.agents[agents[0]]!r}" if agent_groups.is_game else "The environment"
-    replace(made_for, masked=found.masked).require(found, who, "Use one like that which the policy was made for.")
+    wanted = replace(made_for, masked=found.masked, state_space=None)
+    wanted.require(found, who, "Use one like that which the policy was made for.")
 
 
 def assign_streams(

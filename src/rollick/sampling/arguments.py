@@ -57,6 +57,15 @@ def check_fallback_action(fallback_action: Any, agent_groups: AgentGroups) -> No
         raise ConfigError("fallback_action is given, but the environment has no action mask. Leave it out.")
 
 
+def check_central_state(central_state: bool, agent_groups: AgentGroups) -> None:
+    """Raise a `ConfigError` if a central state is asked of an environment that is no game."""
+    if central_state and not agent_groups.is_game:
+        raise ConfigError(
+            "A central critic and its central_state are for a PettingZoo game, and this environment has one agent. "
+            "Put what only the critic should see into a Dict observation, and name it in critic_only_keys."
+        )
+
+
 def restart_limit(max_restarts: int | None, backend: str) -> float:
     """How many lost workers are replaced: `max_restarts` if it is given, and else the named backend's default."""
     if max_restarts is not None:

@@ -65,6 +65,8 @@ class Sampler:
         info_keys: Keys of `info` to store as columns. As a dict, it gives the value for steps that lack one.
         fallback_action: The action that becomes legal where a mask leaves none. In a game, it may be a dict with
             one for each agent.
+        central_state: In a game, store the column "central_state" beside each observation, for a model that has
+            `central_critic=True`. It holds `env.state()`, or all agents' observations if there is no `state_space`.
         timeout: The seconds that one call to an environment may take. It needs processes or Ray.
         max_restarts: How many dead or hung workers are replaced. By default none, and on Ray any number.
         action_log_limit: The longest episode whose actions are kept, to bring its environment back by repeating
@@ -90,6 +92,7 @@ class Sampler:
         columns: Mapping[str, Any] | None = None,
         info_keys: Sequence[str] | Mapping[str, Any] = (),
         fallback_action: Any = None,
+        central_state: bool = False,
         timeout: float | None = None,
         max_restarts: int | None = None,
         action_log_limit: int = ACTION_LOG_LIMIT,
@@ -111,11 +114,14 @@ class Sampler:
         ray_options = check_options("ray_options", ray_options)
         check_placement(backend, {"timeout": timeout, "max_restarts": max_restarts}, ray_options)
         action_log_limit = checks.whole(0)("action_log_limit", action_log_limit)
+        central_state = checks.flag("central_state", central_state)
         whole = Assignment(
             env_factories,
             first=0,
             total=len(env_factories),
-            options=DriverOptions(self.seed, self._declared.info_keys, fallback_action, action_log_limit),
+            options=DriverOptions(
+                self.seed, self._declared.info_keys, fallback_action, action_log_limit, central_state
+            ),
             timeout=timeout,
             max_restarts=arguments.restart_limit(max_restarts, backend),
             ray_options=ray_options,
@@ -149,6 +155,7 @@ class Sampler:
         try:
             self._declared.require_readable(self.agent_groups)
             arguments.check_fallback_action(fallback_action, self.agent_groups)
+            arguments.check_central_state(central_state, self.agent_groups)
             self._repeat_changes(given_factories)
         except BaseException as error:
             self.abort(error)

@@ -217,6 +217,8 @@ class ModelParts:
         )
         if self.kind.subclass is not None:
             identity["subclass"] = self.kind.subclass
+        if spec.state_space is not None:
+            identity["state_space"] = spec.state_space
         return identity
 
     def state_dict(self) -> dict[str, Any]:
@@ -227,7 +229,7 @@ class ModelParts:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
         # A file may lack the steps that a target network goes by. They are then those of its last call of `learn`.
-        state = {"steps_seen": state["counters"]["num_timesteps"], **state}
+        state = {"steps_seen": state["counters"]["num_timesteps"], "pretrained": None, **state}
         with self.guard.weights:
             self._saved_parts().load_state_dict(state)
             self.source.set_exploration()
@@ -246,6 +248,7 @@ class ModelParts:
             "weights": Weights(learner.policy),
             "optimisers": StateGroup(learner.engine.optimisers),
             "rewards": learner.rewards,
+            "pretrained": learner.pretrained,
             "counters": StateGroup(counters),
         }
         return StateGroup({**parts, **self.source.saved_parts()})
