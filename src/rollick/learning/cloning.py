@@ -34,8 +34,8 @@ def labels_for(policy: Policy, leaves: Sequence[Array]) -> Labels:
     """The labels of a batch of actions, which are given as the leaves of the action space."""
     spec = policy.space_spec.action
     n_rows = len(leaves[0])
-    choice_parts = [np.zeros((n_rows, 0))]
-    real_parts = [np.zeros((n_rows, 0))]
+    choice_parts: list[Array] = [np.zeros((n_rows, 0))]
+    real_parts: list[Array] = [np.zeros((n_rows, 0))]
     for leaf, values in zip(spec.tree.leaves, spec.clip(leaves), strict=True):
         values = values.reshape(n_rows, leaf.size)
         starts = [start for start, _ in leaf.categories()]

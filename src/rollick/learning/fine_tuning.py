@@ -73,7 +73,8 @@ class FineTuningSource(RolloutSource):
 
     def _critic_modules(self) -> list[nn.Module]:
         """The modules that only the critic uses."""
-        modules = [getattr(self.learner.policy, name, None) for name in ("critic", "critic_encoder", "critic_memory")]
+        names = ("critic", "critic_encoder", "critic_only_encoder", "critic_memory")
+        modules = [getattr(self.learner.policy, name, None) for name in names]
         return [module for module in modules if module is not None]
 
     def _train_critic_alone(self) -> None:
