@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from toys import Counter
 
-from rollick import A2C, DQN, PPO, SAC, TRPO, Episodes, LinearSchedule
+from rollick import A2C, ARS, DQN, PPO, PQN, SAC, TRPO, Episodes, LinearSchedule
 from rollick.integrations.lightning import AgentModule, EnvDataModule
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 0, "normalize": True}
@@ -88,6 +88,16 @@ def cases(rank):
     run = trainer(max_epochs=2)
     run.fit(AgentModule(model))
     yield "trpo", outcome(model, run)
+
+    model = PQN("MlpPolicy", "CartPole-v1", n_steps=16, **SMALL)
+    run = trainer(max_epochs=2)
+    run.fit(AgentModule(model))
+    yield "pqn", outcome(model, run)
+
+    model = ARS("MlpPolicy", "CartPole-v1", n_envs=2 + rank, n_delta=2, zero_policy=False, **SMALL | {"learning_rate": 0.02})
+    run = trainer(max_epochs=3)
+    run.fit(AgentModule(model))
+    yield "ars", outcome(model, run, directions=model.parts.source._directions)
 
     # What each rank's own loss gives, and what the optimiser is handed.
     model = A2C("MlpPolicy", "CartPole-v1", max_grad_norm=np.inf, **SMALL)

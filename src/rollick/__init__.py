@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rollick.algorithms.a2c import A2C as A2C
     from rollick.algorithms.algorithm import Algorithm as Algorithm
     from rollick.algorithms.algorithm import load as load
+    from rollick.algorithms.ars import ARS as ARS
     from rollick.algorithms.crossq import CrossQ as CrossQ
     from rollick.algorithms.ddpg import DDPG as DDPG
     from rollick.algorithms.dqn import DQN as DQN
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rollick.algorithms.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
     from rollick.algorithms.own_settings import setting as setting
     from rollick.algorithms.ppo import PPO as PPO
+    from rollick.algorithms.pqn import PQN as PQN
     from rollick.algorithms.qrdqn import QRDQN as QRDQN
     from rollick.algorithms.rainbow import Rainbow as Rainbow
     from rollick.algorithms.sac import SAC as SAC

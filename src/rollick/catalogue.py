@@ -10,7 +10,7 @@ from typing import Any
 
 VERSION = "0.1.0"
 
-ALGORITHMS = ("PPO", "A2C", "TRPO", "DQN", "Rainbow", "QRDQN", "SAC", "TQC", "CrossQ", "TD3", "DDPG")
+ALGORITHMS = ("PPO", "A2C", "TRPO", "ARS", "DQN", "Rainbow", "QRDQN", "PQN", "SAC", "TQC", "CrossQ", "TD3", "DDPG")
 HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "ActorCritic": "networks.actor_critic",
     "Algorithm": "algorithms.algorithm",

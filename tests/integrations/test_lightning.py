@@ -28,6 +28,7 @@ CASES = {
     "ppo-lstm": (PPO, "MlpLstmPolicy", "CartPole-v1", ON | {"n_epochs": 2}),
     "a2c": (A2C, "MlpPolicy", "CartPole-v1", ON),
     "trpo": (TRPO, "MlpPolicy", "Pendulum-v1", ON | {"n_critic_updates": 2}),
+    "pqn": (rollick.PQN, "MlpPolicy", "CartPole-v1", ON | {"batch_size": 24, "exploration_fraction": 0.8}),
     "dqn": (DQN, "MlpPolicy", "CartPole-v1", OFF | {"target_update_interval": 20, "exploration_fraction": 0.8}),
     "rainbow": (Rainbow, "MlpPolicy", "CartPole-v1", OFF),
     "sac": (SAC, "MlpPolicy", "Pendulum-v1", OFF | {"train_freq": 4, "gradient_steps": 2, "normalize": True}),
@@ -59,6 +60,15 @@ def test_fit_gives_the_weights_of_learn(case):
     assert_same_weights(model, expected)
     assert (model.num_timesteps, model.num_updates, model.engine) == (192, expected.num_updates, "torch")
     assert model.num_updates > 0
+
+
+def test_ars_makes_one_update_an_epoch_with_the_weights_of_learn():
+    settings = SMALL | {"n_envs": 2, "n_delta": 2, "zero_policy": False, "normalize": True}
+    model = rollick.ARS("MlpPolicy", "Pendulum-v1", **settings)
+    fitting = trainer(max_epochs=2)
+    fitting.fit(AgentModule(model))
+    assert_same_weights(model, rollick.ARS("MlpPolicy", "Pendulum-v1", engine="torch", **settings).learn(1600))
+    assert fitting.global_step == 2
 
 
 def test_a_model_goes_from_the_fused_engine_to_lightning_and_on():

@@ -46,13 +46,20 @@ def ranks(tmp_path_factory):
     return {case: (first[case], second[case]) for case in first}
 
 
-@pytest.mark.parametrize("case", ["ppo", "uneven", "kl", "trpo", "a2c", "sac", "dqn", "resumed"])
+@pytest.mark.parametrize("case", ["ppo", "uneven", "kl", "trpo", "pqn", "a2c", "sac", "dqn", "resumed"])
 def test_ranks_end_with_the_same_model(ranks, case):
     first, second = ranks[case]
     for name in ("weights", "steps", "updates", "reward_factor", "metrics"):
         np.testing.assert_equal(first[name], second[name], err_msg=name)
     assert first["updates"] > 0
     assert first["reward_factor"] != 1
+
+
+def test_ranks_of_ars_try_their_own_directions_and_end_alike(ranks):
+    first, second = ranks["ars"]
+    np.testing.assert_equal(first["weights"], second["weights"])
+    assert (first["steps"], first["updates"]) == (second["steps"], 3)
+    assert not np.array_equal(first["directions"], second["directions"])
 
 
 def test_ranks_have_their_own_environments_and_share_normalisation(ranks):

@@ -78,6 +78,8 @@ CASES = {
     ),
     "gru": (A2C, "MlpGruPolicy", (spaces.Discrete(7, start=3), MIXED, "method"), {}, {"lstm_hidden_size": 5}),
     "attention": (PPO, Attending, (VECTOR, REALS), {"use_sde": True}, {"squash_output": True}),
+    "ars": (rollick.ARS, "MlpPolicy", (NESTED, HYBRID, "obs"), {"normalize": True, "n_envs": 2}, {}),
+    "pqn": (rollick.PQN, "MlpGruPolicy", (VECTOR, CHOICE, "info"), {"n_steps": 16}, {"lstm_hidden_size": 5}),
     "trpo": (TRPO, "MlpPolicy", (spaces.Box(-1, 1, (3,), np.float64), spaces.Box(-np.inf, 0.1, (2, 2))), {}, {}),
     "dqn": (
         DQN,
@@ -105,6 +107,8 @@ CASES = {
 def make(kind, policy, world, options, policy_kwargs):
     """A briefly trained model of the class `kind`, for the environment `Strict(*world)`."""
     sizes = {"n_steps": 16} if kind in (PPO, A2C, TRPO) else {"buffer_size": 50, "learning_starts": 12, "batch_size": 4}
+    if kind in (rollick.ARS, rollick.PQN):
+        sizes = {}
     policy_kwargs = {"net_arch": [12]} | policy_kwargs
     model = kind(policy, lambda: Strict(*world), seed=0, policy_kwargs=policy_kwargs, **sizes | options)
     model.learn(16)

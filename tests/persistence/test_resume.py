@@ -36,6 +36,8 @@ RUNS = {
     "a2c": ("A2C", "MlpPolicy", "Taxi-v4", ON | {"normalize": False}),
     "trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | FUSED | {"n_critic_updates": 1}),
     "torch trpo": ("TRPO", "MlpPolicy", "CartPole-v1", ON | TORCH | {"n_critic_updates": 1}),
+    "ars": ("ARS", "LinearPolicy", "CartPole-v1", FUSED | {"n_envs": 3, "n_delta": 1, "normalize": True}),
+    "pqn": ("PQN", "MlpLstmPolicy", "CartPole-v1", PPO_ON | {"policy_kwargs": {"lstm_hidden_size": 8}}),
     "dqn": ("DQN", "MlpPolicy", "CartPole-v1", OFF | {"prioritized_replay": True, "n_steps": 3, "frame_stack": 2}),
     "fraction": ("DQN", "MlpPolicy", "CartPole-v1", OFF | {"updates_per_step": 0.07, "target_update_interval": 30}),
     "rainbow": ("Rainbow", "MlpPolicy", "CartPole-v1", OFF | FUSED),

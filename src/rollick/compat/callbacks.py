@@ -198,6 +198,7 @@ class SB3CallbackAdapter(Callback):
         }
         if "value" in self.model.policy.action_head.columns:
             step_locals["values"] = torch.from_numpy(table["value"][rows])[:, None]
+        if "log_prob" in self.model.policy.action_head.columns:
             step_locals["log_probs"] = torch.from_numpy(table["log_prob"][rows])
         if self._has_vec_env:
             _, _, _, infos = self._interceptors[0].result

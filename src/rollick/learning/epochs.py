@@ -12,12 +12,16 @@ from rollick.experience.table import Table
 from rollick.learning.batches import RolloutBatch
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import ListedMinibatches
-from rollick.learning.settings import OnPolicySettings
+from rollick.learning.settings import RolloutSettings
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import ROWS, Rows
+from rollick.networks.online_q import OnlineQPolicy
 from rollick.sampling.bounds import Steps
 from rollick.seeding import Purpose, derive, generator
 from rollick.spaces.tree import Array
+
+ValuingPolicy = ActorCritic | OnlineQPolicy
+"""A policy that has `state_values`."""
 
 Shuffler = np.random.Generator | None
 """What orders the rows of an epoch. With None, they stay in their order."""
@@ -42,9 +46,9 @@ class Experience(NamedTuple):
 class Epochs:
     """Lists the minibatches of passes over an `Experience`."""
 
-    def __init__(self, learner: Learner[ActorCritic]) -> None:
+    def __init__(self, learner: Learner[ValuingPolicy]) -> None:
         self._learner = learner
-        self._settings = learner.settings_as(OnPolicySettings)
+        self._settings = learner.settings_as(RolloutSettings)
 
     def shuffler(self) -> np.random.Generator:
         """The generator that orders the present update's rows."""

@@ -15,8 +15,10 @@ from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
 from rollick.networks.continuous import ContinuousPolicy, SquashedPolicy
 from rollick.networks.distributions import ILLEGAL, Distribution
+from rollick.networks.online_q import OnlineQPolicy
 from rollick.networks.policy import Policy
 from rollick.networks.q_policy import QPolicy
+from rollick.networks.search_policy import SearchPolicy
 from rollick.spaces.actions import ActionSpec
 from rollick.spaces.tree import Array
 from rollick.training.predict import ActedRows
@@ -35,9 +37,9 @@ class Inspection(Mapping[str, Array]):
     Attributes:
         action: The action that `log_prob` and the critics' `q_values` are about.
         state: The state that follows that action, for the next call of `inspect` or `predict`.
-        value: The critic's value of the observation. For DQN, that of its best legal option.
+        value: The critic's value of the observation. For DQN and PQN, that of its best legal option.
         probs: The probability of each option, in the order of a mask. An illegal one has 0.
-        q_values: For DQN, each option's value, with -inf for an illegal one. Else each critic's value of `action`.
+        q_values: For DQN and PQN, each option's value, or -inf if it is illegal. Else each critic's value of `action`.
         mean, std: The Gaussian of each real number of an action, before any squashing or clipping.
         log_prob: The log-probability of `action`. For squashed actions, it is their density within [-1, 1].
     """
@@ -68,10 +70,12 @@ def inspect_rows(policy: Policy, acted: ActedRows, has_trained_critic: bool) -> 
     """Run the policy's networks with torch on rows that hold observations and actions."""
     with keeping_modes(policy), torch.no_grad():
         batch = policy.eval().batch_reader(acted.table)(acted.rows)
-        if isinstance(policy, QPolicy):
+        if isinstance(policy, QPolicy | OnlineQPolicy):
             found = _of_q_policy(policy, batch)
         elif isinstance(policy, ContinuousPolicy):
             found = _of_continuous_policy(policy, batch, acted)
+        elif isinstance(policy, SearchPolicy):  # it has neither values nor a distribution
+            found = {}
         else:
             assert isinstance(policy, ActorCritic)
             found = _of_actor_critic(policy, batch, acted)
@@ -90,7 +94,7 @@ def _of_actor_critic(policy: ActorCritic, batch: PolicyBatch, acted: ActedRows) 
     return {"value": value, **_of_distribution(distribution, policy, acted)}
 
 
-def _of_q_policy(policy: QPolicy, batch: PolicyBatch) -> dict[str, Tensor]:
+def _of_q_policy(policy: QPolicy | OnlineQPolicy, batch: PolicyBatch) -> dict[str, Tensor]:
     q_values = policy.acting_outputs(batch, greedy=True).outputs
     if "mask" in batch:
         q_values = q_values.masked_fill(~batch["mask"], -math.inf)

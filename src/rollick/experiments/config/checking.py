@@ -14,7 +14,7 @@ from rollick.experiments.config.given import SYNONYMS, GivenValue, blaming, give
 from rollick.experiments.config.sections import POINT_BEFORE_THOUSANDS, Section
 from rollick.experiments.config.values import NONE_WORDS, meaning, torch_class
 from rollick.learning.schedules import LinearSchedule
-from rollick.networks.names import POLICY_NAMES
+from rollick.networks.names import names_for
 from rollick.training.model import Model
 
 _RUN_KEYS = ("env", "algo", "policy", "preset", "total_timesteps", "env_kwargs", "env_wrapper")  # no algorithm's
@@ -81,7 +81,7 @@ def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
     """The checked value of `policy`, of `total_timesteps`, or of one of the algorithm's settings."""
     name = given.name
     if name == "policy":
-        return known_name(given, POLICY_NAMES)
+        return known_name(given, names_for(algorithm.policy_base))
     refused = {**zoo.REFUSED, **algorithm.settings_class.refused}
     if name in refused:
         raise ConfigError(f"{algorithm.__name__} does not take {name!r}: {refused[name]}.")
