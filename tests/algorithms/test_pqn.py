@@ -127,6 +127,13 @@ def test_nested_observations_with_masks_and_views_compile():
     assert model.learn(96).num_updates == 12  # `Strict` raises on an illegal action
 
 
+def test_the_layers_for_an_image_are_normalised_too():
+    board = spaces.Box(0, 1, (4, 4, 2))
+    model = PQN("CnnPolicy", lambda: Strict(board, CHOICE), n_steps=8, n_epochs=1, engine="fused", seed=0).learn(16)
+    layers = [type(layer).__name__ for layer in model.policy.encoder.parts[0]]
+    assert layers == 2 * ["Conv2d", "GroupNorm", "ReLU"] + ["Flatten", "Linear", "LayerNorm", "ReLU"]
+
+
 def test_what_it_cannot_do_is_an_error():
     with pytest.raises(ConfigError, match="PQN needs a Discrete action space"):
         PQN("MlpPolicy", "Pendulum-v1")

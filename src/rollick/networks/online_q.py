@@ -12,6 +12,7 @@ from rollick.experience.views import View
 from rollick.kernels import acting
 from rollick.networks.batches import PolicyBatch
 from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
+from rollick.networks.encoders import Encoder
 from rollick.networks.policy import Policy
 from rollick.networks.recurrent import Recurrent, state_width
 from rollick.networks.torch_actor import Outputs
@@ -54,6 +55,8 @@ class OnlineQPolicy(Policy):
         super().__init__(plan, own_columns={"value": Column.flat("f4")})
 
         self.encoder = self._make_encoder()
+        if settings.layer_norm and isinstance(self.encoder, Encoder):
+            _normalise_convolutions(self.encoder)
         width = self.encoder.features_dim
         self.memory: Recurrent | None = None
         if plan.memory is not None:
@@ -61,8 +64,6 @@ class OnlineQPolicy(Policy):
             width = settings.lstm_hidden_size
 
         self.q_net = nn.Sequential()
-        if settings.layer_norm and self.inputs.features.has_images:  # the encoder's last layer is a hidden one too
-            self.q_net.append(nn.LayerNorm(width))
         for hidden_width in settings.hidden_widths("qf", default=[] if self._sees_one_image else [256, 256]):
             self.q_net.append(nn.Linear(width, hidden_width))
             if settings.layer_norm:
@@ -100,6 +101,17 @@ class OnlineQPolicy(Policy):
             else:
                 features = self.memory(features, state, batch.opens)
         return self.q_net(features).float(), columns
+
+
+def _normalise_convolutions(encoder: Encoder) -> None:
+    """Put a LayerNorm after each layer of the networks for images. One group of channels is a LayerNorm too."""
+    for part in encoder.parts:
+        if isinstance(part, nn.Sequential):
+            for index, layer in reversed(list(enumerate(part))):
+                if isinstance(layer, nn.Conv2d):
+                    part.insert(index + 1, nn.GroupNorm(1, layer.out_channels))
+                elif isinstance(layer, nn.Linear):
+                    part.insert(index + 1, nn.LayerNorm(layer.out_features))
 
 
 def _best_value(values: Tensor, mask: Tensor | None) -> Tensor:

@@ -26,7 +26,7 @@ _PRESETS: dict[tuple[str, str], Preset] = {}  # by the names of the algorithm an
 
 def find(algorithm: str, env_id: str) -> Preset | None:
     """A copy of the algorithm's preset for an environment's id, or for "Atari". None if there is none."""
-    return copy.deepcopy(_PRESETS.get((algorithm, re.sub(r"-v\d+$", "", env_id))))
+    return copy.deepcopy(_PRESETS.get((algorithm, re.sub(r"[-_]v\d+$", "", env_id))))
 
 
 def names(algorithm: str) -> list[str]:
@@ -93,6 +93,31 @@ _add("TRPO", "MountainCarContinuous", 5e4, normalize=True, n_envs=2, use_sde=Tru
 _add("TRPO", "Pendulum", 1e5, n_envs=2, n_steps=1024, gamma=0.9, n_critic_updates=15, use_sde=True, sde_sample_freq=4)
 _add("TRPO", "LunarLander", 2e5, n_envs=2, n_steps=512, gae_lambda=0.98, cg_damping=0.01, n_critic_updates=15)
 
+_add("ARS", "CartPole", 5e4, "LinearPolicy", n_delta=2)
+_SMALL_SEARCH: dict[str, Any] = {"normalize": "obs", "learning_rate": 0.018, "n_delta": 4, "n_top": 1, "delta_std": 0.1,
+                 "zero_policy": False, "policy_kwargs": {"net_arch": [16]}}
+_add("ARS", "Pendulum LunarLanderContinuous", 2e6, **_SMALL_SEARCH)
+_add("ARS", "LunarLander", 2e6, **_SMALL_SEARCH | {"n_delta": 6})
+_add("ARS", "Acrobot", 5e5, **_SMALL_SEARCH)
+_add("ARS", "MountainCar", 5e5, **_SMALL_SEARCH | {"n_delta": 8})
+_add("ARS", "MountainCarContinuous", 5e5, **_SMALL_SEARCH | {"delta_std": 0.2})
+_add("ARS", "BipedalWalker", 1e8, normalize="obs", n_delta=64, n_top=32, delta_std=0.0075, alive_bonus_offset=-0.1,
+     policy_kwargs={"net_arch": [16]})
+_add("ARS", "Swimmer", 2e6, "LinearPolicy", n_delta=1, delta_std=0.01)
+_add("ARS", "Hopper", 7e6, "LinearPolicy", normalize="obs", learning_rate=0.01, n_top=4, delta_std=0.025,
+     alive_bonus_offset=-1)
+_add("ARS", "HalfCheetah", 1.25e7, "LinearPolicy", normalize="obs", n_delta=32, n_top=4, delta_std=0.03)
+_add("ARS", "Walker2d", 7.5e7, "LinearPolicy", normalize="obs", learning_rate=0.03, n_delta=40, n_top=30,
+     delta_std=0.025, alive_bonus_offset=-1)
+_add("ARS", "Ant", 7.5e7, "LinearPolicy", normalize="obs", learning_rate=0.015, n_delta=60, n_top=20, delta_std=0.025,
+     alive_bonus_offset=-1)
+_add("ARS", "Humanoid", 2.5e8, "LinearPolicy", normalize="obs", n_delta=256, delta_std=0.0075, alive_bonus_offset=-5)
+
+# Those of PQN's authors (github.com/mttga/purejaxql).
+_add("PQN", "CartPole Acrobot", 5e5, n_envs=32, learning_rate=Linear(1e-4), reward_scale=0.1, exploration_final_eps=0.2)
+_add("PQN", "Atari", 1e7, "CnnPolicy", n_envs=128, n_steps=32, n_epochs=2, learning_rate=2.5e-4, q_lambda=0.65,
+     exploration_fraction=0.1, exploration_final_eps=0.001)
+
 _add("DQN", "CartPole", 5e4, learning_rate=2.3e-3, batch_size=64, buffer_size=100_000, learning_starts=1000,
      train_freq=256, gradient_steps=128, target_update_interval=10, exploration_fraction=0.16,
      exploration_final_eps=0.04, policy_kwargs=_WIDE)
@@ -104,6 +129,12 @@ _add("DQN", "Acrobot LunarLander", 1e5, learning_rate=6.3e-4, batch_size=128, bu
      policy_kwargs=_WIDE)
 _add("DQN", "Atari", 1e7, "CnnPolicy", buffer_size=100_000, learning_starts=100_000, target_update_interval=1000,
      exploration_final_eps=0.01)
+
+# Rollick's own. For Atari, those of Hessel et al. (2018), as Dopamine (github.com/google/dopamine) has them.
+_add("Rainbow", "CartPole Acrobot", 5e4, normalize="obs", learning_rate=Linear(1e-3), batch_size=64,
+     buffer_size=100_000, target_update_interval=250, policy_kwargs={"net_arch": [128, 128]})
+_add("Rainbow", "Atari", 1e7, "CnnPolicy", learning_rate=6.25e-5, learning_starts=20_000, target_update_interval=8000,
+     policy_kwargs={"optimizer_kwargs": {"eps": 1.5e-4}})
 
 _add("SAC", "Pendulum", 2e4, learning_rate=1e-3)
 _add("SAC", "MountainCarContinuous", 5e4, batch_size=512, buffer_size=50_000, learning_starts=0, gamma=0.9999, tau=0.01,
@@ -122,4 +153,15 @@ _add("SAC", "Swimmer", 1e6, learning_starts=10_000, gamma=0.999)
 _add("TD3 DDPG", "Pendulum", 2e4, buffer_size=200_000, learning_starts=10_000, gamma=0.98, train_freq=(1, "episode"),
      gradient_steps=-1, noise_type="normal", noise_std=0.1)
 _add("TD3 DDPG", "MountainCarContinuous", 3e5, noise_type="ornstein-uhlenbeck", noise_std=0.5)
+
+# Rollick's own, for board games by self-play.
+_SELF_PLAY: dict[str, Any] = {"n_envs": 32, "pool_size": 8, "policy_kwargs": {"net_arch": [128, 128]}}
+_PPO_PLAY = _SELF_PLAY | {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
+_add("PPO", "classic/tictactoe", 5e5, **_PPO_PLAY, learning_rate=Linear(2e-3), ent_coef=0.1)
+_add("PPO", "classic/connect_four", 1.2e6, **_PPO_PLAY | {"policy_kwargs": _WIDE | {"activation_fn": nn.ReLU}},
+     normalize="obs", gamma=0.8, gae_lambda=0.7, learning_rate=Linear(1e-3), ent_coef=0.02, pool_every=100_000,
+     pool_share=0.75)
+_add("DQN", "classic/tictactoe", 3e5, **_SELF_PLAY, learning_rate=Linear(1e-3), batch_size=128, buffer_size=200_000,
+     updates_per_step=0.125, target_update_interval=4000, double_q=True, exploration_fraction=0.5,
+     exploration_final_eps=0.2)
 # fmt: on
