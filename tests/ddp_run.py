@@ -94,7 +94,9 @@ def cases(rank):
     run.fit(AgentModule(model))
     yield "pqn", outcome(model, run)
 
-    model = ARS("MlpPolicy", "CartPole-v1", n_envs=2 + rank, n_delta=2, zero_policy=False, **SMALL | {"learning_rate": 0.02})
+    model = ARS(
+        "MlpPolicy", "CartPole-v1", n_envs=2 + rank, n_delta=2, zero_policy=False, **SMALL | {"learning_rate": 0.02}
+    )
     run = trainer(max_epochs=3)
     run.fit(AgentModule(model))
     yield "ars", outcome(model, run, directions=model.parts.source._directions)

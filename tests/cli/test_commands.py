@@ -92,10 +92,13 @@ def test_the_command_gives_the_weights_of_the_same_call_in_python_and_its_settin
 
 @pytest.mark.parametrize("algo", catalogue.ALGORITHMS)
 def test_every_algorithm_trains(run, algo):
-    env = "Pendulum-v1" if algo in ("SAC", "TD3", "DDPG") else "CartPole-v1"
-    own = (
-        "--learning-starts 24 --buffer-size 99 --batch-size 8" if getattr(rollick, algo).uses_replay else "--n-steps 16"
-    )
+    env = "Pendulum-v1" if algo in ("ARS", "SAC", "TQC", "CrossQ", "TD3", "DDPG") else "CartPole-v1"
+    if algo == "ARS":
+        own = "--n-delta 2 --env-kwargs.max-episode-steps 8"
+    elif getattr(rollick, algo).uses_replay:
+        own = "--learning-starts 24 --buffer-size 99 --batch-size 8"
+    else:
+        own = "--n-steps 16"
     run(f"train {env} --algo {algo.lower()} --no-preset --steps 32 --net-arch 8 {own} --eval-episodes 1 --out a")
     model = rollick.load("a/agent.zip")
     assert (type(model).__name__, model.num_timesteps) == (algo, 32)

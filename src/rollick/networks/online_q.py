@@ -3,39 +3,31 @@
 import dataclasses
 import math
 
-import numpy as np
 from torch import Tensor, nn
 
-from rollick import checks
 from rollick.experience.layout import Column
-from rollick.experience.views import View
 from rollick.kernels import acting
 from rollick.networks.batches import PolicyBatch
-from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
-from rollick.networks.encoders import Encoder
-from rollick.networks.policy import Policy
-from rollick.networks.recurrent import Recurrent, state_width
+from rollick.networks.blueprint import Blueprint, NormalizeOptions
+from rollick.networks.encoders import Encoder, dense_stack
+from rollick.networks.memory import RememberingPolicy
+from rollick.networks.q_policy import QPolicySettings
 from rollick.networks.torch_actor import Outputs
-from rollick.settings import setting
 
 
 @dataclasses.dataclass(kw_only=True)
-class OnlineQSettings(PolicySettings):
+class OnlineQSettings(QPolicySettings):
     """The `policy_kwargs` of PQN."""
 
-    layer_norm: bool = setting(True, checks.flag, "Normalise each hidden layer's outputs before the activation.")
-    lstm_hidden_size: int = setting(256, checks.whole(), "The number of units in each LSTM or GRU layer.")
-    n_lstm_layers: int = setting(1, checks.whole(), "The number of LSTM or GRU layers.")
+    layer_norm: bool = QPolicySettings.with_default("layer_norm", True)
 
 
-class OnlineQPolicy(Policy):
-    """An encoder, an optional memory, and dense layers with LayerNorm. It takes the legal option of the highest value.
+class OnlineQPolicy(RememberingPolicy):
+    """An encoder and dense layers, with LayerNorm throughout. It takes the legal option with the highest value.
 
     Attributes:
-        encoder: The module that turns the inputs into features.
-        memory: The LSTM or GRU, or None.
+        encoder: The module that turns the inputs into features, with any LSTM or GRU.
         q_net: The layers from features to each option's value, `[B, options]`.
-        state_column: With memory, the name of the column in which each row stores its recurrent state.
     """
 
     settings_class = OnlineQSettings
@@ -43,43 +35,21 @@ class OnlineQPolicy(Policy):
     has_distribution = False
 
     def __init__(self, plan: Blueprint[OnlineQSettings, NormalizeOptions]) -> None:
+        super().__init__(plan, own_columns={"value": Column.flat("f4")}, n_encoders=1)
         settings = plan.settings
-        if plan.memory is None:
-            names = ("lstm_hidden_size", "n_lstm_layers")
-            settings.require_defaults(names, "a policy with memory, such as 'MlpLstmPolicy'")
-        else:
-            n_floats = state_width(plan.memory, settings.lstm_hidden_size, settings.n_lstm_layers)
-            self.state_column = f"state_{n_floats}"
-            self.columns = {self.state_column: np.zeros(n_floats, np.float32)}
-            self.views = {f"last_{self.state_column}": View(self.state_column, -1)}
-        super().__init__(plan, own_columns={"value": Column.flat("f4")})
+        self.encoder = self.make_encoder(index=0)
+        if settings.layer_norm:
+            for encoder in [module for module in self.encoder.modules() if isinstance(module, Encoder)]:
+                _normalise_convolutions(encoder)
 
-        self.encoder = self._make_encoder()
-        if settings.layer_norm and isinstance(self.encoder, Encoder):
-            _normalise_convolutions(self.encoder)
-        width = self.encoder.features_dim
-        self.memory: Recurrent | None = None
-        if plan.memory is not None:
-            self.memory = Recurrent(plan.memory, width, settings.lstm_hidden_size, settings.n_lstm_layers, {})
-            width = settings.lstm_hidden_size
-
-        self.q_net = nn.Sequential()
-        for hidden_width in settings.hidden_widths("qf", default=[] if self._sees_one_image else [256, 256]):
-            self.q_net.append(nn.Linear(width, hidden_width))
-            if settings.layer_norm:
-                self.q_net.append(nn.LayerNorm(hidden_width))
-            self.q_net.append(settings.activation_fn())
-            width = hidden_width
-        self.q_net.append(nn.Linear(width, plan.spec.action.n_options))
-
-    @property
-    def has_recurrent_state(self) -> bool:
-        """Whether the policy has an LSTM or GRU, which is trained on runs of consecutive rows."""
-        return self.memory is not None
+        hidden_widths = settings.hidden_widths("qf", default=[] if self._sees_one_image else [256, 256])
+        widths = [self.encoder.features_dim, *hidden_widths, plan.spec.action.n_options]
+        norms = [nn.LayerNorm] if settings.layer_norm else []
+        self.q_net = dense_stack(widths, settings.activation_fn, before_activation=norms)
 
     def q_values(self, batch: PolicyBatch) -> Tensor:
         """The value of every option, legal or not, `[B, options]`."""
-        values, _ = self._run(batch)
+        values: Tensor = self.q_net(self.encoder(self.encoded_inputs(batch))).float()
         return values
 
     def state_values(self, batch: PolicyBatch) -> Tensor:
@@ -87,20 +57,10 @@ class OnlineQPolicy(Policy):
         return _best_value(self.q_values(batch), batch.get("mask"))
 
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs:
-        values, columns = self._run(batch)
-        return Outputs(values, columns=columns | {"value": _best_value(values, batch.get("mask"))})
-
-    def _run(self, batch: PolicyBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The options' values, and in acting the recurrent state to store, if there is one."""
-        features = self.encoder(self.inputs(batch))
-        columns = {}
-        if self.memory is not None:
-            state = batch[f"last_{self.state_column}"]
-            if batch.opens is None:  # in acting, each row is one step of a stream of its own
-                features, columns[self.state_column] = self.memory.step(features, state)
-            else:
-                features = self.memory(features, state, batch.opens)
-        return self.q_net(features).float(), columns
+        encoded = self.acting_inputs(batch)
+        values = self.q_net(self.encoder(encoded)).float()
+        columns = {"value": _best_value(values, batch.get("mask"))}
+        return Outputs(values, columns=columns | self.state_after(encoded, self.encoder))
 
 
 def _normalise_convolutions(encoder: Encoder) -> None:

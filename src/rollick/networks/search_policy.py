@@ -121,7 +121,7 @@ class SearchPolicy(Policy):
         for layer in self.actor:
             output = layer(x)
             if isinstance(layer, nn.Linear):
-                weight_offsets = next(parts).unflatten(1, layer.weight.shape)  # type: ignore[no-untyped-call]
+                weight_offsets = next(parts).unflatten(1, layer.weight.shape)
                 output = output + (weight_offsets @ x[:, :, None])[:, :, 0]
                 if layer.bias is not None:
                     output = output + next(parts)

@@ -199,7 +199,8 @@ def test_only_a_dry_run_of_an_entry_does_without_its_environment():
 @pytest.mark.parametrize("algorithm", catalogue.ALGORITHMS)
 def test_every_preset_is_valid_and_survives_json(algorithm):
     for name in [None, *presets.names(algorithm)]:
-        first = plan(env="ALE/Pong-v5" if name == "Atari" else name or "FrozenLake", algo=algorithm)
+        env = {None: "FrozenLake", "Atari": "ALE/Pong-v5"}.get(name, name)
+        first = plan(env=f"{env}-v3" if env.startswith("classic/") else env, algo=algorithm)
         assert first.preset == name
         again = plan(json.dumps(first.as_json()), "x.json", env=None)
         assert (again.settings, again.total_timesteps) == (first.settings, first.total_timesteps)
@@ -240,11 +241,23 @@ def test_nested_keys_may_have_hyphens_and_a_policys_any_case():
     assert (found.settings["policy_kwargs"], found.env.kwargs) == ({"net_arch": [8], "ortho_init": False}, {"Big_G": 1})
 
 
-@pytest.mark.parametrize("name", ["tqc", "qrdqn", "ARS", "crossq"])
-def test_a_file_for_an_absent_algorithm_needs_one_named(name):
-    with pytest.raises(ConfigError, match=f"'{name.lower()}', which Rollick lacks"):
-        plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml")
-    assert plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml", algo="dqn").settings["gamma"] == 0.5
+@pytest.mark.parametrize("name", ["tqc", "qrdqn", "ARS", "crossq", "pqn"])
+def test_a_files_name_says_its_algorithm_unless_one_is_named(name):
+    assert plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml").algorithm.__name__.lower() == name.lower()
+    assert plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml", algo="dqn").algorithm is rollick.DQN
+
+
+def test_only_ars_takes_a_linear_policy():
+    assert plan("CartPole-v1: {policy: 'linearpolicy', with_bias: yes}", "ars.yml").policy == "LinearPolicy"
+    with pytest.raises(ConfigError, match="'LinearPolicy' is not known"):
+        plan(policy="LinearPolicy")
+
+
+def test_a_board_games_preset_is_for_self_play_whose_pool_can_be_turned_off():
+    found = plan(env="classic/connect_four-v3").settings
+    assert (found["pool_size"], found["pool_every"]) == (8, 100_000)
+    found = plan(env="classic/connect_four-v3", pool_size="0").settings
+    assert (found["pool_size"], found["pool_every"], found["gamma"]) == (0, 20_000, 0.8)
 
 
 def test_turning_gsde_off_takes_the_presets_settings_for_it_along():

@@ -26,6 +26,11 @@ DEFAULT_STEPS = 100_000
 _ATARI_FRAME_STACK = 4
 
 _Key = tuple[str | None, str]  # a group such as "policy_kwargs", or None at the top, and a name within it
+_NEEDING: dict[str, list[_Key]] = {
+    "use_sde": [(None, "sde_sample_freq"), ("policy_kwargs", "log_std_init"), ("policy_kwargs", "use_expln")],
+    "pool_size": [(None, "pool_every"), (None, "pool_share")],
+}
+"""For a setting that turns something on, the presets' settings that have an effect only then."""
 
 
 @dataclass
@@ -194,10 +199,10 @@ def algorithm_name(given: GivenValue | None, config: Path | None) -> type[Model]
 def _algorithm_of_file(config: Path) -> str:
     """The algorithm that a file's name starts with, or else "PPO". RL Zoo's files say in no other way which it is."""
     first_word = re.split(r"[^a-z0-9]", config.stem.lower())[0]
-    if first_word in zoo.ABSENT:
+    if first_word == "her":
         raise ConfigError(
-            f"By its name, {config} is for the algorithm {first_word!r}, which Rollick lacks. To use its settings with "
-            "another, give --algo."
+            f"By its name, {config} is for hindsight replay, which goes with any off-policy algorithm. Name one, as in "
+            "--algo tqc."
         )
     return next((name for name in catalogue.ALGORITHMS if name.lower() == first_word), "PPO")
 
@@ -234,15 +239,20 @@ def _merge(request: _Request, preset: Preset | None, algorithm: type[Model], imp
     for layer in (request.from_file, request.from_options):
         stated |= _apply(layer, values, algorithm, imports, request.is_atari)
 
-    if preset is not None and preset.settings.get("use_sde") and not values["use_sde"]:
-        # The preset's settings for gSDE go when gSDE does.
-        if (None, "sde_sample_freq") not in stated:
-            values.pop("sde_sample_freq", None)
-        if ("policy_kwargs", "log_std_init") not in stated:
-            values.get("policy_kwargs", {}).pop("log_std_init", None)
+    if preset is not None:
+        _drop_what_is_turned_off(preset, values, stated)
     if request.is_atari and values.get("frame_stack") is None:
         values["frame_stack"] = _ATARI_FRAME_STACK
     return values
+
+
+def _drop_what_is_turned_off(preset: Preset, values: dict[str, Any], stated: Collection[_Key]) -> None:
+    """Take out of `values` the preset's settings for something that it has on and the user has turned off."""
+    for switch, keys in _NEEDING.items():
+        if preset.settings.get(switch) and not values[switch]:
+            for group, name in set(keys).difference(stated):
+                holder = values if group is None else values.get(group, {})
+                holder.pop(name, None)
 
 
 def _apply(

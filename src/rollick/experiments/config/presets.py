@@ -43,6 +43,14 @@ def _add(algorithms: str, envs: str, steps: float, policy: str = "MlpPolicy", **
 
 _LANDERS = "LunarLander LunarLanderContinuous"
 _WIDE = {"net_arch": [256, 256]}
+_WIDE_CRITICS = {"net_arch": {"pi": [256, 256], "qf": [2048, 2048]}}
+_SMALL_SEARCH: dict[str, Any] = {
+    "normalize": "obs",
+    "learning_rate": 0.018,
+    "n_top": 1,
+    "zero_policy": False,
+    "policy_kwargs": {"net_arch": [16]},
+}
 
 # fmt: off
 _add("PPO", "CartPole", 1e5, n_envs=8, n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8,
@@ -94,13 +102,11 @@ _add("TRPO", "Pendulum", 1e5, n_envs=2, n_steps=1024, gamma=0.9, n_critic_update
 _add("TRPO", "LunarLander", 2e5, n_envs=2, n_steps=512, gae_lambda=0.98, cg_damping=0.01, n_critic_updates=15)
 
 _add("ARS", "CartPole", 5e4, "LinearPolicy", n_delta=2)
-_SMALL_SEARCH: dict[str, Any] = {"normalize": "obs", "learning_rate": 0.018, "n_delta": 4, "n_top": 1, "delta_std": 0.1,
-                 "zero_policy": False, "policy_kwargs": {"net_arch": [16]}}
-_add("ARS", "Pendulum LunarLanderContinuous", 2e6, **_SMALL_SEARCH)
-_add("ARS", "LunarLander", 2e6, **_SMALL_SEARCH | {"n_delta": 6})
-_add("ARS", "Acrobot", 5e5, **_SMALL_SEARCH)
-_add("ARS", "MountainCar", 5e5, **_SMALL_SEARCH | {"n_delta": 8})
-_add("ARS", "MountainCarContinuous", 5e5, **_SMALL_SEARCH | {"delta_std": 0.2})
+_add("ARS", "Pendulum LunarLanderContinuous", 2e6, **_SMALL_SEARCH, n_delta=4, delta_std=0.1)
+_add("ARS", "LunarLander", 2e6, **_SMALL_SEARCH, n_delta=6, delta_std=0.1)
+_add("ARS", "Acrobot", 5e5, **_SMALL_SEARCH, n_delta=4, delta_std=0.1)
+_add("ARS", "MountainCar", 5e5, **_SMALL_SEARCH, n_delta=8, delta_std=0.1)
+_add("ARS", "MountainCarContinuous", 5e5, **_SMALL_SEARCH, n_delta=4, delta_std=0.2)
 _add("ARS", "BipedalWalker", 1e8, normalize="obs", n_delta=64, n_top=32, delta_std=0.0075, alive_bonus_offset=-0.1,
      policy_kwargs={"net_arch": [16]})
 _add("ARS", "Swimmer", 2e6, "LinearPolicy", n_delta=1, delta_std=0.01)
@@ -130,24 +136,58 @@ _add("DQN", "Acrobot LunarLander", 1e5, learning_rate=6.3e-4, batch_size=128, bu
 _add("DQN", "Atari", 1e7, "CnnPolicy", buffer_size=100_000, learning_starts=100_000, target_update_interval=1000,
      exploration_final_eps=0.01)
 
+_add("QRDQN", "CartPole", 5e4, learning_rate=2.3e-3, batch_size=64, buffer_size=100_000, learning_starts=1000,
+     train_freq=256, gradient_steps=128, target_update_interval=10, exploration_fraction=0.16,
+     exploration_final_eps=0.04, policy_kwargs=_WIDE | {"n_quantiles": 10})
+_add("QRDQN", "MountainCar", 1.2e5, learning_rate=4e-3, batch_size=128, buffer_size=10_000, learning_starts=1000,
+     gamma=0.98, train_freq=16, gradient_steps=8, target_update_interval=600, exploration_fraction=0.2,
+     exploration_final_eps=0.07, policy_kwargs=_WIDE | {"n_quantiles": 25})
+_add("QRDQN", "Acrobot", 1e5, learning_rate=6.3e-4, batch_size=128, buffer_size=50_000, learning_starts=0,
+     gradient_steps=-1, target_update_interval=250, exploration_fraction=0.12, exploration_final_eps=0.1,
+     policy_kwargs=_WIDE | {"n_quantiles": 25})
+_add("QRDQN", "LunarLander", 1e5, learning_rate=Linear(1.5e-3), batch_size=128, buffer_size=100_000,
+     learning_starts=10_000, gamma=0.995, train_freq=256, gradient_steps=-1, target_update_interval=1,
+     exploration_fraction=0.24, exploration_final_eps=0.18, policy_kwargs=_WIDE | {"n_quantiles": 170})
+_add("QRDQN", "Atari", 1e7, "CnnPolicy", learning_starts=50_000, exploration_fraction=0.025)
+
 # Rollick's own. For Atari, those of Hessel et al. (2018), as Dopamine (github.com/google/dopamine) has them.
 _add("Rainbow", "CartPole Acrobot", 5e4, normalize="obs", learning_rate=Linear(1e-3), batch_size=64,
      buffer_size=100_000, target_update_interval=250, policy_kwargs={"net_arch": [128, 128]})
 _add("Rainbow", "Atari", 1e7, "CnnPolicy", learning_rate=6.25e-5, learning_starts=20_000, target_update_interval=8000,
      policy_kwargs={"optimizer_kwargs": {"eps": 1.5e-4}})
 
-_add("SAC", "Pendulum", 2e4, learning_rate=1e-3)
+_add("SAC TQC", "Pendulum", 2e4, learning_rate=1e-3)
 _add("SAC", "MountainCarContinuous", 5e4, batch_size=512, buffer_size=50_000, learning_starts=0, gamma=0.9999, tau=0.01,
      train_freq=32, gradient_steps=32, ent_coef=0.1, use_sde=True,
      policy_kwargs={"net_arch": [64, 64], "log_std_init": -3.67})
-_add("SAC", "LunarLanderContinuous", 5e5, learning_rate=Linear(7.3e-4), learning_starts=10_000, tau=0.01,
+_add("SAC TQC", "LunarLanderContinuous", 5e5, learning_rate=Linear(7.3e-4), learning_starts=10_000, tau=0.01,
      policy_kwargs={"net_arch": [400, 300]})
 _add("SAC", "BipedalWalker", 5e5, learning_rate=7.3e-4, buffer_size=300_000, learning_starts=10_000, gamma=0.98,
      tau=0.02, train_freq=64, gradient_steps=64, use_sde=True,
      policy_kwargs={"net_arch": [400, 300], "log_std_init": -3})
-_add("SAC", "Ant HalfCheetah Hopper Walker2d", 1e6, learning_starts=10_000)
-_add("SAC", "Humanoid", 2e6, learning_starts=10_000)
-_add("SAC", "Swimmer", 1e6, learning_starts=10_000, gamma=0.999)
+_add("SAC TQC", "Ant HalfCheetah Walker2d", 1e6, learning_starts=10_000)
+_add("SAC", "Hopper", 1e6, learning_starts=10_000)
+_add("SAC TQC", "Humanoid", 2e6, learning_starts=10_000)
+_add("SAC TQC", "Swimmer", 1e6, learning_starts=10_000, gamma=0.999)
+
+_add("TQC", "MountainCarContinuous", 5e4, batch_size=512, buffer_size=50_000, learning_starts=0, gamma=0.9999, tau=0.01,
+     train_freq=32, gradient_steps=32, ent_coef=0.1, use_sde=True,
+     policy_kwargs={"net_arch": [64, 64], "log_std_init": -3.67, "use_expln": True})
+_add("TQC", "BipedalWalker", 5e5, learning_rate=7.3e-4, buffer_size=300_000, learning_starts=10_000, gamma=0.98,
+     tau=0.02, train_freq=64, gradient_steps=64, use_sde=True,
+     policy_kwargs={"net_arch": [400, 300], "log_std_init": -3, "use_expln": True})
+_add("TQC", "Hopper", 1e6, learning_starts=10_000, top_quantiles_to_drop_per_net=5)
+
+_add("CrossQ", "Pendulum", 2e4, policy_delay=2, policy_kwargs=_WIDE)
+_add("CrossQ", "MountainCarContinuous", 5e4, learning_rate=7e-4, buffer_size=50_000, gamma=0.9999, train_freq=32,
+     gradient_steps=32, policy_delay=2, use_sde=True,
+     policy_kwargs={"net_arch": [64, 64], "log_std_init": -1, "use_expln": True})
+_add("CrossQ", "LunarLanderContinuous", 2e5, learning_starts=10_000)
+_add("CrossQ", "BipedalWalker", 2e5, buffer_size=300_000, learning_starts=10_000, gamma=0.98,
+     policy_kwargs={"net_arch": {"pi": [256, 256], "qf": [1024, 1024]}})
+_add("CrossQ", "Ant HalfCheetah Hopper Humanoid HumanoidStandup Walker2d", 5e6, learning_starts=5000,
+     policy_kwargs=_WIDE_CRITICS)
+_add("CrossQ", "Swimmer", 5e6, learning_starts=5000, gamma=0.999, policy_kwargs=_WIDE_CRITICS)
 
 # The Zoo's numbers for TD3 serve DDPG here too.
 _add("TD3 DDPG", "Pendulum", 2e4, buffer_size=200_000, learning_starts=10_000, gamma=0.98, train_freq=(1, "episode"),
@@ -155,13 +195,12 @@ _add("TD3 DDPG", "Pendulum", 2e4, buffer_size=200_000, learning_starts=10_000, g
 _add("TD3 DDPG", "MountainCarContinuous", 3e5, noise_type="ornstein-uhlenbeck", noise_std=0.5)
 
 # Rollick's own, for board games by self-play.
-_SELF_PLAY: dict[str, Any] = {"n_envs": 32, "pool_size": 8, "policy_kwargs": {"net_arch": [128, 128]}}
-_PPO_PLAY = _SELF_PLAY | {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
-_add("PPO", "classic/tictactoe", 5e5, **_PPO_PLAY, learning_rate=Linear(2e-3), ent_coef=0.1)
-_add("PPO", "classic/connect_four", 1.2e6, **_PPO_PLAY | {"policy_kwargs": _WIDE | {"activation_fn": nn.ReLU}},
-     normalize="obs", gamma=0.8, gae_lambda=0.7, learning_rate=Linear(1e-3), ent_coef=0.02, pool_every=100_000,
-     pool_share=0.75)
-_add("DQN", "classic/tictactoe", 3e5, **_SELF_PLAY, learning_rate=Linear(1e-3), batch_size=128, buffer_size=200_000,
-     updates_per_step=0.125, target_update_interval=4000, double_q=True, exploration_fraction=0.5,
-     exploration_final_eps=0.2)
+_add("PPO", "classic/tictactoe", 5e5, n_envs=32, pool_size=8, n_steps=128, batch_size=256, n_epochs=4,
+     learning_rate=Linear(2e-3), ent_coef=0.1, policy_kwargs={"net_arch": [128, 128]})
+_add("PPO", "classic/connect_four", 1.2e6, normalize="obs", n_envs=32, pool_size=8, pool_every=100_000, pool_share=0.75,
+     n_steps=128, batch_size=256, n_epochs=4, gamma=0.8, gae_lambda=0.7, learning_rate=Linear(1e-3), ent_coef=0.02,
+     policy_kwargs=_WIDE | {"activation_fn": nn.ReLU})
+_add("DQN", "classic/tictactoe", 3e5, n_envs=32, pool_size=8, learning_rate=Linear(1e-3), batch_size=128,
+     buffer_size=200_000, updates_per_step=0.125, target_update_interval=4000, double_q=True, exploration_fraction=0.5,
+     exploration_final_eps=0.2, policy_kwargs={"net_arch": [128, 128]})
 # fmt: on

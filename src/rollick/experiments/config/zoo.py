@@ -14,9 +14,6 @@ REFUSED = {
 }
 """The Zoo's own keys that can't be honoured, each with the reason."""
 
-ABSENT = ("ars", "crossq", "her", "qrdqn", "tqc")
-"""The names of the Zoo's files for algorithms that Rollick lacks."""
-
 _VERSION = re.compile(r"-v\d+$")
 
 
