@@ -78,16 +78,16 @@ def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
         quantiles: `[B, critics, N]`.
         targets: `[B, M]`, equally likely values of the return.
     """
-    n_rows, n_critics, n_quantiles = quantiles.shape
-    levels = (torch.arange(n_quantiles, device=quantiles.device).repeat(n_critics) + 0.5) / n_quantiles
-    estimates = quantiles.flatten(1)
+    n_quantiles = quantiles.shape[2]
+    levels = (torch.arange(n_quantiles, device=quantiles.device) + 0.5) / n_quantiles
+    # The weight is `1/2 + (level - 1/2) * sign(error)`, so the levels can wait until the targets are summed over.
+    tilts = levels - 0.5
     with torch.no_grad():
-        errors = targets[:, :, None] - estimates[:, None]  # [B, M, critics * N]
+        errors = targets[:, None, None] - quantiles[..., None]  # [B, critics, N, M]
         clipped = errors.clamp(-1, 1)
-        # The weight is `1/2 + (level - 1/2) * sign(error)`, so the levels can wait until the targets are summed over.
         sizes = clipped.abs()
-        rest = torch.add(errors, clipped, alpha=-0.5)  # Huber's loss is `clipped * rest`
-        losses = 0.5 * (clipped * rest).mean(1) + (levels - 0.5) * (sizes * rest).mean(1)
-        slopes = 0.5 * clipped.mean(1) + (levels - 0.5) * sizes.mean(1)
+        rest = torch.lerp(clipped, errors, 2.0)  # `2 * errors - clipped`. Huber's loss is half of `clipped * rest`
+        losses = 0.5 * (0.5 * (clipped * rest).mean(3) + tilts * (sizes * rest).mean(3))
+        slopes = 0.5 * clipped.mean(3) + tilts * sizes.mean(3)
     # The second term is zero, and has the loss's gradient. Autograd would go through all pairs several times more.
-    return (losses + slopes * (estimates.detach() - estimates)).view(n_rows, n_critics, n_quantiles)
+    return losses + slopes * (quantiles.detach() - quantiles)

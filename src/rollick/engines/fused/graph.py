@@ -6,7 +6,7 @@ changed once it is complete, so values may share it freely. Only memory from out
 
 import copy
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -237,6 +237,7 @@ class Graph:
         self._constants: dict[bytes, Buffer] = {}
         self._results: dict[Hashable, Buffer] = {}
         self._copies: dict[Hashable, Value] = {}
+        self._groups: dict[Hashable, list[Value]] = {}
         self._ports: dict[Hashable, Value] = {}
         self._outside: dict[tuple[int, int], Value] = {}
 
@@ -312,6 +313,13 @@ class Graph:
                 out = Operand(self._results[key], offset=0, span=size, step=step)
                 self.emit(Op(name, [out, *inputs], numbers, cost=cost, axis=axis, first=first))
         return self._whole(self._results[key], shape)
+
+    def once(self, name: str, inputs: Sequence[Value], add: Callable[[], list[Value]]) -> list[Value]:
+        """The results of the work that `add` adds, unless the graph has work of that name on these inputs already."""
+        key = name, *((x.buffer, x.buffer.version, x.offset, x.shape, x.strides) for x in inputs)
+        if key not in self._groups:
+            self._groups[key] = add()
+        return self._groups[key]
 
     def apply(self, name: str, *arguments: Value | float) -> Value:
         """One of the kernels' FORMULAS or SPECIAL_FUNCTIONS of each element, with broadcasting."""

@@ -220,7 +220,8 @@ def _recurrent(name: str, widths: tuple[int, int], weight_shape: Sequence[int], 
 def _unroll(call: Call, drive: Value, weight: Value, bias: Value, first: Value, opens: Value) -> list[Value]:
     """Rollick's own operation for a recurrent layer, from `networks.recurrent`. Returns the outputs and the tape."""
     widths = weight.shape[1], TAPE_PARTS * weight.shape[1]
-    return _recurrent("unroll", widths, weight.shape, drive, weight.transposed, bias, first, opens)
+    inputs = drive, weight.transposed, bias, first, opens
+    return call.graph.once("unroll", inputs, lambda: _recurrent("unroll", widths, weight.shape, *inputs))
 
 
 @rule("unroll_backward")

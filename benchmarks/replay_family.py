@@ -1,0 +1,96 @@
+"""The returns of TQC, CrossQ, QR-DQN and recurrent SAC after a fixed number of steps.
+
+    python benchmarks/replay_family.py [CASE ...] [--seeds 0 1 2 3 4]
+
+A return is the last agent's mean over 100 deterministic episodes, which are those of `results.py`. The settings of
+TQC, CrossQ and QR-DQN are those of RL Baselines3 Zoo, and so are the steps, except that CrossQ has fewer.
+"""
+
+import argparse
+import statistics
+from typing import NamedTuple
+
+import gymnasium
+import numpy as np
+from learning import evaluate
+
+import rollick
+
+
+class Case(NamedTuple):
+    algorithm: str
+    env: str
+    steps: int
+    settings: dict
+    policy: str = "MlpPolicy"
+    hides_velocity: bool = False
+
+    def make_env(self):
+        env = gymnasium.make(self.env)
+        if not self.hides_velocity:
+            return env
+        angle_only = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
+        return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[:2], angle_only)
+
+
+CARTPOLE = {
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+    "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 10},
+}
+ACROBOT = {
+    "learning_rate": 6.3e-4,
+    "batch_size": 128,
+    "buffer_size": 50_000,
+    "learning_starts": 0,
+    "target_update_interval": 250,
+    "gradient_steps": -1,
+    "exploration_fraction": 0.12,
+    "exploration_final_eps": 0.1,
+    "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 25},
+}
+BLIND = {"learning_rate": 1e-3, "buffer_size": 50_000, "policy_kwargs": {"net_arch": [64, 64]}}
+BLIND_STEPS = 15_000
+CASES = {
+    "qrdqn-cartpole": Case("QRDQN", "CartPole-v1", 50_000, CARTPOLE),
+    "qrdqn-acrobot": Case("QRDQN", "Acrobot-v1", 100_000, ACROBOT),
+    "tqc-pendulum": Case("TQC", "Pendulum-v1", 20_000, {"learning_rate": 1e-3}),
+    "crossq-pendulum": Case(
+        "CrossQ", "Pendulum-v1", 8000, {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
+    ),
+    "lstm-sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, "MlpLstmPolicy", hides_velocity=True),
+    "sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, hides_velocity=True),
+}
+
+
+def final_return(case, seed):
+    kind = getattr(rollick, case.algorithm)
+    with kind(case.policy, case.make_env, seed=seed, backend="inline", engine="fused", **case.settings) as model:
+        return evaluate(case, model.learn(case.steps).predict).mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"By default all: {', '.join(CASES)}.")
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"there is no case {sorted(unknown)}")
+    for name in arguments.cases or CASES:
+        returns = []
+        for seed in arguments.seeds:
+            returns.append(final_return(CASES[name], seed))
+            print(f"{name}, seed {seed}: {returns[-1]:.1f} after {CASES[name].steps:,} steps", flush=True)
+        if len(returns) > 1:
+            print(f"{name}: median {statistics.median(returns):.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
