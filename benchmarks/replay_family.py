@@ -3,7 +3,7 @@
     python benchmarks/replay_family.py [CASE ...] [--seeds 0 1 2 3 4]
 
 A return is the last agent's mean over 100 deterministic episodes, which are those of `results.py`. The settings of
-TQC, CrossQ and QR-DQN are those of RL Baselines3 Zoo, and so are the steps, except that CrossQ has fewer.
+TQC, CrossQ and QR-DQN are those of RL Baselines3 Zoo, and so are QR-DQN's steps. On Pendulum the Zoo takes 20,000.
 """
 
 import argparse
@@ -61,9 +61,9 @@ BLIND_STEPS = 15_000
 CASES = {
     "qrdqn-cartpole": Case("QRDQN", "CartPole-v1", 50_000, CARTPOLE),
     "qrdqn-acrobot": Case("QRDQN", "Acrobot-v1", 100_000, ACROBOT),
-    "tqc-pendulum": Case("TQC", "Pendulum-v1", 20_000, {"learning_rate": 1e-3}),
+    "tqc-pendulum": Case("TQC", "Pendulum-v1", 10_000, {"learning_rate": 1e-3}),
     "crossq-pendulum": Case(
-        "CrossQ", "Pendulum-v1", 8000, {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
+        "CrossQ", "Pendulum-v1", 6000, {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
     ),
     "lstm-sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, "MlpLstmPolicy", hides_velocity=True),
     "sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, hides_velocity=True),
