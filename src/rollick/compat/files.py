@@ -35,6 +35,7 @@ ModelT = TypeVar("ModelT", bound=Model[Any])
 _ALGORITHM_BY_SETTING = {
     "clip_range": "PPO",
     "cg_damping": "TRPO",
+    "n_delta": "ARS",
     "gae_lambda": "A2C",
     "n_quantiles": "QRDQN",
     "exploration_fraction": "DQN",
@@ -231,8 +232,8 @@ def _warn_of_lost_train_freq(path: Path, data: Mapping[str, Any], overrides: Map
 
 
 def _warn_of_lost_normalisation(path: Path, data: Mapping[str, Any], env: object) -> None:
-    # In an on-policy algorithm, SB3 sets `_last_original_obs` only under a VecNormalize.
-    if sb3_settings.is_on_policy(data) and data.get("_last_original_obs") and vec_normalize_in(env) is None:
+    # In an algorithm without replay, SB3 sets `_last_original_obs` only under a VecNormalize.
+    if "buffer_size" not in data and data.get("_last_original_obs") and vec_normalize_in(env) is None:
         warnings.warn(
             f"{path} was trained in a VecNormalize, whose statistics it doesn't hold. Unless that normalised only "
             "rewards, the agent will act badly. Pass env=VecNormalize.load(...).",

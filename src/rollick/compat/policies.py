@@ -16,7 +16,7 @@ T = TypeVar("T")
 POLICY_MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "dqn", "sac", "td3")),
     *(f"sb3_contrib.common.{name}.policies" for name in ("recurrent", "maskable")),
-    *(f"sb3_contrib.{name}.policies" for name in ("crossq", "qrdqn", "tqc")),
+    *(f"sb3_contrib.{name}.policies" for name in ("ars", "crossq", "qrdqn", "tqc")),
 }
 """The modules of those of SB3's policy classes that Rollick has an equal of."""
 EXTRACTOR_INPUTS = "extractor_inputs"
@@ -35,6 +35,8 @@ def name_for_class(policy: T) -> T | str:
             f"{policy.__module__}.{class_name} derives from a policy of Stable-Baselines3, whose code can't run here. "
             "Pass a name such as 'MlpPolicy' with policy_kwargs=..., or a subclass of rollick.ActorCritic."
         )
+    if class_name == "ARSLinearPolicy":
+        return "LinearPolicy"
     encoder = next((name for name in ("Cnn", "MultiInput") if name in class_name), "Mlp")
     memory = "Lstm" if "Recurrent" in class_name else ""
     return f"{encoder}{memory}Policy"

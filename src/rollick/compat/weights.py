@@ -21,6 +21,7 @@ from rollick.networks.encoders import UserEncoder
 from rollick.networks.policy import Policy
 from rollick.networks.q_policy import QuantileQPolicy
 from rollick.networks.renorm import BatchRenorm
+from rollick.networks.search_policy import SearchPolicy
 from rollick.spaces.tree import Array
 
 Weights = Mapping[str, Tensor]
@@ -45,6 +46,8 @@ _NATURE_CNN_LAYERS = 7
 
 def policy_name(weights: Weights, data: Mapping[str, Any]) -> str:
     """The name, such as "CnnPolicy", of the policy that has the networks of an SB3 file."""
+    if "ARSLinearPolicy" in str(data["policy_class"].get("__init__")):
+        return "LinearPolicy"
     space = data["observation_space"]
     has_convolutions = any("features_extractor.cnn." in name for name in weights)
     sees_pixels = space.get("dtype") == "uint8" and len(space.get("_shape") or ()) == 3
@@ -74,9 +77,9 @@ def net_arch(weights: Weights) -> NetArch:
     if "action_net.weight" in weights:  # PPO, A2C and TRPO
         return {"pi": widths("mlp_extractor.policy_net"), "vf": widths("mlp_extractor.value_net")}
     # The stacks that lose their last width here end with the output layer.
-    if any(
-        name.startswith("critic.qf0.") for name in weights
-    ):  # SAC and its kin have `latent_pi`, and TD3 and DDPG only `mu`
+    if "action_net.0.weight" in weights:  # ARS
+        return widths("action_net")[:-1]
+    if widths("critic.qf0"):  # SAC and its kin have `latent_pi`, and TD3 and DDPG only `mu`
         return {"pi": widths("actor.latent_pi") or widths("actor.mu")[:-1], "qf": widths("critic.qf0")[:-1]}
     return (widths("q_net.q_net") or widths("quantile_net.quantile_net"))[:-1]
 
@@ -113,7 +116,9 @@ def optimisers(path: Path, members: Mapping[str, Any], model: Any, data: Mapping
             prefix = "quantile_net."
         names = _parameter_names(weights, prefix)
         stored = members.get(member)
-        if stored is None or sum(len(group["params"]) for group in stored["param_groups"]) != len(names):
+        if isinstance(model.policy, SearchPolicy):  # sb3-contrib's ARS has no optimiser
+            states[ours] = {}
+        elif stored is None or sum(len(group["params"]) for group in stored["param_groups"]) != len(names):
             warnings.warn(f"The state of {member} in {path} can't be matched, so it starts afresh.", stacklevel=4)
             states[ours] = {}
         else:
@@ -209,6 +214,8 @@ def _renaming_rules(policy: Policy) -> dict[str, str]:
             r"lstm_critic": "critic_memory.rnn",
             r"critic": "critic_memory",
         }
+    elif isinstance(policy, SearchPolicy):
+        rules = {r"action_net": "actor"}
     elif isinstance(policy, SquashedPolicy):
         rules = {
             r"actor\.latent_pi": "actor.layers",
