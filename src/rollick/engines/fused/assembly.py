@@ -203,7 +203,7 @@ def _assemble(schedule: Schedule, repeated: Collection[Op] = (), splits_buffers:
         words[KERNEL] = kernels.setdefault(op.name, len(kernels))
         words[REPEATS] = op in repeated
         words[FIRST_NUMBER : FIRST_NUMBER + len(op.numbers)] = op.numbers
-        for index, operand in enumerate(op.operands):
+        for index, operand in enumerate(op.operands[: op.n_passed]):
             _require_inside(op, operand)
             address = addresses.find(task, index)
             bases[number, index] = address.base

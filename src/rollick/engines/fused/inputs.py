@@ -158,7 +158,7 @@ class StepInputs:
         filled = source.columns.values()
         written = tuple(range(len(operands), len(operands) + len(filled)))
         operands += [self._graph.outside(array).operand() for array in filled]
-        self._graph.emit(Op("draw", operands, numbers=[], written=written, cost=40.0 * source.size))
+        self._graph.emit(Op("draw", operands, numbers=[], written=written, cost=40.0 * source.size, n_passed=2))
 
     def _column(self, name: str) -> Value:
         """A column of the minibatch as float32. Those of replay are stored as float64."""

@@ -66,6 +66,7 @@ class Op:
         cost: Rough nanoseconds.
         axis: If it can be split into parts with the same bits, the index of the number that is then shared out.
         first: The index of a number that tells a part where on that axis it begins.
+        n_passed: If the kernel takes only the first operands, how many. The others tell the scheduler what it touches.
     """
 
     name: str
@@ -75,6 +76,7 @@ class Op:
     cost: float = 0.0
     axis: int | None = None
     first: int | None = None
+    n_passed: int | None = None
 
     @property
     def written_buffers(self) -> list[Buffer]:
