@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from rollick.experience.views import View as View
     from rollick.learning.batches import ReplayBatch as ReplayBatch
     from rollick.learning.batches import RolloutBatch as RolloutBatch
+    from rollick.learning.hindsight_settings import GoalSelectionStrategy as GoalSelectionStrategy
+    from rollick.learning.hindsight_settings import HerReplayBuffer as HerReplayBuffer
     from rollick.learning.schedules import LinearSchedule as LinearSchedule
     from rollick.learning.updates import Update as Update
     from rollick.logging.logger import Logger as Logger

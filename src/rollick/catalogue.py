@@ -33,6 +33,8 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "Piece": "experience.pieces",
     "ReplayBatch": "learning.batches",
     "ReplayBuffer": "experience.replay",
+    "HerReplayBuffer": "learning.hindsight_settings",
+    "GoalSelectionStrategy": "learning.hindsight_settings",
     "Reset": "sampling.bounds",
     "RollickError": "errors",
     "Rollout": "experience.rollout",

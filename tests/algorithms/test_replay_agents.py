@@ -189,12 +189,6 @@ def test_a_wrong_action_space_names_the_algorithms_that_fit(kind, space, message
         make(kind, lambda: Wander(space))
 
 
-@kinds
-def test_memory_is_refused(kind):
-    with pytest.raises(ConfigError, match="can't train a policy with memory"):
-        kind("MlpLstmPolicy")
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

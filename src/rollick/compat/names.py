@@ -131,7 +131,8 @@ class SB3Model(Model[PolicyT]):
     def load_replay_buffer(self, path: archive.Given, truncate_last_traj: bool = True) -> None:
         """Replace the replay buffer by one that `save_replay_buffer` wrote. `buffer_size` becomes the file's.
 
-        `truncate_last_traj` is for SB3's `HerReplayBuffer`. As in SB3, it means nothing for any other buffer.
+        `truncate_last_traj` is SB3's, and isn't needed: the file's last episodes go on only if the environments are
+        exactly where they were, and otherwise stay cut.
         """
         with self.parts.guard.claimed("load_replay_buffer"), self.parts.guard.weights:
             read_replay(self.parts, path)

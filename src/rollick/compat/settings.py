@@ -15,12 +15,16 @@ import torch
 
 from rollick.errors import CheckpointError
 from rollick.files.codec import Missing
+from rollick.learning.hindsight_settings import SB3_HINDSIGHT_MODULE, HerReplayBuffer
 from rollick.learning.schedules import LinearSchedule
 from rollick.learning.settings import ModelSettings
 from rollick.networks.action_noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from rollick.persistence.values import TORCH_CLASSES
 
-_NOT_COPIED = ("policy_kwargs", "n_envs", "tensorboard_log", "device", "train_freq", "action_noise")
+_NOT_COPIED = (
+    "policy_kwargs", "n_envs", "tensorboard_log", "device", "train_freq", "action_noise", "replay_buffer_class",
+    "replay_buffer_kwargs",
+)  # fmt: skip
 """The settings that are translated on their own, can't be read, or belong to the run that wrote the file."""
 _TORCH_CLASSES_BY_TEXT = {str(kind): kind for kind in TORCH_CLASSES.values()}
 _NUMBER = r"([-+.\deE]+)"
@@ -48,6 +52,9 @@ def model_settings(data: Mapping[str, Any], settings_class: type[ModelSettings])
         settings["use_rms_prop"] = "optimizer_class" in data["policy_kwargs"]
     if data.get("action_noise") is not None:
         settings["action_noise"] = _action_noise(data["action_noise"])
+    if (data.get("replay_buffer_class") or {}).get("__module__") == SB3_HINDSIGHT_MODULE:
+        settings["replay_buffer_class"] = HerReplayBuffer
+        settings["replay_buffer_kwargs"] = _hindsight_options(data["replay_buffer_kwargs"])
 
     without_effect = []  # SB3 stores these all the same
     if not data.get("use_sde"):
@@ -105,6 +112,14 @@ def _setting(stored: Any) -> Any:
         start, end, end_fraction = map(float, match.groups())
         return LinearSchedule(start, end, end_fraction)
     return Missing("a pickle in SB3's file")
+
+
+def _hindsight_options(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The `replay_buffer_kwargs` of hindsight replay. A strategy that was given as an enum is there as it prints."""
+    options = {name: value for name, value in stored.items() if name in HerReplayBuffer.fields()}
+    if "goal_selection_strategy" in options:
+        options["goal_selection_strategy"] = options["goal_selection_strategy"].removeprefix("GoalSelectionStrategy.")
+    return options
 
 
 def _action_noise(stored: Mapping[str, Any]) -> NormalActionNoise | OrnsteinUhlenbeckActionNoise | None:

@@ -14,7 +14,6 @@ _NETWORK = "The networks are in model.policy. Change them there, or call set_par
 _COUNTER = "The counters that can be assigned are num_timesteps and num_updates."
 _EPISODES = "To start fresh episodes, call set_env."
 _STATISTICS = "The logged means cover the last stats_window_size episodes, and a rollick.Callback sees each."
-_BUFFER = "There is one kind of buffer, which the model's settings shape."
 _POLICY = "Pass the policy to the constructor."
 _TARGETS = "Target networks follow all of their network's buffers."
 
@@ -44,7 +43,7 @@ _OF_ON_POLICY = {
 }
 _OF_OFF_POLICY = {
     **dict.fromkeys(("_sample_action", "_store_transition", "_on_step"), _COLLECTING),
-    **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"), _BUFFER),
+    "optimize_memory_usage": "Each observation is always stored once.",
     "_convert_train_freq": "Pass train_freq= to the constructor, or to load.",
 }
 _OF_TD3 = {

@@ -19,7 +19,7 @@ from rollick.experience.table import Table, columns_of
 from rollick.kernels import replay
 from rollick.learning.batches import ReplayBatch
 from rollick.learning.settings import ModelSettings
-from rollick.networks.batches import PolicyBatch, Rows
+from rollick.networks.batches import PolicyBatch
 from rollick.networks.policy import Policy
 from rollick.spaces.tree import Array
 
@@ -139,12 +139,12 @@ class VecNormalizeReplay:
             return statistics.get(self._tree.leaves[index].path[0])
         return statistics
 
-    def make_batch(self, rows: Rows, policy: Policy) -> ReplayBatch:
-        """The batch of raw rows, with normalised observations."""
-        batch = ReplayBatch(rows, policy)
+    def normalise(self, batch: ReplayBatch) -> None:
+        """Normalise all observations of a batch of raw rows."""
         self._normalise(batch)
         self._normalise(batch.next)
-        return batch
+        if batch.unroll is not None:
+            self._normalise(batch.unroll.steps)
 
     def _normalise(self, batch: PolicyBatch) -> None:
         """Normalise the observation, and any stack of frames."""

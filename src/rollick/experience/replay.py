@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from rollick import checks
 from rollick.errors import BadValueError, ConfigError
-from rollick.experience.layout import RESERVED, Layout
+from rollick.experience.layout import RESERVED, Column, Layout
 from rollick.experience.ring import empty_ring, plan_copy, require_consistent, require_past
 from rollick.experience.rollout import Rollout
 from rollick.experience.table import Table
@@ -230,6 +230,16 @@ class ReplayBuffer:
             self._append = attach(replay.append, (ring, plan.spans, plan.obs_bytes), *arguments)
             self._source = table.layout
         self._append(*arguments)
+
+    def widen(self, columns: Mapping[str, Column]) -> None:
+        """Give columns that the buffer keeps types which also hold the values of these."""
+        table = self.table
+        assert table is not None
+        assert self.ring is not None
+        table.include(columns)
+        if table.records is not self.ring.records:
+            self.ring = self.ring._replace(records=table.records, finals=table.finals)
+            self._append = None
 
     def state_dict(self) -> dict[str, Any] | None:
         """The buffer's state for a checkpoint, or None before any rows. Its arrays are the ring's own, not copies."""

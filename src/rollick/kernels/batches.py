@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollick.kernels import replay
+from rollick.kernels import chunks, replay
 from rollick.kernels.attaching import unpacker
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
@@ -166,7 +166,11 @@ def draw(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """
     packed_at, clock_at = operands(instruction, row, 2)
     ring, drawn, terms = _unpack_replay(packed_at)
-    replay.draw(ring, mix(_step_key(clock_at, step), DRAW), terms, drawn)
+    key = mix(_step_key(clock_at, step), DRAW)
+    if drawn.chunks.length:
+        chunks.draw_chunks(ring, key, terms, drawn)
+    else:
+        replay.draw(ring, key, terms, drawn)
     return DONE
 
 

@@ -4,6 +4,7 @@ Each stream's ring holds the same records as a rollout. The slot at its cursor h
 the newest row. Only CLOSED rows are drawn; the oldest `history` are KEPT, as the past that views of others read.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,28 @@ class Ring(NamedTuple):
     history: int
 
 
+class Chunks(NamedTuple):
+    """The S states that a memory runs over for a minibatch of B rows. `kernels.chunks` describes them.
+
+    Attributes:
+        steps: int64 `[S]`: the row that each state is read from.
+        is_after: float64 `[S]`: 1 for the state that follows that row, and 0 for the row's own.
+        opens: float64 `[S]`: 1 where the memory starts from the stored state, and else 0.
+        place: float64 `[B]`: the index of each row's state.
+        next_place: float64 `[B]`: that of the state after its n-step window.
+        length: The rows of a chunk. With 0, rows are drawn one by one, and the arrays are empty.
+        burn_in: The most states before a chunk's first row.
+    """
+
+    steps: Array
+    is_after: Array
+    opens: Array
+    place: Array
+    next_place: Array
+    length: int
+    burn_in: int
+
+
 class ReplayDraw(NamedTuple):
     """A minibatch from replay: an n-step window for each of B rows.
 
@@ -92,6 +115,7 @@ class ReplayDraw(NamedTuple):
         reward: float64 `[B]`: the discounted sum of its rewards.
         discount: float64 `[B]`: the factor of the bootstrapped value, which is 0 after a termination.
         weight: float64 `[B]`: the importance weight. The largest in the minibatch is 1.
+        chunks: For a policy with memory, the states that lead to the rows.
     """
 
     rows: Array
@@ -99,6 +123,7 @@ class ReplayDraw(NamedTuple):
     reward: Array
     discount: Array
     weight: Array
+    chunks: Chunks
 
 
 def blank_ring() -> Ring:
@@ -108,14 +133,29 @@ def blank_ring() -> Ring:
     return Ring(records, finals=records, cursors=integers, counts=integers, free=integers, tree=np.zeros(0), history=0)
 
 
-def blank_draw(size: int) -> ReplayDraw:
-    """New arrays for a minibatch of `size` rows."""
+def blank_draw(size: int, chunk_length: int = 0, burn_in: int = 0, n_steps: int = 1) -> ReplayDraw:
+    """New arrays for a minibatch of `size` rows. With a `chunk_length`, they are for chunks of so many rows."""
+    n_places = 0
+    n_states = 0
+    if chunk_length:
+        n_places = size
+        n_states = size + math.ceil(size / chunk_length) * (burn_in + n_steps)
+    chunks = Chunks(
+        steps=np.zeros(n_states, np.int64),
+        is_after=np.zeros(n_states),
+        opens=np.zeros(n_states),
+        place=np.zeros(n_places),
+        next_place=np.zeros(n_places),
+        length=chunk_length,
+        burn_in=burn_in,
+    )
     return ReplayDraw(
         rows=np.zeros(size, np.int64),
         last=np.zeros(size, np.int64),
         reward=np.zeros(size),
         discount=np.zeros(size),
         weight=np.zeros(size),
+        chunks=chunks,
     )
 
 
@@ -246,7 +286,25 @@ def append(
 
 
 @per_row
-def _window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
+def closed_row(records: Array, row: int, shift: int) -> int:
+    """The row `shift` steps on from `row` in the same episode, if it can be drawn, and else NO_ROW."""
+    other = locate(records, row, shift)
+    if other == NO_ROW or load(record(records, other) + STATE, np.uint8) != CLOSED:
+        return NO_ROW
+    return other
+
+
+@per_row
+def continuation(records: Array, row: int) -> int:
+    """The row whose state is the one that follows `row`, if it can be drawn, and else NO_ROW."""
+    at = record(records, row)
+    if load(at + FINAL, np.int32) >= 0 or load(at + TERMINATED, np.uint8) or load(at + TRUNCATED, np.uint8):
+        return NO_ROW
+    return closed_row(records, row, 1)
+
+
+@per_row
+def window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
     """The last row of the n-step window from `row`, its discounted reward, and the discount of what follows."""
     total = 0.0
     discount = 1.0
@@ -259,9 +317,8 @@ def _window(records: Array, row: int, terms: Array) -> tuple[int, float, float]:
         steps_left -= 1
         if load(at + TERMINATED, np.uint8):
             return row, total, 0.0
-        goes_on = steps_left != 0 and load(at + FINAL, np.int32) < 0 and not load(at + TRUNCATED, np.uint8)
-        following = locate(records, row, shift=1) if goes_on else NO_ROW
-        if following < 0 or load(record(records, following) + STATE, np.uint8) != CLOSED:
+        following = continuation(records, row) if steps_left != 0 else NO_ROW
+        if following == NO_ROW:
             return row, total, discount
         row = following
 
@@ -313,5 +370,5 @@ def draw(ring: Ring, key: int, terms: Array, out: ReplayDraw) -> None:
         while not len(tree) and load(record(records, out.rows[i]) + STATE, np.uint8) != CLOSED:
             attempt += 1
             out.rows[i] = _uniform_row(ring, mix(key, i), attempt)
-        out.last[i], out.reward[i], out.discount[i] = _window(records, out.rows[i], terms)
+        out.last[i], out.reward[i], out.discount[i] = window(records, out.rows[i], terms)
         out.weight[i] /= largest_weight

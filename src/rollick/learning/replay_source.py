@@ -1,27 +1,31 @@
 """The off-policy source: it appends each rollout to a replay buffer, and trains on draws from that."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, Protocol
+import copy
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol
 
 import numpy as np
 
+from rollick.envs.goals import require_compute_reward
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
-from rollick.experience.layout import Layout
 from rollick.experience.made_up import made_up_rows
 from rollick.experience.replay import ReplayBuffer
 from rollick.experience.table import Table
-from rollick.kernels import records, replay
+from rollick.kernels import replay
 from rollick.learning.batches import ReplayBatch
+from rollick.learning.chunks import ChunkedMinibatches, add_unroll
+from rollick.learning.hindsight import Hindsight, listed_columns
 from rollick.learning.learner import Learner
-from rollick.learning.minibatches import Minibatches, ReplayedMinibatches
+from rollick.learning.minibatches import ListedMinibatches, Minibatches, ReplayedMinibatches
 from rollick.learning.ranks import SINGLE_RANK
 from rollick.learning.settings import OffPolicySettings
 from rollick.learning.sizes import require_room_for_minibatch
 from rollick.learning.source import Source
 from rollick.learning.state import Stateful, StoredNumber
 from rollick.learning.steps import Phase
+from rollick.learning.stored_replay import StoredBuffer
 from rollick.learning.updates import NewRows, Stepwise, Update
 from rollick.networks.batches import Rows
 from rollick.networks.policy import Policy
@@ -33,8 +37,12 @@ from rollick.spaces.tree import Array
 
 def has_moving_statistics(env: object) -> bool:
     """Whether `env` has a `VecNormalize` of SB3's that normalises something, by statistics that it still updates."""
+    return _is_normalised(env) and bool(vec_normalize_in(env).training)
+
+
+def _is_normalised(env: object) -> bool:
     wrapper = vec_normalize_in(env)
-    return wrapper is not None and bool(wrapper.training and (wrapper.norm_obs or wrapper.norm_reward))
+    return wrapper is not None and bool(wrapper.norm_obs or wrapper.norm_reward)
 
 
 class OutsideNormaliser(Protocol):
@@ -47,10 +55,10 @@ class OutsideNormaliser(Protocol):
         """A copy of the latest rollout's table, with the observations and rewards from before normalisation."""
 
     def take_statistics(self, terms: Array) -> None:
-        """Have `make_batch`, and the reward terms of a draw, follow the wrapper's present statistics."""
+        """Have `normalise`, and the reward terms of a draw, follow the wrapper's present statistics."""
 
-    def make_batch(self, rows: Rows, policy: Policy) -> ReplayBatch:
-        """The batch of raw rows, with normalised observations."""
+    def normalise(self, batch: ReplayBatch) -> None:
+        """Normalise all observations of a batch of raw rows."""
 
 
 class ReplaySource(Source):
@@ -81,8 +89,12 @@ class ReplaySource(Source):
             seed=settings.seed,
         )
         self.buffer.require_room(learner.policy.record_layout)
-        require_room_for_minibatch(learner.policy, settings.batch_size)
-        self.drawn = replay.blank_draw(settings.batch_size)
+        options = settings.hindsight()
+        self._hindsight = None if options is None else Hindsight(options, settings, learner.policy)
+        self._goal_sampler: Sampler | None = None
+        self._has_memory = getattr(learner.policy, "has_recurrent_state", False)
+        self._minibatches_class = ChunkedMinibatches if self._has_memory else ReplayedMinibatches
+        self.drawn = self._blank_draw()
         self.credit = 0.0
         self.normaliser: OutsideNormaliser | None = None
         self.holds_raw_rows = False
@@ -94,6 +106,18 @@ class ReplaySource(Source):
             self._bound = Steps(settings.train_freq)
         else:
             self._bound = Episodes(settings.train_freq[0])
+
+    def _blank_draw(self) -> replay.ReplayDraw:
+        """The arrays of a minibatch, once it is clear that one fits the RAM."""
+        settings = self.settings
+        policy = self.learner.policy
+        require_room_for_minibatch(policy, settings.batch_size)
+        if not self._has_memory:
+            return replay.blank_draw(settings.batch_size)
+        n_chunks = math.ceil(settings.batch_size / settings.max_seq_len)
+        n_states = settings.batch_size + n_chunks * (settings.burn_in + settings.n_steps)
+        require_room_for_minibatch(policy, n_states, remedy="Lower batch_size or burn_in")
+        return replay.blank_draw(settings.batch_size, settings.max_seq_len, settings.burn_in, settings.n_steps)
 
     @property
     def is_warming_up(self) -> bool:
@@ -111,7 +135,12 @@ class ReplaySource(Source):
         table = new.table
         if self.normaliser is not None or self.holds_raw_rows:
             table = self._raw_rows(table)
-        self.buffer.add_rows(table, new.streams, new.player, action_head.columns)
+        kept: Collection[str] = action_head.columns
+        if self._hindsight is not None:
+            self._sampler_for_goals()  # so that an unfit environment is refused before the warm-up
+            table = self._with_info_as_stored(table, self._hindsight.info_keys)
+            kept = [*kept, *self._hindsight.info_keys]
+        self.buffer.add_rows(table, new.streams, new.player, kept)
         if self.settings.normalize:
             self._update_statistics(new)
         if learner.ranks is not SINGLE_RANK:
@@ -122,7 +151,11 @@ class ReplaySource(Source):
         if not n_steps:
             return Update(0, {})
         steps_before = progress.num_updates
-        yield from learner.engine.run(learner, self._training, self._draws(n_steps))
+        self._set_terms()
+        if self._hindsight is None:
+            yield from learner.engine.run(learner, self._training, self._draws(n_steps))
+        else:
+            yield from self._train_in_hindsight(self._hindsight, n_steps)
         action_head.count_update()
 
         metrics = self.recorded_means()
@@ -144,6 +177,14 @@ class ReplaySource(Source):
                 f"{self.learner.name} can train under a VecNormalize whose statistics change only in learn, where it "
                 "sees the raw values. Call that, or leave the wrapper out and make the model with normalize=True."
             )
+        if self._hindsight is not None:
+            self._hindsight.check_settings()
+            self._goal_sampler = None
+            if self.normaliser is None and _is_normalised(env):
+                raise ConfigError(
+                    "Hindsight replay needs raw goals and rewards, and a VecNormalize that isn't training hides them. "
+                    "Set its training to True, or leave it out and make the model with normalize=True."
+                )
         if self.normaliser is not self.last_normaliser:  # its batches are made otherwise, so traces must be too
             self.last_normaliser = self.normaliser
             self._training = self._new_phase()
@@ -165,9 +206,12 @@ class ReplaySource(Source):
         return Phase(self._step, set_mode=lambda: self.learner.policy.train())
 
     def _make_batch(self, rows: Rows, policy: Policy) -> ReplayBatch:
-        if self.normaliser is None:
-            return ReplayBatch(rows, policy)
-        return self.normaliser.make_batch(rows, policy)
+        batch = ReplayBatch(rows, policy)
+        if self._has_memory:
+            add_unroll(batch, policy)
+        if self.normaliser is not None:
+            self.normaliser.normalise(batch)
+        return batch
 
     def _step(self, batch: ReplayBatch) -> None:
         self.learner.model.train_step(batch)
@@ -176,7 +220,10 @@ class ReplaySource(Source):
                 raise ConfigError(
                     "prioritized_replay needs each row's error. Have the loss call batch.set_errors(errors)."
                 )
-            self.learner.present_step("set_errors").prioritise(batch.given_errors)
+            if self._hindsight is None:
+                self.learner.present_step("set_errors").prioritise(batch.given_errors)
+            else:  # the engine sees only copies of the rows
+                self._hindsight.errors.copy_(batch.given_errors)
 
     def _update_statistics(self, new: NewRows) -> None:
         """Merge the new rows into the normalisers of rewards and of observations."""
@@ -211,8 +258,8 @@ class ReplaySource(Source):
         self.credit -= due
         return due
 
-    def _draws(self, n_steps: int) -> ReplayedMinibatches:
-        """So many minibatches from the buffer, with the present discount, importance weights and reward scale."""
+    def _set_terms(self) -> None:
+        """Have draws use the present discount, importance weights and reward scale."""
         settings = self.settings
         learner = self.learner
         buffer = self.buffer
@@ -224,28 +271,75 @@ class ReplaySource(Source):
             buffer.terms[replay.REWARD_LIMIT] = learner.rewards.limit
         if self.normaliser is not None:
             self.normaliser.take_statistics(buffer.terms)
+        if self._has_memory or self._hindsight is not None:  # their arrays have no room for a buffer's own number
+            buffer.terms[replay.N_STEPS] = settings.n_steps
+
+    def _draws(self, n_steps: int) -> ReplayedMinibatches:
+        """So many minibatches from the buffer."""
+        buffer = self.buffer
         draws = self._last_draws
         if draws is None or draws.ring is not buffer.ring:
             assert buffer.table is not None
             assert buffer.ring is not None
-            draws = ReplayedMinibatches(
+            draws = self._minibatches_class(
                 buffer.table, buffer.ring, buffer.terms, self.drawn, n_steps=0, key=0, make_batch=self._make_batch
             )
             self._last_draws = draws
         draws.n_steps = n_steps
-        draws.key = buffer.key ^ learner.ranks.rank
+        draws.key = buffer.key ^ self.learner.ranks.rank
         return draws
+
+    def _train_in_hindsight(self, hindsight: Hindsight, n_steps: int) -> Stepwise[None]:
+        learner = self.learner
+        first = learner.progress.num_updates
+        steps = range(first, first + n_steps)
+        key = self.buffer.key ^ learner.ranks.rank
+        for minibatches in hindsight.minibatches(self.buffer, self._sampler_for_goals(), key, steps, self._make_batch):
+            n_completed = yield from learner.engine.run(learner, self._training, minibatches)
+            if n_completed < minibatches.n_steps:
+                return
+
+    def _sampler_for_goals(self) -> Sampler:
+        """The sampler whose first environment judges steps under new goals."""
+        sampler = self._goal_sampler
+        if sampler is None or sampler.is_closed:
+            sampler = self.find_sampler()
+            sampler.ask({0: require_compute_reward})
+            self._goal_sampler = sampler
+        return sampler
+
+    def _with_info_as_stored(self, table: Table, keys: list[str]) -> Table:
+        """A table whose columns of `info` have the buffer's types. A key's first values may have been whole numbers."""
+        stored = self.buffer.table
+        for holder, what in ((table, "rollout"), (stored, "replay buffer")):
+            if holder is not None and not holder.layout.extras.keys() >= set(keys):
+                raise ConfigError(f"compute_reward is to get the keys {keys} of info, but the {what} lacks some.")
+        if stored is None or all(table.layout.extras[key] == stored.layout.extras[key] for key in keys):
+            return table
+        self.buffer.widen({key: table.layout.extras[key] for key in keys})
+        table = copy.copy(table)
+        table.include({key: stored.layout.extras[key] for key in keys})
+        return table
 
     def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
         policy = self.learner.policy
-        table, _ = made_up_rows(policy.record_layout, 2, policy.space_spec.masked)
+        table, rows = made_up_rows(policy.record_layout, 2, policy.space_spec.masked)
+        if self._hindsight is not None:
+            size = self.settings.batch_size
+            order = np.arange(size) % len(rows)
+            yield self._training, ListedMinibatches(table, listed_columns(rows), order, size, 0, self._make_batch)
+            return
         counts = np.zeros(3, np.int64)
         counts[replay.SIZE] = 2
         counts[replay.FILLED] = 1
-        ring = replay.blank_ring()._replace(records=table.records, finals=table.finals, counts=counts)
+        ring = replay.blank_ring()._replace(
+            records=table.records, finals=table.finals, cursors=table.cursors, counts=counts
+        )
         terms = self.buffer.terms.copy()
         terms[replay.N_STEPS] = 1
-        minibatches = ReplayedMinibatches(table, ring, terms, self.drawn, n_steps=1, key=0, make_batch=self._make_batch)
+        minibatches = self._minibatches_class(
+            table, ring, terms, self.drawn, n_steps=1, key=0, make_batch=self._make_batch
+        )
         yield self._training, minibatches
 
     def reseed(self, seed: int) -> None:
@@ -253,36 +347,6 @@ class ReplaySource(Source):
 
     def checkpointed_parts(self) -> dict[str, Stateful]:
         return {
-            "replay": _StoredBuffer(self),
+            "replay": StoredBuffer(self, self.learner.policy),
             "credit": StoredNumber(self, "credit", float),
         }
-
-
-class _StoredBuffer:
-    """A replay buffer as a part of a checkpoint. The layout of its rows follows from the policy."""
-
-    def __init__(self, source: ReplaySource) -> None:
-        self._source = source
-        self._buffer = source.buffer
-        self._policy = source.learner.policy
-
-    def state_dict(self) -> Mapping[str, Any] | None:
-        state = self._buffer.state_dict()
-        if state is not None and self._source.holds_raw_rows:
-            return {**state, "raw": True}
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        if state is None:
-            self._buffer.reset()
-            return
-        self._source.holds_raw_rows = state.get("raw", False)
-        columns = {name: self._policy.action_head.columns[name] for name in state["extras"]}
-        spec = replace(self._policy.space_spec, masked=state["masked"])
-        self._buffer.restore(state, Layout(spec, columns))
-        table = self._buffer.table
-        assert table is not None
-        # Kernels trust their rows.
-        closed = np.flatnonzero(table["_state"] == records.CLOSED)
-        if records.first_unsound(table.records, closed, table.layout.action_checks) != records.SOUND:
-            raise ValueError("a stored row is outside its space")

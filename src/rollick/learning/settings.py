@@ -13,6 +13,7 @@ import torch
 from rollick import checks
 from rollick.errors import ConfigError
 from rollick.experience.views import View, named_views
+from rollick.learning.hindsight_settings import HerReplayBuffer, check_buffer_class, check_buffer_kwargs
 from rollick.learning.schedules import Schedule
 from rollick.sampling.arguments import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
 from rollick.sampling.backends.ray import check_options
@@ -275,16 +276,12 @@ class OffPolicySettings(ModelSettings):
 
     refused: ClassVar[Mapping[str, str]] = {
         **ModelSettings.refused,
-        **dict.fromkeys(("replay_buffer_class", "replay_buffer_kwargs"), "there is one buffer, which has all options"),
         "optimize_memory_usage": "each observation is always stored once",
-        "max_seq_len": "memory is for PPO, A2C and TRPO",
         **dict.fromkeys(("max_staleness", "max_reuse"), "asynchronous training is for PPO, A2C and TRPO"),
         "bound": "train_freq says how long a rollout is",
     }
     idle_values: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ModelSettings.idle_values,
-        "replay_buffer_class": (None,),
-        "replay_buffer_kwargs": (None, {}, {"handle_timeout_termination": True}),
         "optimize_memory_usage": (False,),
     }
     harmless: ClassVar[frozenset[str]] = ModelSettings.harmless | {"optimize_memory_usage"}
@@ -313,6 +310,16 @@ class OffPolicySettings(ModelSettings):
     prioritized_replay_beta0: float = setting(
         0.4, checks.share, "The first power of the importance weights. It rises to 1."
     )
+    max_seq_len: int = setting(16, checks.whole(), "With an LSTM or GRU: the consecutive rows that are drawn together.")
+    burn_in: int = setting(
+        8, checks.whole(0), "With an LSTM or GRU: the steps that it runs over before those rows, with no loss on them."
+    )
+    replay_buffer_class: type | str | None = setting(
+        None, check_buffer_class, "HerReplayBuffer, ours or SB3's, for hindsight replay."
+    )
+    replay_buffer_kwargs: dict[str, Any] | None = setting(
+        None, check_buffer_kwargs, "For HerReplayBuffer: n_sampled_goal, goal_selection_strategy and copy_info_dict."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -320,6 +327,14 @@ class OffPolicySettings(ModelSettings):
             self.require_defaults(["gradient_steps"], "updates_per_step=None")
         if not self.prioritized_replay:
             self.require_defaults(["prioritized_replay_alpha", "prioritized_replay_beta0"], "prioritized_replay=True")
+        if self.hindsight() is None:
+            self.require_defaults(["replay_buffer_kwargs"], "replay_buffer_class=HerReplayBuffer")
+
+    def hindsight(self) -> HerReplayBuffer | None:
+        """The options of hindsight replay, or None without that."""
+        if self.replay_buffer_class is None:
+            return None
+        return HerReplayBuffer.parse(self.replay_buffer_kwargs or {}, "replay_buffer_kwargs")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], owner: str) -> Self:
@@ -329,9 +344,15 @@ class OffPolicySettings(ModelSettings):
             given = {**given, "replay_buffer_kwargs": None}
         return super().parse(given, owner)
 
+    @classmethod
+    def implied_by_memory(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"batch_size": 256}  # the rows of a chunk are much alike, and DQN's 32 would be two chunks
+
     def check_for_policy(self, algorithm: str, has_memory: bool) -> None:
-        if has_memory:
+        if not has_memory:
+            self.require_defaults(["max_seq_len", "burn_in"], "a policy with memory, such as 'MlpLstmPolicy'")
+        elif self.max_seq_len > self.batch_size:
             raise ConfigError(
-                f"{algorithm} can't train a policy with memory. Use frame_stack or views with it, or else PPO, A2C or "
-                "TRPO."
+                f"A chunk of max_seq_len={self.max_seq_len} rows doesn't fit in a minibatch of batch_size="
+                f"{self.batch_size} rows. Make batch_size a multiple of max_seq_len."
             )

@@ -50,8 +50,8 @@ def networks_within_memory() -> Iterator[None]:
         raise ConfigError(f"One layer alone needs more memory than this machine has. {_SMALLER_NETWORKS}.") from error
 
 
-def require_room_for_minibatch(policy: Policy, n_rows: int) -> None:
+def require_room_for_minibatch(policy: Policy, n_rows: int, remedy: str = "Lower batch_size") -> None:
     """Refuse a minibatch whose rows and whose dense layers' outputs alone would fill the RAM."""
     widths = [module.out_features for module in policy.modules() if isinstance(module, nn.Linear)]
     nbytes = n_rows * (policy.record_layout.width + 4 * sum(widths))
-    require_memory(nbytes, f"A minibatch of {n_rows:,} rows", "Lower batch_size")
+    require_memory(nbytes, f"A minibatch of {n_rows:,} rows", remedy)

@@ -245,6 +245,8 @@ class PolicyBatch(dict[str, Any]):
 
     def keep(self, key: Hashable, result: Any) -> None:
         """Keep a result that was worked out from this batch, so that `recall` can save working it out again."""
+        if torch.is_inference_mode_enabled():  # torch then counts no edits, so a stale result would go unseen
+            return
         tensors = self._tensors()
         self._kept[key] = _Kept(result, tensors, _edit_counts(tensors))
 
