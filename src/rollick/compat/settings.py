@@ -48,6 +48,8 @@ def model_settings(data: Mapping[str, Any], settings_class: type[ModelSettings])
     """The arguments of a model's constructor that an SB3 file holds, apart from `policy_kwargs`."""
     known = settings_class.fields()
     settings = {name: _setting(value) for name, value in data.items() if name in known and name not in _NOT_COPIED}
+    if "delta_std_schedule" in data:
+        settings["delta_std"] = _setting(data["delta_std_schedule"])
     if "use_rms_prop" in known:
         settings["use_rms_prop"] = "optimizer_class" in data["policy_kwargs"]
     if data.get("action_noise") is not None:

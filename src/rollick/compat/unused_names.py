@@ -63,6 +63,12 @@ _OF_SAC = {
 }
 _BY_ALGORITHM = {
     "TRPO": dict.fromkeys(("_compute_actor_grad", "hessian_vector_product"), "Change the settings of the search."),
+    "ARS": {
+        **dict.fromkeys(("evaluate_candidates", "_do_one_update"), _LOSS),
+        "weights": _NETWORK,
+        "delta_std_schedule": "Assign delta_std, which may be a schedule.",
+        "pop_size": "Assign n_delta, which is half of it.",
+    },
     "DQN": _OF_DQN,
     "Rainbow": _OF_DQN,
     "QRDQN": _OF_DQN | dict.fromkeys(("quantile_net", "quantile_net_target"), _NETWORK),
