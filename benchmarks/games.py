@@ -40,6 +40,7 @@ RUNS = {
     "tic-tac-toe-dqn": (DQN, TIC_TAC_TOE, 300_000, DQN_PLAY),
     "connect-four": (PPO, CONNECT_FOUR, 1_200_000, PPO_PLAY | FOUR),
     "spread": (PPO, SPREAD, 150_000, TEAM | {"learning_rate": LinearSchedule(2e-3)}),
+    "spread-mappo": (PPO, SPREAD, 150_000, TEAM | {"learning_rate": LinearSchedule(2e-3), "central_critic": True}),
 }
 
 

@@ -11,6 +11,7 @@ from rollick.algorithms.on_policy import OnPolicyAlgorithm
 from rollick.engines.optimisers import OptimiserSpec
 from rollick.learning import losses
 from rollick.learning.batches import RolloutBatch
+from rollick.learning.critic_settings import CriticInputSettings
 from rollick.learning.fine_tuning import FineTuningSource, reference_penalty
 from rollick.learning.learner import Learner
 from rollick.learning.rollout_source import Passes, RolloutSource
@@ -23,7 +24,7 @@ from rollick.training.attributes import absent
 
 
 @dataclasses.dataclass(kw_only=True)
-class A2CSettings(PolicyGradientSettings):
+class A2CSettings(PolicyGradientSettings, CriticInputSettings):
     """The settings of `A2C`."""
 
     learning_rate: Schedule = PolicyGradientSettings.with_default("learning_rate", 7e-4)

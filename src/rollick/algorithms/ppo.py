@@ -26,6 +26,7 @@ from rollick import checks
 from rollick.algorithms.on_policy import OnPolicyAlgorithm
 from rollick.learning import losses
 from rollick.learning.batches import RolloutBatch
+from rollick.learning.critic_settings import CriticInputSettings
 from rollick.learning.fine_tuning import FineTuningSource, reference_penalty
 from rollick.learning.learner import Learner
 from rollick.learning.rollout_source import Passes, RolloutSource
@@ -39,7 +40,7 @@ _width = checks.scheduled(checks.positive)
 
 
 @dataclasses.dataclass(kw_only=True)
-class PPOSettings(PolicyGradientSettings):
+class PPOSettings(PolicyGradientSettings, CriticInputSettings):
     """The settings of `PPO`."""
 
     batch_size: int = setting(64, checks.whole(), "The rows in a minibatch. For a policy with memory, 128.", live=True)

@@ -18,6 +18,7 @@ from rollick.engines.optimisers import diverged
 from rollick.errors import ConfigError
 from rollick.learning import losses
 from rollick.learning.batches import RolloutBatch
+from rollick.learning.critic_settings import CriticInputSettings
 from rollick.learning.epochs import Experience, Shuffler
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import ListedMinibatches, Minibatches
@@ -32,7 +33,7 @@ from rollick.training.attributes import absent
 
 
 @dataclasses.dataclass(kw_only=True)
-class TRPOSettings(OnPolicySettings):
+class TRPOSettings(OnPolicySettings, CriticInputSettings):
     """The settings of `TRPO`."""
 
     learning_rate: Schedule = OnPolicySettings.with_default("learning_rate", 1e-3)

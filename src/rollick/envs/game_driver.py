@@ -8,20 +8,24 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from rollick.envs.central_state import CentralState
 from rollick.envs.driver import IDLE, PULSE_ENV, Act, Driver, DriverOptions, cause_of, env_error, with_info
 from rollick.envs.journal import EnvSnapshot, EpisodeStart
 from rollick.envs.recorder import flags, scalar
 from rollick.errors import BadValueError, ConfigError
 from rollick.experience.rollout import Ending
+from rollick.experience.table import Table
 from rollick.kernels.noise import mix
 from rollick.kernels.records import EMPTY, HEADER_BYTES, OPEN, WAITING
 from rollick.seeding import env_seed
 from rollick.spaces.groups import AgentGroups
-from rollick.spaces.spec import MASK_KEY, Spec, has_mask
+from rollick.spaces.spec import CENTRAL_STATE, MASK_KEY, Spec, has_mask
+from rollick.spaces.tree import Array
 
 ByAgent = Mapping[Hashable, Any]
 """Observations, actions, rewards, flags or infos, by the agents' names."""
@@ -42,6 +46,9 @@ class Game:
         mask_method: The environment's `action_masks`, if it has one.
         watches_rewards: Whether it is still unknown if a turn-based game accumulates its rewards.
         unpaid_moves: For how many moves such a game has had rewards that it never passed on.
+        central: What reads the game's central state, if that is recorded.
+        state: The leaves of the central state since the last move or reset. None until an agent's row needs them.
+        shown: In a parallel game with a central state, the latest observations of the agents that play on.
     """
 
     def __init__(self, env: Any, index: int, key: int) -> None:
@@ -57,6 +64,9 @@ class Game:
         self.mask_method = getattr(env, "action_masks", None)
         self.watches_rewards = True
         self.unpaid_moves = 0
+        self.central: CentralState | None = None
+        self.state: list[Array] | None = None
+        self.shown: ByAgent = {}
 
     @property
     def seed(self) -> int:
@@ -109,6 +119,10 @@ class GameDriver(Driver):
     def move(self, game: Game, actions: ByAgent) -> bool:
         """Step the environment, and `see` what follows. Returns whether the game goes on."""
 
+    @abstractmethod
+    def all_observations(self, game: Game) -> ByAgent:
+        """The present observation of each agent that is in the game and isn't terminated."""
+
     def _find_agents(self, game: Game) -> AgentGroups:
         """Reset an environment, to find its agents, their spaces, and which of them have masks."""
         observations, infos = self.reset_game(game, seed=game.seed)
@@ -124,6 +138,9 @@ class GameDriver(Driver):
             is_given = game.mask_method is not None or name in with_mask_in_info or may_come_later
             masked = has_mask(spec.observation_space) or (is_given and spec.action.n_options > 0)
             specs[name] = Spec(spec.observation_space, spec.action_space, masked)
+        if self.options.central_state:
+            game.central = CentralState(game.env)
+            specs = {name: replace(spec, state_space=game.central.space) for name, spec in specs.items()}
         return AgentGroups(len(self.envs), specs)
 
     def begin(self) -> None:
@@ -171,6 +188,7 @@ class GameDriver(Driver):
         game.waiting = []
         game.ended = set()
         game.agent = None
+        game.state = None
         self._assign_players(game)
         arguments = self.open_episode(game.index, seed)
         self.calling(game.index)
@@ -199,6 +217,7 @@ class GameDriver(Driver):
                 n_endings = len(self.endings)
                 game.waiting = []
                 game.agent = None
+                game.state = None
                 self.calling(game.index)
                 try:
                     own = self.global_random[game.index]
@@ -290,6 +309,8 @@ class GameDriver(Driver):
                 recorder.end(row, terminated, truncated)
             if obs is not None:
                 recorder.observe(row + 1, obs, info, mask_method, live=not over)
+                if game.central is not None:
+                    self._write_state(game, table, row + 1, terminated)
             elif terminated:  # nothing bootstraps from this observation, so the last one may stand in
                 table.records[stream, index + 1, HEADER_BYTES:] = table.records[stream, index, HEADER_BYTES:]
             elif truncated:
@@ -308,6 +329,8 @@ class GameDriver(Driver):
             gathered = table["_return"].item(row) + float(reward)
             if obs is not None and not over:
                 recorder.observe(row, obs, info, mask_method)
+                if game.central is not None:
+                    self._write_state(game, table, row, terminated)
                 recorder.begin(row)
             table["_return"][row] = gathered
 
@@ -325,6 +348,22 @@ class GameDriver(Driver):
         elif obs is not None:
             table["_player"][row] = game.players[agent]
             game.waiting.append(agent)
+
+    def _write_state(self, game: Game, table: Table, row: int, terminated: bool) -> None:
+        """Write the central state beside the observation in `row`. The game is asked at most once after each move."""
+        central = game.central
+        assert central is not None
+        columns = table.leaves(CENTRAL_STATE)
+        if terminated:  # nothing bootstraps from this state, and a game that is over may have none
+            leaves = [column[row - 1] for column in columns]
+        elif game.state is not None:
+            leaves = game.state
+        elif central.is_games_own:
+            leaves = game.state = central.from_game()
+        else:
+            leaves = game.state = central.from_observations(self.all_observations(game))
+        for column, leaf in zip(columns, leaves, strict=True):
+            column[row] = leaf
 
     def still_playing(self, game: Game) -> list[Hashable]:
         """The names of the agents that have been shown an observation, and whose episodes haven't ended."""

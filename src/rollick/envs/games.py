@@ -1,5 +1,6 @@
 """The drivers of PettingZoo's two interfaces: turn-based (AEC) and parallel."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,12 @@ class TurnDriver(GameDriver):
         if game.watches_rewards:
             return self._next_turn_watching_rewards(game)
         return self._next_turn(game)
+
+    def all_observations(self, game: Game) -> ByAgent:
+        env = game.env
+        # Each is copied before the next call, since a game may write them all into one array.
+        observations = {name: copy.deepcopy(env.observe(name)) for name in env.agents if not env.terminations[name]}
+        return {name: obs for name, obs in observations.items() if obs is not None}
 
     def _next_turn_watching_rewards(self, game: Game) -> bool:
         """`_next_turn` until a game has first paid. Warn if it fills `rewards`, and `last()` gives none of that."""
@@ -121,6 +128,9 @@ class ParallelDriver(GameDriver):
             game.agent = None
             raise BadValueError(f"{_STEP_CONTRACT}, but {fault}") from None
 
+    def all_observations(self, game: Game) -> ByAgent:
+        return game.shown
+
     def _see_all(
         self,
         game: Game,
@@ -133,6 +143,12 @@ class ParallelDriver(GameDriver):
         """`see` what a step or reset shows each agent that it mentions. Returns whether the game goes on."""
         present = set(game.env.agents)
         mentioned = dict.fromkeys([*game.env.agents, *rewards, *terminations, *truncations])  # in order, each once
+        if game.central is not None:
+            game.shown = {
+                name: obs
+                for name, obs in observations.items()
+                if obs is not None and not terminations.get(name) and (name in present or truncations.get(name))
+            }
         for name in mentioned:
             game.agent = name
             terminated, truncated = flags(terminations.get(name, False), truncations.get(name, False))
