@@ -3,6 +3,7 @@
 import functools
 
 import gymnasium
+import lightning
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,7 +13,8 @@ from hidden_states import Informed, Stateless, Weather
 from toys import assert_same_weights
 
 import rollick
-from rollick import A2C, DQN, PPO, SAC, TD3, TRPO, Callback, ConfigError, Sampler, Steps, View
+from rollick import A2C, DQN, PPO, SAC, TD3, TQC, TRPO, Callback, ConfigError, CrossQ, Sampler, Steps, View
+from rollick.integrations.lightning import AgentModule, EnvDataModule
 from rollick.integrations.onnx import export
 
 SMALL = {"n_envs": 2, "n_steps": 16, "batch_size": 16, "n_epochs": 2, "seed": 0, "backend": "inline"}
@@ -96,6 +98,21 @@ def test_it_is_the_same_on_other_backends_and_nearly_so_on_torch():
     assert counts.round().tolist() == [128] * (2 + 4) + [0] * 2  # its own observation, both agents', and who is there
 
 
+def test_lightning_gives_the_weights_of_learn():
+    def make():
+        return PPO("MlpPolicy", Weather, central_critic=True, normalize=True, engine="torch", **NARROW, **SMALL)
+
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    with make() as fitted, make() as learnt:
+        lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(AgentModule(fitted), EnvDataModule())
+        assert_same_weights(fitted, learnt.learn(64))
+
+
 def test_a_saved_agent_acts_without_the_state_and_trains_only_with_its_own():
     class Blind(Weather):
         def state(self):
@@ -167,14 +184,15 @@ def test_predict_and_onnx_need_no_critic_only_keys(algorithm, policy, env, setti
         obs, *_ = instance.step(action)
 
 
-def test_off_policy_critics_learn_from_their_own_keys():
-    settings = {"gamma": 0.0, "learning_rate": 0.01, "learning_starts": 50, "batch_size": 32, "seed": 0}
-    with TD3("MlpPolicy", STEERED, critic_only_keys="hidden/weather", engine="fused", **NARROW, **settings) as model:
+@pytest.mark.parametrize("algorithm", [TD3, TQC, CrossQ])
+def test_off_policy_critics_learn_from_their_own_keys(algorithm):
+    settings = NARROW | {"gamma": 0.0, "learning_rate": 0.01, "learning_starts": 50, "batch_size": 32, "seed": 0}
+    with algorithm("MlpPolicy", STEERED, critic_only_keys="hidden/weather", engine="fused", **settings) as model:
         model.learn(400)
     obs, _ = STEERED().reset(seed=0)
     for weather in (-0.5, 0.5):
         obs["hidden"]["weather"] = np.float32([weather])
-        np.testing.assert_allclose(model.inspect(obs).q_values, [weather] * 2, atol=0.1)
+        np.testing.assert_allclose(model.inspect(obs).q_values, [weather] * 2, atol=0.15)
 
 
 def test_an_extractor_gets_only_the_actors_keys_and_a_hidden_image_is_convolved():

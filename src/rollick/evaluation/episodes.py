@@ -1,6 +1,6 @@
 """Playing whole episodes, to see how good an agent is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from rollick.sampling.actor_set import map_players
 from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
+from rollick.selfplay.opponents import opened
+from rollick.selfplay.teams import teams_in
 from rollick.spaces.tree import Array
 
 _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
@@ -29,15 +31,20 @@ class Evaluation:
     """The episodes that `evaluate` played.
 
     Attributes:
-        returns: Each episode's return. In a game, this is the mean over the agents.
+        returns: Each episode's return. In a game, this is the mean over all agents, so for opponents read `teams`.
         lengths: Each episode's length. In a game, this counts the environment's steps, and not one agent's.
         info: For each of the `info_keys`, its value at each episode's last step, `[episodes, ...]`. In a game, this is
             the mean over the agents.
+        teams: In a game, the returns and lengths for each team, by its name. A team is the agents that have the same
+            player and spaces. "adversary" stands for all "adversary_N", and other names are joined with "+".
+        agents: In a game, the same for each agent. In an episode that it never joined, its return is 0.
     """
 
     returns: Array
     lengths: Array
     info: Mapping[str, Any] = field(default_factory=dict)
+    teams: Mapping[str, "Evaluation"] = field(default_factory=dict)
+    agents: Mapping[Hashable, "Evaluation"] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -50,6 +57,9 @@ class Evaluation:
         return float(self.returns.std())
 
     def __repr__(self) -> str:
+        if len(self.teams) > 1:
+            teams = [f"{name}: mean={team.mean:.6g}, std={team.std:.4g}" for name, team in self.teams.items()]
+            return f"Evaluation({'; '.join(teams)}; episodes={len(self.returns)})"
         return f"Evaluation(mean={self.mean:.6g}, std={self.std:.4g}, episodes={len(self.returns)})"
 
 
@@ -80,7 +90,7 @@ def evaluate(
 
     Args:
         model: A model, its policy, or a function from a batch to its actions, or "random". For a game, it may be a dict
-            with one of those for each agent.
+            with one of those or a saved agent's path for each agent.
         env: Anything that a `Sampler` takes.
         n_episodes: How many episodes to play in all.
         seed: Decides the episodes. None draws one.
@@ -92,7 +102,10 @@ def evaluate(
     """
     n_episodes = checks.whole()("n_episodes", n_episodes)
     deterministic = checks.flag("deterministic", deterministic)
-    players = list(model.values()) if isinstance(model, Mapping) else [model]
+    players = [model]
+    if isinstance(model, Mapping):
+        model = opened(model)
+        players = list(model.values())
     fallback_action = choose_fallback_action(players, fallback_action)
     info_keys = choose_info_keys(players, info_keys)
     with (
@@ -118,11 +131,30 @@ def evaluate_in(
         players, player_map = map_players(sampler.agent_groups, model)
     actors = [as_actor(player, deterministic) for player in players]
     episodes = play_episodes(sampler, actors, n_episodes, player_map, each_step)
-    returns = [np.mean([ending.reward for ending in endings]) for endings in episodes]
-    lengths = [endings[-1].moves for endings in episodes]
+    lengths = np.array([endings[-1].moves for endings in episodes], np.int64)
     infos = [_last_info(endings) for endings in episodes]
     info: Any = optree.tree_map(lambda *values: np.array(values), *infos)
-    return Evaluation(np.array(returns), np.array(lengths, np.int64), info)
+
+    def returns_of(agents: Collection[Hashable]) -> Array:
+        return np.array([mean_return(endings, agents) for endings in episodes])
+
+    agents = sampler.agent_groups.agents
+    if not sampler.agent_groups.is_game:
+        return Evaluation(returns_of(agents), lengths, info)
+    teams = teams_in(sampler.agent_groups, player_map)
+    return Evaluation(
+        returns_of(agents),
+        lengths,
+        info,
+        teams={name: Evaluation(returns_of(members), lengths) for name, members in teams.items()},
+        agents={agent: Evaluation(returns_of([agent]), lengths) for agent in agents},
+    )
+
+
+def mean_return(endings: list[Ending], agents: Collection[Hashable]) -> float:
+    """The mean return of those of the `agents` that took part in an episode, or 0 if none did."""
+    returns = [ending.reward for ending in endings if ending.agent in agents]
+    return float(np.mean(returns)) if returns else 0.0
 
 
 def _last_info(endings: list[Ending]) -> Any:

@@ -4,19 +4,25 @@ import math
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from rollick import checks
 from rollick.envs.source import factories, is_env
 from rollick.envs.vectors import vec_normalize_in
-from rollick.evaluation.episodes import InfoKeys, evaluate, info_means
+from rollick.errors import ConfigError
+from rollick.evaluation.episodes import InfoKeys, choose_fallback_action, evaluate, info_means
 from rollick.evaluation.sharing import under_statistics_of
 from rollick.learning.updates import Update
-from rollick.sampling.actor_set import require_fit
+from rollick.sampling.actor_set import ActorSet, assign_streams, map_players, require_fit
+from rollick.sampling.actors import as_actor
 from rollick.sampling.declarations import Declarations
 from rollick.sampling.sampler import Sampler
+from rollick.selfplay.opponents import opened
+from rollick.selfplay.teams import team_name
+from rollick.spaces.groups import AgentGroups
 from rollick.training.callbacks import Callback
+from rollick.training.loop import Run
 
 
 class KeepBestOptions(TypedDict, total=False):
@@ -146,7 +152,11 @@ class KeepBest(Callback, ABC):
 class Evaluator(KeepBest):
     """A callback that scores the model by its mean return, on the same episodes every time, so that scores compare.
 
-    The arguments are those of `rollick.evaluate`, and then those of `KeepBest`.
+    The arguments are those of `rollick.evaluate`, `players`, and then those of `KeepBest`.
+
+    Args:
+        players: In a game, who plays each agent, as for `learn`. The score is then the return of the model's own
+            team. By default the model plays all agents, or where their spaces differ, the players of `learn` do.
     """
 
     def __init__(
@@ -158,13 +168,18 @@ class Evaluator(KeepBest):
         deterministic: bool = True,
         n_envs: int | None = None,
         info_keys: InfoKeys | None = None,
+        players: Mapping[Any, Any] | None = None,
         **options: Unpack[KeepBestOptions],
     ) -> None:
         super().__init__(**options)
         factories(env, n_envs)  # a misspelt id is refused now, and not at the first score
         if info_keys is not None:
             Declarations(views=None, columns=None, info_keys=info_keys)  # and so are bad keys
+        if not isinstance(players, Mapping | None):
+            raise checks.refuse("players", players, "a dict from agents to models, paths, functions or 'random'")
         self.env = env
+        self.players: Mapping[Hashable, Any] | None = opened(players)
+        self._players = self.players  # those of the present run
         self.info_keys = info_keys
         self.n_envs = n_envs
         self.n_episodes: int = checks.whole()("n_episodes", n_episodes)
@@ -175,19 +190,51 @@ class Evaluator(KeepBest):
         """Refuse an environment that doesn't fit the model, without waiting for the first score."""
         environments = self.model.parts.environments
         entries = self.env if isinstance(self.env, list | tuple) else [self.env]
-        if not any(map(is_env, entries)):  # an instance may be one that the model trains on
-            with Sampler(self.env, self.n_envs, backend="inline", fallback_action=self.model.fallback_action) as trial:
-                all_agents = range(len(trial.agent_groups.agents))
-                require_fit(self.model.policy.space_spec, trial.agent_groups, all_agents)
+        instances = list(filter(is_env, entries))
+        if instances:  # one may be what the model trains on, so it isn't tried
+            self._players = self._choose_players(list(getattr(instances[0], "possible_agents", [])))
+        else:
+            players = [self.model, *(self.players or self._players_of_run()).values()]
+            fallback_action = choose_fallback_action(players)
+            with Sampler(self.env, self.n_envs, backend="inline", fallback_action=fallback_action) as trial:
+                self._players = self._choose_players(trial.agent_groups.agents)
+                self._require_fit(trial.agent_groups)
         if self.env is not environments.env and vec_normalize_in(self.env) is None:
             environments.refuse_vec_normalize("An Evaluator whose environment has no VecNormalize")
         return super().on_training_start()
 
+    def _players_of_run(self) -> Mapping[Hashable, Any]:
+        """The players of `learn`, if it is on a game whose agents differ in their spaces. Otherwise none."""
+        run = self.model.parts.run
+        if isinstance(run, Run) and len(run.sampler.agent_groups.groups) > 1:
+            return run.players.by_agent
+        return {}
+
+    def _choose_players(self, agents: list[Hashable]) -> Mapping[Hashable, Any] | None:
+        """Who plays each of these agents. None if the model plays them all."""
+        if self.players is None:
+            of_run = self._players_of_run()
+            return of_run if of_run and list(of_run) == agents else None
+        if not any(player is self.model for player in self.players.values()):
+            raise ConfigError("The Evaluator's players give no agent to the model that it scores. Put the model in.")
+        return self.players
+
+    def _require_fit(self, agent_groups: AgentGroups) -> None:
+        if self._players is None:
+            require_fit(self.model.policy.space_spec, agent_groups, range(len(agent_groups.agents)))
+        else:
+            players, player_map = map_players(agent_groups, self._players)
+            actors = [as_actor(player, self.deterministic) for player in players]
+            assign_streams(agent_groups, ActorSet(actors, [], player_map), declared={})
+
     def score(self) -> float:
-        """The mean return. It is logged as "eval/mean_reward", beside "eval/mean_ep_length" and "eval/info/KEY"."""
+        """The mean return of the model's agents, which is logged as "eval/mean_reward".
+
+        Beside it are "eval/mean_ep_length", "eval/info/KEY", and with `players` "eval/mean_reward/TEAM" for each team.
+        """
         with under_statistics_of(self.model, self.env):
             result = evaluate(
-                self.model,
+                self._players or self.model,
                 self.env,
                 self.n_episodes,
                 self.seed,
@@ -196,8 +243,14 @@ class Evaluator(KeepBest):
                 info_keys=self.info_keys,
             )
         logger = self.model.logger
-        logger.record("eval/mean_reward", result.mean)
+        own = result
+        if self._players is not None:
+            own_agents = [agent for agent, player in self._players.items() if player is self.model]
+            own = result.teams[team_name(own_agents, list(result.agents))]
+            for name, team in result.teams.items():
+                logger.record(f"eval/mean_reward/{name}", team.mean)
+        logger.record("eval/mean_reward", own.mean)
         logger.record("eval/mean_ep_length", float(result.lengths.mean()))
         for key, mean in info_means(result).items():
             logger.record(f"eval/info/{key}", mean)
-        return result.mean
+        return own.mean

@@ -3,20 +3,17 @@
 import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Unpack
 
 from rollick import checks
-from rollick.envs.player_map import PlayerMap
 from rollick.envs.source import fixes_count
-from rollick.errors import ConfigError
-from rollick.evaluation.episodes import choose_fallback_action, equal_shares, play_episodes
+from rollick.evaluation.episodes import choose_fallback_action, equal_shares, mean_return, play_episodes
 from rollick.evaluation.keep_best import KeepBest, KeepBestOptions
+from rollick.evaluation.seats import Seat, Side, choose_seats, seated
 from rollick.evaluation.sharing import apart_from_training
 from rollick.experience.rollout import Ending
 from rollick.logging.outputs import printable
-from rollick.sampling.actor_set import require_agents
-from rollick.sampling.actors import as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.selfplay.opponents import opened
 
@@ -30,12 +27,19 @@ _MOST_ENVS = 16
 
 @dataclass(frozen=True)
 class Outcomes:
-    """How many games the first player won, drew and lost, and the mean number of steps in those games."""
+    """How many games the first player won, drew and lost, and the mean number of steps in those games.
+
+    Attributes:
+        mean_return: The mean return of the agents that the first player acted for.
+        opponent_return: The mean return of the other agents.
+    """
 
     wins: int
     draws: int
     losses: int
     mean_length: float
+    mean_return: float = field(default=math.nan, kw_only=True, compare=False)
+    opponent_return: float = field(default=math.nan, kw_only=True, compare=False)
 
     @property
     def games(self) -> int:
@@ -63,13 +67,13 @@ class Match(Outcomes):
     """The first player's outcomes over all games of a match. Printing it gives a table.
 
     Attributes:
-        seats: For each agent that the first player acted for, the outcomes of those games.
+        seats: For each agent or team that the first player acted for, the outcomes of those games.
     """
 
     seats: Mapping[Hashable, Outcomes]
 
     def __str__(self) -> str:
-        rows = [["seat", "games", *_OUTCOMES, "length"]]
+        rows = [["seat", "games", *_OUTCOMES, "length", "return", "opponent's"]]
         rows += [_table_row(seat, outcomes) for seat, outcomes in self.seats.items()]
         rows.append(_table_row("all", self))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -84,14 +88,16 @@ def _table_row(name: Hashable, outcomes: Outcomes) -> list[str]:
         share = getattr(outcomes, outcome) / outcomes.games
         low, high = outcomes.interval(outcome)
         shares.append(f"{share:.1%} ({low:.1%} to {high:.1%})")
-    return [printable(name), str(outcomes.games), *shares, f"{outcomes.mean_length:.1f}"]
+    means = [f"{outcomes.mean_length:.1f}", f"{outcomes.mean_return:.4g}", f"{outcomes.opponent_return:.4g}"]
+    return [printable(name), str(outcomes.games), *shares, *means]
 
 
 class _GameResult(NamedTuple):
-    """One game, as the first player sees it."""
+    """One game, as the first player sees it. It is won if `own_return` is above `return_to_beat`."""
 
     own_return: float
-    best_other_return: float
+    opponent_return: float
+    return_to_beat: float
     length: int
 
 
@@ -103,28 +109,31 @@ def match(
     seed: int | None = None,
     *,
     deterministic: bool = True,
-    seats: Sequence[Hashable] | None = None,
+    seats: Sequence[Any] | None = None,
     fallback_action: Any = None,
 ) -> Match:
     """Play games in which `first` takes each seat in turn, and `second` all the others.
 
     A game is won if the first player's return is above that of every other agent, and drawn if it equals the best.
+    Where a seat is a team, the mean return of its agents is compared with the mean return of all others.
 
     Args:
         first: A model, its policy, a saved agent's path, a function from a batch to actions, or "random", which
-            picks among the legal actions.
+            picks among the legal actions. For a team, it may be a dict with one of those for each of its agents.
         second: The opponent, in any of the forms that `first` takes.
         env: A PettingZoo environment, its id or its factory.
         n_games: How many games to play, shared equally among the seats.
         seed: Decides the games. None draws one.
         deterministic: Models take their most likely action.
-        seats: The agents that `first` plays. By default all.
+        seats: What `first` plays in turn: agents, or teams. A team is a list of agents, or "adversary" for all
+            "adversary_N". By default it is every agent. If a side is a dict, or a model whose spaces only some
+            agents have, it is the one team that this leaves to `first`.
         fallback_action: The action that becomes legal where a mask leaves none. By default a model's.
     """
     n_games = checks.whole()("n_games", n_games)
-    players = [opened(first), opened(second)]
     deterministic = checks.flag("deterministic", deterministic)
-    actors = [as_actor(player, deterministic) for player in players]
+    sides = Side(first, deterministic), Side(second, deterministic)
+    players = [player for side in sides for player in side.players]
     fallback_action = choose_fallback_action(players, fallback_action)
     n_envs = None if fixes_count(env) else min(1 + n_games // _GAMES_PER_ENV, _MOST_ENVS)
 
@@ -134,15 +143,15 @@ def match(
         Sampler(env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action) as sampler,
     ):
         agents = sampler.agent_groups.agents
-        seats = _checked_seats(sampler, seats, n_games)
-        for seat, share in zip(seats, equal_shares(n_games, len(seats)), strict=True):
-            player_map = PlayerMap(tuple(0 if agent == seat else 1 for agent in agents))
+        chosen = choose_seats(sampler.agent_groups, *sides, seats, n_games)
+        for seat, share in zip(chosen, equal_shares(n_games, len(chosen)), strict=True):
+            actors, player_map = seated(sampler.agent_groups, *sides, seat)
             games = play_episodes(sampler, actors, share, player_map)
-            results[seat] = [_game_result(endings, agents, seat) for endings in games]
+            results[seat.name] = [_game_result(endings, agents, seat) for endings in games]
 
     games_differ = any(len(set(seat_results)) > 1 for seat_results in results.values())
-    are_deterministic = all(getattr(actor, "greedy", False) for actor in actors)
-    if n_games > len(seats) and are_deterministic and not games_differ:
+    are_deterministic = all(getattr(actor, "greedy", False) for side in sides for actor in side.actors)
+    if n_games > len(chosen) and are_deterministic and not games_differ:
         warnings.warn(
             "Both players are deterministic, and each seat's games all went the same way, so they count as one and "
             "the intervals are too narrow. Have them draw their actions: deterministic=False, or --stochastic.",
@@ -153,32 +162,26 @@ def match(
     return Match(**vars(overall), seats=by_seat)
 
 
-def _checked_seats(sampler: Sampler, seats: Sequence[Hashable] | None, n_games: int) -> Sequence[Hashable]:
-    """The agents that the first player acts for in turn. Arguments that can't make a match are refused."""
-    if len(sampler.agent_groups.agents) < 2:
-        raise ConfigError("A match needs a PettingZoo game of two agents or more. For one, use evaluate.")
-    if seats is None:
-        seats = sampler.agent_groups.agents
-    if not (isinstance(seats, list | tuple) and seats and all(seats.count(seat) == 1 for seat in seats)):
-        raise checks.refuse("seats", seats, "a list of different agents")
-    require_agents(sampler.agent_groups, seats, "seats")
-    if n_games < len(seats):
-        raise ConfigError(f"n_games={n_games} leaves some of the {len(seats)} seats without a game. Play more.")
-    return seats
-
-
-def _game_result(endings: list[Ending], agents: Sequence[Hashable], seat: Hashable) -> _GameResult:
+def _game_result(endings: list[Ending], agents: Sequence[Hashable], seat: Seat) -> _GameResult:
     """The result of a game in which the first player had `seat`. An agent that never joined has a return of 0."""
-    returns = dict.fromkeys(agents, 0.0) | {ending.agent: ending.reward for ending in endings}
-    own_return = returns.pop(seat)
-    return _GameResult(own_return, best_other_return=max(returns.values()), length=endings[-1].moves or 0)
+    others = [agent for agent in agents if agent not in seat.agents]
+    opponent_return = mean_return(endings, others)
+    return_to_beat = opponent_return if seat.is_team else max(mean_return(endings, [agent]) for agent in others)
+    return _GameResult(mean_return(endings, seat.agents), opponent_return, return_to_beat, endings[-1].moves or 0)
 
 
 def _count_outcomes(results: list[_GameResult]) -> Outcomes:
-    wins = sum(result.own_return > result.best_other_return for result in results)
-    losses = sum(result.own_return < result.best_other_return for result in results)
-    mean_length = sum(result.length for result in results) / len(results)
-    return Outcomes(wins=wins, draws=len(results) - wins - losses, losses=losses, mean_length=mean_length)
+    wins = sum(result.own_return > result.return_to_beat for result in results)
+    losses = sum(result.own_return < result.return_to_beat for result in results)
+    n_games = len(results)
+    return Outcomes(
+        wins=wins,
+        draws=n_games - wins - losses,
+        losses=losses,
+        mean_length=sum(result.length for result in results) / n_games,
+        mean_return=sum(result.own_return for result in results) / n_games,
+        opponent_return=sum(result.opponent_return for result in results) / n_games,
+    )
 
 
 class Matcher(KeepBest):
@@ -195,7 +198,7 @@ class Matcher(KeepBest):
         seed: int = 0,
         *,
         deterministic: bool = True,
-        seats: Sequence[Hashable] | None = None,
+        seats: Sequence[Any] | None = None,
         **options: Unpack[KeepBestOptions],
     ) -> None:
         super().__init__(**options)
@@ -208,17 +211,18 @@ class Matcher(KeepBest):
 
     def on_training_start(self) -> bool:
         """Refuse an opponent, a game or seats that can't make a match, without waiting for the first score."""
-        as_actor(self.opponent)
-        fallback_action = choose_fallback_action([self.model, self.opponent])
+        own = Side(self.model, self.deterministic)
+        opponent = Side(self.opponent, self.deterministic)
+        fallback_action = choose_fallback_action([self.model, *opponent.players])
         with (
             apart_from_training([self.model], self.env),
             Sampler(self.env, backend="inline", fallback_action=fallback_action) as trial,
         ):
-            _checked_seats(trial, self.seats, self.n_games)
+            choose_seats(trial.agent_groups, own, opponent, self.seats, self.n_games)
         return super().on_training_start()
 
     def score(self) -> float:
-        """The match's score. It is logged as "eval/score", beside the shares of wins, draws and losses."""
+        """The match's score. It is logged as "eval/score", beside the shares of the outcomes and both returns."""
         result = match(
             self.model,
             self.opponent,
@@ -230,5 +234,7 @@ class Matcher(KeepBest):
         )
         for outcome in _OUTCOMES:
             self.model.logger.record(f"eval/{outcome}", getattr(result, outcome) / result.games)
+        self.model.logger.record("eval/mean_return", result.mean_return)
+        self.model.logger.record("eval/opponent_return", result.opponent_return)
         self.model.logger.record("eval/score", result.score)
         return result.score

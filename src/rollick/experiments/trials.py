@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Hashable, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -44,6 +45,11 @@ class Trial:
         }
         if self.result.info:
             content["info"] = optree.tree_map(np.ndarray.tolist, dict(self.result.info))  # type: ignore[arg-type]
+        if len(self.result.teams) > 1:
+            content["teams"] = {
+                name: {"mean": team.mean, "std": team.std, "returns": team.returns.tolist()}
+                for name, team in self.result.teams.items()
+            }
         if self.against_random is not None:
             content["against_random"] = dataclasses.asdict(self.against_random)
         return content
@@ -52,7 +58,10 @@ class Trial:
         result = self.result
         count = len(result.returns)
         episodes = "episodes" if count > 1 else "episode"
-        text = f"Evaluation: mean return {result.mean:.2f} +/- {result.std:.2f} over {count} {episodes}"
+        returns = f"{result.mean:.2f} +/- {result.std:.2f}"
+        if len(result.teams) > 1:
+            returns = ", ".join(f"{team.mean:.2f} +/- {team.std:.2f} for {name}" for name, team in result.teams.items())
+        text = f"Evaluation: mean return {returns} over {count} {episodes}"
         text += f", mean length {result.lengths.mean():.1f}."
         if self.n_cut:
             text += f" {self.n_cut} of {count} ended only at the limit that `rollick eval --max-steps` sets."
@@ -89,7 +98,7 @@ def _time_limit(env: object, plan: EnvPlan, max_steps: int | None) -> _CountingT
 
 
 def evaluate(
-    model: Model,
+    model: Model | Mapping[Hashable, Any],
     plan: EnvPlan,
     n_episodes: int,
     seed: int | None,
@@ -100,7 +109,7 @@ def evaluate(
     """Play `n_episodes` on `instance`, or else on a new environment of the plan, and close the environment.
 
     Episodes are cut at `max_steps`, or at `MAX_STEPS` if they have no limit. Without an `instance`, a turn-based game
-    is also played against a random player, `n_episodes` times in each seat.
+    is also played against a random player, `n_episodes` times in each seat, unless `model` is a dict by agent.
     """
     env = plan.build() if instance is None else instance
     with contextlib.closing(env):
@@ -108,7 +117,7 @@ def evaluate(
         played = env if limit is None else limit
         result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic)
     against_random = None
-    if instance is None and source.descends_from(env, "AECEnv"):
+    if instance is None and not isinstance(model, Mapping) and source.descends_from(env, "AECEnv"):
         n_seats = len(env.possible_agents)
         if n_seats > 1:  # in self-play one seat's gain is often another's loss, so the mean says little
             n_games = n_episodes * n_seats

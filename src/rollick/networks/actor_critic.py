@@ -42,7 +42,7 @@ from rollick.networks.blueprint import (
 from rollick.networks.distributions import Distribution, StateDependentNoise
 from rollick.networks.encoders import dense_stack
 from rollick.networks.policy import Policy, critic_sees_more
-from rollick.networks.recurrent import Recurrent, state_width
+from rollick.networks.recurrent import Recurrent, check_lstm_kwargs, state_width
 from rollick.networks.torch_actor import Outputs
 from rollick.settings import setting
 from rollick.spaces.actions import ActionSpec
@@ -75,7 +75,9 @@ class ActorCriticSettings(PolicySettings):
     n_lstm_layers: int = setting(1, checks.whole(), "The number of LSTM or GRU layers.")
     shared_lstm: bool = setting(False, checks.flag, "The critic reads the actor's LSTM or GRU, and doesn't train it.")
     enable_critic_lstm: bool = setting(True, checks.flag, "The critic has an LSTM or GRU of its own.")
-    lstm_kwargs: dict[str, Any] = setting({}, checks.mapping, "The arguments `bias` and `dropout` of the LSTM or GRU.")
+    lstm_kwargs: dict[str, Any] = setting(
+        {}, check_lstm_kwargs, "The arguments `bias` and `dropout` of the LSTM or GRU."
+    )
 
 
 class SdeOptions(Protocol):
@@ -332,9 +334,5 @@ def _check_memory_settings(settings: ActorCriticSettings, has_memory: bool) -> N
     if not has_memory:
         names = ("lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs")
         settings.require_defaults(names, "a policy with memory, such as 'MlpLstmPolicy'")
-    if unknown := set(settings.lstm_kwargs) - {"bias", "dropout"}:
-        raise ConfigError(f"lstm_kwargs has {sorted(unknown)}, but only 'bias' and 'dropout' can be honoured.")
-    checks.share("lstm_kwargs['dropout']", settings.lstm_kwargs.get("dropout", 0))
-    checks.flag("lstm_kwargs['bias']", settings.lstm_kwargs.get("bias", True))
     if settings.shared_lstm and (settings.enable_critic_lstm or not settings.share_features_extractor):
         raise ConfigError("shared_lstm=True needs enable_critic_lstm=False and share_features_extractor=True.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,15 @@ def _is_path(player: object) -> bool:
 
 
 def opened(player: Any) -> Any:
-    """The model that is saved at a path. Any other player comes back as it is."""
-    if not _is_path(player):
-        return player
+    """The model that is saved at a path, or for a dict by agent those of its paths. All else comes back as it is."""
+    if isinstance(player, Mapping):
+        paths = {os.fspath(own) for own in player.values() if _is_path(own)}
+        models = {path: _saved_at(path) for path in sorted(paths)}
+        return {agent: models[os.fspath(own)] if _is_path(own) else own for agent, own in player.items()}
+    return _saved_at(player) if _is_path(player) else player
+
+
+def _saved_at(player: str | os.PathLike[str]) -> Any:
     if not locate(Path(player)).exists():
         raise ConfigError(f"The player {os.fspath(player)!r} is neither 'random' nor the path of a saved agent.")
     return load_agent(None, player, env=None, overrides={})

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from rollick.errors import ConfigError
@@ -14,6 +14,7 @@ from rollick.sampling.asynchronous import AsyncCollector
 from rollick.sampling.bounds import Bound
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import EVENTS, Callback, listeners
+from rollick.training.parts import ModelParts
 from rollick.training.players import RunPlayers
 from rollick.training.restarted_callbacks import warning_of_changed_envs
 from rollick.training.statistics import RunClock, RunCounts, collector_metrics, episode_metrics, info_metrics
@@ -132,7 +133,10 @@ class Run:
         for parts, number in self.players.learning:
             update = yield from parts.learn_from(rollout, number, bound, may_be_edited)
             updates.append(update)
-            parts.logger.name_to_value.update(update.metrics)
+            if len(self.models) == 1:
+                parts.logger.name_to_value.update(update.metrics)
+            else:
+                self._record_for(parts, update.metrics)
             if parts.pool is not None:
                 parts.pool.advance(rollout.steps, parts.settings.pool_every, parts.learner.seed)
         self._clock.learning += time.perf_counter() - started
@@ -163,10 +167,25 @@ class Run:
         if self.collector is not None:
             shared |= collector_metrics(self.collector)
         for parts in self.models:
-            own = {"time/total_timesteps": parts.progress.num_timesteps, **episode_metrics(parts.recent_episodes)}
-            own |= info_metrics(parts.recent_episodes, self.lead.settings.info_keys)
-            for name, value in (shared | own).items():
+            if self._owns_logger(parts):
+                for name, value in (shared | {"time/total_timesteps": parts.progress.num_timesteps}).items():
+                    parts.logger.record(name, value)
+            episodes = parts.recent_episodes
+            self._record_for(parts, episode_metrics(episodes) | info_metrics(episodes, self.lead.settings.info_keys))
+
+    def _record_for(self, parts: ModelParts, metrics: Mapping[str, float]) -> None:
+        """Give a model's logger its own metrics. With several learners, the lead's gets them as "TEAM/NAME" too."""
+        if self._owns_logger(parts):
+            for name, value in metrics.items():
                 parts.logger.record(name, value)
+        if len(self.models) > 1:
+            team = self.players.team_names[self.models.index(parts)]
+            for name, value in metrics.items():
+                self.lead.logger.record(f"{team}/{name}", value)
+
+    def _owns_logger(self, parts: ModelParts) -> bool:
+        """Whether a model is the first with its logger. Later ones would overwrite the metrics of that one."""
+        return next(other for other in self.models if other.logger is parts.logger) is parts
 
     def _collect(self, bound: Bound, is_shown: bool) -> Rollout:
         """The next rollout. One that `is_shown` to a callback may be held, so its memory isn't used again."""

@@ -16,6 +16,7 @@ from rollick.sampling.bounds import Bound
 from rollick.seeding import Purpose, derive
 from rollick.selfplay.opponents import describe_opponent, fixed_opponent
 from rollick.selfplay.pool import Pool
+from rollick.selfplay.teams import team_name
 from rollick.spaces.groups import AgentGroups
 from rollick.spaces.spec import Spec
 from rollick.training.parts import ModelParts
@@ -55,6 +56,8 @@ class RunPlayers:
     Attributes:
         learning: The models that learn, with the lead first.
         actors: The actor of each player, by its number.
+        by_agent: Each agent's usual player: a model that learns, a frozen policy, a function or "random".
+        team_names: For each of the `learning` models, the name of the agents that it plays.
         names: What plays each agent, in words. A checkpoint compares them.
     """
 
@@ -92,9 +95,13 @@ class RunPlayers:
         self.player_map = player_map
         self.actors: list[Actor] = [as_actor(player) for player in players + past_players]
         usual_players = player_map.usual(len(agent_groups.agents))
-        self.names = {
-            agent: descriptions[number] for agent, number in zip(agent_groups.agents, usual_players, strict=True)
-        }
+        numbers_by_agent = dict(zip(agent_groups.agents, usual_players, strict=True))
+        self.by_agent = {agent: players[number] for agent, number in numbers_by_agent.items()}
+        self.names = {agent: descriptions[number] for agent, number in numbers_by_agent.items()}
+        self.team_names = [
+            team_name([agent for agent, player in self.by_agent.items() if player is model], agent_groups.agents)
+            for model, _ in models
+        ]
 
         if len(self.learning) > 1 and any(getattr(parts.settings, "max_staleness", 0) for parts, _ in self.learning):
             raise ConfigError("max_staleness is for one learner, and players has several. Leave it out.")
