@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from rollick.evaluation.keep_best import KeepBest as KeepBest
     from rollick.evaluation.matches import Matcher as Matcher
     from rollick.evaluation.matches import match as match
+    from rollick.experience.dataset import Dataset as Dataset
     from rollick.experience.pieces import Piece as Piece
     from rollick.experience.pieces import piece_advantages as piece_advantages
     from rollick.experience.replay import ReplayBuffer as ReplayBuffer

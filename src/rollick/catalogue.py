@@ -17,6 +17,7 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "Callback": "training.callbacks",
     "CheckpointError": "errors",
     "ConfigError": "errors",
+    "Dataset": "experience.dataset",
     "EnvError": "errors",
     "Episode": "experience.rollout",
     "Episodes": "sampling.bounds",

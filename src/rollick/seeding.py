@@ -22,6 +22,7 @@ class Purpose(enum.IntEnum):
     SEATS = 7
     SAMPLER = 8
     POOL = 9
+    PRETRAINING = 20
 
 
 def fresh_seed() -> int:

@@ -17,10 +17,12 @@ from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError, suggest
 from rollick.files import archive
 from rollick.kernels.preparing import prepare_kernels
+from rollick.learning.critics import acts_by_values
 from rollick.learning.learner import MEASURES_OF_PROGRESS, Learner, PolicyT
 from rollick.learning.sizes import networks_within_memory
 from rollick.learning.source import Source
 from rollick.learning.steps import HOOKS, SOME_VALUE, single
+from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.blueprint import Blueprint, PolicySettings
 from rollick.networks.names import resolve_policy
 from rollick.networks.targets import Target
@@ -128,7 +130,7 @@ class Algorithm(SB3Model[PolicyT]):
         step = learner.present_step("minimize")
         loss = single("A loss", loss)
         anchor = learner.pretrained.anchor
-        if anchor is not None and anchor.restrains(learner.engine.optimisers[group].named):
+        if anchor is not None and anchor.restrains(learner.engine.optimisers[group].named, step):
             loss = anchor.restrained(loss, learner.policy, step, learner.ranks)
         step.minimize(loss, group, clips="max_grad_norm" in learner.settings.fields())
         step.batch.forget()
@@ -170,6 +172,10 @@ class Algorithm(SB3Model[PolicyT]):
         if learner.step is not None:
             learner.step.note_setting(name, SOME_VALUE if setting_is_given else None)
         return setting_is_given
+
+    def can_be_anchored(self) -> bool:
+        has_gradients = self.uses_replay or isinstance(self.policy, ActorCritic) or acts_by_values(self.policy)
+        return has_gradients and "train_step" in self.called_hooks
 
     def check_settings_for(self, has_memory: bool) -> None:
         self._policy_settings()  # parsing checks them

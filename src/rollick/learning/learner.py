@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from rollick import checks
 from rollick.errors import ConfigError, RollickError
+from rollick.experience.rollout import Ending
 from rollick.learning.minibatches import Minibatches
 from rollick.learning.pretrained import Pretrained
 from rollick.learning.progress import Progress
@@ -139,10 +140,16 @@ class Learner(Generic[PolicyT]):
     def anchored(self, phase: Phase) -> Phase:
         """The phase that an engine runs in the place of `phase` while there is an anchor. A spent one is dropped."""
         anchor = self.pretrained.anchor
-        if anchor is None or anchor.is_over(self.progress.num_updates):
+        if anchor is None or anchor.limit.is_over(self.progress.num_updates):
             self.pretrained.anchor = None
             return phase
         return anchor.held(phase, self.progress.num_updates, self.policy.device)
+
+    def note_episodes(self, endings: Iterable[Ending], player: int) -> None:
+        """Tell the anchor, if there is one, of a player's episodes that ended in a rollout."""
+        if self.pretrained.anchor is not None:
+            returns = [ending.reward for ending in endings if ending.player == player]
+            self.pretrained.anchor.note_returns(returns, self.progress.num_updates, self.ranks)
 
     def run_step(self, step: Step, phase: Phase, batch: PolicyBatch) -> None:
         """Call a phase's function on a batch. Meanwhile, the model's `record`, `minimize` and so on go to `step`."""

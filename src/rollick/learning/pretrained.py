@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollick.experience.views import history_for
 from rollick.learning.anchor import Anchor
+from rollick.learning.replay_start import ReplayStart
 from rollick.networks.policy import Policy
 
 
@@ -13,11 +15,13 @@ class Pretrained:
     Attributes:
         is_cloned: Whether `pretrain` has been called.
         anchor: For as long as there is one, what keeps the policy close to the clone.
+        replay_start: The logged rows in the replay buffer, until training begins. They aren't saved.
     """
 
     def __init__(self, policy: Policy) -> None:
         self.is_cloned = False
         self.anchor: Anchor | None = None
+        self.replay_start = ReplayStart(history_for(policy.action_head.views.values()))
         self._policy = policy
 
     def first_epsilon(self, initial: float, final: float) -> float:

@@ -43,6 +43,13 @@ class RewardScale:
         running_returns(table["reward"][rows], table["t"][rows], streams, gamma, self._carried, returns)
         merge_moments(self.moments, returns[:, None])
 
+    def absorb_logged(self, table: Table, rows: Array, gamma: float) -> None:
+        """Like `absorb`, for rows from outside the streams in training, whose returns so far stay as they are."""
+        carried = self._carried
+        self._carried = np.zeros(0)
+        self.absorb(table, rows, gamma)
+        self._carried = carried
+
     def apply(self, reward: Array) -> Array:
         """The rewards, scaled and clipped."""
         if not self.enabled:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast
@@ -16,6 +16,7 @@ from torch import nn
 from rollick import checks
 from rollick.envs.source import is_atari
 from rollick.errors import RollickError
+from rollick.experience.dataset import Dataset
 from rollick.experience.rollout import Rollout
 from rollick.learning.learner import PolicyT
 from rollick.learning.settings import ModelSettings
@@ -201,10 +202,63 @@ class Model(_Base[PolicyT], ModelSettings):
                 players=players,
             )
             run = stack.enter_context(running(self, arguments, origin))
+            for parts in run.models:
+                parts.learner.pretrained.replay_start.let_go()
             if origin is None:
                 run.take_all_rounds()
             else:
                 SavingLoop(run, origin).take_all_rounds()
+        return self
+
+    def pretrain(
+        self,
+        data: Dataset | Callable[[Any], Any],
+        *,
+        n_epochs: int | None = None,
+        batch_size: int = 128,
+        learning_rate: float | None = None,
+        held_out: float = 0.1,
+        n_steps: int | None = None,
+        n_rounds: int | None = None,
+        anchor_steps: int | None = None,
+        progress_bar: bool = True,
+    ) -> Self:
+        """Clone a teacher, so that `learn` starts from what that does.
+
+        The observation statistics are fitted first, and stay fixed from then on. With rewards, the critic is fitted
+        too, and a replay buffer is filled. The results are in `logger.name_to_value`, as "pretrain/held_out_loss" and
+        others.
+
+        Args:
+            data: A `Dataset`, or a function from one observation to an action. A function is played in the model's
+                environment, and is then asked about the states that the clone reaches. If it has a `reset` method,
+                that is called before each episode.
+            n_epochs: The passes over the data. By default 10, or as many as make 3,000 gradient steps.
+            batch_size: The rows in a minibatch.
+            learning_rate: Adam's first rate, which falls linearly. By default 0.003, and 0.0005 with images.
+            held_out: The share of rows that aren't trained on. The weights with the lowest loss on those are kept.
+            n_steps: For a function, the environment steps of all rounds together. By default 20,000.
+            n_rounds: For a function, the rounds of playing and cloning, by default 5. The teacher plays the first.
+            anchor_steps: The gradient steps of `learn` over which the policy is let go of the clone, if its return
+                holds up. By default 20,000, and with 0 it is free at once. TRPO and ARS always are.
+            progress_bar: Show progress and the losses.
+        """
+        from rollick.training.pretraining import PretrainArguments, pretrain  # rich takes a while to import
+
+        arguments = PretrainArguments(
+            n_epochs=n_epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            held_out=held_out,
+            n_steps=n_steps,
+            n_rounds=n_rounds,
+            anchor_steps=anchor_steps,
+            progress_bar=progress_bar,
+        )
+        with self.parts.guard.claimed("pretrain"):
+            if not self.parts.is_built and isinstance(data, Dataset) and data.spec is not None:
+                self.fit_to_agents(AgentGroups(n_envs=1, specs={None: data.spec}), agents=[0])
+            pretrain(self.parts, data, arguments, self.can_be_anchored())
         return self
 
     def update(self, rollout: Rollout, progress_remaining: float = 1.0) -> Update:
@@ -223,6 +277,8 @@ class Model(_Base[PolicyT], ModelSettings):
             wanted = replace(self.policy.space_spec, masked=found.masked)
             wanted.require(found, "The rollout", "Use one with the spaces that the model was made for.")
             parts.source.check_rollout(rollout, player)
+            parts.learner.pretrained.replay_start.fit_streams(len(rollout.players[player].streams))
+            parts.learner.pretrained.replay_start.let_go()
             parts.progress.num_timesteps += rollout.steps
             return completed(parts.learn_from(rollout, player))
 
@@ -359,11 +415,16 @@ class Model(_Base[PolicyT], ModelSettings):
     def check_settings_for(self, has_memory: bool) -> None:
         """Refuse settings that don't go together."""
 
+    @abstractmethod
+    def can_be_anchored(self) -> bool:
+        """Whether the policy's actions are trained down a loss, which an anchor to a clone can then join."""
+
     def fit_to_agents(self, agent_groups: AgentGroups, agents: Sequence[int]) -> None:
         """Make the networks for these agents, or else check that the present ones fit them."""
         if not self.parts.is_built:
             self.build_for(shared_spec(agent_groups, agents))
         require_fit(self.policy.space_spec, agent_groups, agents)
+        self.parts.learner.pretrained.replay_start.fit_streams(agent_groups.n_envs * len(agents))
 
     def _accept_callback(self, given: object) -> Callback:
         """One entry of `learn`'s `callback` as a `Callback`. Anything that can't be one is an error."""
