@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollick.engines.choice import ChosenEngine, ParameterGroup
+from rollick.engines.global_state import seeded
 from rollick.engines.optimisers import OptimiserSpec
 from rollick.errors import ConfigError
 from rollick.experience.logged_rows import LoggedRows
@@ -136,6 +137,7 @@ class Fitting:
         policy = self._policy
         self.scales = Scales.of(policy, labels, self._returns(is_bootstrapped=False)[1] if has_rewards else None)
         steps = PretrainingSteps(policy, copy.copy(parts.settings), parts.progress, self.scales)
+        self._leave_zero()
         policy.train()
         first_weights = policy.copy_of_weights()  # a pass in training mode may move a module's statistics
         self.acting_parameters = steps.acting_parameters(next(self.source.batches(np.resize(self._training_rows, 2))))
@@ -148,6 +150,16 @@ class Fitting:
         group = ParameterGroup(trainable, OptimiserSpec(torch.optim.Adam, {}))
         steps.learner.set_engine(ChosenEngine(policy.runner, {GROUP: group}))
         self._steps = steps
+
+    def _leave_zero(self) -> None:
+        """Draw weights for a policy that is zero throughout, as ARS's is at first: such hidden layers never learn."""
+        policy = self._policy
+        if any(parameter.any() for parameter in policy.parameters()):
+            return
+        with seeded(derive(self._parts.learner.seed, Purpose.WEIGHTS, 1), policy.device):
+            for module in policy.modules():
+                if isinstance(module, nn.Linear) and module.weight.requires_grad:
+                    module.reset_parameters()
 
     def _fit_normaliser(self, table: Table, rows: Array, has_central_state: bool) -> None:
         """Make the observation statistics those of any earlier training and of these rows, and hold them there."""
