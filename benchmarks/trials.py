@@ -3,6 +3,7 @@
 A peer's environment runs this file too, so every library is imported where it is used.
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -112,12 +113,11 @@ def _sb3_model(w, threads=1, subprocesses=False):
     settings = _resolved(w.settings)
     if settings.pop("normalize", False):
         env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    if "Lstm" in w.policy:
-        from sb3_contrib import RecurrentPPO as kind
-    elif w.algorithm == "TRPO":
-        from sb3_contrib import TRPO as kind
-    else:
-        kind = getattr(stable_baselines3, w.algorithm)
+    if "replay_buffer_class" in settings:
+        settings["replay_buffer_class"] = getattr(stable_baselines3, settings["replay_buffer_class"])
+    name = "RecurrentPPO" if "Lstm" in w.policy else w.algorithm
+    library = stable_baselines3 if hasattr(stable_baselines3, name) else importlib.import_module("sb3_contrib")
+    kind = getattr(library, name)
     torch.set_num_threads(threads)
     return kind(w.policy, env, seed=0, device="cpu", **settings)
 

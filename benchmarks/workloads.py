@@ -44,6 +44,11 @@ def dqn(rows, *widths):
     return rows * (trained(*widths) + forward(*widths))
 
 
+def tqc(rows, actor, critic, n_critics):
+    """The actor runs on the next states and is trained. A critic has a target, is trained, and judges the actor."""
+    return rows * (forward(*actor) + trained(*actor) + n_critics * (3 * forward(*critic) + trained(*critic)))
+
+
 # The LSTM's four gates read the observation and the last output.
 _LSTM = 4 * (2 * 256 * (2 * 4 + 3 * 64) + 3 * (forward(64, 64, 2) + forward(64, 64, 1)))
 # Each convolution has positions x filters x patch.
@@ -67,6 +72,10 @@ _SAC_GSDE = 512 * (
 )
 # There are 51 atoms for the value and for each action. Double Q runs the online network on the next states too.
 _RAINBOW = dqn(32 / 4, 4, 64, 64, 3 * 51) + 32 / 4 * forward(4, 64, 64, 3 * 51)
+# Two critics are trained on the rows and on their next states together. Every second time, the actor is trained too.
+_CROSSQ = 256 * (
+    forward(3, 256, 256, 2) + 4 * trained(4, 256, 256, 1) + (trained(3, 256, 256, 2) + 4 * forward(4, 256, 256, 1)) / 2
+)
 _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
 TRAINING = {
@@ -149,6 +158,31 @@ TRAINING = {
         {"policy_kwargs": {"features_extractor_class": {"$class": "BoardExtractor"}}},
     ),
     "rainbow": Workload("Rainbow CartPole", "Rainbow", "CartPole-v1", 400, 3200, _RAINBOW, baseline="torch_engine"),
+    # The algorithms of sb3-contrib.
+    "qrdqn": Workload(
+        "QR-DQN CartPole, the Zoo's", "QRDQN", "CartPole-v1", 1280, 3072, dqn(64 / 2, 4, 256, 256, 2 * 10),
+        settings={
+            "learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000,
+            "train_freq": 256, "gradient_steps": 128, "target_update_interval": 10, "exploration_fraction": 0.16,
+            "exploration_final_eps": 0.04, "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 10},
+        },
+    ),
+    "tqc": Workload(
+        "TQC Pendulum, the Zoo's", "TQC", "Pendulum-v1", 120, 250, tqc(256, (3, 256, 256, 2), (4, 256, 256, 25), 2),
+        settings={"learning_rate": 1e-3},
+    ),
+    "her": Workload(
+        "TQC FetchReach, the Zoo's, with hindsight", "TQC", "gymnasium_robotics:FetchReach-v4", 1020, 400,
+        tqc(256, (16, 64, 64, 8), (20, 64, 64, 25), 1), policy="MultiInputPolicy",
+        settings={
+            "normalize": True, "gamma": 0.95, "learning_rate": 1e-3, "learning_starts": 1000,
+            "replay_buffer_class": "HerReplayBuffer", "policy_kwargs": {"net_arch": [64, 64], "n_critics": 1},
+        },
+    ),
+    "crossq": Workload(
+        "CrossQ Pendulum, the Zoo's", "CrossQ", "Pendulum-v1", 120, 200, _CROSSQ,
+        settings={"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}},
+    ),
 }  # fmt: skip
 
 COLLECTION = [
