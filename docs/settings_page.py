@@ -56,7 +56,7 @@ def refusals(classes):
                 reason += ", so this is only a warning"
             found.setdefault((name, reason), []).append(algorithm)
     rows = "".join(f"| `{name}` | {takers(owners)} | {reason} |\n" for (name, reason), owners in found.items())
-    introduction = "A value that asks for nothing, such as `replay_buffer_class=None`, passes."
+    introduction = "A value that asks for nothing, such as `rollout_buffer_class=None`, passes."
     return f"\n## Names that are refused\n\n{introduction}\n\n| Name | By | Why |\n| --- | --- | --- |\n{rows}"
 
 

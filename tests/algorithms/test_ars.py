@@ -9,7 +9,9 @@ import sb3_contrib
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from torch.nn.utils import parameters_to_vector
+from sb3_contrib.ars import LinearPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from toys import Counter, assert_same_weights
 from worlds import HYBRID, NESTED, Strict
 
@@ -163,6 +165,35 @@ def test_frozen_weights_are_neither_tried_nor_moved():
     model.learn(1, directions)
     assert not directions.drawn[0][:, :n_frozen].any()
     assert (weights_of(model) != before).tolist() == [False] * n_frozen + [True] * (len(before) - n_frozen)
+
+
+@pytest.mark.parametrize(
+    ("policy", "space", "policy_kwargs"),
+    [
+        ("LinearPolicy", CHOICE, {}),
+        ("LinearPolicy", REALS, {"with_bias": True}),
+        ("MlpPolicy", REALS, {"net_arch": [4, 6], "activation_fn": torch.nn.Tanh}),
+        ("MlpPolicy", REALS, {"net_arch": [], "squash_output": False}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_file_of_sb3_contribs_acts_as_it_does_there(policy, space, policy_kwargs):
+    theirs = sb3_contrib.ARS(policy, Push(space), policy_kwargs=policy_kwargs, seed=0, **SEARCH).learn(50)
+    vector_to_parameters(torch.randn_like(theirs.weights), theirs.policy.parameters())
+    theirs.save("theirs.zip")
+    ARS.from_sb3("theirs.zip", Push(space), engine="torch").save("ours.zip")
+    ours = rollick.load("ours.zip")
+    obs = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
+    np.testing.assert_allclose(ours.predict(obs)[0], theirs.predict(obs)[0], atol=1e-5)
+    assert {name: getattr(ours, name) for name in SEARCH} == SEARCH
+    assert (ours.num_timesteps, ours.parts.kind.policy) == (theirs.num_timesteps, policy)
+
+
+def test_sb3_contribs_policy_class_and_its_lost_normalisation():
+    assert len(weights_of(ARS(LinearPolicy, Push))) == 6
+    sb3_contrib.ARS("LinearPolicy", VecNormalize(DummyVecEnv([Push]))).learn(1).save("theirs.zip")
+    with pytest.warns(UserWarning, match="trained in a VecNormalize"):
+        ARS.from_sb3("theirs.zip", Push)
 
 
 def test_delta_std_follows_its_schedule():

@@ -200,7 +200,10 @@ def test_only_a_dry_run_of_an_entry_does_without_its_environment():
 def test_every_preset_is_valid_and_survives_json(algorithm):
     for name in [None, *presets.names(algorithm)]:
         env = {None: "FrozenLake", "Atari": "ALE/Pong-v5"}.get(name, name)
-        first = plan(env=f"{env}-v3" if env.startswith("classic/") else env, algo=algorithm)
+        if env.startswith("Fetch"):  # its package needn't be installed
+            first = plan(algo=algorithm, preset=name)
+        else:
+            first = plan(env=f"{env}-v3" if env.startswith("classic/") else env, algo=algorithm)
         assert first.preset == name
         again = plan(json.dumps(first.as_json()), "x.json", env=None)
         assert (again.settings, again.total_timesteps) == (first.settings, first.total_timesteps)
@@ -247,6 +250,35 @@ def test_a_files_name_says_its_algorithm_unless_one_is_named(name):
     assert plan("CartPole-v1: {gamma: 0.5}", f"{name}.yml", algo="dqn").algorithm is rollick.DQN
 
 
+def test_hindsight_replay_is_read_in_both_of_the_zoos_spellings():
+    present = """\
+CartPole-v1:
+  replay_buffer_class: HerReplayBuffer
+  replay_buffer_kwargs: "dict(
+    goal_selection_strategy='episode',
+    n_sampled_goal=3,
+  )"
+"""
+    older = "CartPole-v1: {model_class: 'tqc', goal_selection_strategy: episode, n_sampled_goal: 3, %s}"
+    found = plan(present, "tqc.yml")
+    assert found.settings["replay_buffer_class"] == "HerReplayBuffer"
+    assert found.settings["replay_buffer_kwargs"] == {"goal_selection_strategy": "episode", "n_sampled_goal": 3}
+    assert plan(older % "online_sampling: True, max_episode_length: 50", "her.yml").as_json() == found.as_json()
+    assert plan(json.dumps(found.as_json()), "x.json").settings == found.settings
+    changed = plan(present, "tqc.yml", n_sampled_goal="8").settings["replay_buffer_kwargs"]
+    assert changed == {"goal_selection_strategy": "episode", "n_sampled_goal": 8}
+
+    for text, file, message in [
+        (older % "online_sampling: False", "her.yml", "line 1: online_sampling is off"),
+        (present.replace("n_sampled_goal", "n_sampled_goals"), "tqc.yml", "line 3: .* mean 'n_sampled_goal'"),
+        (present.replace("HerReplayBuffer", "null"), "tqc.yml", "only with replay_buffer_class=HerReplayBuffer"),
+        ("n_sampled_goal: 4", "her.yml", "Name one, as in --algo tqc"),
+        ("n_sampled_goal: 4", "ppo.yml", "It is one of DQN"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            plan(text, file)
+
+
 def test_only_ars_takes_a_linear_policy():
     assert plan("CartPole-v1: {policy: 'linearpolicy', with_bias: yes}", "ars.yml").policy == "LinearPolicy"
     with pytest.raises(ConfigError, match="'LinearPolicy' is not known"):
@@ -258,6 +290,7 @@ def test_a_board_games_preset_is_for_self_play_whose_pool_can_be_turned_off():
     assert (found["pool_size"], found["pool_every"]) == (8, 100_000)
     found = plan(env="classic/connect_four-v3", pool_size="0").settings
     assert (found["pool_size"], found["pool_every"], found["gamma"]) == (0, 20_000, 0.8)
+    assert plan(env="classic/connect_four-v3", players={"player_1": "random"}).settings == found
 
 
 def test_turning_gsde_off_takes_the_presets_settings_for_it_along():

@@ -13,12 +13,15 @@ from rollick.experiments.config import zoo
 from rollick.experiments.config.given import SYNONYMS, GivenValue, blaming, given_in, plain_name
 from rollick.experiments.config.sections import POINT_BEFORE_THOUSANDS, Section
 from rollick.experiments.config.values import NONE_WORDS, meaning, torch_class
+from rollick.learning.hindsight_settings import HerReplayBuffer
 from rollick.learning.schedules import LinearSchedule
 from rollick.networks.names import names_for
 from rollick.training.model import Model
 
-_RUN_KEYS = ("env", "algo", "policy", "preset", "total_timesteps", "env_kwargs", "env_wrapper")  # no algorithm's
+_RUN_KEYS = ("env", "algo", "policy", "preset", "total_timesteps", "env_kwargs", "env_wrapper", "players")
 _GROUPS = ("policy_kwargs", "env_kwargs", "views")  # their keys can be given one by one, as `group.key`
+BUFFER_GROUP = "replay_buffer_kwargs"
+"""A further such group, of off-policy algorithms."""
 _TEXT_SETTINGS = ("tensorboard_log",)  # text even where it looks like a number
 _LAYER_WIDTHS = re.compile(r"\s*[1-9]\d*(\s*,\s*[1-9]\d*)*\s*")  # "64" or "64, 64", without brackets
 _SCALED_COUNT = re.compile(r"(?P<number>\d+(?:\.\d+)?)(?P<unit>[km])")
@@ -35,13 +38,15 @@ class Part(NamedTuple):
 def split(given: GivenValue, algorithm: type[Model]) -> list[Part]:
     """The single values that a setting holds: one for each key of a group, and otherwise the setting itself."""
     group, _, key = given.name.partition(".")
-    if group not in _GROUPS:
+    if group not in _GROUPS and not (group == BUFFER_GROUP and algorithm.uses_replay):
         is_of_model = given.name in algorithm.settings_class.fields()
         if not is_of_model and given.name in _policy_fields(algorithm):
             return [Part("policy_kwargs", given)]
+        if algorithm.uses_replay and given.name in HerReplayBuffer.fields():
+            return [Part(BUFFER_GROUP, given)]
         return [Part(None, given)]
     members = [given._replace(name=key)] if key else _members(group, given)
-    if group == "policy_kwargs":
+    if group in ("policy_kwargs", BUFFER_GROUP):
         members = [member._replace(name=plain_name(member.name)) for member in members]
     elif group == "env_kwargs":  # an environment's own names may have capitals
         members = [member._replace(name=member.name.replace("-", "_")) for member in members]
@@ -58,7 +63,7 @@ def _members(group: str, given: GivenValue) -> list[GivenValue]:
 
 
 def member_value(group: str, given: GivenValue, algorithm: type[Model]) -> object:
-    """The checked value of one key of `policy_kwargs`, `env_kwargs` or `views`."""
+    """The checked value of one key of `policy_kwargs`, `env_kwargs`, `views` or `replay_buffer_kwargs`."""
     name = given.name
     value = given.value
     if group == "env_kwargs":
@@ -68,6 +73,9 @@ def member_value(group: str, given: GivenValue, algorithm: type[Model]) -> objec
     value = meaning(value, quoted_too=True)
     if group == "views":
         return _checked(algorithm.settings_class.fields()["views"], {name: value})[name]
+    if group == BUFFER_GROUP:
+        _refuse_point_in_count(name, given.value, _checked(algorithm.settings_class.fields()[group], {name: value}))
+        return value
     if name not in _policy_fields(algorithm):
         algorithm.policy_base.settings_class.parse({name: value}, group)  # which raises, with the nearest name
     if isinstance(value, str) and name.endswith(("_fn", "_class")):
@@ -101,6 +109,11 @@ def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
     checked = _checked(fields[name], value)
     _refuse_point_in_count(name, given.value, checked)
     return checked
+
+
+def check_unused(given: GivenValue) -> None:
+    """Check one of the `zoo.UNUSED` keys."""
+    zoo.UNUSED[given.name](given.name, meaning(given.value, quoted_too=True))
 
 
 def known_name(given: GivenValue, known: Iterable[str]) -> str:
@@ -139,7 +152,8 @@ def _refuse_point_in_count(name: str, written: object, checked: Any) -> None:
 
 def _unknown_setting(name: str, algorithm: type[Model]) -> ConfigError:
     """The error for a key that the algorithm lacks. It names the algorithms that have it, or else the nearest key."""
-    owners = [other for other in catalogue.ALGORITHMS if name in catalogue.lookup(other).settings_class.fields()]
+    setting = BUFFER_GROUP if name in HerReplayBuffer.fields() else name
+    owners = [other for other in catalogue.ALGORITHMS if setting in catalogue.lookup(other).settings_class.fields()]
     if owners:
         hint = f"It is one of {', '.join(owners)}, which --algo picks."
     else:

@@ -11,6 +11,7 @@ from rollick.experiments.config.sections import Bare, Place, Section
 SYNONYMS = {
     "env_id": "env",
     "algorithm": "algo",
+    "model_class": "algo",
     "steps": "total_timesteps",
     "timesteps": "total_timesteps",
     "n_timesteps": "total_timesteps",

@@ -3,19 +3,21 @@
 import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollick import catalogue, checks
+from rollick import catalogue
 from rollick.envs import source
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config import checking, envs, files, presets, zoo
 from rollick.experiments.config.checking import step_count
 from rollick.experiments.config.given import GivenValue, Layer, blaming, file_layer, options_layer, repeated
+from rollick.experiments.config.players import checked_players
 from rollick.experiments.config.presets import Preset
 from rollick.experiments.config.sections import Section
 from rollick.experiments.config.values import meaning, spelt, spelt_exactly
+from rollick.learning.hindsight_settings import HerReplayBuffer
 from rollick.training.model import Model
 
 __all__ = ["DEFAULT_STEPS", "Given", "GivenValue", "Plan", "algorithm_name", "resolve", "step_count"]
@@ -45,6 +47,7 @@ class Plan:
         settings: All settings of the algorithm, the defaults too.
         preset: The name of the preset that the settings start from, if any.
         origin: A few words on where the settings come from, for messages.
+        players: In a game, who plays the agents that the model doesn't, by the names of agents or teams.
     """
 
     env: envs.EnvPlan
@@ -54,6 +57,7 @@ class Plan:
     settings: dict[str, Any]
     preset: str | None
     origin: str
+    players: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """The content of a flat settings file that gives this plan again."""
@@ -66,6 +70,8 @@ class Plan:
             "env_kwargs": spelt_exactly(self.env.kwargs),
             "env_wrapper": [{name: spelt_exactly(arguments)} for name, arguments in self.env.wrappers],
         }
+        if self.players:
+            run_keys["players"] = self.players
         settings = dict(sorted(self.settings.items()))
         if isinstance(settings.get("train_freq"), tuple):
             settings["train_freq"] = list(settings["train_freq"])
@@ -104,6 +110,7 @@ def resolve(
         imports=(*imports, *envs.registrars(request.env_id)),
     )
     policy = values.pop("policy")
+    players = values.pop("players", {})
     total_timesteps = values.pop("total_timesteps")
     try:
         # A model without an environment checks the settings against each other, and fills in the defaults.
@@ -121,6 +128,7 @@ def resolve(
         settings=settings | {"seed": values.get("seed")},
         preset=None if preset is None else preset.name,
         origin=origin,
+        players=players,
     )
 
 
@@ -239,6 +247,10 @@ def _merge(request: _Request, preset: Preset | None, algorithm: type[Model], imp
     for layer in (request.from_file, request.from_options):
         stated |= _apply(layer, values, algorithm, imports, request.is_atari)
 
+    if HerReplayBuffer.fields().keys() & values.get(checking.BUFFER_GROUP, {}).keys():
+        values.setdefault("replay_buffer_class", HerReplayBuffer)
+    if values.get("players") and (None, "pool_size") not in stated:
+        values["pool_size"] = 0  # a preset's pool is for self-play
     if preset is not None:
         _drop_what_is_turned_off(preset, values, stated)
     if request.is_atari and values.get("frame_stack") is None:
@@ -271,8 +283,10 @@ def _apply(
                     values.setdefault(group, {})[name] = checking.member_value(group, given, algorithm)
                 elif name == "env_wrapper":
                     values[name] = envs.parse_wrappers(meaning(given.value, quoted_too=False), imports, is_atari)
-                elif name == "optimize_memory_usage":  # no effect: each observation is always stored once
-                    checks.flag(name, meaning(given.value, quoted_too=True))
+                elif name == "players":
+                    values[name] = checked_players(given.value)
+                elif name == "optimize_memory_usage" or (name in zoo.UNUSED and algorithm.uses_replay):
+                    checking.check_unused(given)
                 elif name not in ("env", "algo", "preset"):  # those have been read already
                     values[name] = checking.setting_value(given, algorithm)
     return set(seen)

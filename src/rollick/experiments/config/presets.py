@@ -44,6 +44,14 @@ def _add(algorithms: str, envs: str, steps: float, policy: str = "MlpPolicy", **
 _LANDERS = "LunarLander LunarLanderContinuous"
 _WIDE = {"net_arch": [256, 256]}
 _WIDE_CRITICS = {"net_arch": {"pi": [256, 256], "qf": [2048, 2048]}}
+_HARD_GOALS = {
+    "replay_buffer_class": "HerReplayBuffer",
+    "batch_size": 2048,
+    "gamma": 0.95,
+    "learning_rate": 1e-3,
+    "tau": 0.05,
+    "policy_kwargs": {"net_arch": [512, 512, 512]},
+}
 _SMALL_SEARCH: dict[str, Any] = {
     "normalize": "obs",
     "learning_rate": 0.018,
@@ -177,6 +185,10 @@ _add("TQC", "BipedalWalker", 5e5, learning_rate=7.3e-4, buffer_size=300_000, lea
      tau=0.02, train_freq=64, gradient_steps=64, use_sde=True,
      policy_kwargs={"net_arch": [400, 300], "log_std_init": -3, "use_expln": True})
 _add("TQC", "Hopper", 1e6, learning_starts=10_000, top_quantiles_to_drop_per_net=5)
+_add("TQC", "FetchReach", 2e4, "MultiInputPolicy", replay_buffer_class="HerReplayBuffer", normalize=True, gamma=0.95,
+     learning_rate=1e-3, learning_starts=1000, policy_kwargs={"net_arch": [64, 64], "n_critics": 1})
+_add("TQC", "FetchPush FetchPickAndPlace", 1e6, "MultiInputPolicy", **_HARD_GOALS)
+_add("TQC", "FetchSlide", 3e6, "MultiInputPolicy", **_HARD_GOALS)
 
 _add("CrossQ", "Pendulum", 2e4, policy_delay=2, policy_kwargs=_WIDE)
 _add("CrossQ", "MountainCarContinuous", 5e4, learning_rate=7e-4, buffer_size=50_000, gamma=0.9999, train_freq=32,

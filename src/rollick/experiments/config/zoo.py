@@ -4,6 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
+from rollick import checks
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config.sections import Place, Section
 
@@ -13,6 +14,19 @@ REFUSED = {
     "monitor_kwargs": "episode statistics are always kept",
 }
 """The Zoo's own keys that can't be honoured, each with the reason."""
+
+
+def _is_online(name: str, value: object) -> None:
+    if not checks.flag(name, value):
+        raise ConfigError(f"{name} is off, but hindsight goals are always chosen as rows are drawn. Leave it out.")
+
+
+UNUSED: dict[str, checks.Check] = {
+    "optimize_memory_usage": checks.flag,  # each observation is always stored once
+    "online_sampling": _is_online,
+    "max_episode_length": checks.whole(),  # it only sized the first hindsight buffers of SB3
+}
+"""The Zoo's keys for off-policy algorithms that change no result here, each with its check."""
 
 _VERSION = re.compile(r"-v\d+$")
 
