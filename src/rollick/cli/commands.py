@@ -34,6 +34,8 @@ UserPath = Annotated[Path, Parameter(converter=_as_path)]
 Whole = Annotated[int, Parameter(converter=_as_whole)]
 Count = Annotated[Whole, Parameter(validator=Number(gte=1))]
 Imports = Annotated[list[str] | None, Parameter(name="--import")]
+Players = list[str] | None
+"""The values of `--players`, each `AGENT=PLAYER`."""
 Settings = Annotated[list[str] | None, Parameter(name="--set", show=False, allow_leading_hyphen=True)]
 """`NAME=VALUE` for each option that `rewrite_setting_options` has rewritten."""
 
@@ -62,6 +64,7 @@ def train(
     config: UserPath | None = None,
     entry: str | None = None,
     preset: str | None = None,
+    players: Players = None,
     out: UserPath | None = None,
     resume: UserPath | None = None,
     checkpoint_every: str | None = None,
@@ -85,6 +88,8 @@ def train(
         config: A YAML, TOML or JSON file of settings, or one of RL Zoo's. It takes the place of the preset.
         entry: Which entry of a Zoo file to use. By default that of the environment.
         preset: Start from another environment's tuned settings. --no-preset starts from the defaults.
+        players: In a game, AGENT=PLAYER for the agents that the model doesn't play: random, a run's folder, an agent's
+            file, or learn for a further model with the same settings. `prey` stands for every prey_N.
         out: The run's folder, which must be new or empty. By default a new one in runs/.
         resume: Go on with the run in this folder, from its last checkpoint. It keeps all its options but --import.
         checkpoint_every: Steps between checkpoints. By default there is one a minute, one on Ctrl-C and one at the end.
@@ -96,9 +101,12 @@ def train(
     """
     from rollick.experiments import runs
     from rollick.experiments.config.plan import resolve, step_count
+    from rollick.experiments.config.players import parse_players
 
     named = {"env": env, "algo": algo, "steps": steps, "seed": seed, "preset": preset}
-    options = [(name, value) for name, value in named.items() if value is not None]
+    options: list[tuple[str, object]] = [(name, value) for name, value in named.items() if value is not None]
+    if players:
+        options.append(("players", parse_players(players)))
     options += _named_values(settings)
     formats = [name for listed in log or () for name in listed.split(",")]
     checkpoint_steps = None if checkpoint_every is None else step_count("--checkpoint-every", checkpoint_every)
@@ -132,6 +140,7 @@ def evaluate(
     seed: Whole | None = None,
     stochastic: bool = False,
     max_steps: Count | None = None,
+    players: Players = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
     env_kwargs: str | None = None,
     imports: Imports = None,
@@ -146,15 +155,17 @@ def evaluate(
         seed: Decides the episodes. By default one is drawn.
         stochastic: Draw actions as in training, in place of taking the most likely.
         max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
+        players: In a game, AGENT=PLAYER in place of the run's: self, random, a run's folder or an agent's file.
         as_json: Print every episode's return and length, as JSON.
         env_kwargs: Arguments of the environment, beside the run's: "dict(g=9.81)", or --env-kwargs.g 9.81.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import runs, trials
+    from rollick.experiments.config.players import parse_players
 
     path, folder = runs.find_agent(agent)
     plan = runs.find_env(folder, env, env_kwargs, imports or (), _named_values(settings))
-    model = rollick.load(path)
+    model = runs.find_players(rollick.load(path), path, folder, plan, parse_players(players or ()))
     trial = trials.evaluate(model, plan, episodes, seed, deterministic=not stochastic, max_steps=max_steps)
     say(json.dumps(trial.as_json()) if as_json else trial)
 
@@ -169,6 +180,7 @@ def play(
     seed: Whole | None = None,
     stochastic: bool = False,
     max_steps: Count | None = None,
+    players: Players = None,
     fps: float | None = None,
     env_kwargs: str | None = None,
     imports: Imports = None,
@@ -184,15 +196,17 @@ def play(
         seed: Decides the episodes. By default one is drawn.
         stochastic: Draw actions as in training, in place of taking the most likely.
         max_steps: Cut episodes here. By default 10,000 where the environment has no time limit.
+        players: In a game, AGENT=PLAYER in place of the run's: self, random, a run's folder or an agent's file.
         fps: Frames a second in the file. By default the environment's own.
         env_kwargs: Arguments of the environment, beside the run's: "dict(g=9.81)", or --env-kwargs.g 9.81.
         imports: Import this module first. May be repeated.
     """
     from rollick.experiments import playing, runs, trials
+    from rollick.experiments.config.players import parse_players
 
     path, folder = runs.find_agent(agent)
     plan = runs.find_env(folder, env, env_kwargs, imports or (), _named_values(settings))
-    model = rollick.load(path)
+    model = runs.find_players(rollick.load(path), path, folder, plan, parse_players(players or ()))
     with playing.shown(plan, out, fps) as instance:
         trial = trials.evaluate(
             model, plan, episodes, seed, deterministic=not stochastic, max_steps=max_steps, instance=instance
@@ -247,6 +261,7 @@ def match(
     /,
     *,
     games: Count = 100,
+    seats: list[str] | None = None,
     seed: Whole | None = None,
     stochastic: bool = False,
     env_kwargs: str | None = None,
@@ -260,6 +275,8 @@ def match(
         second: The opponent, given in any of those ways.
         env: A PettingZoo id. By default that of the first run.
         games: How many to play, shared equally among the seats.
+        seats: An agent or a team for the first to play, such as `prey` for all prey_N. May be repeated. By default
+            each agent in turn, or the team whose spaces it has.
         seed: Decides the games. By default one is drawn.
         stochastic: Draw actions as in training. Without this, two agents may play the same game every time.
         env_kwargs: Arguments of the environment, beside the run's: "dict(size=9)", or --env-kwargs.size 9.
@@ -270,7 +287,9 @@ def match(
     first_player, first_folder = _find_player(first)
     second_player, second_folder = _find_player(second)
     plan = runs.find_env(first_folder or second_folder, env, env_kwargs, imports or (), _named_values(settings))
-    result = rollick.match(first_player, second_player, plan.given, games, seed, deterministic=not stochastic)
+    result = rollick.match(
+        first_player, second_player, plan.given, games, seed, deterministic=not stochastic, seats=seats
+    )
     say(f"{first} against {second} in {plan.id}, with 95% intervals:\n{result}")
 
 

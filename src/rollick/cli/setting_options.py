@@ -12,6 +12,7 @@ _TAKES_TEXT = re.compile(
 _ENV_KWARGS = re.compile(r"env[-_]kwargs(\..+)?")
 _TAKE_ENV_KWARGS = ("eval", "play", "match", "check")  # and no settings
 _ENV_ID = re.compile(r"[\w.:/-]+[-_]v\d+")
+_PLAYER_ENTRY = re.compile(r"[^-=/][^=/]*=")
 _LIST_ITEM = re.compile(r"\d+|step|episode")  # as in `--net-arch 64 64` and `--train-freq 1 episode`
 
 
@@ -29,7 +30,11 @@ def rewrite_setting_options(tokens: list[str]) -> list[str]:
             is_setting = name.replace("-", "_") not in declared
         else:
             is_setting = name != "env-kwargs" and bool(_ENV_KWARGS.fullmatch(re.sub("^no[-_]", "", name)))
-        if not token.startswith("--") or not is_setting:
+        if token.startswith("--") and name == "players" and (equals_sign or remaining):
+            rewritten.append(f"--players={value if equals_sign else remaining.popleft()}")
+            while remaining and _PLAYER_ENTRY.match(remaining[0]):  # as in `--players hunter=learn prey=random`
+                rewritten.append(f"--players={remaining.popleft()}")
+        elif not token.startswith("--") or not is_setting:
             rewritten.append(token)
         elif equals_sign:
             rewritten.append(f"--set={name}={value}")

@@ -4,13 +4,14 @@ import contextlib
 import importlib.metadata
 import itertools
 import json
+import os
 import platform
 import re
 import shlex
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollick import catalogue, checks
 from rollick.errors import ConfigError, EnvError
@@ -18,6 +19,8 @@ from rollick.experiments import trials
 from rollick.experiments.config import files
 from rollick.experiments.config.envs import EnvPlan, import_options
 from rollick.experiments.config.plan import Plan, resolve
+from rollick.experiments.config.players import WORDS, checked_players
+from rollick.experiments.lineup import Learners, players_to_evaluate
 from rollick.files import archive
 from rollick.logging.logger import Logger, check_formats
 from rollick.logging.outputs import JsonLines, WeightsAndBiases
@@ -95,7 +98,9 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
         _require_unused(out, plan.env)
     if plan.settings["seed"] is None:
         plan.settings["seed"] = fresh_seed()
-    with plan.algorithm(plan.policy, plan.env.given, **plan.settings) as model:
+    plan.players = located(plan.players)
+    learners = Learners.of(plan)
+    with learners.lead as model:
         folder = out if out is not None and resumes else _new_folder(plan, upkeep, out)
         say(f"Training {plan.algorithm.__name__} on {plan.env.id} for {plan.total_timesteps:,} steps, in {folder}.")
         preset_hint = " --no-preset turns it off." if plan.preset and not resumes else ""
@@ -108,6 +113,7 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
                     plan.total_timesteps,
                     callback=_Resumption(plan, upkeep, folder, say) if resumes else None,
                     progress_bar=True,
+                    players=learners.players,
                     checkpoint_dir=folder / CHECKPOINTS if checkpoints else None,
                     checkpoint_every=upkeep.checkpoint_every,
                 )
@@ -115,9 +121,12 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
                 if checkpoints_in(folder / CHECKPOINTS):
                     say(f"To go on from the last checkpoint: rollick train {_resume_options(folder, plan.env)}")
                 raise
+        for name, further in learners.further.items():
+            further.save(folder / name)
+            say(f"Saved a further learner as {folder / name}")
         model.save(folder / AGENT)
     if upkeep.eval_episodes:
-        _evaluate(model, plan.env, upkeep.eval_episodes, folder, say)
+        _evaluate(learners, plan.env, upkeep.eval_episodes, folder, say)
     return folder / AGENT
 
 
@@ -129,10 +138,10 @@ def _open_logger(folder: Path, plan: Plan, upkeep: Upkeep) -> Logger:
     return logger
 
 
-def _evaluate(model: Model, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> None:
+def _evaluate(learners: Learners, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> None:
     """Evaluate the trained model, and store and report the result."""
     try:
-        trial = trials.evaluate(model, env, n_episodes, seed=model.seed + 1)
+        trial = trials.evaluate(learners.players or learners.lead, env, n_episodes, seed=learners.lead.seed + 1)
     except BaseException:
         say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
         raise
@@ -171,6 +180,7 @@ def resumed_plan(folder: Path, options: Sequence[tuple[str, object]], imports: S
     before = resolve(env_option, folder / SETTINGS, imports=imports).as_json()
     before["env"] = files.read(folder / SETTINGS).get("env")  # the stored id, which that option has outranked
     plan = resolve(options, folder / SETTINGS, imports=imports)
+    plan.players = located(plan.players)
     changeable = ("total_timesteps", *plan.algorithm.settings_class.placement)
     for name, value in plan.as_json().items():
         if name not in changeable and value != before.get(name):
@@ -217,6 +227,22 @@ def find_agent(given: Path) -> tuple[Path, Path | None]:
     if folder.name == CHECKPOINTS:
         folder = folder.parent
     return path, (folder if is_run(folder) else None)
+
+
+def located(players: Mapping[str, str]) -> dict[str, str]:
+    """The entries of `--players`, with the absolute path of its file for each saved agent or run."""
+    return {
+        name: player if player in WORDS else str(find_agent(Path(os.path.expanduser(player)))[0].resolve())
+        for name, player in players.items()
+    }
+
+
+def find_players(
+    model: Model, path: Path, folder: Path | None, env: EnvPlan, given: Mapping[str, str]
+) -> Model | dict[Hashable, Any]:
+    """Who plays when the `model` from `path` is evaluated: the players of the run in `folder`, or those `given`."""
+    of_run = {} if folder is None else checked_players(files.read(folder / SETTINGS).get("players", {}))
+    return players_to_evaluate(model, path, (folder or path.parent) / AGENT, env, of_run, located(given))
 
 
 def find_env(
