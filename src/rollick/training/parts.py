@@ -198,6 +198,8 @@ class ModelParts:
         if may_be_edited:
             check_edits(new.table, self.learner.policy.action_head.views)
         with self.guard.weights:
+            if self.learner.pretrained.anchor is not None:
+                self.learner.note_episodes(rollout.endings, player)
             update = yield from self.source.update(new)
             self.source.set_exploration()
         return update
