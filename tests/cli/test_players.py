@@ -83,5 +83,9 @@ def test_bad_players_are_refused_before_a_folder_is_made(run, options, message):
     assert not Path("runs").exists()
 
 
+def test_check_advises_a_learner_for_each_team(run):
+    assert run(f"check {TAG} --steps 8").endswith(" --players adversary=learn agent=learn\n")
+
+
 def test_a_path_may_hold_commas_and_equals_signs():
     assert parse_players(["a=runs/x,y/lr=1,b=random"]) == {"a": "runs/x,y/lr=1", "b": "random"}

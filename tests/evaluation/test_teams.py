@@ -39,6 +39,7 @@ def test_teams_are_named_for_their_agents():
     assert team_name(["red_1"], agents) == "red_1"
     assert team_name(["blue", "blue_1"], agents) == "blue+blue_1"
     assert [agents_called(name, agents) for name in ("blue", "7", "green")] == [["blue"], [7], []]
+    assert [agents_called(name, agents) for name in ("7+red_1", "7+green")] == [["red_1", 7], []]
 
 
 def test_evaluate_reports_each_team_and_agent(models):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -82,7 +83,7 @@ def train(
 
     Args:
         env: A Gymnasium or PettingZoo id. `module:Env-v0` imports the module first.
-        algo: PPO (the default), A2C, TRPO, DQN, Rainbow, SAC, TD3 or DDPG.
+        algo: PPO (the default), A2C, TRPO, ARS, DQN, Rainbow, QRDQN, PQN, SAC, TQC, CrossQ, TD3 or DDPG.
         steps: How many environment steps to take. By default the preset's or the file's, or else 100k.
         seed: Decides the whole run. By default one is drawn.
         config: A YAML, TOML or JSON file of settings, or one of RL Zoo's. It takes the place of the preset.
@@ -323,12 +324,14 @@ def check(
     """
     from rollick.experiments import runs
     from rollick.experiments.config.commands import training_command
+    from rollick.experiments.lineup import players_to_advise
 
     plan = runs.find_env(None, env, env_kwargs, imports or (), _named_values(settings))
     findings = rollick.check(plan.given, steps, seed)
     say(findings.report())
     if findings.advice is not None:
-        say(f"\nTo train on it:\n\n{training_command(plan, findings.advice)}")
+        command = " ".join([training_command(plan, findings.advice), *map(shlex.quote, players_to_advise(plan))])
+        say(f"\nTo train on it:\n\n{command}")
     return 1 if findings.problems else 0
 
 

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollick.envs.source import is_game
+from rollick.envs.player_map import ONE_PLAYER
+from rollick.envs.source import IdFactory, is_game
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config.envs import EnvPlan
 from rollick.experiments.config.plan import Plan
@@ -14,7 +15,7 @@ from rollick.experiments.config.players import LEARN, RANDOM, SELF
 from rollick.sampling.actor_set import ActorSet, assign_streams
 from rollick.sampling.sampler import Sampler
 from rollick.seeding import Purpose, derive
-from rollick.selfplay.teams import agents_called
+from rollick.selfplay.teams import agents_called, teams_in
 from rollick.training.model import Model
 from rollick.training.players import RunPlayers
 
@@ -74,6 +75,15 @@ def agents_of(env: EnvPlan) -> list[Hashable]:
         if not is_game(instance):
             raise ConfigError(f"--players is for a PettingZoo game, and {env.id} has one agent. Leave it out.")
         return list(instance.possible_agents)
+
+
+def players_to_advise(env: EnvPlan) -> list[str]:
+    """The words of a `--players` that gives each team a model, if the environment is a game that needs several."""
+    if IdFactory.find(env.id).game is None:
+        return []
+    with Sampler(env.given, backend="inline", seed=0) as sampler:
+        teams = teams_in(sampler.agent_groups, ONE_PLAYER)
+    return ["--players", *(f"{name}={LEARN}" for name in teams)] if len(teams) > 1 else []
 
 
 class Learners(NamedTuple):

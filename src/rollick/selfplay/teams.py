@@ -15,9 +15,13 @@ def _stem(agent: Hashable) -> str:
 
 
 def agents_called(name: object, agents: Sequence[Hashable]) -> list[Hashable]:
-    """The agent of this name, or else all whose names are this and a number. It is empty if there are none."""
+    """The agents that an agent's name or a `team_name` stands for. It is empty if the game has no such name."""
     exact = [agent for agent in agents if name in (agent, str(agent))]
-    return exact or [agent for agent in agents if _stem(agent) == name]
+    if found := exact or [agent for agent in agents if _stem(agent) == name]:
+        return found
+    parts = set(str(name).split("+"))
+    listed = [agent for agent in agents if str(agent) in parts]
+    return listed if len(listed) == len(parts) else []
 
 
 def team_name(members: Collection[Hashable], agents: Sequence[Hashable]) -> str:
