@@ -57,6 +57,10 @@ class FlipBits(gymnasium.Env):
 
 
 def fetch_reach():
+    import mujoco
+
+    # Gymnasium-Robotics 1.4 compares these constants with NumPy's integers, which MuJoCo 4.2 takes for unequal.
+    mujoco.mjtJoint.__eq__ = lambda kind, other: int(kind) == int(other)
     return gymnasium.make("gymnasium_robotics:FetchReach-v4")
 
 

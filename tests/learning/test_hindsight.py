@@ -1,6 +1,7 @@
 """Hindsight replay. Targets are worked out by hand from what `goal_toys.Route` shows."""
 
 import collections
+import contextlib
 import functools
 
 import gymnasium
@@ -11,7 +12,7 @@ import torch
 from goal_toys import LONGEST, PIT, EndingRoute, Route, SilentlyEndingRoute, TollRoute, toll
 from gymnasium import spaces
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 import rollick
 from rollick import ConfigError, EnvError, GoalSelectionStrategy, HerReplayBuffer, View
@@ -177,9 +178,21 @@ def test_under_a_vec_normalize_the_environment_is_asked_about_raw_goals():
         make(VecNormalize(DummyVecEnv([Route]), training=False)).learn(5)
 
 
-def test_a_gymnasium_vector_is_asked_through_its_first_member():
-    rows = list(drawn_rows(batches_of(gymnasium.vector.SyncVectorEnv([Route] * 2), 40)))
-    assert [reward for *_, reward, _ in rows] == [-abs(route[end] - goal) for route, _, _, goal, end, *_ in rows]
+@pytest.mark.parametrize(
+    "vector",
+    [
+        gymnasium.vector.SyncVectorEnv,
+        functools.partial(gymnasium.vector.AsyncVectorEnv, context="fork"),
+        functools.partial(SubprocVecEnv, start_method="fork"),
+    ],
+)
+def test_a_batched_environment_is_asked_through_its_first_member(vector):
+    with contextlib.closing(vector([EndingRoute] * 2)) as env:
+        rows = list(drawn_rows(batches_of(env, 40)))
+    for route, _, _, goal, end, reward, discount in rows:
+        assert reward == -abs(route[end] - goal)
+        assert discount == (0 if route[end] in (goal, PIT) else GAMMA)
+    assert any(goal != own_goal for _, _, own_goal, goal, *_ in rows)
 
 
 class NestedRoute(gymnasium.ObservationWrapper):

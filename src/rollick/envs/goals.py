@@ -14,6 +14,9 @@ from rollick.envs.source import descends_from, is_batched, layers
 from rollick.errors import BadValueError, ConfigError
 from rollick.spaces.tree import Array, numeric
 
+Infos = list[dict[str, Any]]
+"""The `info` of each of some steps."""
+
 _BATCHES = "It is given a batch of steps, so its arithmetic must go along the last axis, as with axis=-1."
 
 
@@ -32,9 +35,9 @@ class GoalSteps(NamedTuple):
     desired: Any
     info: Mapping[str, Any]
 
-    def infos(self) -> list[dict[str, Any]]:
+    def infos(self) -> Infos:
         """Each step's `info`."""
-        infos: list[dict[str, Any]] = [{} for _ in range(self.size)]
+        infos: Infos = [{} for _ in range(self.size)]
         for key, values in self.info.items():
             for info, value in zip(infos, _one_by_one(values, self.size), strict=True):
                 info[key] = value
@@ -57,13 +60,16 @@ class GoalAnswer(NamedTuple):
 
 def judge(steps: GoalSteps, ended: GoalSteps | None, env: Any) -> GoalAnswer:
     """The environment's answer for `steps`. `ended` are any that really terminated, with their own goals."""
+    infos = steps.infos()
     terminated = None
     were_ended_by_goal = None
     compute_terminated = _method(env, "compute_terminated")
     if compute_terminated is not None:
-        terminated = _terminations(compute_terminated, steps)
-        were_ended_by_goal = np.zeros(0, bool) if ended is None else _terminations(compute_terminated, ended)
-    return GoalAnswer(_rewards(_reward_method(env), steps), terminated, were_ended_by_goal)
+        terminated = _terminations(compute_terminated, steps, infos)
+        were_ended_by_goal = np.zeros(0, bool)
+        if ended is not None:
+            were_ended_by_goal = _terminations(compute_terminated, ended, ended.infos())
+    return GoalAnswer(_rewards(_reward_method(env), steps, infos), terminated, were_ended_by_goal)
 
 
 def require_compute_reward(env: Any) -> None:
@@ -81,13 +87,11 @@ def _reward_method(env: Any) -> Callable[..., Any]:
     return method
 
 
-def _rewards(compute_reward: Callable[..., Any], steps: GoalSteps) -> Array:
+def _rewards(compute_reward: Callable[..., Any], steps: GoalSteps, infos: Infos) -> Array:
     """Call `compute_reward` once, with arguments in the forms that Stable-Baselines3 gives it."""
-    infos: Any = steps.infos()
-    if steps.info:
-        infos = np.array(infos, object)
+    info = np.array(infos, object) if steps.info else infos
     try:
-        result = compute_reward(_with_last_axis(steps.achieved), _with_last_axis(steps.desired), infos)
+        result = compute_reward(_with_last_axis(steps.achieved), _with_last_axis(steps.desired), info)
     except Exception as error:
         raise BadValueError(
             f"compute_reward raised {type(error).__name__}: {error}. {_BATCHES} Its info is a dict for each step, "
@@ -103,12 +107,12 @@ def _rewards(compute_reward: Callable[..., Any], steps: GoalSteps) -> Array:
     return rewards.reshape(-1).astype(np.float64)
 
 
-def _terminations(compute_terminated: Callable[..., Any], steps: GoalSteps) -> Array:
+def _terminations(compute_terminated: Callable[..., Any], steps: GoalSteps, infos: Infos) -> Array:
     """Call `compute_terminated` for each step. Those of Gymnasium-Robotics give one answer for a whole batch."""
     achieved = _one_by_one(steps.achieved, steps.size)
     desired = _one_by_one(steps.desired, steps.size)
     try:
-        results = list(map(compute_terminated, achieved, desired, steps.infos()))
+        results = list(map(compute_terminated, achieved, desired, infos))
     except KeyError as error:
         raise BadValueError(
             f"compute_terminated raised KeyError: {error}. Its info has {_keys_in_info(steps)}"
@@ -134,7 +138,9 @@ def _one_by_one(values: Any, size: int) -> list[Any]:
 
 def _with_last_axis(goals: Any) -> Any:
     """A batch of goals in which those of a `Discrete` space are `[steps, 1]`."""
-    return optree.tree_map(lambda leaf: leaf[:, None] if leaf.ndim == 1 else leaf, goals)
+    if not isinstance(goals, np.ndarray):
+        return optree.tree_map(_with_last_axis, goals)
+    return goals[:, None] if goals.ndim == 1 else goals
 
 
 def _method(env: Any, name: str) -> Callable[..., Any] | None:
