@@ -293,3 +293,33 @@ def test_memory_and_an_environment_without_compute_reward_are_refused():
 
     with pytest.raises(ConfigError, match="neither Bare nor its wrappers"):
         make(Bare, learning_starts=1000).learn(10)
+
+
+def test_lightning_gives_the_weights_of_learn():
+    import lightning.pytorch as pl
+
+    from rollick.integrations.lightning import AgentModule
+
+    settings = {"gradient_steps": 2, "n_steps": 2, **WITH_INFO}
+    model = make(TollRoute, **settings)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    pl.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(AgentModule(model, steps_per_epoch=15))
+    same_weights(model, make(TollRoute, **settings).learn(30))
+
+
+@pytest.mark.parametrize("name", ["Rainbow", "QRDQN", "SAC", "CrossQ", "TD3", "DDPG"])
+def test_every_algorithm_trains_on_new_goals(name):
+    env = functools.partial(EndingRoute, continuous=name not in ("Rainbow", "QRDQN"))
+    algorithm = getattr(rollick, name)
+    ordinary = make(env, algorithm, replay_buffer_class=None).learn(20)
+    same_weights(make(env, algorithm, replay_buffer_kwargs={"n_sampled_goal": 0}).learn(20), ordinary)
+    with pytest.raises(AssertionError):
+        same_weights(make(env, algorithm).learn(20), ordinary)
+
+
+def test_a_rollout_of_ones_own_is_judged_by_the_models_environment():
+    model = make(Route)
+    with rollick.Sampler(Route, seed=1) as sampler:
+        assert model.update(sampler.collect(model.policy, rollick.Steps(10))).gradient_steps == 1
+        with pytest.raises(ConfigError, match="the rollout lacks some"):
+            make(TollRoute, **WITH_INFO).update(sampler.collect(model.policy, rollick.Steps(10)))
