@@ -27,16 +27,20 @@ def make(env, algorithm=rollick.DQN, **settings):
     return algorithm("MultiInputPolicy", env, **usual | settings)
 
 
-def batches_of(env, steps, **settings):
-    """The minibatches that a DQN trains on. All that a test reads of them is read in time."""
-    batches = []
+def watching(batches):
+    """A class of DQN that adds each minibatch to this list. Its tensors are copies, so they can be read later."""
 
     class Watched(rollick.DQN):
         def loss(self, batch):
             batches.append(batch)
             return super().loss(batch)
 
-    make(env, Watched, **settings).learn(steps)
+    return Watched
+
+
+def batches_of(env, steps, **settings):
+    batches = []
+    make(env, watching(batches), **settings).learn(steps)
     return batches
 
 
@@ -95,6 +99,22 @@ def test_reaching_the_old_goal_ends_nothing_under_a_new_one():
     rows = drawn_rows(batches_of(EndingRoute, 150, replay_buffer_kwargs=options))
     discounts = [discount for route, _, own_goal, goal, end, _, discount in rows if route[end] == own_goal != goal]
     assert set(discounts) == {GAMMA}
+
+
+def test_no_goal_comes_from_older_rows_that_have_the_same_place_in_their_run():
+    class Far(Route):
+        def reset(self, **arguments):
+            super().reset(**arguments)
+            self.route[:] = 5  # no other route has that place
+            return self.shown(), {}
+
+    batches = []
+    # The second run begins just where the ring does, so each of its rows is numbered like the one that it replaces.
+    model = make(Route, watching(batches), buffer_size=13, train_freq=1, batch_size=100).learn(13)
+    model.set_env(Far)
+    model.learn(3)
+    goals = {goal for route, _, own_goal, goal, *_ in drawn_rows(batches) if route[0] == 5 and goal != own_goal}
+    assert goals == {5}
 
 
 def test_views_see_the_new_goal_and_its_rewards():
@@ -307,6 +327,7 @@ def test_lightning_gives_the_weights_of_learn():
     same_weights(model, make(TollRoute, **settings).learn(30))
 
 
+@pytest.mark.filterwarnings("ignore:Targets from")
 @pytest.mark.parametrize("name", ["Rainbow", "QRDQN", "SAC", "CrossQ", "TD3", "DDPG"])
 def test_every_algorithm_trains_on_new_goals(name):
     env = functools.partial(EndingRoute, continuous=name not in ("Rainbow", "QRDQN"))

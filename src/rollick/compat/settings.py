@@ -57,6 +57,11 @@ def model_settings(data: Mapping[str, Any], settings_class: type[ModelSettings])
     if (data.get("replay_buffer_class") or {}).get("__module__") == SB3_HINDSIGHT_MODULE:
         settings["replay_buffer_class"] = HerReplayBuffer
         settings["replay_buffer_kwargs"] = _hindsight_options(data["replay_buffer_kwargs"])
+    if (data.get("replay_buffer_kwargs") or {}).get("handle_timeout_termination") is False:
+        warnings.warn(
+            "The file has handle_timeout_termination=False, but further training would bootstrap at time limits.",
+            stacklevel=4,  # the caller of `from_sb3`
+        )
 
     without_effect = []  # SB3 stores these all the same
     if not data.get("use_sde"):

@@ -1,13 +1,11 @@
 """The off-policy source: it appends each rollout to a replay buffer, and trains on draws from that."""
 
-import copy
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 import numpy as np
 
-from rollick.envs.goals import require_compute_reward
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.experience.made_up import made_up_rows
@@ -16,7 +14,8 @@ from rollick.experience.table import Table
 from rollick.kernels import replay
 from rollick.learning.batches import ReplayBatch
 from rollick.learning.chunks import ChunkedMinibatches, add_unroll
-from rollick.learning.hindsight import Hindsight, listed_columns
+from rollick.learning.excerpts import listed_columns
+from rollick.learning.hindsight import Hindsight
 from rollick.learning.learner import Learner
 from rollick.learning.minibatches import ListedMinibatches, Minibatches, ReplayedMinibatches
 from rollick.learning.ranks import SINGLE_RANK
@@ -90,8 +89,9 @@ class ReplaySource(Source):
         )
         self.buffer.require_room(learner.policy.record_layout)
         options = settings.hindsight()
-        self._hindsight = None if options is None else Hindsight(options, settings, learner.policy)
-        self._goal_sampler: Sampler | None = None
+        self._hindsight: Hindsight | None = None
+        if options is not None:
+            self._hindsight = Hindsight(options, settings, learner.policy, lambda: self.find_sampler())
         self._has_memory = getattr(learner.policy, "has_recurrent_state", False)
         self._minibatches_class = ChunkedMinibatches if self._has_memory else ReplayedMinibatches
         self.drawn = self._blank_draw()
@@ -137,8 +137,7 @@ class ReplaySource(Source):
             table = self._raw_rows(table)
         kept: Collection[str] = action_head.columns
         if self._hindsight is not None:
-            self._sampler_for_goals()  # so that an unfit environment is refused before the warm-up
-            table = self._with_info_as_stored(table, self._hindsight.info_keys)
+            table = self._hindsight.fit_to_store(table, self.buffer)
             kept = [*kept, *self._hindsight.info_keys]
         self.buffer.add_rows(table, new.streams, new.player, kept)
         if self.settings.normalize:
@@ -178,8 +177,7 @@ class ReplaySource(Source):
                 "sees the raw values. Call that, or leave the wrapper out and make the model with normalize=True."
             )
         if self._hindsight is not None:
-            self._hindsight.check_settings()
-            self._goal_sampler = None
+            self._hindsight.prepare_to_train()
             if self.normaliser is None and _is_normalised(env):
                 raise ConfigError(
                     "Hindsight replay needs raw goals and rewards, and a VecNormalize that isn't training hides them. "
@@ -294,32 +292,10 @@ class ReplaySource(Source):
         first = learner.progress.num_updates
         steps = range(first, first + n_steps)
         key = self.buffer.key ^ learner.ranks.rank
-        for minibatches in hindsight.minibatches(self.buffer, self._sampler_for_goals(), key, steps, self._make_batch):
+        for minibatches in hindsight.minibatches(self.buffer, key, steps, self._make_batch):
             n_completed = yield from learner.engine.run(learner, self._training, minibatches)
             if n_completed < minibatches.n_steps:
                 return
-
-    def _sampler_for_goals(self) -> Sampler:
-        """The sampler whose first environment judges steps under new goals."""
-        sampler = self._goal_sampler
-        if sampler is None or sampler.is_closed:
-            sampler = self.find_sampler()
-            sampler.ask({0: require_compute_reward})
-            self._goal_sampler = sampler
-        return sampler
-
-    def _with_info_as_stored(self, table: Table, keys: list[str]) -> Table:
-        """A table whose columns of `info` have the buffer's types. A key's first values may have been whole numbers."""
-        stored = self.buffer.table
-        for holder, what in ((table, "rollout"), (stored, "replay buffer")):
-            if holder is not None and not holder.layout.extras.keys() >= set(keys):
-                raise ConfigError(f"compute_reward is to get the keys {keys} of info, but the {what} lacks some.")
-        if stored is None or all(table.layout.extras[key] == stored.layout.extras[key] for key in keys):
-            return table
-        self.buffer.widen({key: table.layout.extras[key] for key in keys})
-        table = copy.copy(table)
-        table.include({key: stored.layout.extras[key] for key in keys})
-        return table
 
     def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
         policy = self.learner.policy
