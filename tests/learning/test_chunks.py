@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from replay_toys import Wander, wander_with_reals
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import rollick
 from rollick import ConfigError, View
@@ -114,8 +115,17 @@ def test_unrolling_unchanged_weights_gives_the_states_that_acting_stored():
     watched(check, Wander, 120, n_envs=2, n_steps=2, buffer_size=50, views={"last": View("action", -1)})
 
 
+def test_under_a_vec_normalize_the_steps_are_normalised_like_the_rows():
+    def check(model, batch):
+        steps, places = batch.unroll
+        assert torch.equal(steps["obs"][places], batch["obs"])
+        assert steps["obs"].abs().max() <= 10
+
+    watched(check, VecNormalize(DummyVecEnv([Numbered])), 40)
+
+
 def test_the_last_step_of_an_episode_is_drawn_as_often_as_any_other_with_that_past():
-    model = watched(lambda *_: None, Numbered, 3000, train_freq=250, max_seq_len=4)
+    model = watched(lambda *_: None, Numbered, 1200, train_freq=100, max_seq_len=4)
     buffer = model.replay_buffer
     drawn = replay.blank_draw(40_000, chunk_length=4, burn_in=3)
     draw_chunks(buffer.ring, 1, buffer.terms, drawn)
