@@ -172,7 +172,7 @@ TRAINING = {
         settings={"learning_rate": 1e-3},
     ),
     "her": Workload(
-        "TQC FetchReach, the Zoo's, with hindsight", "TQC", "gymnasium_robotics:FetchReach-v4", 1020, 400,
+        "TQC FetchReach, the Zoo's, with hindsight", "TQC", "fetch:FetchReach-v4", 1020, 400,
         tqc(256, (16, 64, 64, 8), (20, 64, 64, 25), 1), policy="MultiInputPolicy",
         settings={
             "normalize": True, "gamma": 0.95, "learning_rate": 1e-3, "learning_starts": 1000,
