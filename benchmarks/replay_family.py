@@ -56,8 +56,8 @@ ACROBOT = {
     "exploration_final_eps": 0.1,
     "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 25},
 }
-BLIND = {"learning_rate": 1e-3, "buffer_size": 50_000, "policy_kwargs": {"net_arch": [64, 64]}}
-BLIND_STEPS = 15_000
+BLIND = {"learning_rate": 3e-3, "batch_size": 128, "buffer_size": 50_000, "policy_kwargs": {"net_arch": [64, 64]}}
+LSTM = BLIND | {"max_seq_len": 8, "burn_in": 4, "policy_kwargs": {"net_arch": [64, 64], "lstm_hidden_size": 32}}
 CASES = {
     "qrdqn-cartpole": Case("QRDQN", "CartPole-v1", 50_000, CARTPOLE),
     "qrdqn-acrobot": Case("QRDQN", "Acrobot-v1", 100_000, ACROBOT),
@@ -65,8 +65,8 @@ CASES = {
     "crossq-pendulum": Case(
         "CrossQ", "Pendulum-v1", 6000, {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
     ),
-    "lstm-sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, "MlpLstmPolicy", hides_velocity=True),
-    "sac-blind": Case("SAC", "Pendulum-v1", BLIND_STEPS, BLIND, hides_velocity=True),
+    "lstm-sac-blind": Case("SAC", "Pendulum-v1", 10_000, LSTM, "MlpLstmPolicy", hides_velocity=True),
+    "sac-blind": Case("SAC", "Pendulum-v1", 10_000, BLIND, hides_velocity=True),
 }
 
 

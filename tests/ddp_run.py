@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from toys import Counter
 
-from rollick import A2C, ARS, DQN, PPO, PQN, SAC, TRPO, Episodes, LinearSchedule
+from rollick import A2C, ARS, DQN, PPO, PQN, SAC, TRPO, CrossQ, Episodes, LinearSchedule
 from rollick.integrations.lightning import AgentModule, EnvDataModule
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "backend": "inline", "seed": 0, "normalize": True}
@@ -120,6 +120,11 @@ def cases(rank):
     run = trainer(max_epochs=9, precision="bf16-mixed", callbacks=[stop])
     run.fit(AgentModule(model, steps_per_epoch=32))
     yield "sac", outcome(model, run)
+
+    model = CrossQ("MlpPolicy", "Pendulum-v1", **SMALL | OFF)
+    run = trainer(max_epochs=1)
+    run.fit(AgentModule(model, steps_per_epoch=48))
+    yield "crossq", outcome(model, run)
 
     for name, path in (("dqn", None), ("resumed", "dqn/epoch=0.ckpt")):
         model = DQN("MlpPolicy", "CartPole-v1", target_update_interval=10, **SMALL | OFF)

@@ -34,6 +34,9 @@ CASES = {
     "sac": (SAC, "MlpPolicy", "Pendulum-v1", OFF | {"train_freq": 4, "gradient_steps": 2, "normalize": True}),
     "td3": (TD3, "MlpPolicy", "Pendulum-v1", OFF | {"train_freq": 4}),
     "ddpg": (DDPG, "MlpPolicy", "Pendulum-v1", OFF | {"train_freq": 4}),
+    "crossq": (rollick.CrossQ, "MlpPolicy", "Pendulum-v1", OFF | {"train_freq": 4}),
+    "qrdqn": (rollick.QRDQN, "MlpPolicy", "CartPole-v1", OFF),
+    "tqc-gru": (rollick.TQC, "MlpGruPolicy", "Pendulum-v1", OFF | {"train_freq": 4, "policy_delay": 2}),
 }
 
 

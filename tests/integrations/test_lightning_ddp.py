@@ -46,7 +46,7 @@ def ranks(tmp_path_factory):
     return {case: (first[case], second[case]) for case in first}
 
 
-@pytest.mark.parametrize("case", ["ppo", "uneven", "kl", "trpo", "pqn", "a2c", "sac", "dqn", "resumed"])
+@pytest.mark.parametrize("case", ["ppo", "uneven", "kl", "trpo", "pqn", "a2c", "sac", "crossq", "dqn", "resumed"])
 def test_ranks_end_with_the_same_model(ranks, case):
     first, second = ranks[case]
     for name in ("weights", "steps", "updates", "reward_factor", "metrics"):

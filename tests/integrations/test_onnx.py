@@ -101,6 +101,9 @@ CASES = {
     "sac-sde": (SAC, "MlpPolicy", (VECTOR, REALS), {"use_sde": True}, {}),
     "td3": (TD3, "MlpPolicy", (VECTOR, REALS), {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.1}, {}),
     "ddpg": (DDPG, "MlpPolicy", (VECTOR, REALS), {}, {"features_extractor_class": Extractor}),
+    "crossq-lstm": (rollick.CrossQ, "MlpLstmPolicy", (VECTOR, REALS), {"views": PAST, "max_seq_len": 2}, {}),
+    "qrdqn-gru": (rollick.QRDQN, "MlpGruPolicy", (VECTOR, CHOICE, "info"), {"max_seq_len": 2}, {"n_quantiles": 4}),
+    "tqc": (rollick.TQC, "MlpPolicy", (VECTOR, REALS), {}, {"dropout_rate": 0.1}),
 }
 
 

@@ -10,9 +10,10 @@ from rollick import checks
 from rollick.algorithms.sac import SAC, EntropySettings
 from rollick.engines.optimisers import OptimiserSpec
 from rollick.learning.batches import ReplayBatch
+from rollick.learning.ranks import SINGLE_RANK
 from rollick.learning.schedules import Schedule
 from rollick.networks.continuous import RenormalisedPolicy
-from rollick.networks.renorm import batch_statistics
+from rollick.networks.renorm import batch_statistics, running_statistics
 from rollick.settings import setting
 from rollick.training.attributes import absent
 
@@ -59,6 +60,14 @@ class CrossQ(SAC, CrossQSettings):
     def fresh_action(self, batch: ReplayBatch) -> tuple[Tensor, Tensor]:
         with batch_statistics(self.policy.actor):
             return super().fresh_action(batch)
+
+    def train_step(self, batch: ReplayBatch) -> None:
+        """SAC's step, without targets. Ranks that train in step then all take the mean of their running statistics."""
+        super().train_step(batch)
+        ranks = self.parts.learner.ranks
+        if ranks is not SINGLE_RANK:
+            for statistic in running_statistics(self.policy):
+                statistic.copy_(ranks.mean(statistic))
 
     def _move_targets(self) -> None:
         return

@@ -71,10 +71,19 @@ class BatchRenorm(nn.Module):
         return torch.where(is_warm, ratio, 1.0), torch.where(is_warm, shift, 0.0)
 
 
+def _layers_of(network: nn.Module) -> list[BatchRenorm]:
+    return [module for module in network.modules() if isinstance(module, BatchRenorm)]
+
+
+def running_statistics(network: nn.Module) -> list[Tensor]:
+    """The running means and variances of all `BatchRenorm` layers of `network`."""
+    return [statistic for layer in _layers_of(network) for statistic in (layer.running_mean, layer.running_var)]
+
+
 @contextlib.contextmanager
 def batch_statistics(network: nn.Module) -> Iterator[None]:
     """A context in which the `BatchRenorm` layers of `network` use, and learn from, each batch's statistics."""
-    layers = [module for module in network.modules() if isinstance(module, BatchRenorm)]
+    layers = _layers_of(network)
     for layer in layers:
         layer.uses_batch = True
     try:
