@@ -415,7 +415,7 @@ class SquashedPolicy(ContinuousPolicy):
             return Outputs(outputs, columns=columns)
         mean = self._clip_mean(outputs)
         log_std = self.sde(latent)
-        noise = self.sde.sample(latent, batch)
+        noise = None if greedy else self.sde.sample(latent, batch)
         return Outputs(mean, log_std, noise, columns)
 
 
