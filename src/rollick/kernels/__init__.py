@@ -6,10 +6,12 @@ somebody else's memory, so every column and slot of an array has a name, declare
 Where to look:
 
 - Writing a kernel: `jit` (decorators and the cache), `pointers` (memory by address), `attaching` (arguments that are
-  given once), `preparing` (the list of kernels that Python calls), `intrinsics` and `simd` (LLVM code), `noise`.
+  given once), `preparing` (the list of kernels that Python calls), `intrinsics` and `simd` (LLVM code), `noise`,
+  `atomics`.
 - Experience: `records` (the layout of a row), `intake` with `values` and `cpython` (from `env.step` to a record),
   `views`, `replay`, `returns`.
 - Acting: `acting` (run a policy for some rows), `heads` (outputs to stored actions), `actions` (those to `env.step`).
+- Compiled environments: `rolling` (whole rollouts, on threads) with `rolling_single` and `rolling_games`.
 - Programs, which the fused engine makes of torch code: `instructions` (the format, and how to add an operation),
   `program` (linking to memory), `lanes` (the interpreter and its threads).
 - The operations of programs: `elementwise` with `formulas` (start there to add an element-wise function), `product`

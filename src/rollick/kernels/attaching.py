@@ -105,6 +105,20 @@ def unpacker(example: tuple[object, ...]) -> Intrinsic:
     return intrinsic(lambda typing, address: (contents(types.int64), generate))
 
 
+def repacker(example: tuple[object, ...]) -> Intrinsic:
+    """An intrinsic that takes the address of what `pack` wrote, and returns the first argument of an attached kernel.
+
+    The values must have exactly the example's types.
+    """
+    packed = _PackedType(numba.typeof(example))
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        [address] = args
+        return builder.inttoptr(address, context.get_value_type(packed))
+
+    return intrinsic(lambda typing, address: (packed(types.int64), generate))
+
+
 @intrinsic
 def id_of(typing: TypingContext, thing: _ObjectType) -> Definition:
     """Python's `id`, which is the address, of an argument whose example was OBJECT."""

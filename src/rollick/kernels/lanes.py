@@ -7,26 +7,12 @@ on which thread does what, and a thread that gets no core holds nobody up.
 """
 
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
+from rollick.kernels.atomics import atomic_load, atomic_store, compare_and_swap, yield_core
 from rollick.kernels.instructions import DONE, REPEATS, WORDS, perform
-from rollick.kernels.intrinsics import (
-    INT32,
-    INT64,
-    Builder,
-    Definition,
-    Signature,
-    TargetContext,
-    TypingContext,
-    Values,
-    call_by_name,
-    intrinsic,
-)
 from rollick.kernels.jit import kernel, per_row
 from rollick.kernels.pointers import Address, address_of
 from rollick.machine import usable_cores
@@ -51,57 +37,6 @@ _STOP_STATUS, _STOP_STEP = range(_COUNTERS)
 
 _SPINS_BEFORE_HELPING = 512
 _SPINS_BEFORE_YIELDING = 4096
-
-
-def _int64_pointer(builder: Builder, address: ir.Value) -> ir.Value:
-    return builder.inttoptr(address, INT64.as_pointer())
-
-
-@intrinsic
-def _compare_and_swap(
-    typing: TypingContext, address: types.Type, expected: types.Type, value: types.Type
-) -> Definition:
-    """Atomically write `value` to a counter if it holds `expected`, and return whether it did."""
-
-    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        address, expected, value = args
-        old_and_success = builder.cmpxchg(_int64_pointer(builder, address), expected, value, "seq_cst")
-        return builder.extract_value(old_and_success, 1)
-
-    return types.boolean(types.int64, types.int64, types.int64), generate
-
-
-@intrinsic
-def _atomic_store(typing: TypingContext, address: types.Type, value: types.Type) -> Definition:
-    """Write a counter. A thread that reads the new value also sees all that this one wrote before."""
-
-    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
-        address, value = args
-        builder.store_atomic(value, _int64_pointer(builder, address), "release", align=8)
-
-    return types.void(types.int64, types.int64), generate
-
-
-@intrinsic
-def _atomic_load(typing: TypingContext, address: types.Type) -> Definition:
-    """Read a counter that other threads write."""
-
-    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        [address] = args
-        return builder.load_atomic(_int64_pointer(builder, address), "acquire", align=8)
-
-    return types.int64(types.int64), generate
-
-
-@intrinsic
-def _yield_core(typing: TypingContext) -> Definition:
-    """Let the operating system run another thread on this core."""
-
-    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
-        name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-        call_by_name(builder, name, INT32, [])
-
-    return types.void(), generate
 
 
 @kernel
@@ -130,23 +65,23 @@ def _counter(board: Array, lane: int, counter: int) -> Address:
 def _serve(lane: int, board: Array, code: Array, segments: Array, n_steps: int) -> bool:
     """Run a lane's next segment if it is ready and no other thread has claimed it. Returns whether it ran."""
     n_lanes = len(segments)
-    finished = _atomic_load(_counter(board, lane, _FINISHED))
+    finished = atomic_load(_counter(board, lane, _FINISHED))
     step, segment = divmod(finished, segments[lane, SUMMARY, N_SEGMENTS])
     if step >= n_steps:
         return False
     for other in range(n_lanes):
         needed = segments[lane, segment, WAITS + other]
         if needed or segment == 0:  # a lane's first segment waits for the step before to end everywhere
-            other_finished = _atomic_load(_counter(board, other, _FINISHED))
+            other_finished = atomic_load(_counter(board, other, _FINISHED))
             if other_finished < step * segments[other, SUMMARY, N_SEGMENTS] + needed:
                 return False
-    if not _compare_and_swap(_counter(board, lane, _CLAIMED), finished, finished + 1):
+    if not compare_and_swap(_counter(board, lane, _CLAIMED), finished, finished + 1):
         return False
     status = interpret(code, segments[lane, segment, FIRST], segments[lane, segment, END], n_rows=1, step=step)
     if status == DONE:
-        _atomic_store(_counter(board, lane, _FINISHED), finished + 1)
-    elif _compare_and_swap(_counter(board, n_lanes, _STOP_STATUS), 0, status + 1):
-        _atomic_store(_counter(board, n_lanes, _STOP_STEP), step)
+        atomic_store(_counter(board, lane, _FINISHED), finished + 1)
+    elif compare_and_swap(_counter(board, n_lanes, _STOP_STATUS), 0, status + 1):
+        atomic_store(_counter(board, n_lanes, _STOP_STEP), step)
     return True
 
 
@@ -155,7 +90,7 @@ def work(own: int, board: Array, code: Array, segments: Array, n_steps: int) -> 
     """Do one thread's part in running a program `n_steps` times. The thread prefers the lane `own`."""
     n_lanes = len(segments)
     spins = 0
-    while not _atomic_load(_counter(board, n_lanes, _STOP_STATUS)):
+    while not atomic_load(_counter(board, n_lanes, _STOP_STATUS)):
         if _serve(own, board, code, segments, n_steps):
             spins = 0
             continue
@@ -164,7 +99,7 @@ def work(own: int, board: Array, code: Array, segments: Array, n_steps: int) -> 
             continue
         unfinished_lanes = 0
         for lane in range(n_lanes):
-            finished = _atomic_load(_counter(board, lane, _FINISHED))
+            finished = atomic_load(_counter(board, lane, _FINISHED))
             if finished < n_steps * segments[lane, SUMMARY, N_SEGMENTS]:
                 unfinished_lanes += 1
             if _serve(lane, board, code, segments, n_steps):
@@ -172,7 +107,7 @@ def work(own: int, board: Array, code: Array, segments: Array, n_steps: int) -> 
         if not unfinished_lanes:
             return
         if spins > _SPINS_BEFORE_YIELDING:
-            _yield_core()
+            yield_core()
 
 
 @kernel

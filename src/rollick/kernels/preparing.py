@@ -1,7 +1,7 @@
 """Compiling every kernel at once, so that a machine's first run is the only one that waits.
 
 A kernel that Python calls must be listed here, with example arguments of exactly the types that it is called with.
-Operations are found by themselves.
+Operations are found by themselves. The kernels of `rolling` are left out, since few runs need them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from rollick.files.locks import stale_lock_advice
-from rollick.kernels import acting, actions, batches, intake, lanes, noise, records, replay, returns, views
+from rollick.kernels import acting, actions, batches, hindsight, intake, lanes, noise, records, replay, returns, views
 from rollick.kernels import attaching as attaching
 from rollick.kernels.attaching import OBJECT, attach
 from rollick.kernels.cache import report_unwritable, unwritable_folders
@@ -55,7 +55,7 @@ _HEAD = HeadLayout(
     noise=0,
     squashed=False,
 )
-_ACTING_PROGRAM = acting.ActingProgram(
+EXAMPLE_PROGRAM = acting.ActingProgram(
     records=_RECORDS,
     greedy=False,
     acting_state=_F64_1D,
@@ -81,16 +81,28 @@ _INTAKE = intake.Intake(
     n_actions=_I64_1D,
     action_offset=0,
 )
+_EXCERPTS = hindsight.Excerpts(
+    records=_RECORDS,
+    finals=_RECORDS,
+    origins=_I64_1D,
+    has_new_goal=_BOOL_1D,
+    weight=_F32_1D,
+    goal_spans=_I64_2D,
+    history=0,
+    strategy=0,
+    n_new_goals=0,
+)
 
 
 def _attached_kernels() -> Iterator[Job]:
     """A job for each kernel that is called through `attach`: what it is attached to, and then its other arguments."""
-    yield partial(attach, acting.act, _ACTING_PROGRAM, _I64_1D)
+    yield partial(attach, acting.act, EXAMPLE_PROGRAM, _I64_1D)
     yield partial(attach, intake.take_step, _INTAKE, 0, OBJECT)
     yield partial(attach, intake.take_mask, _INTAKE, 0, OBJECT)
     yield partial(attach, intake.take_reset, _INTAKE, 0, OBJECT)
     yield partial(attach, actions.clip_rows, (_RECORDS, 0, _F64_2D), _I64_1D, _F32_2D)
     yield partial(attach, replay.append, (_RING, _I64_2D, 0), _I64_1D, 0, _RECORDS, _RECORDS, _I64_1D, 0)
+    yield partial(attach, hindsight.draw_excerpts, (_RING, _F64_1D, replay.blank_draw(1), _EXCERPTS), 0, 0)
 
 
 def _plain_kernels() -> Iterator[Job]:
@@ -104,6 +116,8 @@ def _plain_kernels() -> Iterator[Job]:
     yield job(attaching.address, _I64_1D)
     yield job(attaching.address, _F32_1D)
     yield job(attaching.address, _F32_2D)
+    yield job(hindsight.closed_slots, _RECORDS, 0, 0, 0, _I64_1D)
+    yield job(hindsight.windows, _RECORDS, _I64_1D, _F64_1D, _I64_1D, _F32_1D, _F32_1D)
     yield job(lanes.work, 0, _I64_3D, _I64_2D, _I64_3D, 0)
     yield job(lanes.work_alone, _I64_2D, 0)
     yield job(noise.fill_noise, _I64_1D, _I64_1D, False, _F64_2D)
