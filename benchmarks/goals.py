@@ -18,6 +18,7 @@ import numpy as np
 from gymnasium import spaces
 
 import rollick
+from rollick.experiments.config import presets
 
 EPISODES = 200
 EVALUATION_SEED = 1_000_000
@@ -57,18 +58,13 @@ class FlipBits(gymnasium.Env):
 
 
 def fetch_reach():
-    import mujoco
-
-    # Gymnasium-Robotics 1.4 compares these constants with NumPy's integers, which MuJoCo 4.2 takes for unequal.
-    mujoco.mjtJoint.__eq__ = lambda kind, other: int(kind) == int(other)
-    return gymnasium.make("gymnasium_robotics:FetchReach-v4")
+    return gymnasium.make("fetch:FetchReach-v4")
 
 
 class Task(NamedTuple):
     algorithm: str
     make_env: Callable[[], gymnasium.Env]
     steps: int
-    has_hindsight: bool
     settings: dict
 
 
@@ -80,25 +76,17 @@ FOR_BITS = {
     "exploration_final_eps": 0.1,
     "policy_kwargs": {"net_arch": [256]},
 }
-FOR_FETCH = {  # RL Baselines3 Zoo's
-    "learning_rate": 1e-3,
-    "gamma": 0.95,
-    "batch_size": 256,
-    "learning_starts": 1000,
-    "normalize": True,
-    "policy_kwargs": {"net_arch": [64, 64], "n_critics": 1},
-}
+FOR_FETCH = presets.find("TQC", "FetchReach").settings
 TASKS = {
-    "bits": Task("DQN", FlipBits, 50_000, True, FOR_BITS),
-    "bits-alone": Task("DQN", FlipBits, 50_000, False, FOR_BITS),
-    "fetch": Task("TQC", fetch_reach, 20_000, True, FOR_FETCH),
+    "bits": Task("DQN", FlipBits, 50_000, FOR_BITS | {"replay_buffer_class": "HerReplayBuffer"}),
+    "bits-alone": Task("DQN", FlipBits, 50_000, FOR_BITS),
+    "fetch": Task("TQC", fetch_reach, 20_000, FOR_FETCH),
 }
 
 
 def train_rollick(task, seed):
-    buffer = rollick.HerReplayBuffer if task.has_hindsight else None
     algorithm = getattr(rollick, task.algorithm)
-    with algorithm("MultiInputPolicy", task.make_env, seed=seed, replay_buffer_class=buffer, **task.settings) as model:
+    with algorithm("MultiInputPolicy", task.make_env, seed=seed, **task.settings) as model:
         model.learn(task.steps)
     if model.engine != "fused":
         warnings.warn(f"The model ran on torch, since {model.engine_reason}.", stacklevel=1)
@@ -115,7 +103,7 @@ def train_sb3(task, seed):
     is_normalised = settings.pop("normalize", False)
     if is_normalised:
         env = VecNormalize(env, gamma=settings["gamma"])
-    buffer = sb3.HerReplayBuffer if task.has_hindsight else None
+    buffer = sb3.HerReplayBuffer if settings.pop("replay_buffer_class", None) else None
     algorithm = getattr(sb3 if hasattr(sb3, task.algorithm) else sb3_contrib, task.algorithm)
     model = algorithm("MultiInputPolicy", env, seed=seed, device="cpu", replay_buffer_class=buffer, **settings)
     model.learn(task.steps)
