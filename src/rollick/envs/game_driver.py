@@ -157,16 +157,20 @@ class GameDriver(Driver):
     def restore(self, snapshots: Sequence[EnvSnapshot]) -> list[str]:
         problems = super().restore(snapshots)
         for game in self.games:
-            game.number = self._stored_number(game)
-            game.waiting = []
-            game.ended = set()
-            for agent, (recorder, row) in enumerate(self.cursor_rows(game.index)):
-                state = recorder.table["_state"][row]
-                if state == WAITING:
-                    game.waiting.append(agent)
-                elif state == EMPTY and recorder.table["terminated"][row]:
-                    game.ended.add(agent)
+            self.read_from_tables(game)
         return problems
+
+    def read_from_tables(self, game: Game) -> None:
+        """Set a game's number, and which of its agents wait or have ended, to what the tables have."""
+        game.number = self._stored_number(game)
+        game.waiting = []
+        game.ended = set()
+        for agent, (recorder, row) in enumerate(self.cursor_rows(game.index)):
+            state = recorder.table["_state"][row]
+            if state == WAITING:
+                game.waiting.append(agent)
+            elif state == EMPTY and recorder.table["terminated"][row]:
+                game.ended.add(agent)
 
     def _stored_number(self, game: Game) -> int:
         """The number of the running game, as the tables have it."""

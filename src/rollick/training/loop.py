@@ -115,8 +115,8 @@ class Run:
         is_shown = bool(listeners["on_step"] or listeners["on_rollout_end"])
         rollout = self._collect(bound, is_shown)
         self._clock.collecting += time.perf_counter() - started
-        for ending in rollout.endings:
-            self._note_ending(ending)
+        if rollout.endings:
+            self._note_endings(rollout.endings)
         if self._was_cut_short:
             return
         if rollout.steps:
@@ -217,6 +217,15 @@ class Run:
         self._idle_rounds += 1
         if self._idle_rounds > _MOST_IDLE_ROUNDS:
             raise ConfigError("The hook that is the bound keeps stopping before any step, so training would never end.")
+
+    def _note_endings(self, endings: list[Ending]) -> None:
+        """Note a rollout's episodes. Of thousands, only those that somebody will see are made into `Episode`s."""
+        n_unseen = len(endings) - self.lead.settings.stats_window_size
+        if n_unseen > 0 and not self._listeners["on_episode_end"] and not self.sampler.agent_groups.is_game:
+            self.counts.episodes += n_unseen
+            endings = endings[n_unseen:]
+        for ending in endings:
+            self._note_ending(ending)
 
     def _note_ending(self, ending: Ending) -> None:
         episode = ending.episode
