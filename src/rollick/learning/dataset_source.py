@@ -85,9 +85,12 @@ class DatasetSource:
     def batches(self, rows: Array) -> Iterator[DatasetBatch]:
         """These rows in their order as tensors, for use outside any gradient step."""
         for first in range(0, len(rows), _ROWS_AT_ONCE):
-            block = rows[first : first + _ROWS_AT_ONCE]
-            columns = self._listed(block, len(block)).columns
-            yield DatasetBatch(Rows(self.table, columns, self._policy.device), self._policy)
+            yield self.batch(rows[first : first + _ROWS_AT_ONCE])
+
+    def batch(self, rows: Array) -> DatasetBatch:
+        """These rows as one batch."""
+        columns = self._listed(rows, len(rows)).columns
+        return DatasetBatch(Rows(self.table, columns, self._policy.device), self._policy)
 
     def refresh_memory(self) -> None:
         """Run the policy along the episodes, and store in each row the columns that it would have written there.

@@ -108,8 +108,7 @@ class PretrainingSteps:
     def train_step(self, batch: DatasetBatch) -> None:
         """Take one step down the mean of `cloning_loss`."""
         step = self.learner.present_step("pretrain")
-        with batch_statistics(self._policy):
-            loss = self.action_terms(batch)["loss"].mean()
+        loss = self.action_terms(batch)["loss"].mean()
         step.record("loss", loss.detach())
         step.minimize(loss, GROUP, clips=False)
 

@@ -16,6 +16,7 @@ from rollick.experience.logged_rows import LoggedRows
 from rollick.experience.table import Table
 from rollick.kernels.records import CLOSED
 from rollick.kernels.returns import COUNT, MEAN, VARIANCE
+from rollick.learning.calibration import calibrating, has_running_statistics
 from rollick.learning.cloning import Labels
 from rollick.learning.critics import acts_by_values, discounted_returns
 from rollick.learning.dataset_source import DatasetBatch, DatasetSource
@@ -34,6 +35,7 @@ _LEAST_EPOCHS = 10
 _LEAST_STEPS = 3000
 _CLONING_CHECKS = 10
 _VALUE_CHECKS = 30  # each renews the returns' bootstrapped part
+_CALIBRATION_ROWS = 8192
 _HELD_COUNT = 1e12  # statistics of so many rows never move again
 
 
@@ -108,6 +110,7 @@ class Fitting:
             with self._parts.guard.weights:
                 self._policy.restore_weights(best_weights)
                 self.source.refresh_memory()
+                self._calibrate(keeps_outputs=True)
         return best
 
     def fit_critic(self, report: Report) -> dict[str, float]:
@@ -138,9 +141,10 @@ class Fitting:
         self.scales = Scales.of(policy, labels, self._returns(is_bootstrapped=False)[1] if has_rewards else None)
         steps = PretrainingSteps(policy, copy.copy(parts.settings), parts.progress, self.scales)
         self._leave_zero()
+        self._calibrate(keeps_outputs=parts.progress.num_updates > 0)
         policy.train()
         first_weights = policy.copy_of_weights()  # a pass in training mode may move a module's statistics
-        self.acting_parameters = steps.acting_parameters(next(self.source.batches(np.resize(self._training_rows, 2))))
+        self.acting_parameters = steps.acting_parameters(self.source.batch(np.resize(self._training_rows, 2)))
         policy.eval().restore_weights(first_weights)
         if not self.acting_parameters:
             raise ConfigError(
@@ -160,6 +164,15 @@ class Fitting:
             for module in policy.modules():
                 if isinstance(module, nn.Linear) and module.weight.requires_grad:
                     module.reset_parameters()
+
+    def _calibrate(self, keeps_outputs: bool) -> None:
+        """Give any batch renormalisation of the actor network the statistics of the rows."""
+        policy = self._policy.eval()
+        if not has_running_statistics(policy):
+            return
+        rows = self._shuffler.choice(self._training_rows, _CALIBRATION_ROWS)
+        with torch.no_grad(), calibrating(policy, keeps_outputs):
+            policy.acting_outputs(self.source.batch(rows), greedy=True)
 
     def _fit_normaliser(self, table: Table, rows: Array, has_central_state: bool) -> None:
         """Make the observation statistics those of any earlier training and of these rows, and hold them there."""

@@ -124,6 +124,7 @@ class _Pretraining:
         self._history = history_for(view for view in self._policy.action_head.views.values() if view.root != "noise")
         self._is_held_out = np.zeros(0, bool)
         self._uses_rewards = False
+        self._lacks_final_observations = False
 
     def learn_from_dataset(self, data: Dataset) -> None:
         """Clone the actions of a data set."""
@@ -187,9 +188,21 @@ class _Pretraining:
                 if isinstance(module, Target) and online is not module:
                     module.follow(online, tau=1.0)
             parts.learner.pretrained.anchor = self._anchor(anchor_steps) if anchor_steps else None
-            if self._uses_rewards and isinstance(parts.source, ReplaySource):
+            if self._uses_rewards and isinstance(parts.source, ReplaySource) and self._suits_replay(parts.source):
                 parts.learner.pretrained.replay_start.add(parts.source.buffer, fitting.source.table, self._n_streams())
             policy.take_in_edits()
+
+    def _suits_replay(self, source: ReplaySource) -> bool:
+        """Whether the rows have all that the source reads. If not, this warns."""
+        hindsight = source.settings.hindsight()
+        if hindsight is not None and hindsight.copy_info_dict:
+            lack = "the keys of info that compute_reward is to get"
+        elif hindsight is not None and self._lacks_final_observations:
+            lack = "the goal that each episode's last step achieved. Give it next_obs"
+        else:
+            return True
+        warnings.warn(f"The replay buffer isn't filled, since the data lacks {lack}.", stacklevel=5)
+        return False
 
     def _anchor(self, n_steps: int) -> Anchor:
         """The anchor to the policy as it is. It starts narrow where the policy is to follow a Q function."""
@@ -215,6 +228,7 @@ class _Pretraining:
         newly_held_out = held_out_rows(new_rows, self._arguments.held_out, self._splitter)
         self._is_held_out = np.concatenate([self._is_held_out, newly_held_out])
         self._uses_rewards = logged.reward is not None
+        self._lacks_final_observations = logged.finals is None and bool(logged.terminated.any())
         labels = labels_for(self._policy, teachers_actions)
         self._fitting.take_rows(logged, table, labels, has_past(logged, self._history), self._is_held_out)
         self._record(self._fitting.clone(functools.partial(self._display.show, stage)))
