@@ -3,6 +3,7 @@
 import functools
 
 import gymnasium
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from worlds import Strict
 
 import rollick
 from rollick import ConfigError, Dataset, Sampler, Steps, View
+from rollick.integrations.lightning import AgentModule, EnvDataModule
 
 OFFSET = np.float32([50, -20, 10, 100])
 SMALL = {"net_arch": [16]}
@@ -279,7 +281,7 @@ def test_what_has_no_meaning_is_refused_before_anything_changes():
     with pytest.raises(ConfigError, match="under a VecNormalize"):
         make("PPO", VecNormalize(DummyVecEnv([offset_cartpole]))).pretrain(balanced())
     with pytest.raises(ConfigError, match="Give it env"):
-        make("PPO", None).pretrain(balance)
+        make("DQN", None).pretrain(balance)
 
 
 def test_doubtful_data_warns():
@@ -289,6 +291,10 @@ def test_doubtful_data_warns():
     with pytest.warns(UserWarning, match="doesn't say where its episodes end") as caught:
         model.pretrain(Dataset.from_arrays([0, 1], [0, 1], reward=[0, 0]), **BRIEFLY)
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="Most rows of the data don't follow"):
+        make("PPO", Counter, frame_stack=2).pretrain(
+            Dataset.from_arrays([0, 5, 2], [0] * 3, next_obs=[1, 6, 3]), **BRIEFLY
+        )
     with pytest.warns(UserWarning, match="room for only 10 of the data's 30 rows") as caught:
         model.pretrain(played(Counter, "random", 30), **BRIEFLY)
     assert caught[0].filename == __file__
@@ -352,3 +358,32 @@ def test_a_run_from_a_clone_resumes_exactly_and_a_saved_agent_keeps_its_anchor(n
 
     loaded = rollick.load("agent", offset_cartpole, backend="inline", engine="torch").learn(32)
     assert loaded.logger.name_to_value["train/anchor_kl"] > 0
+
+
+def test_lightning_gives_a_clone_the_weights_that_learn_does():
+    def pretrained():
+        return make("PPO", offset_cartpole, n_steps=32, n_epochs=2).pretrain(balanced(), anchor_steps=200, **BRIEFLY)
+
+    model = pretrained()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet).fit(AgentModule(model), EnvDataModule())
+    assert_same_weights(model, pretrained().learn(96))
+
+
+def test_a_setting_of_the_users_may_have_the_methods_name():
+    class Older(rollick.PPO):
+        pretrain = rollick.setting(False)
+
+    assert Older(pretrain=True).pretrain is True
+
+
+def test_frozen_parameters_stay_as_they_are():
+    model = make("PPO", offset_cartpole)
+    model.policy.critic.requires_grad_(False)
+    model.policy.actor[0].requires_grad_(False)
+    before = model.policy.copy_of_weights()
+    after = model.pretrain(balanced(), **BRIEFLY).policy.copy_of_weights()
+    assert [name for name in before if (before[name] != after[name]).any()] == ["actor.2.weight", "actor.2.bias"]
+    model.policy.requires_grad_(False)
+    with pytest.raises(ConfigError, match="all of that is frozen"):
+        model.pretrain(balanced(), **BRIEFLY)

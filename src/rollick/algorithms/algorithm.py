@@ -54,6 +54,7 @@ class Algorithm(SB3Model[PolicyT]):
                 "rollick.OffPolicyAlgorithm, which are both a rollick.Algorithm."
             )
         reserved = {"parts", *MEASURES_OF_PROGRESS}.union(*map(dir, cls.__bases__))
+        reserved.remove("pretrain")  # a user's setting may be older than that method
         own_settings = with_own_settings(cls, cls.settings_class, reserved)
         if own_settings is not None:
             cls.settings_class = own_settings

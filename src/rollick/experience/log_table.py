@@ -4,8 +4,7 @@ The table has one stream, so a row has the number that it has in the data. A row
 One whose next observation isn't known, or whose views lack their past, is only KEPT.
 """
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -85,14 +84,14 @@ def illegal_choices(spec: ActionSpec, leaves: list[Array], masks: Array) -> list
     return sorted(faults)
 
 
-def warn_of_stray_observations(table: Table, row_name: RowName) -> None:
-    """Warn of observations beyond a Box's limits. Environments give such too, so they are no error."""
+def stray_observations(table: Table, row_name: RowName) -> Iterator[str]:
+    """For each Box of the observation, the first row beyond its limits in words. Environments give such rows too."""
     n_rows = int(table.cursors[0])
     for leaf, column in zip(table.layout.spec.obs.leaves, table.leaves("obs"), strict=True):
         try:
             _require_in_box(leaf, column[:n_rows], "obs", row_name)
         except ConfigError as error:
-            warnings.warn(f"{error} Check the order and the units of the data's columns.", stacklevel=2)
+            yield str(error)
 
 
 def spread(table: Table, n_streams: int, history: int) -> Table:

@@ -143,4 +143,5 @@ class PretrainingSteps:
             cloning = self.action_terms(batch)["loss"].mean()
             step.record("loss", cloning.detach())
             loss = loss + cloning
-        step.minimize(loss, GROUP, clips=False)
+        if loss.requires_grad:  # or else the user has frozen the critic
+            step.minimize(loss, GROUP, clips=False)

@@ -200,12 +200,13 @@ class Fitting:
         counts = np.diff(np.linspace(0, total, min(total, n_checks) + 1).round()).astype(int).tolist()
         done = 0
         self.source.refresh_memory()
-        for minibatches in self.source.epochs(rows, self._batch_size, counts, self._shuffler):
+        for check, minibatches in enumerate(self.source.epochs(rows, self._batch_size, counts, self._shuffler), 1):
             learner.settings.learning_rate = self._learning_rate * (1 - done / total)
             with self._parts.guard.weights:
                 done += completed(learner.engine.run(learner, phase, minibatches))
                 self._policy.eval()
-                self.source.refresh_memory()
+                if check % (n_checks // _CLONING_CHECKS) == 0 or done == total:  # it costs a pass over all rows
+                    self.source.refresh_memory()
             yield done, total, learner.engine.tallies.take_means()
 
     def _returns(self, is_bootstrapped: bool) -> tuple[Array, Array]:

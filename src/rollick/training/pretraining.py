@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from rollick import checks
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError, RollickError
 from rollick.experience.dataset import Dataset
+from rollick.experience.layout import Layout
 from rollick.experience.log_arrays import RowName, plain_row_name
-from rollick.experience.log_table import has_past, table_of, warn_of_stray_observations
+from rollick.experience.log_table import has_past, stray_observations, table_of
 from rollick.experience.logged_rows import LoggedRows, concatenated
 from rollick.experience.table import Table
 from rollick.experience.views import history_for
@@ -29,7 +30,7 @@ from rollick.seeding import Purpose, generator
 from rollick.spaces.spec import CENTRAL_STATE, has_mask
 from rollick.spaces.tree import Array
 from rollick.training.fitting import Fitting
-from rollick.training.parts import ModelParts
+from rollick.training.parts import ModelParts, NoSpacesError
 from rollick.training.predict import common_fallback
 from rollick.training.pretraining_display import PretrainingDisplay
 from rollick.training.teacher import Teacher, play, sampler_for_teacher
@@ -70,6 +71,8 @@ class PretrainArguments:
 def pretrain(parts: ModelParts, data: object, arguments: PretrainArguments, can_be_anchored: bool) -> None:
     """Clone the teacher that `data` is or describes into the model with these parts."""
     _check_call(parts, data, arguments)
+    if not parts.is_built:
+        raise NoSpacesError("policy")
     anchor_steps = arguments.anchor_steps
     if anchor_steps and not can_be_anchored:
         raise ConfigError(
@@ -110,12 +113,22 @@ def _check_call(parts: ModelParts, data: object, arguments: PretrainArguments) -
         )
 
 
+def _layout_in_training(parts: ModelParts) -> Layout:
+    """That of the policy's rows. They have masks if its present environment has, whatever it was made for."""
+    layout = parts.learner.policy.record_layout
+    sampler = parts.environments.sampler
+    if sampler is None or len(sampler.agent_groups.groups) > 1:
+        return layout
+    return Layout(dataclasses.replace(layout.spec, masked=sampler.agent_groups.groups[0].masked), layout.extras)
+
+
 class _Pretraining:
     """One call of `pretrain`. Rows come in one lesson or in several, and each is followed by cloning on all so far."""
 
     def __init__(self, parts: ModelParts, arguments: PretrainArguments, display: PretrainingDisplay) -> None:
         self._parts = parts
         self._policy = parts.learner.policy
+        self._layout = _layout_in_training(parts)
         self._arguments = arguments
         self._display = display
         usual_rate = _IMAGE_RATE if self._policy.inputs.features.has_images else _DENSE_RATE
@@ -129,19 +142,10 @@ class _Pretraining:
     def learn_from_dataset(self, data: Dataset) -> None:
         """Clone the actions of a data set."""
         logged = data.rows
-        spec = self._policy.space_spec
+        spec = self._layout.spec
         table = self._table_of(logged, data.row_name)
-        if data.spec is None or data.spec.observation_space != spec.observation_space:
-            warn_of_stray_observations(table, data.row_name)
-        if not data.knows_episodes and (logged.reward is not None or self._history):
-            warnings.warn(
-                "The data doesn't say where its episodes end, so returns, views and memory take it as one episode. "
-                "Give it terminated and truncated, or episode.",
-                stacklevel=4,
-            )
-        if spec.masked and "mask" not in logged.observed and not has_mask(spec.observation_space):
-            message = "The environment has action masks and the data has none, so every action counts as legal in it."
-            warnings.warn(f"{message} Give it mask=...", stacklevel=4)
+        for doubt in self._doubts_about(data, table):
+            warnings.warn(doubt, stacklevel=4)
         if spec.state is not None and CENTRAL_STATE not in logged.observed and logged.reward is not None:
             warnings.warn(
                 "The critic reads the game's central state, which the data lacks, so its rewards go unused. Collect "
@@ -150,6 +154,24 @@ class _Pretraining:
             )
             logged = dataclasses.replace(logged, reward=None)
         self._clone("Cloning", logged, table, [leaf[: len(logged)] for leaf in table.leaves("action")])
+
+    def _doubts_about(self, data: Dataset, table: Table) -> Iterator[str]:
+        """What is allowed in a data set, but may well be a mistake."""
+        logged = data.rows
+        spec = self._layout.spec
+        if data.spec is None or data.spec.observation_space != spec.observation_space:
+            for finding in stray_observations(table, data.row_name):
+                yield f"{finding} Check the order and the units of the data's columns."
+        if not data.knows_episodes and (logged.reward is not None or self._history):
+            yield (
+                "The data doesn't say where its episodes end, so returns, views and memory take it as one episode. "
+                "Give it terminated and truncated, or episode."
+            )
+        breaks_off = logged.is_last & ~logged.terminated & ~logged.truncated
+        if self._history and breaks_off[:-1].sum() > len(logged) / 2:
+            yield "Most rows of the data don't follow the row before them, so views and memory see no past. Sort them."
+        if spec.masked and "mask" not in logged.observed and not has_mask(spec.observation_space):
+            yield "The environment has action masks and the data has none, so every action counts as legal in it."
 
     def learn_from_teacher(self, function: Callable[[Any], Any]) -> None:
         """Play the teacher and clone it. In each further round the clone plays, and the teacher corrects it."""
@@ -213,10 +235,10 @@ class _Pretraining:
 
     def _table_of(self, logged: LoggedRows, row_name: RowName) -> Table:
         policy = self._policy
-        spec = policy.space_spec
+        spec = self._layout.spec
         fallback = common_fallback(spec, self._parts.settings.fallback_action)
         fallback_mask = None if fallback is None or not spec.masked else spec.action.mask_of(fallback)
-        table = table_of(logged, policy.record_layout, self._history, row_name, fallback_mask)
+        table = table_of(logged, self._layout, self._history, row_name, fallback_mask)
         if "draw" in table.layout.extras:
             table["draw"][:] = labels_for(policy, table.leaves("action")).reals
         return table

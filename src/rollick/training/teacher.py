@@ -65,7 +65,11 @@ class Teacher(Actor):
         actions = []
         for row in rows.tolist():
             obs = spec.obs.nest([leaf[row].copy() for leaf in table.leaves("obs")])
-            answer = self._function_for(table, row)(obs)
+            try:
+                answer = self._function_for(table, row)(obs)
+            except Exception as error:
+                error.add_note(f"The teacher takes one observation, and was given {obs!r:.300}.")
+                raise
             try:
                 actions.append(_action_leaves(spec.action, answer))
             except BadValueError as error:
