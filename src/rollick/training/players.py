@@ -117,7 +117,8 @@ class RunPlayers:
             if source.bound() != bound:
                 raise ConfigError(
                     f"The on-policy learners of a game share its rollouts, but one wants {bound} and another "
-                    f"{source.bound()}. Give them the same n_steps."
+                    f"{source.bound()}. Give them the same n_steps. ARS shares a game only with fixed or off-policy "
+                    "players."
                 )
         return bound
 
