@@ -159,8 +159,10 @@ _add("QRDQN", "LunarLander", 1e5, learning_rate=Linear(1.5e-3), batch_size=128, 
 _add("QRDQN", "Atari", 1e7, "CnnPolicy", learning_starts=50_000, exploration_fraction=0.025)
 
 # Rollick's own. For Atari, those of Hessel et al. (2018), as Dopamine (github.com/google/dopamine) has them.
-_add("Rainbow", "CartPole Acrobot", 5e4, normalize="obs", learning_rate=Linear(1e-3), batch_size=64,
+_add("Rainbow", "CartPole", 5e4, normalize="obs", learning_rate=Linear(1e-3), batch_size=64,
      buffer_size=100_000, target_update_interval=250, policy_kwargs={"net_arch": [128, 128]})
+_add("Rainbow", "Acrobot", 5e4, learning_rate=1e-3, buffer_size=100_000, train_freq=2, target_update_interval=100,
+     v_min=-100, v_max=0, policy_kwargs={"net_arch": [128, 128]})
 _add("Rainbow", "Atari", 1e7, "CnnPolicy", learning_rate=6.25e-5, learning_starts=20_000, target_update_interval=8000,
      policy_kwargs={"optimizer_kwargs": {"eps": 1.5e-4}})
 
