@@ -265,6 +265,7 @@ CartPole-v1:
     assert found.settings["replay_buffer_kwargs"] == {"goal_selection_strategy": "episode", "n_sampled_goal": 3}
     assert plan(older % "online_sampling: True, max_episode_length: 50", "her.yml").as_json() == found.as_json()
     assert plan(json.dumps(found.as_json()), "x.json").settings == found.settings
+    assert plan(present, "tqc.yml", replay_buffer_class="herreplaybuffer").settings == found.settings
     changed = plan(present, "tqc.yml", n_sampled_goal="8").settings["replay_buffer_kwargs"]
     assert changed == {"goal_selection_strategy": "episode", "n_sampled_goal": 8}
 

@@ -103,6 +103,8 @@ def setting_value(given: GivenValue, algorithm: type[Model]) -> object:
     value = meaning(given.value, quoted_too=True)
     if name in ("info_keys", "critic_only_keys") and isinstance(value, str):  # as in `--info-keys cost,speed`
         value = [key.strip() for key in value.split(",")]
+    if name == "replay_buffer_class" and isinstance(value, str):
+        value = known_name(given, [HerReplayBuffer.__name__])
     if isinstance(value, LinearSchedule):
         for progress_remaining in (1, 0):
             checks.real()(f"{name}({progress_remaining})", value(progress_remaining))
