@@ -13,6 +13,8 @@ from worlds import NESTED, Strict
 import rollick
 from rollick import PQN, Callback, ConfigError, Sampler, Steps, View
 
+pytestmark = pytest.mark.filterwarnings("ignore:PQN has one environment")
+
 VECTOR = spaces.Box(-1, 1, (3,))
 CHOICE = spaces.Discrete(4, start=1)
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0, "backend": "inline"}
@@ -132,6 +134,11 @@ def test_the_layers_for_an_image_are_normalised_too():
     model = PQN("CnnPolicy", lambda: Strict(board, CHOICE), n_steps=8, n_epochs=1, engine="fused", seed=0).learn(16)
     layers = [type(layer).__name__ for layer in model.policy.encoder.parts[0]]
     assert layers == 2 * ["Conv2d", "GroupNorm", "ReLU"] + ["Flatten", "Linear", "LayerNorm", "ReLU"]
+
+
+def test_one_environment_with_the_default_sizes_is_warned_of():
+    with pytest.warns(UserWarning, match="n_envs=16 or more"):
+        PQN("MlpPolicy", Counter, engine="torch", **SMALL).learn(1)
 
 
 def test_what_it_cannot_do_is_an_error():

@@ -1,6 +1,7 @@
 """Parallelised Q-network (Gallici et al., 2025): Q-learning on fresh rollouts, without replay or a target network."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
@@ -112,6 +113,16 @@ class _QLambdaSource(EpochSource[OnlineQPolicy]):
         settings = learner.settings_as(PQNSettings)
         super().__init__(learner, passes=lambda n_rows: Passes(settings.n_epochs, settings.batch_size))
         self._logger = logger
+
+    def check_sizes(self, n_envs: int) -> None:
+        super().check_sizes(n_envs)
+        settings = self.settings
+        if n_envs == 1 and settings.bound is None and settings.n_steps < settings.batch_size:
+            warnings.warn(
+                f"PQN has one environment, whose {settings.n_steps} steps don't fill a minibatch, so it will learn "
+                "badly. Give it n_envs=16 or more.",
+                stacklevel=2,
+            )
 
     def learn_rows(self, new: NewRows, rows: Array) -> Stepwise[dict[str, float]]:
         settings = self.settings
