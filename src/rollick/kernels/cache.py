@@ -41,17 +41,8 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
     def load_overload(self, signature: Sequence[types.Type], context: BaseContext) -> CompileResult | None:
         """The machine code for a signature. With None, Numba compiles it and then calls `save_overload`."""
         arguments, _ = sigutils.normalize_signature(signature)
-        try:
-            stored = self._path(arguments, context).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            _warn_once(f"Kernels in {self._folder} can't be read ({error.strerror}), so they are compiled again.")
-            return None
-
-        pickled = stored[_CHECKSUM_BYTES:]
-        if stored[:_CHECKSUM_BYTES] != hashlib.sha256(pickled).digest():
-            _warn_once(f"Some kernels in {self._folder} are damaged. They are compiled and stored again.")
+        pickled = read_checked(self._path(arguments, context))
+        if pickled is None:
             return None
         # Numba would now import all that it can compile, and SciPy: half a second that machine code doesn't need.
         rtsys.initialize(context)
@@ -67,15 +58,36 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
             return
         arguments, _ = sigutils.normalize_signature(signature)
         pickled = serialize.dumps((tuple(arguments), compiled._reduce()))  # noqa: SLF001 - Numba has no public way
-        try:
-            _replace(self._path(arguments, compiled.target_context), hashlib.sha256(pickled).digest() + pickled)
-        except OSError as error:
-            report_unwritable(self._folder, error)
+        write_checked(self._path(arguments, compiled.target_context), pickled)
 
     def _path(self, arguments: Sequence[types.Type], context: BaseContext) -> Path:
         """The file for these types of arguments, on this kind of processor."""
         variant = f"{list(map(str, arguments))} {context.codegen().magic_tuple()}"
         return self._folder / f"{self._name}-{hashlib.sha256(variant.encode()).hexdigest()[:16]}.nbc"
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` stored in a file of the cache. None if it isn't there, or is damaged."""
+    try:
+        stored = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        _warn_once(f"Kernels in {path.parent} can't be read ({error.strerror}), so they are compiled again.")
+        return None
+    content = stored[_CHECKSUM_BYTES:]
+    if stored[:_CHECKSUM_BYTES] != hashlib.sha256(content).digest():
+        _warn_once(f"Some kernels in {path.parent} are damaged. They are compiled and stored again.")
+        return None
+    return content
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Store a file of the cache, after its checksum. A failure is a warning."""
+    try:
+        _replace(path, hashlib.sha256(content).digest() + content)
+    except OSError as error:
+        report_unwritable(path.parent, error)
 
 
 def report_unwritable(folder: Path, error: OSError) -> None:

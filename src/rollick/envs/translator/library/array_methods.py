@@ -182,6 +182,10 @@ class _NumberMethods:
     mean = _as_array_method("mean")
 
     @property
+    def dtype(self) -> Any:
+        return np.dtype(type(self))
+
+    @property
     def shape(self) -> tuple[()]:
         return ()
 

@@ -1,0 +1,175 @@
+"""`zip`, `enumerate`, `sum`, `max` and the other functions that go through items, with the common ones of `itertools`."""
+
+import functools
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+from rollick.envs.translator.library.primitives import any_order, is_static, iterable
+from rollick.envs.translator.library.registry import replaces
+
+
+class _Zip(NamedTuple):
+    parts: Any
+
+    def __len__(self) -> Any:
+        n = len(self.parts[0])
+        for part in self.parts[1:]:
+            n = len(part) if len(part) < n else n
+        return n
+
+    def __getitem__(self, i: Any) -> Any:
+        return tuple(part[i] for part in self.parts)
+
+
+class _Enumeration(NamedTuple):
+    items: Any
+    first: Any
+
+    def __len__(self) -> Any:
+        return len(self.items)
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.first + i, self.items[i]
+
+
+class _Reversal(NamedTuple):
+    items: Any
+    n: int
+
+    def __len__(self) -> Any:
+        return self.n
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.items[self.n - 1 - i]
+
+
+@replaces(zip)
+def _zip(*given: Any, strict: bool = False) -> Any:
+    if not given:
+        return ()
+    parts = tuple(iterable(part) for part in given)
+    if strict and any(len(part) != len(parts[0]) for part in parts):
+        raise ValueError("zip() has arguments of different lengths")
+    together = _Zip(parts)
+    if all(is_static(part) for part in parts):
+        return tuple(together[i] for i in range(len(together)))
+    return together
+
+
+@replaces(enumerate)
+def _enumerate(items: Any, start: Any = 0) -> Any:
+    numbered = _Enumeration(iterable(items), operator.index(start))
+    return tuple(numbered[i] for i in range(len(numbered))) if is_static(numbered.items) else numbered
+
+
+@replaces(reversed)
+def _reversed(items: Any) -> Any:
+    inner = iterable(items)
+    if isinstance(inner, range):
+        return range(inner.start + (len(inner) - 1) * inner.step, inner.start - inner.step, -inner.step)
+    return inner[::-1] if is_static(inner) else _Reversal(inner, len(inner))
+
+
+@replaces(map)
+def _map(function: Any, *given: Any) -> Any:
+    together = zip(*given, strict=False)
+    return (
+        tuple(function(*args) for args in together) if is_static(together) else [function(*args) for args in together]
+    )
+
+
+@replaces(filter)
+def _filter(function: Any, items: Any) -> Any:
+    return [each for each in items if (each if function is None else function(each))]
+
+
+@replaces(sum)
+def _sum(items: Any, start: Any = 0) -> Any:
+    for each in any_order(items):
+        start = start + each
+    return start
+
+
+@replaces(any)
+def _any(items: Any) -> Any:
+    return any(each for each in any_order(items))
+
+
+@replaces(all)
+def _all(items: Any) -> Any:
+    return all(each for each in any_order(items))
+
+
+def _extreme(given: Any, key: Any, others: Any, beats: Any) -> Any:
+    items = given[0] if len(given) == 1 else given
+    inner = any_order(items) if key is None else iterable(items)
+    if len(inner) == 0:
+        if "default" in others:
+            return others["default"]
+        raise ValueError("min() or max() of an empty sequence")
+    best = inner[0]
+    best_key = None if key is None else key(best)
+    for i in tuple(range(1, len(inner))) if is_static(inner) else range(1, len(inner)):
+        each = inner[i]
+        if key is None:
+            if beats(each, best):
+                best = each
+        else:
+            each_key = key(each)
+            if beats(each_key, best_key):
+                best = each
+                best_key = each_key
+    return best
+
+
+replaces(max)(lambda *given, key=None, **others: _extreme(given, key, others, operator.gt))
+replaces(min)(lambda *given, key=None, **others: _extreme(given, key, others, operator.lt))
+
+
+@replaces(functools.reduce)
+def _reduce(function: Any, items: Any, *initial: Any) -> Any:
+    values = [*initial, *items]
+    result = values[0]
+    for each in values[1:]:
+        result = function(result, each)
+    return result
+
+
+replaces(itertools.chain)(lambda *parts: [each for part in parts for each in part])
+replaces(itertools.chain.from_iterable)(lambda parts: [each for part in parts for each in part])
+replaces(itertools.islice)(lambda items, *bounds: list(items)[slice(*bounds)])
+replaces(itertools.repeat)(lambda value, times: [value] * times)
+replaces(itertools.pairwise)(lambda items: zip(items, list(items)[1:], strict=False))
+
+
+@replaces(itertools.accumulate)
+def _accumulate(items: Any, func: Any = operator.add) -> Any:
+    totals: list[Any] = []
+    for each in items:
+        totals.append(func(totals[-1], each) if totals else each)
+    return totals
+
+
+@replaces(itertools.product)
+def _product(*given: Any, repeat: int = 1) -> Any:
+    parts = given * repeat
+    if len(parts) == 1:
+        return [(each,) for each in parts[0]]
+    return [(*front, last) for front in _product(*parts[:-1]) for last in parts[-1]]
+
+
+def _positions(n: int, r: int, are_rising: bool) -> Any:
+    if r == 1:
+        return [(i,) for i in range(n)]
+    shorter = _positions(n, r - 1, are_rising)
+    return [(*front, i) for front in shorter for i in range(front[-1] + 1 if are_rising else 0, n) if i not in front]
+
+
+def _selections(items: Any, r: int, are_rising: bool) -> Any:
+    values = list(items)
+    return [tuple(values[i] for i in chosen) for chosen in _positions(len(values), r, are_rising)]
+
+
+replaces(itertools.combinations)(lambda items, r: _selections(items, r, are_rising=True))
+replaces(itertools.permutations)(lambda items, r: _selections(items, r, are_rising=False))

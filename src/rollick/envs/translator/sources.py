@@ -1,0 +1,195 @@
+"""The syntax trees of Python functions."""
+
+import ast
+import functools
+import linecache
+import os
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollick.envs.translator.liveness import Liveness
+from rollick.envs.translator.refusals import Line, RefusalError
+
+FunctionNode = ast.FunctionDef | ast.Lambda
+
+_LIBRARY = f"{__package__}.library."
+
+
+@dataclass(eq=False)
+class Source:
+    """A function's syntax tree, and where its names are looked up.
+
+    Attributes:
+        function: The Python function. For one that compiled code defines, that is the outermost one around it.
+        class_name: The class in whose body it stands, which private names begin with.
+    """
+
+    node: FunctionNode
+    function: types.FunctionType
+    class_name: str | None
+    local_names: frozenset[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.local_names = frozenset(self.parameters) | assigned_names(self.body)
+        module = self.function.__globals__.get("__name__", "")
+        self.is_ours = module.startswith("rollick.")
+        self.is_library = module.startswith(_LIBRARY)
+        self.is_unchecked = module == f"{_LIBRARY}runtime"
+
+    @property
+    def name(self) -> str:
+        """The function's own name."""
+        return self.node.name if isinstance(self.node, ast.FunctionDef) else "<lambda>"
+
+    @functools.cached_property
+    def parameters(self) -> list[str]:
+        """The names of all parameters."""
+        given = self.node.args
+        starred = [parameter for parameter in (given.vararg, given.kwarg) if parameter is not None]
+        return [parameter.arg for parameter in (*given.posonlyargs, *given.args, *given.kwonlyargs, *starred)]
+
+    @functools.cached_property
+    def body(self) -> list[ast.stmt]:
+        """The statements. A lambda has one, which returns its expression."""
+        if isinstance(self.node, ast.Lambda):
+            return [ast.copy_location(ast.Return(self.node.body), self.node.body)]
+        return self.node.body
+
+    @functools.cached_property
+    def liveness(self) -> Liveness:
+        """Which variables are still needed where."""
+        return Liveness(self.body)
+
+    def line(self, node: ast.AST) -> Line:
+        """Where a node of the function is."""
+        return Line(self.function.__code__.co_filename, getattr(node, "lineno", self.node.lineno), self.name)
+
+    def mangled(self, name: str) -> str:
+        """An attribute's name as Python stores it."""
+        if self.class_name and name.startswith("__") and not name.endswith("__"):
+            return f"_{self.class_name.lstrip('_')}{name}"
+        return name
+
+
+def assigned_names(nodes: Iterable[ast.AST]) -> frozenset[str]:
+    """The variables that some code binds, without those of the functions and comprehensions in it."""
+    names = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.FunctionDef | ast.ExceptHandler | ast.MatchAs) and node.name:
+            names.add(node.name)
+        if isinstance(node, ast.comprehension):
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, FunctionNode):
+            pending += ast.iter_child_nodes(node)
+    return frozenset(names)
+
+
+def source_of(function: types.FunctionType) -> Source:
+    """A function's source. It is refused if that is missing, or has changed since Python loaded it."""
+    code = function.__code__
+    where = (Line(code.co_filename, code.co_firstlineno, code.co_name),)
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    if not text:
+        edit = "Define it in a file or a notebook's cell."
+        raise RefusalError(f"{function.__qualname__}, whose source can't be found", edit, where, has_effects=True)
+
+    candidates = _parsed(code.co_filename, text).get((code.co_firstlineno, code.co_name), [])
+    if len(candidates) > 1:  # lambdas that share a line
+        spans = [(line, column) for line, _, column, end in code.co_positions() if line and end and end != column]
+        candidates = [found for found in candidates if all(_is_inside(found[0].body, *span) for span in spans)][-1:]
+    if not candidates or not _has_same_words(code, text):
+        construct = f"{function.__qualname__}, whose file has changed since Python loaded it"
+        raise RefusalError(construct, "Start Python again.", where, has_effects=True)
+    node, class_name = candidates[0]
+    return Source(node, function, class_name)
+
+
+def _is_inside(node: Any, line: int, column: int | None) -> bool:
+    return bool((node.lineno, node.col_offset) <= (line, column) <= (node.end_lineno, node.end_col_offset))
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(file: str, text: str) -> dict[tuple[int, str], list[tuple[FunctionNode, str | None]]]:
+    """A file's functions by their first lines and names, each with the name of its class."""
+    found: dict[tuple[int, str], list[tuple[FunctionNode, str | None]]] = {}
+
+    def visit(node: ast.AST, class_name: str | None) -> None:
+        if isinstance(node, ast.FunctionDef):
+            first = min(part.lineno for part in [node, *node.decorator_list])
+            found.setdefault((first, node.name), []).append((node, class_name))
+        elif isinstance(node, ast.Lambda):
+            found.setdefault((node.lineno, "<lambda>"), []).append((node, class_name))
+        for child in ast.iter_child_nodes(node):
+            visit(child, node.name if isinstance(node, ast.ClassDef) else class_name)
+
+    try:
+        visit(ast.parse(text, file), None)
+    except SyntaxError as error:
+        where = (Line(file, error.lineno or 1, "<module>"),)
+        edit = "Keep the environment apart from anything that isn't plain Python."
+        raise RefusalError(f"source that doesn't parse ({error.msg})", edit, where, has_effects=True) from None
+    return found
+
+
+def _has_same_words(code: types.CodeType, text: str) -> bool:
+    """Whether the text compiles to a function with no names or numbers that the loaded code lacks.
+
+    Tools such as pytest add to a function's code, so the instructions themselves may differ.
+    """
+    loaded = _words(code)
+    same_place = _compiled(code.co_filename, text).get((code.co_firstlineno, code.co_name), [])
+    return any(words <= loaded for words in same_place)
+
+
+def _words(code: types.CodeType) -> frozenset[object]:
+    numbers = [constant for constant in code.co_consts if isinstance(constant, int | float)]
+    return frozenset([*code.co_names, *code.co_varnames, *numbers])
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(file: str, text: str) -> dict[tuple[int, str], list[frozenset[object]]]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)  # Python gave those when it loaded the file
+        pending = [compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+    found: dict[tuple[int, str], list[frozenset[object]]] = {}
+    while pending:
+        code = pending.pop()
+        found.setdefault((code.co_firstlineno, code.co_name), []).append(_words(code))
+        pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return found
+
+
+def texts_for(objects: Iterable[object]) -> dict[str, str]:
+    """Source that another process would need for the objects' code and couldn't read, such as a notebook's cells."""
+    namespaces = [vars(sys.modules["__main__"]).values(), objects]
+    files = {function.__code__.co_filename for values in namespaces for function in _functions(list(values))}
+    texts = {file: "".join(linecache.getlines(file)) for file in sorted(files) if not os.path.exists(file)}
+    return {file: text for file, text in texts.items() if text}
+
+
+def _functions(values: list[Any]) -> Iterator[types.FunctionType]:
+    for value in values:
+        members = [value]
+        for cls in (value if isinstance(value, type) else type(value)).__mro__:
+            members += vars(cls).values()
+        for member in members:
+            if isinstance(member, staticmethod | classmethod | property):
+                member = member.fget if isinstance(member, property) else member.__func__
+            if isinstance(member, types.FunctionType):
+                yield member
+
+
+def add_texts(texts: Mapping[str, str]) -> None:
+    """Make known what `texts_for` gave in another process."""
+    for file, text in texts.items():
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
