@@ -62,7 +62,7 @@ def play(make, steps=60, seed=0, choose=None, every=1):
             break
     fleet = Fleet(players, {"step": _step, "reset": _reset}, keeps_results=True)
     fleet.check(0, "reset")
-    for step in range(steps):
+    for _ in range(steps):
         player.action = choose(player.env, fleet.result(0)) if choose else player.env.action_space.sample()
         fleet.pull(0)
         fleet.check(0, "step")

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import inspect
+import operator
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,10 @@ _CONSTANT_CLASSES = (np.dtype, np.iinfo, np.finfo, np.datetime64, np.timedelta64
 def call(frame: Frame, callee: Value, args: Sequence[Value], keywords: Keywords | None = None) -> Value:
     """`callee(*args, **keywords)`."""
     keywords = keywords or {}
-    if isinstance(callee.kind, Constants) and callee.words and all(map(is_finite, [*args, *keywords.values()])):
-        if all(_is_method_of_constant(ref.value) for ref in callee.kind.refs):
-            return fold(frame, lambda method, *a, **k: method(*a, **k), [callee, *args], keywords)
+    choices = callee.kind.refs if isinstance(callee.kind, Constants) and callee.words else ()
+    are_methods = choices and all(_is_method_of_constant(ref.value) for ref in choices)
+    if are_methods and all(map(is_finite, [*args, *keywords.values()])):
+        return fold(frame, operator.call, [callee, *args], keywords)
     return frame.by_constant(callee, lambda one: _call_one(frame, one, list(args), keywords))
 
 

@@ -1,4 +1,4 @@
-"""Comparing the state that Python has come to with that of compiled code: whole numbers exactly, floats within rounding."""
+"""Comparing Python's state with that of compiled code: whole numbers exactly, floats within rounding."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

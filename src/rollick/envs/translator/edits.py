@@ -1,5 +1,6 @@
-"""Noticing that someone has changed an environment's Python objects, or a global variable, behind compiled code's back."""
+"""Noticing changes to an environment's Python objects and to global variables that compiled code didn't make."""
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -59,8 +60,8 @@ class Watch:
 
     def _watch_attribute(self, thing: Any, name: Any, label: tuple[Any, bool]) -> None:
         if isinstance(thing, Globals):
-            module = (
-                getattr(name.owner, "__name__", None) or (isinstance(name.owner, dict) and name.owner.get("__name__"))
+            module = getattr(name.owner, "__name__", None) or (
+                isinstance(name.owner, dict) and name.owner.get("__name__")
             )
             if str(module).partition(".")[0] in ("rollick", "numpy", "numba", "math", "gymnasium", "random"):
                 return
@@ -78,8 +79,9 @@ class Watch:
         """Take the objects as they are now."""
         present = [name in namespace for namespace, name in zip(self._namespaces, self._names, strict=True)]
         if not all(present):
-            for column in (self._namespaces, self._names, self._labels):
-                column[:] = [entry for entry, is_there in zip(column, present, strict=True) if is_there]  # type: ignore[assignment]
+            self._namespaces = list(itertools.compress(self._namespaces, present))
+            self._names = list(itertools.compress(self._names, present))
+            self._labels = list(itertools.compress(self._labels, present))
         self._seen = list(self._values())
         self._seen_parts = [_parts(container) for container in self._containers]
         self._seen_bytes = [array.tobytes() for array in self._arrays]

@@ -332,7 +332,7 @@ class Expressions:
     def _dict(self, node: ast.Dict) -> Value:
         frame = self.frame
         entries = [
-            (key and self.evaluate(key), self.evaluate(value))
+            (None if key is None else self.evaluate(key), self.evaluate(value))
             for key, value in zip(node.keys, node.values, strict=True)
         ]
         frame.node = node
@@ -341,11 +341,10 @@ class Expressions:
             return containers.new_dict(frame, plain)
         made = containers.new_dict(frame)
         for key, value in entries:
-            call_function(
-                frame,
-                mappings.put_all if key is None else mappings.put,
-                [made, value] if key is None else [made, key, value],
-            )
+            if key is None:
+                call_function(frame, mappings.put_all, [made, value])
+            else:
+                call_function(frame, mappings.put, [made, key, value])
         return made
 
     def _listcomp(self, node: comprehensions.Comprehension) -> Value:
@@ -429,7 +428,7 @@ class Expressions:
             raise RefusalError(
                 "a call with ** of anything but a dict of strings", "Name each argument.", has_effects=True
             )
-        texts = [ref.value for ref in keys.kind.refs] if isinstance(keys.kind, Constants) else []
+        texts = [str(ref.value) for ref in keys.kind.refs] if isinstance(keys.kind, Constants) else []
         is_short = frame.compute("icmp ne", frame.word(operators.length(frame, mapping)), len(texts))
         frame.fail_if(is_short, LimitError, "a dict that is passed with ** doesn't always have the same keys")
         return {text: operators.get_item(frame, mapping, constant(text)) for text in texts}

@@ -165,7 +165,7 @@ class Fleet:
         self._watches[i].renew()
 
     def catch_up(self) -> None:
-        """Load what has been assigned to the Python objects directly, and give the warnings and log records that wait."""
+        """Load what has been assigned to the Python objects, and give the warnings and log records that wait."""
         self._make_deferred_calls()
         edited = [i for i, watch in self._watches.items() if watch.has_edits()]
         for i in edited:
@@ -281,9 +281,8 @@ class Fleet:
         difference = first_difference(expected, found, self._program.uses_float32)
         if difference is not None:
             place, in_python, compiled = difference
-            raise DifferenceError(
-                f"After {name}, {place} is {in_python!r:.200} in Python, but {compiled!r:.200} in compiled code. {_REMEDY}"
-            )
+            values = f"{in_python!r:.200} in Python, but {compiled!r:.200} in compiled code"
+            raise DifferenceError(f"After {name}, {place} is {values}. {_REMEDY}")
         return number
 
     @contextlib.contextmanager

@@ -45,7 +45,7 @@ class Ref:
         return isinstance(other, Ref) and self._key == other._key
 
 
-def _constant_key(value: Any) -> Hashable:
+def _constant_key(value: Any) -> object:
     if isinstance(value, types.FunctionType) and not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
         return id(value.__code__), id(value.__globals__)
     if isinstance(value, np.iinfo | np.finfo):
@@ -89,7 +89,7 @@ UNSET = Lone("unset")
 
 
 class Number(Kind):
-    """A bool, int or float of Python or NumPy, or a member of an `IntEnum`. `word` is its value, if that is constant."""
+    """A bool, int or float of Python or NumPy, or a member of an `IntEnum`. A constant has its value in `word`."""
 
     def __init__(self, cls: type, word: int | None = None) -> None:
         self.cls = cls
@@ -369,6 +369,8 @@ class Cell:
     """What is known of some containers or instances, which the code doesn't tell apart.
 
     Attributes:
+        serial: Counts the cells, from the oldest.
+        parent: The cell that this one has been merged into.
         slots: The types of their contents.
         examples: For instances: the Python objects among them, by their ids.
         uses: What compiled code does with them: any of "made", "read", "changed", "appended" and "cleared".
@@ -376,8 +378,8 @@ class Cell:
     """
 
     def __init__(self) -> None:
-        self._serial = next(_SERIALS)
-        self._parent: Cell | None = None
+        self.serial = next(_SERIALS)
+        self.parent: Cell | None = None
         self.slots: dict[Hashable, Slot] = {}
         self.examples: dict[int, Any] = {}
         self.uses: set[str] = set()
@@ -386,8 +388,8 @@ class Cell:
     def root(self) -> "Cell":
         """The cell that this one has become a part of, or itself."""
         cell = self
-        while cell._parent is not None:
-            cell = cell._parent
+        while cell.parent is not None:
+            cell = cell.parent
         return cell
 
     def slot(self, name: Hashable) -> Slot:
@@ -400,8 +402,8 @@ class Cell:
         """Make one cell of two. The older one stays, so that the keys of translations do."""
         if self is other:
             return
-        older, newer = (self, other) if self._serial < other._serial else (other, self)
-        newer._parent = older
+        older, newer = (self, other) if self.serial < other.serial else (other, self)
+        newer.parent = older
         older.examples |= newer.examples
         older.uses |= newer.uses
         older.changed_at = older.changed_at or newer.changed_at

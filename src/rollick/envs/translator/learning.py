@@ -130,7 +130,7 @@ class Learner:
             assert known is not None
             return known
         if id(value) not in self._seen:
-            self._learn_holder(value, (Items, tuple) if family is tuple else family, place)
+            self._learn_holder(value, family, place)
         return Type(self._seen[id(value)][1])
 
     def _type_of_stand_in(self, original: Any, place: Hashable) -> Type:
@@ -148,8 +148,8 @@ class Learner:
             distinct = [*list({number_to_word(value): value for value in distinct}.values())[:2]]
         return join(*(self.type_of(value, place) for value in distinct))
 
-    def _learn_holder(self, value: Any, family: tuple[Any, Any], place: Hashable) -> None:
-        holder, cls = family
+    def _learn_holder(self, value: Any, family: Any, place: Hashable) -> None:
+        holder, cls = (Items, tuple) if family is tuple else family
         if holder is Instance:
             cell = self.new_instance_cell()
             cell.examples[id(value)] = value

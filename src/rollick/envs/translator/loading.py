@@ -47,7 +47,7 @@ from rollick.envs.translator.refusals import RefusalError
 from rollick.spaces.tree import Array
 
 Path = tuple[Any, ...]
-"""How an object is reached: the path of the object that holds it, and a step. The subject's and the globals' are short."""
+"""How an object is reached: the path of the object that holds it, and a step. A root's path has only its name."""
 
 SUBJECT_PATH = ("subject",)
 GLOBALS_PATH = ("globals",)
@@ -293,7 +293,7 @@ class _Loader:
         self._set(offset + memory.WORD, block, is_address=True)
 
     def _array(self, value: Array, kind: ArrayKind, path: Path | None) -> int:
-        """An array that compiled code changes is copied, with all the memory of its base. Any other stays where it is."""
+        """An array that compiled code changes is copied, with all the memory of its base. Others stay in place."""
         base = base_of(value)
         is_copied = self._can_change(kind) and not isinstance(value, SharedArray)
         if ("memory", id(base)) not in self._blocks:

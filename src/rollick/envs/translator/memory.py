@@ -9,7 +9,7 @@ the Python object that it was loaded from, or is 0.
 | tuple, instance | a pair for each item or attribute |
 | list, deque | pairs for the length, a block of the items, and the `maxlen` |
 | dict, set | the same, with keys and values taking turns in the block, then a default factory and a hash index |
-| array | the block that owns the data, the first element's address, whether it is in C order, shape, strides, own data |
+| array | the data's owner, the first element's address, whether it is in C order, shape, strides, its own data |
 """
 
 import struct

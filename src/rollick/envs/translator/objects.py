@@ -92,7 +92,7 @@ def is_number_dtype(dtype: np.dtype[Any]) -> bool:
 
 
 @functools.cache
-def stand_in_class(cls: type) -> type[StandIn] | None:
+def stand_in_class(cls: Any) -> type[StandIn] | None:
     """The library's class that takes the place of this one, if any."""
     names = (f"{top_package(base)}.{base.__name__}" for base in cls.__mro__)
     return next((STAND_INS[name] for name in names if name in STAND_INS), None)
@@ -100,7 +100,7 @@ def stand_in_class(cls: type) -> type[StandIn] | None:
 
 def stand_in_of(original: Any) -> Any:
     """What takes the place of an object whose family is `StandIn`."""
-    cls = stand_in_class(type(original))
+    cls = stand_in_class(original.__class__)
     assert cls is not None
     return cls.of(original)
 
@@ -115,9 +115,9 @@ def is_library_class(cls: Any) -> bool:
     return str(getattr(cls, "__module__", "")).startswith(f"{__package__}.library.")
 
 
-def family_of(value: Any) -> Hashable:
+def family_of(value: Any) -> Any:
     """The family of the kind that an object has in compiled code, or `StandIn` if it needs one."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is int and not -(1 << 63) <= value < 1 << 63:
         return Constants
     if cls in _NUMBERS:
@@ -138,7 +138,7 @@ def family_of(value: Any) -> Hashable:
 
 def _family_of_method(method: Any) -> Hashable:
     owner = method.__self__
-    stand_in = stand_in_class(type(owner))
+    stand_in = stand_in_class(owner.__class__)
     if stand_in is not None:
         return (Record, types.MethodType, 2) if hasattr(stand_in, method.__name__) else Unknown
     if isinstance(method, types.MethodType):
@@ -147,7 +147,7 @@ def _family_of_method(method: Any) -> Hashable:
 
 
 @functools.cache
-def _family_of_class(cls: type) -> Hashable:
+def _family_of_class(cls: Any) -> object:
     if issubclass(cls, enum.IntEnum):
         return cls
     if cls is tuple:
@@ -189,7 +189,7 @@ def record_parts(value: Any) -> tuple[Any, ...]:
         return value.start, value.stop, value.step
     if isinstance(value, tuple):
         return tuple(tuple.__iter__(value))
-    stand_in = stand_in_class(type(value.__self__))
+    stand_in = stand_in_class(value.__self__.__class__)
     return value.__func__ if stand_in is None else getattr(stand_in, value.__name__), value.__self__
 
 

@@ -24,11 +24,11 @@ from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.values import NONE_VALUE, Value, class_of, constant, number, record
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_BINARY = (
+_BINARY: tuple[Operator, ...] = (
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod, operator.pow),
     *(operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, operator.matmul, *COMPARISONS),
 )
-_UNARY = (operator.neg, operator.pos, operator.invert, operator.abs)
+_UNARY: tuple[Operator, ...] = (operator.neg, operator.pos, operator.invert, operator.abs)
 
 
 def special_method(value: Value, name: str) -> types.FunctionType | None:

@@ -23,7 +23,7 @@ def ignores_order(loop: ast.For, live_after: Names) -> bool:
     if not has_no_calls(loop.body) or own & live_after:
         return False
     outcomes = set()
-    written = set()
+    written: set[str] = set()
     tests: list[ast.expr] = []
     pending = list(loop.body)
     while pending:

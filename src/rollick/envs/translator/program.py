@@ -24,7 +24,7 @@ from rollick.envs.translator.objects import is_named_tuple
 from rollick.envs.translator.refusals import Line
 from rollick.envs.translator.sources import Source, source_of
 
-T = TypeVar("T", bound=Hashable)
+T = TypeVar("T")
 
 
 class Numbering(Generic[T]):

@@ -125,7 +125,7 @@ def _parsed(file: str, text: str) -> dict[tuple[int, str], list[tuple[FunctionNo
 
     def visit(node: ast.AST, class_name: str | None) -> None:
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in [node, *node.decorator_list])
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((first, node.name), []).append((node, class_name))
         elif isinstance(node, ast.Lambda):
             found.setdefault((node.lineno, "<lambda>"), []).append((node, class_name))

@@ -348,7 +348,8 @@ def translate(program: Program, version: Version) -> None:
     version.made = frame.made
     made = {cell.root() for cell in frame.made}
     version.changed = {cell for cell in frame.changed if cell.root() not in made}
-    version.text = f"define internal {result_structure(version)} @f{version.number}(ptr %context{parameters}) {{\n{frame.body()}\n}}"
+    head = f"define internal {result_structure(version)} @f{version.number}(ptr %context{parameters})"
+    version.text = f"{head} {{\n{frame.body()}\n}}"
     if version.is_recursive and before != (version.result.key(), version.faults):
         version.invalidate()
 

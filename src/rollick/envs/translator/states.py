@@ -90,7 +90,7 @@ def _changes_itself(origin: Origin) -> bool:
 
 
 class Describer:
-    """Writes out the state that the Python objects have. With `by_value`, containers that are anchors are written out too."""
+    """Writes out the state of the Python objects. With `by_value`, containers that are anchors are written out too."""
 
     def __init__(self, anchors: Anchors, by_value: bool = False) -> None:
         self._by_value = by_value
@@ -99,7 +99,7 @@ class Describer:
 
     def state(self) -> State:
         """The contents of all anchors that can change."""
-        state = {}
+        state: State = {}
         for name, origin in sorted(self._anchors.changing.items()):
             thing = origin.thing
             if isinstance(origin.kind, ArrayKind):
@@ -160,7 +160,7 @@ class Describer:
         return ["container", serial, _class_name(type(thing)), self.node(extra_of(thing)), self._contents(thing)]
 
     def _place(self, array: Any) -> list[Any] | None:
-        """Where an array lies in memory that others may share: that memory's name or number, its size, an offset, strides."""
+        """Where an array lies in memory that others may share: the memory's name and size, an offset and strides."""
         base = base_of(array)
         is_table = base is not array and base.nbytes > 4 * array.nbytes + 4096 and id(base) not in self._anchors.copied
         if not base.flags.forc or not array.size or not array.flags.writeable or is_table:

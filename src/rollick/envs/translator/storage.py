@@ -76,7 +76,7 @@ def note_seen_by_python(frame: Frame, known: Type) -> None:
 
 
 def read_global(frame: Frame, owner: Any, name: str) -> Value:
-    """An attribute of a module, class, function or closure cell, or an entry of a dict of globals. It may be `UNSET`."""
+    """An attribute of a module, class, function or closure cell, or a global variable. It may be `UNSET`."""
     place = Global.of(owner, name)
     if frame.source.is_ours and (known := constant_type(own_attribute(Globals(), place))) is not None:
         return Value(known)

@@ -1,4 +1,4 @@
-"""`zip`, `enumerate`, `sum`, `max` and the other functions that go through items, with the common ones of `itertools`."""
+"""`zip`, `enumerate`, `sum`, `max` and the other functions that go through items, `itertools` included."""
 
 import functools
 import itertools

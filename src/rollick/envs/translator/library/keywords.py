@@ -28,7 +28,7 @@ class Keywords:
         raise KeyError(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self.names else default
 
     def keys(self) -> Any:
         return self.names

@@ -10,8 +10,8 @@ from rollick.envs.translator.library.primitives import Text, c_function, cast, e
 from rollick.envs.translator.library.registry import methods_of, replaces, unsupported
 from rollick.envs.translator.refusals import LimitError
 
-NUMBERS = (int, float, np.number, np.bool_)
-REALS = (float, np.floating)
+NUMBERS: Any = (int, float, np.number, np.bool_)
+REALS: Any = (float, np.floating)
 
 
 def fail_at(index: int, size: int) -> NoReturn:
