@@ -13,7 +13,7 @@ from rollick.kernels.jit import kernel, per_row
 from rollick.kernels.noise import mix, uniform
 from rollick.kernels.pointers import Address, load, move, store
 from rollick.kernels.records import CLOSED, EMPTY, FINAL, STATE, neighbour, record
-from rollick.kernels.replay import closed_row, draw, window
+from rollick.kernels.replay import Ring, closed_row, draw, window
 from rollick.kernels.views import CONSTANT, NO_ROW, OBSERVED, locate, source
 from rollick.spaces.tree import Array
 
@@ -55,14 +55,28 @@ class Excerpts(NamedTuple):
     n_new_goals: int
 
 
+@per_row
+def _to_cursor(ring: Ring, row: int, direction: int) -> int:
+    """The slots from `row` to its stream's cursor, going forwards, or with a `direction` of -1 backwards.
+
+    No shift may go further: beyond the cursor, rows of another run can have just the numbers that would come next.
+    """
+    capacity = ring.records.shape[1]
+    stream, index = divmod(row, capacity)
+    distance: int = direction * (ring.cursors[stream] - index) % capacity
+    return distance
+
+
 @kernel
-def _extent(records: Array, row: int, direction: int) -> int:
+def _extent(ring: Ring, row: int, direction: int) -> int:
     """How many rows of the same episode can be drawn after `row`, or with a `direction` of -1 before it."""
+    records = ring.records
+    limit = _to_cursor(ring, row, direction)
     found = 0
     missing = 1
-    while closed_row(records, row, direction * missing) != NO_ROW:
+    while missing < limit and closed_row(records, row, direction * missing) != NO_ROW:
         found = missing
-        missing *= 2
+        missing = min(2 * missing, limit)
     while missing - found > 1:
         middle = (found + missing) // 2
         if closed_row(records, row, direction * middle) != NO_ROW:
@@ -73,35 +87,37 @@ def _extent(records: Array, row: int, direction: int) -> int:
 
 
 @per_row
-def _goal_record(records: Array, finals: Array, row: int, strategy: int, share: float) -> Address:
+def _goal_record(ring: Ring, row: int, strategy: int, share: float) -> Address:
     """The record whose achieved goal is the new goal of `row`. `share`, in (0, 1), chooses among the candidates."""
-    latest = _extent(records, row, 1)
+    latest = _extent(ring, row, 1)
     if strategy == FUTURE:
         earliest = 0
     elif strategy == EPISODE:
-        earliest = -_extent(records, row, -1)
+        earliest = -_extent(ring, row, -1)
     else:
         earliest = latest
     shift = earliest + int(share * (latest - earliest + 1))
     at: Address
-    at, _ = source(records, finals, neighbour(records, row, shift), 0, 1, OBSERVED, CONSTANT)
+    at, _ = source(ring.records, ring.finals, neighbour(ring.records, row, shift), 0, 1, OBSERVED, CONSTANT)
     return at
 
 
 @per_row
-def _copy_excerpt(records: Array, finals: Array, row: int, out: Excerpts, excerpt: int) -> None:
+def _copy_excerpt(ring: Ring, row: int, out: Excerpts, excerpt: int) -> None:
     """Copy the records around `row`, as far as they are of its episode."""
+    records = ring.records
     _, n_slots, width = out.records.shape
+    last_slot = out.history + _to_cursor(ring, row, 1)
     for slot in range(n_slots):
         target = record(out.records, excerpt * n_slots + slot)
-        other = locate(records, row, slot - out.history)
+        other = locate(records, row, slot - out.history) if slot <= last_slot else NO_ROW
         if other == NO_ROW:
             store(target + STATE, np.uint8, EMPTY)
             continue
         move(target, record(records, other), width)
         final = load(target + FINAL, np.int32)
         if final >= 0:
-            move(record(out.finals, excerpt), record(finals, final), width)
+            move(record(out.finals, excerpt), record(ring.finals, final), width)
             store(target + FINAL, np.int32, excerpt)
 
 
@@ -135,10 +151,10 @@ def draw_excerpts(packed: Packed, key: int, first: int) -> None:
         out.origins[excerpt] = row
         out.weight[excerpt] = drawn.weight[i]
         out.has_new_goal[excerpt] = (i + turn) % size < out.n_new_goals
-        _copy_excerpt(ring.records, ring.finals, row, out, excerpt)
+        _copy_excerpt(ring, row, out, excerpt)
         if out.has_new_goal[excerpt]:
             share = uniform(mix(key, _WHICH_GOALS), i)
-            _set_goal(out, excerpt, _goal_record(ring.records, ring.finals, row, out.strategy, share))
+            _set_goal(out, excerpt, _goal_record(ring, row, out.strategy, share))
 
 
 @kernel
