@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rollick.algorithms.trpo import TRPO as TRPO
     from rollick.compat.evaluation import evaluate_policy as evaluate_policy
     from rollick.compat.making import make_vec_env as make_vec_env
+    from rollick.envs.compiled.wrapper import compile_env as compile_env
     from rollick.errors import CheckpointError as CheckpointError
     from rollick.errors import ConfigError as ConfigError
     from rollick.errors import EnvError as EnvError

@@ -143,7 +143,8 @@ class SB3CallbackAdapter(Callback):
 
     def before_backend_choice(self, sampler: Sampler) -> None:
         """Have "auto" keep the environments inline, so that whether the callback reaches them isn't left to timing."""
-        sampler.local_envs()
+        if not sampler.is_compiled:
+            sampler.local_envs()
 
     def on_training_start(self) -> None:
         model = self.model
@@ -152,7 +153,7 @@ class SB3CallbackAdapter(Callback):
         if run.sampler.agent_groups.is_game:
             raise ConfigError("An SB3 callback knows only one agent to an environment. Write a rollick.Callback.")
 
-        envs = run.sampler.local_envs() or []
+        envs = [] if run.sampler.is_compiled else run.sampler.local_envs() or []  # compiled code calls no interceptor
         self._has_vec_env = any(descends_from(env, "VecEnv") for env in envs)
         if not self._has_vec_env:
             envs = [env for env in envs if descends_from(env, "Env")]

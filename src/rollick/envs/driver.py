@@ -5,9 +5,9 @@ import math
 import traceback
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,6 +48,43 @@ class Doubt(str):
     """A reason to think that a restored environment isn't as it was, though its episode goes on."""
 
 
+class LinkedActors(NamedTuple):
+    """The programs of all players, for one thread's kernel to run.
+
+    Attributes:
+        addresses: int64 `[groups, players]`: where each `ActingProgram` is packed, or 0 if there is none.
+        kept_alive: The owners of that memory.
+    """
+
+    addresses: Array
+    kept_alive: object
+
+
+class Actors(Protocol):
+    """What the driver of compiled environments knows of the actors, besides `Act`."""
+
+    seconds: float
+    """The time spent acting."""
+
+    def linked(self, n_threads: int, late_columns: Collection[str]) -> Sequence[LinkedActors] | None:
+        """The programs for each thread, as the same object while they stay valid.
+
+        None if some actor is no program, or reads one of the `late_columns`, which kernels don't write.
+        """
+
+
+class Compilation(NamedTuple):
+    """What came of compiling a worker's environments.
+
+    Attributes:
+        refusal: Why they run in Python, or None if they are compiled.
+        left_out: The names of what compiled code doesn't compute, since nothing reads it.
+    """
+
+    refusal: str | None = None
+    left_out: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class DriverOptions:
     """The settings of a sampler that its drivers need.
@@ -58,6 +95,8 @@ class DriverOptions:
         fallback_action: The action that becomes legal where a mask leaves none, a dict of those by agent, or None.
         action_log_limit: The most steps of an episode whose actions are logged, so that it can be played again.
         central_state: Whether a game's rows hold what a central critic sees.
+        compile_env: Whether to compile the environments. With "auto", a refusal is no error.
+        source_texts: Source code that the translator needs and no file holds, such as a notebook's cells.
     """
 
     seed: int
@@ -65,6 +104,8 @@ class DriverOptions:
     fallback_action: Any
     action_log_limit: int
     central_state: bool = False
+    compile_env: bool | Literal["auto"] = False
+    source_texts: Mapping[str, str] = field(default_factory=dict)
 
 
 def fallback_by_agent(given: object, agents: Sequence[Hashable]) -> bool:
@@ -119,10 +160,12 @@ class Driver(ABC):
         steps: The steps of all environments, added up. The worker zeroes it for each collection.
         tick: How many times the environments have been stepped in this collection.
         quota: The episode ends that each environment still owes.
-        cancelled: Set from another thread to end `run` after the present step.
+        cancelled: Whether `run` is to end after the present step.
+        actors: Those that `run`'s `act` calls.
     """
 
     agent_groups: AgentGroups
+    actors: Actors
 
     def __init__(
         self, envs: Sequence[Any], first: int, options: DriverOptions, pulse: memoryview, n_agents: int = 1
@@ -171,6 +214,19 @@ class Driver(ABC):
     @abstractmethod
     def play(self, act: Act, steps: int) -> None:
         """Take up to `steps` steps, for which the tables have room, and advance `tick`, `steps` and the cursors."""
+
+    def fetch(self, env: int) -> None:  # noqa: B027 (only compiled environments have anything to do)
+        """Bring an environment's Python object up to date, for code that may read or change it."""
+
+    def show(self, env: int) -> None:  # noqa: B027
+        """Bring an environment's Python object up to date, for code that only reads it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any threads of the driver's own."""
+
+    def cancel(self) -> None:
+        """From another thread, end `run` after the present step."""
+        self.cancelled = True
 
     def attach(self, tables: Sequence[Table], info_keys: InfoKeys | None = None) -> None:
         """Write into `tables` from here on, one for each group. `info_keys` overrides those of the options."""
@@ -236,6 +292,11 @@ class Driver(ABC):
         """An environment's steps in its running episode."""
         return self.journals[i].moves
 
+    def awaits_arguments(self, i: int) -> bool:
+        """Whether a request has asked for a seed or options at an environment's next reset."""
+        recent = self._changes[i].recent
+        return any(change.moves != OPENING and change.request.kind in ("seed", "set_options") for change in recent)
+
     def open_episode(self, i: int, start: EpisodeStart) -> dict[str, Any]:
         """Get an environment ready for its reset, and open its journal. Returns the arguments for `reset`."""
         arguments = {}
@@ -254,10 +315,13 @@ class Driver(ABC):
         self.journals[i].open(start)
         return arguments
 
-    def calling(self, env: int) -> None:
+    def note_call(self, env: int) -> None:
         """Note in the `pulse` that an environment is about to be called."""
         self.pulse[PULSE_COUNT] += 1
         self.pulse[PULSE_ENV] = self.first + env
+
+    calling = note_call
+    """Get ready to call an environment from Python. A compiled one is also fetched."""
 
     def finish_episode(self, recorder: Recorder, row: int, env: int, info: Mapping[str, Any], monitored: bool) -> None:
         """Keep the last observation, in `row`, of a lone agent's episode, and add the episode to `endings`."""
@@ -310,24 +374,15 @@ class Driver(ABC):
             The reason for each environment that couldn't be brought back, which starts a fresh episode. After those, a
             `Doubt` for each that goes on with its episode, but differs in something else.
         """
-        recorders = self.recorders
-        tables = [recorder.table for recorder in recorders]
         scratch = [
-            Table.empty(Layout(table.layout.spec), len(table.records), capacity=_REPEATED_AT_ONCE + 1, history=0)
-            for table in tables
+            Table.empty(Layout(recorder.spec), len(recorder.table.records), capacity=_REPEATED_AT_ONCE + 1, history=0)
+            for recorder in self.recorders
         ]
         problems: list[str] = []
         for i, snapshot in enumerate(snapshots):
             changes = self._plan_changes(i, snapshot)
             self.global_random[i].keep(snapshot.random_state)
-            if snapshot.own_state is not None:
-                self._repeat_changes(i)
-                problem = self._set_state(i, snapshot)
-            else:
-                self.attach(scratch, info_keys={})
-                problem = self.repeat_episode(i, snapshot, tables)
-                self.recorders = recorders
-                self._repeat_changes(i)  # those that a failure has left over
+            problem = self.bring_back(i, snapshot, scratch)
             self._changes[i] = changes
             self._lasting[i].set(snapshot.wrappers)
 
@@ -343,8 +398,20 @@ class Driver(ABC):
         self.steps = 0
         return sorted(problems, key=lambda problem: isinstance(problem, Doubt))
 
+    def bring_back(self, i: int, snapshot: EnvSnapshot, scratch: Sequence[Table]) -> str | None:
+        """Give an environment its snapshot's changes and state. Returns why that didn't work, or None."""
+        if snapshot.own_state is not None:
+            self.repeat_changes(i)
+            return self._set_state(i, snapshot)
+        recorders = self.recorders
+        self.attach(scratch, info_keys={})
+        problem = self.repeat_episode(i, snapshot, [recorder.table for recorder in recorders])
+        self.recorders = recorders
+        self.repeat_changes(i)  # those that a failure has left over
+        return problem
+
     def _plan_changes(self, i: int, snapshot: EnvSnapshot) -> ChangeLog:
-        """Line up the snapshot's changes for `_repeat_changes`, and return the environment's log after them."""
+        """Line up the snapshot's changes for `repeat_changes`, and return the environment's log after them."""
         assert snapshot.changes is not None
         stored = ChangeLog(map(Change.unpack, snapshot.changes))
         self._due = self._changes[i].still_to_make(stored)
@@ -356,7 +423,7 @@ class Driver(ABC):
         self._changes[i] = ChangeLog()
         return stored
 
-    def _repeat_changes(self, i: int, moves: float = math.inf) -> None:
+    def repeat_changes(self, i: int, moves: float = math.inf) -> None:
         """Have an environment repeat the changes that are due, up to those that came after so many moves."""
         while self._due and self._due[0].moves <= moves:
             change = self._due.popleft()
@@ -395,20 +462,22 @@ class Driver(ABC):
         Returns:
             Why it didn't arrive where the `expected` tables have it, or None if it did.
         """
+        if snapshot.compiled is not None:
+            return "it was compiled, and now runs in Python. Resume with compile_env=True"
         if snapshot.start is None:
             return f"its episode is longer than action_log_limit={self.options.action_log_limit}"
         scratch = [recorder.table for recorder in self.recorders]
         act = _act_from_logs(snapshot.actions, scratch, self.agent_groups)
         quota = [0] * self.agent_groups.n_envs  # only this environment steps, and no further than its episode's end
         quota[i] = 1
-        self._repeat_changes(i, BEFORE)
+        self.repeat_changes(i, BEFORE)
         if self._due and self._due[0].moves == OPENING:  # the options wait for the reset, as they did at first
             self._changes[i].add(Change.of(self._due.popleft().request, moves=0))
         self._lasting[i].set(snapshot.wrappers_at_start)
         try:
             self.restart(i, snapshot.start)
             done = 0
-            self._repeat_changes(i, done)
+            self.repeat_changes(i, done)
             while done < snapshot.moves:
                 next_change = self._due[0].moves if self._due else snapshot.moves
                 stop = min(done + _REPEATED_AT_ONCE, next_change, snapshot.moves)
@@ -418,7 +487,7 @@ class Driver(ABC):
                 if not self.quota[i]:
                     return "repeating its actions ended the episode early"
                 done = stop
-                self._repeat_changes(i, done)
+                self.repeat_changes(i, done)
         except EnvError as error:
             return f"repeating its actions failed ({str(error).splitlines()[-1]})"
 

@@ -28,6 +28,7 @@ class EnvSnapshot(NamedTuple):
         wrappers_at_start: What that gave before the running episode's reset.
         arguments: What `Describer.arguments` gives.
         attributes: What `Describer.attributes` gives, unless there is an `own_state`.
+        compiled: The whole state of a compiled environment, which has no log of actions. None for any other.
     """
 
     start: EpisodeStart
@@ -41,6 +42,7 @@ class EnvSnapshot(NamedTuple):
     wrappers_at_start: Sequence[Any] = ()
     arguments: Mapping[str, str] | None = None
     attributes: Mapping[str, str] | None = None
+    compiled: Any = None
 
     def after(self, earlier: "EnvSnapshot | None") -> "EnvSnapshot":
         """This snapshot with all its episode's actions, given the complete one before it, whose logs it takes over."""

@@ -38,6 +38,7 @@ class Recorder:
 
     Attributes:
         finals: The last observations of the episodes that have ended since the worker's last report.
+        fallback_masks: The mask of each of the `fallback_actions`, or None. It is empty if all would be None.
     """
 
     def __init__(self, table: Table, info_keys: InfoKeys, fallback_actions: Sequence[object]) -> None:
@@ -50,9 +51,9 @@ class Recorder:
         self._obs_leaves = spec.obs.leaves
         self._mask_shape = (spec.action.n_options,) if spec.action.n_options else None
         self._mask_in_obs = has_mask(spec.observation_space)
-        self._fallback_masks = [self._fallback_mask(action) for action in fallback_actions]
-        if all(mask is None for mask in self._fallback_masks):
-            self._fallback_masks = []
+        self.fallback_masks = [self._fallback_mask(action) for action in fallback_actions]
+        if all(mask is None for mask in self.fallback_masks):
+            self.fallback_masks = []
 
         self._action_limits = np.array([spec.action.low, spec.action.high])
         self._action_reader: ActionReader
@@ -142,9 +143,9 @@ class Recorder:
             raise BadValueError(f"info[{MASK_KEY!r}] is missing, though the first reset gave one")
         else:
             mask = np.ones(self.spec.action.n_options, bool)
-        if self._fallback_masks and live:
+        if self.fallback_masks and live:
             stream = row // self.table.capacity
-            fallback = self._fallback_masks[stream % len(self._fallback_masks)]
+            fallback = self.fallback_masks[stream % len(self.fallback_masks)]
             if fallback is not None:
                 mask = self.spec.action.with_fallback(mask, fallback)
         self.table["mask"][row] = mask

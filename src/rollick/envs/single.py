@@ -97,7 +97,7 @@ class SingleDriver(Driver):
         span = recorder.table.layout.action_bytes
         self._pending = np.zeros((len(self.envs), _MOST_PENDING, span.stop - span.start), np.uint8)
         for i, result in enumerate(self._first_resets):
-            self._start_episode(i, recorder.abandon(i), result=result)
+            self.start_episode(i, recorder.abandon(i), result=result)
         self._first_resets = []
 
     def take_snapshots(self) -> list[EnvSnapshot]:
@@ -112,7 +112,7 @@ class SingleDriver(Driver):
         return self.journals[i].moves + int(self._n_pending[i])
 
     def restart(self, i: int, start: EpisodeStart) -> None:
-        self._start_episode(i, self.recorders[0].abandon(i), start)
+        self.start_episode(i, self.recorders[0].abandon(i), start)
 
     def play(self, act: Act, steps: int) -> None:
         """Step the environments that owe episodes, until one has met its quota or at most `steps` times."""
@@ -173,7 +173,7 @@ class SingleDriver(Driver):
                     # A wrapper may have unpacked a result in the old Gym's form.
                     fault = BadValueError(_STEP_CONTRACT) if "expected 5, got 4" in str(error) else error
                     raise env_error(first + i, f"at step {table['_position'][waiting[i]]}", fault) from cause_of(error)
-                self._start_episode(i, row, take=self._take_reset)
+                self.start_episode(i, row, take=self._take_reset)
                 self.quota[i] -= 1
                 if self.quota[i] <= 0:
                     quota_met = True
@@ -223,7 +223,7 @@ class SingleDriver(Driver):
             return self.global_random[i].call(self.envs[i].reset, **arguments)
         return self.envs[i].reset()
 
-    def _start_episode(
+    def start_episode(
         self, i: int, row: int, start: EpisodeStart = None, result: object = None, take: Take | None = None
     ) -> None:
         """Reset an environment, unless the `result` of that is given, and make `row` its episode's first.

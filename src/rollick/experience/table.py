@@ -1,6 +1,6 @@
 """The storage behind a rollout or a replay buffer: a block of records for each stream."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -127,6 +127,24 @@ class Table:
         self.finals[0, self.n_finals, :nbytes] = np.frombuffer(final, np.uint8, nbytes)
         self["_final"][row] = self.n_finals
         self.n_finals += 1
+
+    def keep_finals(self, finals: Sequence[tuple[int, int, bytes]], first_stream: int) -> None:
+        """`keep_final` for many rows. Each is given by its stream, counted from `first_stream`, and its index there.
+
+        Those within the history are passed over: they are an earlier rollout's.
+        """
+        streams, indices, records = zip(*finals, strict=True)
+        is_own = np.array(indices) >= self.history
+        rows = ((first_stream + np.array(streams)) * self.capacity + indices)[is_own]
+        width = self.layout.width
+        block = np.array(records, f"S{width}").view(np.uint8).reshape(-1, width)  # which cuts or pads each record
+        end = self.n_finals + len(rows)
+        if end > self.finals.shape[1]:
+            spare = np.zeros((1, max(end - self.finals.shape[1], self.n_finals), width), np.uint8)
+            self.finals = np.concatenate([self.finals, spare], axis=1)
+        self.finals[0, self.n_finals : end] = block[is_own]
+        self["_final"][rows] = np.arange(self.n_finals, end)
+        self.n_finals = end
 
     def move_to(self, records: Array, layout: Layout) -> None:
         """Take over zeroed storage that has room for all rows so far, and at least the present columns."""

@@ -5,7 +5,6 @@ what the rewards and terminations of those steps would have been. An engine trai
 """
 
 import copy
-import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from rollick.learning.hindsight_settings import HerReplayBuffer
 from rollick.learning.minibatches import ListedMinibatches, MakeBatch
 from rollick.learning.settings import OffPolicySettings
 from rollick.networks.policy import Policy
+from rollick.sampling.asking import Reading
 from rollick.sampling.sampler import Sampler
 from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array
@@ -103,7 +103,7 @@ class Hindsight:
         sampler = None if self._last_sampler is None else self._last_sampler()
         if sampler is None or sampler.is_closed:
             sampler = self._find_sampler()
-            sampler.ask({0: require_compute_reward})
+            sampler.ask({0: Reading(require_compute_reward)})
             self._last_sampler = weakref.ref(sampler)
         return sampler
 
@@ -117,7 +117,7 @@ class Hindsight:
         ended_steps = None
         if len(ended):
             ended_steps = excerpts.goal_steps(excerpts.ring_table, excerpts.origins_of(ended), self.info_keys)
-        answer: GoalAnswer = self._sampler().ask({0: functools.partial(judge, steps, ended_steps)})[0]
+        answer: GoalAnswer = self._sampler().ask({0: Reading(judge, steps, ended_steps)})[0]
 
         stored_reward = table["reward"][rows]
         reward = np.where(has_new_goal, answer.reward, stored_reward)

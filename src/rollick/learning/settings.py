@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 
@@ -15,7 +15,13 @@ from rollick.errors import ConfigError
 from rollick.experience.views import View, named_views
 from rollick.learning.hindsight_settings import HerReplayBuffer, check_buffer_class, check_buffer_kwargs
 from rollick.learning.schedules import Schedule
-from rollick.sampling.arguments import ACTION_LOG_LIMIT, check_backend, check_inference, check_placement
+from rollick.sampling.arguments import (
+    ACTION_LOG_LIMIT,
+    check_backend,
+    check_compile_env,
+    check_inference,
+    check_placement,
+)
 from rollick.sampling.backends.ray import check_options
 from rollick.sampling.bounds import Bound, Steps, check_bound
 from rollick.settings import Settings, setting
@@ -88,8 +94,9 @@ class ModelSettings(Settings):
         "timeout",
         "max_restarts",
         "ray_options",
+        "compile_env",
     )
-    """The settings that say where a sampler's workers run."""
+    """The settings that say where and how a sampler's workers run."""
     placement: ClassVar[tuple[str, ...]] = (*machinery, "device", "verbose", "tensorboard_log", "action_log_limit")
     """The settings that say where a run takes place and what it prints. They don't make it another run."""
 
@@ -127,6 +134,9 @@ class ModelSettings(Settings):
     )
     max_restarts: int | None = setting(
         None, checks.optional(checks.whole(0)), "How many dead or hung workers are replaced."
+    )
+    compile_env: bool | Literal["auto"] = setting(
+        False, check_compile_env, "Compile the environment's Python code. With 'auto', a refusal is only a warning."
     )
     action_log_limit: int = setting(ACTION_LOG_LIMIT, checks.whole(0), "The longest episode that a resume repeats.")
     ray_options: dict[str, Any] = setting({}, check_options, "The Ray cluster's address, and each worker's resources.")

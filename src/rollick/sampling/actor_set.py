@@ -1,21 +1,23 @@
 """Which actor acts for which agent, and what that asks of the tables."""
 
+import operator
 import os
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollick.envs.driver import env_error
+from rollick.envs.driver import LinkedActors, env_error
 from rollick.envs.player_map import NOBODY, ONE_PLAYER, PlayerMap
 from rollick.errors import BadValueError, ConfigError, RollickError, suggest
 from rollick.experience.layout import Column, Layout
 from rollick.experience.rollout import PlayerStreams
 from rollick.experience.table import Table
 from rollick.experience.views import View
+from rollick.kernels.attaching import blank_room, pack
 from rollick.kernels.records import OPEN, SOUND, WAITING
 from rollick.sampling.actors import NOT_FINITE, Acting, Actor, BadActionError
 from rollick.spaces.groups import AgentGroups
@@ -88,7 +90,7 @@ def shared_spec(agent_groups: AgentGroups, agents: Sequence[int]) -> Spec:
             agent_groups.specs[name],
             f"The agent {name!r}, which shares a policy with {first!r},",
             "Give each a player of its own. In Python: make the models without an environment, and call "
-            "learn(env=..., players={agent: model}).",
+            "learn(env=..., players={agent: model}). On the command line: --players AGENT=learn.",
         )
     return agent_groups.specs[first]
 
@@ -179,6 +181,8 @@ class ActorDispatcher:
         self._prepared: list[list[tuple[Array | None, Acting]]] = [
             [(None, _unprepared)] * len(actor_set.actors) for _ in agent_groups.groups
         ]
+        self._linked: list[LinkedActors] | None = None
+        self._linked_for: Sequence[object] = []  # the actors that did the work then, and the tables' records
 
     def act(self, group: int, player: int, rows: Array) -> None:
         """Have a player write its actions into waiting rows of a group's table. This runs at every step."""
@@ -195,6 +199,32 @@ class ActorDispatcher:
         except BadActionError as error:
             raise self._located(error, group) from None
         self.seconds += perf_counter() - started
+
+    def linked(self, n_threads: int, late_columns: Collection[str]) -> list[LinkedActors] | None:
+        """The actors' programs for each thread of a kernel, as `envs.driver.Actors` says."""
+        now = [actor.current for actor in self.actor_set.actors] + [table.records for table in self.tables]
+        if not self._linked_for or any(map(operator.is_not, now, self._linked_for)):
+            self._linked_for = now
+            read = {view.root for actor in self.actor_set.actors for view in actor.views.values()}
+            by_thread = [None if read & set(late_columns) else self._link_all() for _ in range(n_threads)]
+            self._linked = [linked for linked in by_thread if linked is not None] or None
+        return self._linked
+
+    def _link_all(self) -> LinkedActors | None:
+        agent_groups = self.agent_groups
+        addresses = np.zeros((len(self.tables), NOBODY + 1), np.int64)
+        kept_alive = []
+        for player, actor in enumerate(self.actor_set.actors):
+            agents = self.actor_set.player_map.agents_of(len(agent_groups.agents), player)
+            for group in {agent_groups.places[agent][0] for agent in agents}:
+                linked = actor.current.link(self.tables[group])
+                if linked is None:
+                    return None
+                room = blank_room()
+                pack(linked[0], room)
+                addresses[group, player] = room.ctypes.data
+                kept_alive.append((linked, room))
+        return LinkedActors(addresses, kept_alive)
 
     def _located(self, error: BadActionError, group: int) -> RollickError:
         """The public error for a bad action, which names its environment, step and agent."""

@@ -13,6 +13,7 @@ from rollick.errors import BadValueError, ConfigError
 from rollick.experience.layout import Column
 from rollick.experience.table import Table
 from rollick.experience.views import ActingBatch, View, acting_readers
+from rollick.kernels.acting import ActingProgram
 from rollick.kernels.records import SOUND, first_unsound
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -58,6 +59,10 @@ class Actor(ABC):
 
         That function adds to `written` the names of the columns that it writes and that aren't among `columns`.
         """
+
+    def link(self, table: Table) -> tuple[ActingProgram, object] | None:
+        """A new copy of the program that acts on `table`, and the owner of its memory. None if the actor is none."""
+        return None
 
     @property
     def current(self) -> "Actor":

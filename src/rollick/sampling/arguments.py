@@ -1,11 +1,13 @@
 """The checks of a sampler's arguments. A model's settings of the same names share them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from rollick import checks
 from rollick.envs.driver import fallback_by_agent
-from rollick.envs.source import Factory
+from rollick.envs.source import Factory, InstanceFactory
 from rollick.errors import ConfigError
 from rollick.machine import require_memory
 from rollick.sampling.actor_set import require_agents
@@ -20,6 +22,25 @@ _LEAST_BYTES_PER_ENV = 4096  # an environment, its generator and its log of acti
 
 check_backend = checks.one_of("auto", *BACKENDS)
 check_inference = checks.one_of("auto", "local", "central")
+
+
+def check_compile_env(name: str, value: object) -> bool | Literal["auto"]:
+    """The check of `compile_env`."""
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    if not isinstance(value, bool | np.bool_):
+        raise checks.refuse(name, value, "True, False or 'auto'")
+    return bool(value)
+
+
+def source_texts(factories: Sequence[Factory]) -> dict[str, str]:
+    """The source code that workers need to compile these environments, and can read in no file."""
+    from rollick.envs.translator.sources import texts_for
+
+    distinct = {id(factory): factory for factory in factories}.values()
+    return texts_for(
+        [factory.env.unwrapped if isinstance(factory, InstanceFactory) else factory for factory in distinct]
+    )
 
 
 def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_options: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Reaching the environments of a sampler from the script: requests, their answers, and the changes that they make."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,10 @@ Request: TypeAlias = EnvRequest | Callable[[Any], Any]
 """What is asked of one environment. A function is called with the environment, and no snapshot records its effects."""
 
 _MOST_CHANGES = 10_000
+
+
+class Reading(functools.partial[Any]):
+    """A request's function that changes nothing in the environment. A compiled one then needn't take its state back."""
 
 
 class UnsendableError(ConfigError):
@@ -52,7 +57,11 @@ def answer_all(driver: Driver, requests: Mapping[int, Request]) -> Answers:
 
 
 def _call(driver: Driver, env: int, function: Callable[[Any], Any]) -> Any:
-    driver.calling(env - driver.first)
+    if isinstance(function, Reading):
+        driver.show(env - driver.first)
+    else:
+        driver.fetch(env - driver.first)
+    driver.note_call(env - driver.first)
     try:
         return function(driver.envs[env - driver.first])
     except Exception as error:

@@ -127,6 +127,8 @@ class AutoBackend:
         self._last_estimate = math.inf  # the seconds of a step
         self._last_reading = self._read()
         self._steps_taken = 0
+        if self.workers.is_compiled and n_workers is None:
+            self.stay("the environments are compiled, and run on all cores here")
 
     @property
     def has_moved(self) -> bool:

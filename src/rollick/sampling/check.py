@@ -5,7 +5,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from rollick.sampling.actors import RandomActor
 from rollick.sampling.advice import Advice
 from rollick.sampling.arguments import ACTION_LOG_LIMIT
 from rollick.sampling.diagnosis import Diagnosis
-from rollick.sampling.speed import steps_per_second
+from rollick.sampling.speed import compiled_speed, steps_per_second
 from rollick.sampling.worker import Assignment, Job, Worker
 
 _N_SEGMENTS = 4
@@ -47,6 +47,9 @@ class Findings:
         notes: A sentence for each thing that is worth a look, and may well be as intended.
         advice: Its text is Python code that trains on the environment, with the remedies that need no change to the
             environment's source. None if it failed.
+        compiled_steps_per_second: The same speed with `compile_env=True`, the recording of the steps included. None if
+            the environment doesn't compile, or if that wasn't tried.
+        compile_refusal: Why it doesn't compile, with the line and an edit that would do. That is no problem.
     """
 
     problems: list[str]
@@ -54,6 +57,8 @@ class Findings:
     steps_per_second: float | None
     notes: list[str] = field(default_factory=list)
     advice: Advice | None = None
+    compiled_steps_per_second: float | None = None
+    compile_refusal: str | None = None
 
     def report(self) -> str:
         """The findings in words, without the advice."""
@@ -62,6 +67,14 @@ class Findings:
             lines.append(f"Exact resume {'works' if self.exact_resume else 'does not work'}.")
         if self.steps_per_second is not None:
             lines.append(f"The environment makes {self.steps_per_second:,.0f} steps/s.")
+        if self.steps_per_second is not None and self.compiled_steps_per_second is not None:
+            gain = self.compiled_steps_per_second / self.steps_per_second
+            lines.append(
+                f"It compiles, and then makes {self.compiled_steps_per_second:,.0f} steps/s on one core, {gain:,.1f} "
+                "times as many. For that, pass compile_env=True, or --compile-env."
+            )
+        if self.compile_refusal is not None:
+            lines.append(f"It can train only in Python. {self.compile_refusal}")
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join(lines)
 
@@ -87,7 +100,9 @@ class _Segment(NamedTuple):
     restore_problems: Sequence[str]
 
 
-def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any = None) -> Findings:
+def check(
+    env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any = None, compile_env: bool = True
+) -> Findings:
     """Play an environment with random legal actions, and report what would hurt training, and how to train on it.
 
     Args:
@@ -95,7 +110,9 @@ def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any 
         n_steps: How many steps to play. They are played about four times over, and more while no episode ends.
         seed: Decides the episodes and the actions.
         fallback_action: The action that becomes legal where a mask leaves none.
+        compile_env: Whether to find out if it compiles, and what that gains. That takes a few seconds.
     """
+    compile_env = checks.flag("compile_env", compile_env)
     n_steps = checks.whole()("n_steps", n_steps)
     steps = math.ceil(n_steps / _N_SEGMENTS)
     env_factories = factories(env, None)
@@ -122,7 +139,20 @@ def check(env: Any, n_steps: int = 1000, seed: int = 0, *, fallback_action: Any 
     except EnvError as error:
         return Findings([*problems.values(), str(error)], exact_resume=None, steps_per_second=None)
     diagnosis.judge_rewards()
-    return Findings(list(problems.values()), "resume" not in problems, rate, diagnosis.notes, diagnosis.advice)
+    findings = Findings(list(problems.values()), "resume" not in problems, rate, diagnosis.notes, diagnosis.advice)
+    return _with_compiling(findings, assignment, n_steps) if compile_env else findings
+
+
+def _with_compiling(findings: Findings, assignment: Assignment, n_steps: int) -> Findings:
+    """The findings, with whether the environment compiles and how fast it is then."""
+    try:
+        compilation, rate = compiled_speed(assignment, n_steps)
+    except EnvError as error:
+        return replace(findings, compile_refusal=f"Compiled, it failed: {error}")
+    notes = list(findings.notes)
+    if compilation.left_out:
+        notes.append(f"Compiled, it leaves out {', '.join(compilation.left_out)}, which nothing in training reads.")
+    return replace(findings, notes=notes, compiled_steps_per_second=rate, compile_refusal=compilation.refusal)
 
 
 @contextlib.contextmanager

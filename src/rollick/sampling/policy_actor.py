@@ -149,7 +149,10 @@ class FusedActor(PolicyActor):
         super().__init__(action_head, greedy)
         self.program = program
 
-    def attach_with(self, table: Table, acting_state: Array) -> Acting:
+    def link(self, table: Table) -> tuple[acting.ActingProgram, object]:
+        return self._link_with(table, self.action_head.acting_state)
+
+    def _link_with(self, table: Table, acting_state: Array) -> tuple[acting.ActingProgram, TableLink]:
         linked = LinkedProgram(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
         link = TableLink(linked)
         link.point_at(table)
@@ -168,6 +171,10 @@ class FusedActor(PolicyActor):
             log_std=linked.port(LOG_STD),
             noise=linked.port(NOISE),
         )
+        return acting_program, link
+
+    def attach_with(self, table: Table, acting_state: Array) -> Acting:
+        acting_program, link = self._link_with(table, acting_state)
         kernel: Any = attach(acting.act, acting_program, table.cursors)
         kernel.link = link  # it keeps the program's arena alive
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import gymnasium
 
+from rollick.envs.driver import Compilation
 from rollick.envs.source import Factory, InstanceFactory
 from rollick.experience.table import Table
 from rollick.experience.views import View
@@ -37,6 +38,25 @@ def steps_per_second(assignment: Assignment, n_steps: int) -> float:
             worker.attach([table.tail() for table in worker.tables])
             steps += worker.run(Job(min(n_steps - done, _STEPS_AT_ONCE))).steps
         return max(steps, 1) / stopwatch.seconds
+
+
+def compiled_speed(assignment: Assignment, n_steps: int) -> tuple[Compilation, float | None]:
+    """Compile new environments if that is possible, and time `n_steps` random legal actions with their recording.
+
+    Returns:
+        What came of compiling, and the steps per second on one core. Those are None after a refusal.
+    """
+    options = replace(assignment.options, compile_env="auto")
+    with contextlib.closing(Worker(replace(assignment, options=options))) as worker:
+        assert worker.compilation is not None
+        if worker.compilation.refusal is not None:
+            return worker.compilation, None
+        worker.set_actors(ActorSet([_ThriftyActor()], [{}]))
+        for _ in range(0, n_steps, _STEPS_AT_ONCE):
+            worker.attach([table.tail() for table in worker.tables])
+            worker.run(Job(_STEPS_AT_ONCE))
+        driver: Any = worker.driver
+        return worker.compilation, driver.timed_steps / driver.timed_seconds
 
 
 class _ThriftyActor(RandomActor):

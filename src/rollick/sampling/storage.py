@@ -28,6 +28,7 @@ ALL_SECONDS = 1
 """Indices into `Storage.timing`."""
 
 _FIRST_CAPACITY = 32  # rows for a bound in episodes, whose length nobody knows
+_FEW_FINALS = 12  # up to so many are quicker one by one
 _WORTH_COPYING_BYTES = 1 << 20
 _BY_TICK_AND_ENV = operator.attrgetter("tick", "env")
 
@@ -141,6 +142,9 @@ class Storage:
         envs_before = backend.first_envs[worker] - backend.first_envs[0]
         for table, members, own in zip(self.tables, backend.worker_groups[worker].members, finals, strict=True):
             first_stream = envs_before * len(members)
+            if len(own) > _FEW_FINALS:
+                table.keep_finals(own, first_stream)
+                continue
             for stream, index, final in own:
                 if index >= table.history:  # or else the row is an earlier rollout's
                     table.keep_final((first_stream + stream) * table.capacity + index, final)

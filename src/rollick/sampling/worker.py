@@ -11,19 +11,20 @@ import gymnasium
 import numpy as np
 
 from rollick.envs.batched import BatchedDriver
-from rollick.envs.driver import IDLE, PULSE_ENV, Doubt, Driver, DriverOptions, cause_of, env_error
+from rollick.envs.driver import IDLE, PULSE_ENV, Compilation, Doubt, Driver, DriverOptions, cause_of, env_error
 from rollick.envs.games import ParallelDriver, TurnDriver
 from rollick.envs.global_random import build
 from rollick.envs.journal import EnvSnapshot
 from rollick.envs.recorder import Final
 from rollick.envs.single import SingleDriver
-from rollick.envs.source import Factory, InstanceFactory, descends_from, is_batched, is_env
+from rollick.envs.source import Factory, InstanceFactory, descends_from, is_batched, is_env, is_gymnasiums_own
 from rollick.errors import ConfigError
 from rollick.experience.layout import Layout
 from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
 from rollick.kernels import noise, records
 from rollick.kernels.jit import specialised
+from rollick.kernels.lanes import most_lanes
 from rollick.machine import require_memory
 from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet
 from rollick.sampling.actors import ServedActor
@@ -127,12 +128,14 @@ class Worker:
         tables: The worker's part of each group's table. At first they hold only the opening observations.
         driver: Steps the environments and writes their rows.
         dispatcher: Has the actors write the actions.
+        compilation: What came of `compile_env`. None if that is off.
     """
 
     def __init__(self, assignment: Assignment, pulse: memoryview | None = None) -> None:
         self.assignment = assignment
         self.envs: list[Any] = []
         self.tables: list[Table] = []
+        self.compilation: Compilation | None = None
         self._report = Report()
         self._pulse = local_pulse() if pulse is None else pulse
         if assignment.timeout is not None:
@@ -144,6 +147,8 @@ class Worker:
             self.set_actors(NO_ACTORS)
             self.attach([self._first_table(group) for group in range(len(self.agent_groups.groups))])
             self.driver.begin()
+            if assignment.options.compile_env:
+                self.compilation = self._compile()
         except BaseException as error:
             self.close(after=error)
             raise
@@ -183,7 +188,30 @@ class Worker:
         driver_classes = set(map(_driver_class, self.envs))
         if len(driver_classes) > 1:
             raise ConfigError("The environments mix Gymnasium's, AEC and parallel interfaces. Use one of them.")
-        return driver_classes.pop()(self.envs, assignment.first, assignment.options, self._pulse)
+        driver_class: type[Driver] = driver_classes.pop()
+        if not assignment.options.compile_env:
+            return driver_class(self.envs, assignment.first, assignment.options, self._pulse)
+        from rollick.envs.compiled.drivers import COMPILED_DRIVERS  # the translator takes a while to import
+        from rollick.envs.compiled.wrapper import as_written
+
+        envs = list(map(as_written, self.envs))
+        return COMPILED_DRIVERS[driver_class](envs, assignment.first, assignment.options, self._pulse)
+
+    def _compile(self) -> Compilation:
+        from rollick.envs.compiled.driver import CompiledDriver
+
+        assignment = self.assignment
+        if isinstance(self.driver, CompiledDriver):
+            # The cores are shared out as the environments are. A pulse can tell of only one call at a time.
+            n_threads = 1 if assignment.timeout else max(1, most_lanes() * len(self.envs) // assignment.total)
+            return self.driver.compile(n_threads)
+        refusal = (
+            "A batched environment can't be compiled. Give an id, or a function that makes one environment, "
+            "together with n_envs."
+        )
+        if assignment.options.compile_env is True:
+            raise ConfigError(refusal)
+        return Compilation(refusal)
 
     def _first_table(self, group: int) -> Table:
         """A group's table with room for the opening observations, and the key of each stream's random numbers."""
@@ -207,6 +235,7 @@ class Worker:
         self.dispatcher = ActorDispatcher(actor_set, self.agent_groups, self.assignment.first)
         self.dispatcher.tables = self.tables
         self.driver.player_map = actor_set.player_map
+        self.driver.actors = self.dispatcher
 
     def run(self, job: Job) -> Report:
         """Do one job but for its requests, and return the worker's one `Report`, which the next job overwrites.
@@ -279,14 +308,17 @@ class Worker:
         errors = []
         # There are fewer environments than factories if one of those failed.
         for index, env, factory in zip(self.assignment.env_indices, envs, self.assignment.factories, strict=False):
-            if isinstance(factory, InstanceFactory):
-                continue
             try:
-                env.close()
+                if self.compilation is not None and not is_gymnasiums_own(factory):
+                    self.driver.show(index - self.assignment.first)  # to its own `close`, or to the script
+                if not isinstance(factory, InstanceFactory):
+                    env.close()
             except Exception as error:
                 failure = env_error(index, "while being closed", error)
                 failure.__cause__ = failure.__cause__ or cause_of(error)
                 errors.append(failure)
+        if self.compilation is not None:
+            self.driver.close()
         raise_all(errors, after)
 
 

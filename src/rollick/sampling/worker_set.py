@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 import weakref
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,11 +39,36 @@ class WorkerSet:
         self._finalizer = weakref.finalize(self, _close_all, self._open)
         try:
             self.backend = self.start(choice)
+            self._settle_compiling()
         except BaseException as error:
             self.abort(error)
             raise
         n_envs = sum(agent_groups.n_envs for agent_groups in self.backend.worker_groups)
         self.agent_groups = AgentGroups(n_envs, self.backend.worker_groups[0].specs)
+
+    def _settle_compiling(self) -> None:
+        """Tell the user what came of `compile_env`. After one worker's refusal, all run in Python, now and later."""
+        compilations = self.backend.compilations
+        refusals = [compilation.refusal for compilation in compilations if compilation.refusal is not None]
+        if refusals:
+            self.whole = replace(self.whole, options=replace(self.whole.options, compile_env=False))
+            if len(refusals) < len(compilations):  # or else the last bits would depend on the number of workers
+                self.keep_only(None)
+                self.backend = self.start(self.choice)
+            warnings.warn(f"With compile_env='auto', the environment runs in Python. {refusals[0]}", stacklevel=2)
+            return
+        left_out = list(dict.fromkeys(name for compilation in compilations for name in compilation.left_out))
+        if left_out:
+            warnings.warn(
+                f"The compiled environment leaves out {', '.join(left_out)}, which nothing in training reads. To keep "
+                "a key of info, name it in info_keys.",
+                stacklevel=2,
+            )
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the environments were compiled."""
+        return bool(self.whole.options.compile_env)
 
     @property
     def is_closed(self) -> bool:

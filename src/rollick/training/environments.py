@@ -9,6 +9,7 @@ from typing import Any
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.learning.settings import ModelSettings
+from rollick.sampling.asking import Reading
 from rollick.sampling.playing import info_keywords
 from rollick.sampling.sampler import Sampler
 from rollick.seeding import Purpose, derive
@@ -116,7 +117,7 @@ def _warn_of_info_keywords(sampler: Sampler, info_keys: Any) -> None:
     """SB3 copies a Monitor's `info_keywords` into `ep_info_buffer`, and here only `info_keys` go there."""
     if "stable_baselines3" not in sys.modules:
         return
-    missing = [key for key in sampler.ask({0: info_keywords})[0] if key not in info_keys]
+    missing = [key for key in sampler.ask({0: Reading(info_keywords)})[0] if key not in info_keys]
     if missing:
         warnings.warn(
             f"The Monitor's info_keywords {missing} reach its file and info['episode'], but not the model's episodes "

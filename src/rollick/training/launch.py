@@ -70,8 +70,9 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
             stack.enter_context(parts.guard.claimed("learn"))
         _prepare_models(players, arguments.reset_num_timesteps)
         sampler.expected_steps = arguments.total_timesteps
-        run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
+        sampler.held.is_watched = bool(arguments.callbacks) or callable(players.bound())
         stack.callback(sampler.note_idle)
+        run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
         origin.resume(run)
 
         for parts in run.models:
@@ -122,5 +123,7 @@ def _print_choices(parts: ModelParts, sampler: Sampler, is_restored: bool) -> No
     runner = parts.settled_runner()
     print(f"{parts.kind.algorithm} runs on the {runner.engine} engine: {runner.reason}.")
     print(f"The backend is {sampler.backend}, with n_workers={sampler.n_workers}: {sampler.backend_reason}.")
+    if sampler.is_compiled:
+        print("The environment is compiled.")
     if is_restored:
         print(f"The run goes on from step {parts.progress.num_timesteps:,}.")

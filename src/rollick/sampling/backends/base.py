@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from rollick.envs.driver import Doubt
+from rollick.envs.driver import Compilation, Doubt
 from rollick.envs.journal import EnvSnapshot
 from rollick.experience.table import Table
 from rollick.machine import usable_cores
@@ -42,6 +42,7 @@ class Backend(ABC):
         worker_groups: The agents and spaces that each worker found in its environments.
         worker_tables: Each worker's part of each group's table. At first they hold the opening observations. After
             `attach` they are windows on the sampler's tables, unless a worker had to move one to its own memory.
+        compilations: What came of `compile_env` in each worker. It is empty if that is off.
         snapshots: Each environment's, by its index, as of the last job that took snapshots.
         shares_memory: Whether `allocate` gives memory that other processes map. No rollout may keep that.
         default_max_restarts: How many lost workers are replaced, unless the user says.
@@ -55,6 +56,7 @@ class Backend(ABC):
     def __init__(self, assignments: Sequence[Assignment]) -> None:
         self.first_envs = [assignment.first for assignment in assignments]
         self.snapshots: dict[int, EnvSnapshot] = {}
+        self.compilations: list[Compilation] = []
         self._warned = False
         self._process_id = os.getpid()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from rollick.envs.driver import IDLE
+from rollick.envs.driver import IDLE, Compilation
 from rollick.envs.journal import EnvSnapshot
 from rollick.errors import EnvError
 from rollick.experience.table import Table
@@ -37,6 +37,7 @@ class FirstAnswer(NamedTuple):
     agent_groups: AgentGroups
     tables: list[Table]  # with the opening observations
     snapshots: Sequence[EnvSnapshot]  # only if the worker is to be replaced when it is lost
+    compilation: Compilation | None
 
 
 def build_worker(registrations: bytes, assignment: bytes, pulse: memoryview) -> Worker:
@@ -50,7 +51,7 @@ def first_answer(worker: Worker) -> bytes:
     snapshots: Sequence[EnvSnapshot] = ()
     if worker.assignment.max_restarts:
         snapshots = worker.run(Job(steps=0, take_snapshots=True)).snapshots
-    pickled: bytes = cloudpickle.dumps(FirstAnswer(worker.agent_groups, worker.tables, snapshots))
+    pickled: bytes = cloudpickle.dumps(FirstAnswer(worker.agent_groups, worker.tables, snapshots, worker.compilation))
     return pickled
 
 

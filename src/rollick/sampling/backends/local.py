@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rollick.errors import RollickError
@@ -33,6 +33,7 @@ class LocalBackend(Backend):
             raise
         self.worker_groups = [worker.agent_groups for worker in self.workers]
         self.worker_tables = [worker.tables for worker in self.workers]
+        self.compilations = [worker.compilation for worker in self.workers if worker.compilation is not None]
 
     @abstractmethod
     def run_job(self, job: Job) -> list[Report]:
@@ -52,6 +53,12 @@ class LocalBackend(Backend):
             if parts[-1].error is not None:
                 break
         return Answers.joined(parts)
+
+    def fetch(self, envs: Iterable[int]) -> None:
+        """Bring the Python objects of compiled environments up to date, between two jobs."""
+        for env in envs:
+            driver = self.workers[bisect.bisect_right(self.first_envs, env) - 1].driver
+            driver.fetch(env - driver.first)
 
     def local_envs(self) -> list[Any]:
         return [env for worker in self.workers for env in worker.envs]

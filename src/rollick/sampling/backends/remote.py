@@ -72,6 +72,8 @@ class RemoteBackend(Backend, Generic[LinkT]):
             self.worker_groups.append(answer.agent_groups)
             self.worker_tables.append(answer.tables)
             self.keep_snapshots(worker, answer.snapshots)
+            if answer.compilation is not None:
+                self.compilations.append(answer.compilation)
 
     # What a subclass must implement, besides `close`.
 

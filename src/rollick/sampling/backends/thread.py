@@ -76,7 +76,7 @@ class ThreadBackend(LocalBackend):
             return [future.result() for future in running if future in done]
         except BaseException:
             for worker in self.workers:
-                worker.driver.cancelled = True
+                worker.driver.cancel()
             futures.wait(running, _GRACE_SECONDS)
             raise
 

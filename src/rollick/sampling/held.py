@@ -1,0 +1,66 @@
+"""Keeping the Python objects of compiled environments up to date where the script can reach them directly."""
+
+from collections.abc import Iterable
+
+from rollick.envs.source import is_env, is_gymnasiums_own
+from rollick.sampling.backends.local import LocalBackend
+from rollick.sampling.fingerprints import parts_of
+from rollick.sampling.instances import SharedInstances
+from rollick.sampling.ties import ScriptValues, is_editable
+from rollick.sampling.worker_set import WorkerSet
+
+
+class HeldEnvs:
+    """Fetches the state of a sampler's compiled environments for the script. For any others it does nothing.
+
+    A fetch takes as long as hundreds of compiled steps. So only those that the script is known to hold are fetched
+    during a run, and only if its code may look at them.
+
+    Attributes:
+        is_watched: Whether the script's code may run between two jobs.
+    """
+
+    def __init__(self, workers: WorkerSet, instances: SharedInstances) -> None:
+        self.is_watched = True
+        self._workers = workers
+        self._instances = instances
+        self._tied = self._find_tied() if workers.is_compiled else set()
+
+    @property
+    def needs_every_job(self) -> bool:
+        """Whether `after_job` has anything to do."""
+        return self.is_watched and self._workers.is_compiled and bool(self._tied or self._instances.envs)
+
+    def after_job(self) -> None:
+        """Fetch those that the script holds, if it is watching."""
+        if self.needs_every_job:
+            self._fetch(self._tied | self._instances.envs.keys())
+
+    def after_run(self) -> None:
+        """Fetch all that the script may hold a part of. It has no way to those that Gymnasium made from an id."""
+        self.is_watched = True
+        if self._workers.is_compiled:
+            factories = enumerate(self._workers.whole.factories)
+            self._fetch(
+                env for env, factory in factories if env in self._instances.envs or not is_gymnasiums_own(factory)
+            )
+
+    def fetch_all(self) -> None:
+        """Fetch every environment that is in this process."""
+        if self._workers.is_compiled:
+            self._fetch(range(self._workers.whole.total))
+
+    def _fetch(self, envs: Iterable[int]) -> None:
+        backend = self._workers.backend
+        if isinstance(backend, LocalBackend):
+            backend.fetch(envs)
+
+    def _find_tied(self) -> set[int]:
+        """The environments that share an object with their factory, such as one that a lambda merely returns."""
+        factories = self._workers.whole.factories
+        reached = ScriptValues(enters_classes=False)
+        for factory in {id(factory): factory for factory in factories if not is_gymnasiums_own(factory)}.values():
+            reached.add("the factory", factory)
+        shared = {key for key, (_, value) in reached.found.items() if is_editable(value) or is_env(value)}
+        envs = self._workers.backend.local_envs() if shared else None
+        return {index for index, env in enumerate(envs or ()) if any(id(part) in shared for part in parts_of(env))}
