@@ -13,7 +13,7 @@ from pathlib import Path
 import limits
 import peers
 import trials
-from workloads import COLLECTION, PROCESS, SCALING, STARTUP, TRAINING
+from workloads import COLLECTION, COMPILED, PROCESS, SCALING, STARTUP, TRAINING
 
 from rollick.machine import usable_cores
 
@@ -62,6 +62,9 @@ class Benchmark:
             changes += [{"subprocesses": True}] * (workload.n_envs > 1)
         elif library == "sbx":  # JAX chooses its own threads, and the vector environments are SB3's
             choice, changes = {"subprocesses": self.fastest[workload.title, "sb3"]["subprocesses"]}, []
+        elif library == "rejax":
+            choice = {"older_runtime": False, "one_thread": False}
+            changes = [{"older_runtime": True}, {"one_thread": True}]
         best = self.trial(library, workload, library, **choice)
         for change in changes:
             if (result := self.trial(library, workload, library, **choice | change))["rate"] > best["rate"]:
@@ -74,7 +77,7 @@ class Benchmark:
 
     def training(self, workloads):
         baselines = sorted({workload.baseline for workload in workloads})
-        rivals = [*baselines, *self.options.peers]
+        rivals = [*baselines, *(name for name in self.options.peers if name != "rejax")]
         speeds, gains, setups = [], [], []
         for workload in map(self.sized, workloads):
             entrants = ("rollick", workload.baseline, *workload.peers)
@@ -97,6 +100,23 @@ class Benchmark:
         print(f"\nThe limits use a matrix rate of {2 * limits.matrix_rate() / 1e9:.0f} GFLOP/s.")
         table("Rollick's speed over each other's", ["Workload", *names], gains)
         table("What was timed", ["Workload", "Steps", "Gradient steps", "Rollick", "SB3's threads and envs"], setups)
+
+    def compiled(self, workloads):
+        rows = []
+        for workload in map(self.sized, workloads):
+            ours, python, rejax = [], [], []
+            for _ in range(self.options.repeats):
+                ours.append(self.trial("rollick", workload, compile_env=True))
+                python.append(self.trial("rollick", workload))
+                if "rejax" in workload.peers and "rejax" in self.options.peers:
+                    rejax.append(self.rival("rejax", workload))
+                same_work(workload, {"compiled": ours, "python": python, "rejax": rejax})
+            row = [workload.title, f"{median(ours):,.0f}"]
+            for others in (python, rejax):
+                row += [f"{median(others):,.0f}", ratios(ours, others)] if others else ["", ""]
+            rows.append(row)
+        header = ["Workload", "Compiled", "In Python", "Ratio", "Rejax", "Ratio"]
+        table("Training on compiled environments, in steps a second", header, rows)
 
     def against(self, workloads, other):
         """This checkout and the one in the folder `other`, in turns. Both run this checkout's workloads."""
@@ -174,17 +194,21 @@ def processor():
 
 def main():
     others = ["collection", "process", "startup", "memory", "scaling"]
-    known = [*TRAINING, *others]
+    known = [*TRAINING, *COMPILED, *others]
+    libraries = ["sbx", "rltools", "rejax"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"what to measure, by default all of: {', '.join(known)}")
     parser.add_argument("--repeats", type=int, default=3, help="the runs of each library (default: 3)")
     parser.add_argument("--length", type=int, default=1, help="time this many times as many steps")
-    parser.add_argument("--peers", nargs="*", choices=["sbx", "rltools"], default=["sbx", "rltools"], help="beside SB3")
+    parser.add_argument("--peers", nargs="*", choices=libraries, default=libraries, help="beside SB3")
+    parser.add_argument("--compiled", action="store_true", help="measure all the workloads named compiled-*")
     parser.add_argument("--peer-folder", type=Path, default=peers.ROOT / ".venv" / "peers", help="where they install")
     parser.add_argument(
         "--against", type=Path, metavar="FOLDER", help="compare training with this other checkout, and no other library"
     )
     options = parser.parse_args()
+    if options.compiled:
+        options.names += COMPILED
     if unknown := set(options.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(known)}")
     if min(options.repeats, options.length) < 1:
@@ -193,7 +217,7 @@ def main():
         # Without this, the installed Rollick would silently stand in for the other.
         if not (options.against / "src" / "rollick" / "__init__.py").is_file():
             parser.error(f"--against needs a checkout of Rollick, and {options.against} has no src/rollick")
-        if unfit := [name for name in options.names if name in others]:
+        if unfit := [name for name in options.names if name not in TRAINING]:
             parser.error(f"--against times only training workloads, so leave out {', '.join(unfit)}")
     if limited := [name for name in os.environ if name.endswith("_NUM_THREADS")]:
         parser.error(f"unset {', '.join(limited)}: every library is to choose its own threads")
@@ -207,6 +231,8 @@ def main():
         return
     if workloads:
         benchmark.training(workloads)
+    if compiled := [COMPILED[name] for name in COMPILED if name in names]:
+        benchmark.compiled(compiled)
     for name in others:
         if name in names:
             getattr(benchmark, name)()

@@ -16,6 +16,7 @@ from workloads import Workload
 
 _RESULT = "result: "
 _LONG_RUN = 1_000_000
+_PPO_DEFAULTS = {"n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 
 
 def run(trial, workload, python=sys.executable, variables=None, **options):
@@ -168,7 +169,7 @@ def rltools(w, threads):
     name = f"{w.env.partition('-')[0]}_{w.n_envs}"
     common = {"interface_name": name, "enable_evaluation": False, "N_ENVIRONMENTS": w.n_envs, "OPTIMIZER_ALPHA": 3e-4}
     if w.algorithm == "PPO":
-        s = {"n_steps": 2048, "batch_size": 64, "n_epochs": 10} | w.settings
+        s = _PPO_DEFAULTS | w.settings
         steps_per_call = w.n_envs * s["n_steps"]
         updates_per_call = s["n_epochs"] * steps_per_call // s["batch_size"]
         module = rltools.PPO(
@@ -192,6 +193,34 @@ def rltools(w, threads):
 
     learn(w.warm_up)
     return _timed(w, lambda: learn(w.steps), lambda: (calls * steps_per_call, calls * updates_per_call))
+
+
+def rejax(w, older_runtime, one_thread):
+    """Rejax's PPO on gymnax's copy of the environment. All the timed steps are one compiled call, with no evaluation."""
+    flags = ["--xla_cpu_use_thunk_runtime=false"] * older_runtime + ["--xla_cpu_multi_thread_eigen=false"] * one_thread
+    os.environ["XLA_FLAGS"] = " ".join(flags)
+    import jax
+    import rejax
+
+    s = _PPO_DEFAULTS | w.settings
+    steps_per_round = w.n_envs * s["n_steps"]
+    ppo = rejax.PPO.create(
+        env=w.env, num_envs=w.n_envs, num_steps=s["n_steps"], num_minibatches=steps_per_round // s["batch_size"],
+        num_epochs=s["n_epochs"], ent_coef=0.0, max_grad_norm=0.5, agent_kwargs={"activation": "tanh"},
+    )  # fmt: skip
+
+    def rounds(state, n):
+        return jax.lax.fori_loop(0, n, lambda _, state: ppo.train_iteration(state), state)
+
+    state = ppo.init_state(jax.random.PRNGKey(0))
+    state = jax.jit(rounds)(state, w.warm_up // steps_per_round)
+    compiled = jax.jit(rounds).lower(state, 0).compile()
+
+    def learn():
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, w.steps // steps_per_round))
+
+    return _timed(w, learn, lambda: (int(state.global_step), int(state.critic_ts.step)))
 
 
 def collection(w):

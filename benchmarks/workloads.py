@@ -185,6 +185,21 @@ TRAINING = {
     ),
 }  # fmt: skip
 
+COMPILED = {
+    "compiled-cartpole64": replace(TRAINING["cartpole64"], steps=262_144, peers=("rejax",)),
+    "compiled-cartpole1024": Workload(
+        "PPO CartPole, 1,024 envs", "PPO", "CartPole-v1", 65_536, 655_360, n_envs=1024,
+        settings={"n_steps": 32, "batch_size": 4096, "n_epochs": 1}, peers=("rejax",),
+    ),
+    "compiled-cartpole": replace(TRAINING["cartpole"], steps=61_440, peers=("rejax",)),
+    "compiled-microgrid": replace(
+        TRAINING["cartpole64"], title="PPO on a microgrid with pandas, 64 envs", env="microgrid:Microgrid-v0",
+        steps=163_840, multiply_adds=0, peers=(),
+    ),
+    "compiled-dqn": replace(TRAINING["dqn"], steps=60_000, peers=()),
+}  # fmt: skip
+"""Rollick runs each with `compile_env=True` and without."""
+
 COLLECTION = [
     Workload("CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 393_216, n_envs=64, settings={"n_steps": 128}),
     Workload("HalfCheetah, 16 envs", "PPO", "HalfCheetah-v5", 4096, 65_536, n_envs=16, settings={"n_steps": 256}),
