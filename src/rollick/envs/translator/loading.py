@@ -238,7 +238,8 @@ class _Loader:
             offset = self._new_block(len(parts) * memory.PAIR, layout, origin)
             for i, part in enumerate(parts):
                 known = kind.items[i] if isinstance(kind, Record) else kind.cell.slot(ITEM).type
-                self._put_inner(offset + memory.HEADER + i * memory.PAIR, part, known, path, ("part", i), is_firm=True)
+                step = ("attribute", value._fields[i]) if hasattr(value, "_fields") else ("part", i)
+                self._put_inner(offset + memory.HEADER + i * memory.PAIR, part, known, path, step, is_firm=True)
             return offset
 
         n_bytes = instance_bytes(self._program, kind.cls) if isinstance(kind, Instance) else memory.CONTAINER_BYTES
