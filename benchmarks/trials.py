@@ -196,7 +196,7 @@ def rltools(w, threads):
 
 
 def rejax(w, older_runtime, one_thread):
-    """Rejax's PPO on gymnax's copy of the environment. All the timed steps are one compiled call, with no evaluation."""
+    """Rejax's PPO on gymnax's copy of the environment. The timed steps are one compiled call, with no evaluation."""
     flags = ["--xla_cpu_use_thunk_runtime=false"] * older_runtime + ["--xla_cpu_multi_thread_eigen=false"] * one_thread
     os.environ["XLA_FLAGS"] = " ".join(flags)
     import jax

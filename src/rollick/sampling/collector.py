@@ -17,6 +17,7 @@ from rollick.sampling.actor_set import NO_ACTORS, ActorDispatcher, ActorSet, ass
 from rollick.sampling.actors import Actor, FunctionActor, ServedActor
 from rollick.sampling.asking import Answers, Request
 from rollick.sampling.auto import AutoBackend, Workload, choose_from_arguments
+from rollick.sampling.backends.local import LocalBackend
 from rollick.sampling.backends.registry import BACKENDS
 from rollick.sampling.bounds import Bound, Episodes, Hook, Reset, Steps
 from rollick.sampling.declarations import Declarations
@@ -97,6 +98,16 @@ class Collector:
     def is_closed(self) -> bool:
         """Internal. Whether `close`, an error or `disown` has ended the sampler."""
         return self._workers.is_closed
+
+    @property
+    def is_compiled(self) -> bool:
+        """Internal. Whether the environments were compiled."""
+        return self._workers.is_compiled
+
+    @property
+    def is_local(self) -> bool:
+        """Internal. Whether the environments are in this process at present."""
+        return isinstance(self._workers.backend, LocalBackend)
 
     @property
     def acts_centrally(self) -> bool:

@@ -13,7 +13,6 @@ from rollick.envs.source import Factory
 from rollick.errors import ConfigError, EnvError
 from rollick.sampling.asking import Answers, ChangedFactory, Request, UnsendableError
 from rollick.sampling.backends.inline import InlineBackend
-from rollick.sampling.backends.local import LocalBackend
 from rollick.sampling.collector import Collector
 from rollick.sampling.instances import note_stepped_elsewhere
 from rollick.sampling.worker import Job
@@ -85,16 +84,6 @@ class ReachableCollector(Collector):
         if not self.is_closed:
             self.held.after_run()
             self._instances.note_idle()
-
-    @property
-    def is_compiled(self) -> bool:
-        """Internal. Whether the environments were compiled."""
-        return self._workers.is_compiled
-
-    @property
-    def is_local(self) -> bool:
-        """Internal. Whether the environments are in this process at present."""
-        return isinstance(self._workers.backend, LocalBackend)
 
     def keep_here(self, reason: str) -> None:
         """Internal. Have "auto" keep the environments in this process, or bring them back. It affects no other."""
