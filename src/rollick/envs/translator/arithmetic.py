@@ -117,7 +117,8 @@ def _c_function(frame: Frame, name: Value, *args: Value) -> Value:
 def _result_class(frame: Frame, operation: Operator, *operands: Value) -> Any:
     """The class that Python gives the result."""
     try:
-        return type(operation(*(_plain_class(operand)(1) for operand in operands)))
+        with np.errstate(all="ignore"):
+            return type(operation(*(_plain_class(operand)(1) for operand in operands)))
     except TypeError as error:
         frame.fail(TypeError, str(error))
 

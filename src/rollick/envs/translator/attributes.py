@@ -51,7 +51,7 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
     kind = owner.kind
     if isinstance(kind, Unknown):
         return Value(Type(dataclasses.replace(kind, is_left_out=True)), ("0",))
-    if isinstance(kind, Constants):
+    if isinstance(kind, Constants) and not _is_method_of_ufunc(kind, name):
         return _of_constants(frame, owner, name)
     if isinstance(kind, ArrayKind) and (known := array_attribute(frame, owner, name)) is not None:
         return known
@@ -76,6 +76,11 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
     if isinstance(kind, Instance) and name != "__dict__" and not (found and isinstance(found[1], property)):
         return unless_unset(frame, read_own(frame, owner, name), lambda: _of_class(frame, owner, name))
     return _of_class(frame, owner, name)
+
+
+def _is_method_of_ufunc(kind: Constants, name: str) -> bool:
+    is_method = isinstance(vars(np.ufunc).get(name), types.MethodDescriptorType) and name != "resolve_dtypes"
+    return is_method and all(isinstance(ref.value, np.ufunc) for ref in kind.refs)
 
 
 def _of_constants(frame: Frame, owner: Value, name: str) -> Value:
