@@ -8,7 +8,8 @@ import numpy as np
 
 from rollick.envs.translator.library.array_layout import Shape
 from rollick.envs.translator.library.array_primitives import element, new_array, set_element, view
-from rollick.envs.translator.library.registry import UnsupportedError, replaces, unsupported
+from rollick.envs.translator.library.registry import replaces, unsupported
+from rollick.envs.translator.refusals import LimitError
 from rollick.spaces.tree import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,10 +60,13 @@ def zero_of(value: Any) -> Any:
     if is_foreign(value):
         return zero_of(value.__array__())
     _require_sequence(value)
-    if len(value) == 0:
-        return np.float64(0)
-    zero = zero_of(value[0])
-    for item in value:
+    return np.float64(0) if len(value) == 0 else common_zero(value)
+
+
+def common_zero(items: Any) -> Any:
+    """As `zero_of`, for a sequence that isn't empty."""
+    zero = zero_of(items[0])
+    for item in items:
         zero = _promoted(zero, zero_of(item))
     return zero
 
@@ -89,7 +93,7 @@ def shape_of(a: Any) -> Any:
 def _require_sequence(value: Any) -> None:
     if value is None:
         # Raised only if it happens, since attributes are often None until the first reset.
-        raise UnsupportedError("None in place of an array or a number", "Give it a value first, such as np.nan.")
+        raise LimitError("None stands in place of an array or a number. Give it a value first, such as np.nan.")
     if not isinstance(value, SEQUENCES):
         unsupported("an array of anything but numbers", "Use numbers, or keep the values in a list.")
 
@@ -110,15 +114,27 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: in
         return as_array(object, dtype, copy=copy)
     if is_foreign(object):
         return array(object.__array__(), dtype)
-    if dtype is None:
-        return _array_like_zero(object, zero_of(object))
     if isinstance(object, np.ndarray):
-        return converted(object, np.dtype(dtype))
-    return _filled(object, shape_of(object), np.dtype(dtype))
+        return converted(object, object.dtype if dtype is None else np.dtype(dtype))
+    if isinstance(object, NUMBERS):
+        return _filled(object, (), dtype_of(object) if dtype is None else np.dtype(dtype))
+    _require_sequence(object)
+    if len(object) == 0:
+        return new_array((0,), np.dtype(dtype))
+    zero = common_zero(object) if dtype is None else np.dtype(dtype).type(0)
+    return _nested(object, (len(object),), object[0], zero)
 
 
-def _array_like_zero(value: Any, zero: Any) -> Array:
-    return array(value, zero.dtype)
+def _nested(value: Any, outer: Shape, first: Any, zero: Any) -> Array:
+    """The array of a sequence whose shape begins with `outer`, and whose first item at that depth is `first`.
+
+    An empty list has no items to give further axes, so each number of axes has a branch of its own.
+    """
+    if not isinstance(first, SEQUENCES):
+        return _filled(value, outer + shape_of(first), zero.dtype)
+    if len(first) == 0:
+        return _filled(value, (*outer, 0), zero.dtype)
+    return _nested(value, (*outer, len(first)), first[0], zero)
 
 
 def _filled(value: Any, shape: Shape, dtype: DType) -> Array:

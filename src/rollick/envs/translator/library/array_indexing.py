@@ -1,6 +1,6 @@
 """Reading and assigning parts of arrays: slices, masks and arrays of positions."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,7 +25,9 @@ from rollick.envs.translator.library.array_layout import (
 )
 from rollick.envs.translator.library.array_primitives import element, new_array, set_element, view
 from rollick.envs.translator.library.array_ufuncs import apart_from
+from rollick.envs.translator.library.primitives import is_static
 from rollick.envs.translator.library.registry import has_effects, methods_of, replaces, unsupported
+from rollick.envs.translator.refusals import LimitError
 from rollick.spaces.tree import Array
 
 
@@ -236,16 +238,38 @@ class _Indexing:
     def __getitem__(self: Any, key: Any) -> Any:
         if self.ndim > 1 and _is_position(key):
             return row(self, checked_position(key, self.shape[0]))
-        if isinstance(key, tuple):
+        if not isinstance(key, tuple):
+            return _read(self, _part(key))
+        if is_static(key):
             return _read(self, *tuple(_part(part) for part in key))
-        return _read(self, _part(key))
+        # As in `grid[tuple(position)]`. Each length gives another type, so the unlikely ones are left out.
+        for length in tuple(range(min(self.ndim, 2), self.ndim + 1)):
+            if len(key) == length:
+                return self[tuple(key[axis] for axis in range(length))]
+        _fail_for_length(self, key)
 
     @has_effects
     def __setitem__(self: Any, key: Any, value: Any) -> None:
-        if isinstance(key, tuple):
+        if not isinstance(key, tuple):
+            _write(self, value, _part(key))
+        elif is_static(key):
             _write(self, value, *tuple(_part(part) for part in key))
         else:
-            _write(self, value, _part(key))
+            for length in tuple(range(min(self.ndim, 2), self.ndim + 1)):
+                if len(key) == length:
+                    self[tuple(key[axis] for axis in range(length))] = value
+                    return
+            _fail_for_length(self, key)
+
+
+def _fail_for_length(a: Array, key: tuple[Any, ...]) -> NoReturn:
+    for part in key:
+        if part is None or part is Ellipsis:
+            break
+    else:
+        if len(key) > a.ndim:
+            raise IndexError("too many indices for array")
+    raise LimitError("an index has an unusual number of parts for its array. Write them out, as in a[i, :].")
 
 
 @has_effects

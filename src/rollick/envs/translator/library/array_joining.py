@@ -10,9 +10,9 @@ from rollick.envs.translator.library.array_conversion import (
     DType,
     array,
     as_array,
+    common_zero,
     takes_array,
     with_leading_axes,
-    zero_of,
 )
 from rollick.envs.translator.library.array_indexing import assign, index_array, take
 from rollick.envs.translator.library.array_layout import (
@@ -52,7 +52,7 @@ def concatenate(arrays: Any, axis: int | None = 0, out: Array | None = None, *, 
     parts = tuple(as_array(part) for part in arrays)
     if len(parts) == 0:
         raise ValueError("need at least one array to concatenate")
-    return _join(parts, parts[0], axis, zero_of(parts) if dtype is None else np.dtype(dtype).type(0))
+    return _join(parts, parts[0], axis, common_zero(parts) if dtype is None else np.dtype(dtype).type(0))
 
 
 def _store(result: Array, out: Array) -> Array:

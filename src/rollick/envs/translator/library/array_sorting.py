@@ -22,7 +22,8 @@ from rollick.envs.translator.library.array_primitives import new_array, set_elem
 from rollick.envs.translator.library.array_reductions import mean, reduced
 from rollick.envs.translator.library.array_searching import sorts_before
 from rollick.envs.translator.library.array_shapes import vector
-from rollick.envs.translator.library.registry import UnsupportedError, has_effects, replaces
+from rollick.envs.translator.library.registry import has_effects, replaces
+from rollick.envs.translator.refusals import LimitError
 from rollick.spaces.tree import Array
 
 
@@ -94,8 +95,8 @@ def argsort(a: Array, axis: int | None = -1, kind: str | None = None, *, stable:
 def _require_no_ties(values: Array, order: Array) -> None:
     for position in range(1, values.size):
         if not sorts_before(values[order[position - 1]], values[order[position]]):
-            raise UnsupportedError(
-                "argsort of equal values, whose order in NumPy depends on the processor", 'Pass kind="stable".'
+            raise LimitError(
+                'argsort has met equal values, whose order in NumPy depends on the processor. Pass kind="stable".'
             )
 
 
