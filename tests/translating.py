@@ -1,6 +1,8 @@
 """Running functions and environments both in Python and compiled."""
 
 import copy
+import enum
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,6 +34,32 @@ def same(function, *args):
     fleet = compiled(function, *args)
     fleet.check(0, "call")
     return fleet.result(0)
+
+
+def same_for_all(function, argument_sets):
+    """As `same`, for several sets of arguments and one translation. Also compares with a plain call in Python."""
+    subjects = [SimpleNamespace(function=function, args=copy.deepcopy(args)) for args in argument_sets]
+    fleet = Fleet(subjects, {"call": _call}, keeps_results=True)
+    assert not fleet.left_out
+    for i, args in enumerate(argument_sets):
+        fleet.check(i, "call")
+        assert _plain(fleet.result(i)) == _plain(function(*copy.deepcopy(args)))
+
+
+def _plain(value):
+    """A value with its classes spelled out, and its floats rounded."""
+    if isinstance(value, float | np.floating):
+        return type(value), f"{value:.6g}"
+    if isinstance(value, np.ndarray):
+        return value.dtype, _plain(value.tolist())
+    if isinstance(value, dict):
+        return type(value), [_plain(pair) for pair in value.items()]
+    if isinstance(value, list | tuple | deque):
+        return type(value), [_plain(item) for item in value]
+    if isinstance(value, int | np.generic | str | set | frozenset | enum.Enum | None):
+        return type(value), value
+    names = getattr(value, "__slots__", None) or sorted(vars(value))
+    return type(value), [_plain(getattr(value, name)) for name in names]
 
 
 class Player:

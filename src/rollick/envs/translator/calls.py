@@ -30,6 +30,7 @@ _CLOSED_PACKAGES = {
     *("os", "posixpath", "pathlib", "json", "csv", "pickle", "logging", "statistics", "re", "pprint", "copy"),
 }
 _PURE_PACKAGES = {"numpy", "math", "cmath", "_operator", "statistics", "pandas"}
+_FILE_PACKAGES = {"io", "_io", "os", "posix", "json", "csv", "pickle", "pathlib", "pprint"}
 _PURE_BUILTINS = {ord, chr, bin, hex, oct, repr, format, issubclass, ascii}
 _NUMPY_WITH_EFFECTS = ("load", "save", "fromfile", "genfromtxt", "memmap", "set", "put", "place", "copyto", "fill_")
 _CONSTANT_CLASSES = (np.dtype, np.iinfo, np.finfo, np.datetime64, np.timedelta64, datetime.date, datetime.timedelta)
@@ -141,7 +142,7 @@ def _call_closed(frame: Frame, thing: Any, args: list[Value], keywords: Keywords
             return operators.text(frame, thing.__self__, args)
         full_name = f"{package}.{name}" if package not in ("", "builtins") else name
         edit = "Compute the same with what the manual lists as translated, or do it once in __init__."
-        if not is_pure and package in ("builtins", "io", "_io", "os", "posix", "json", "csv", "pickle", "pathlib"):
+        if not is_pure and (package in _FILE_PACKAGES or name in ("print", "input")):
             edit = "Do that outside reset and step: in __init__, in render, or in a callback."
         raise RefusalError(f"a call of {full_name}", edit, has_effects=not is_pure or _may_have_effects(args, keywords))
 

@@ -5,13 +5,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from rollick.envs.translator import containers, loops, operators
+from rollick.envs.translator import calls, containers, loops, operators
 from rollick.envs.translator.frame import DeadEnd, Edge, Exits, Frame
 from rollick.envs.translator.functions import call_function
+from rollick.envs.translator.kinds import NONE
 from rollick.envs.translator.library import mappings
 from rollick.envs.translator.order import has_no_calls
-from rollick.envs.translator.sources import assigned_names
-from rollick.envs.translator.values import Value, constant, record
+from rollick.envs.translator.refusals import RefusalError
+from rollick.envs.translator.sources import FunctionNode, assigned_names
+from rollick.envs.translator.values import UNSET_VALUE, Value, constant, record
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
@@ -23,6 +25,8 @@ class Walker(Protocol):
 
     def evaluate(self, node: ast.expr) -> Value: ...
     def branch(self, test: ast.expr) -> tuple[list[Edge], list[Edge]]: ...
+    def branch_on(self, value: Value) -> tuple[list[Edge], list[Edge]]: ...
+    def function(self, node: FunctionNode) -> Value: ...
     def assign(self, target: ast.expr, value: Value) -> None: ...
     def items_of(self, node: ast.expr, in_any_order: bool = False) -> Value: ...
 
@@ -36,12 +40,57 @@ def needs_constants(nodes: list[ast.AST], target: ast.expr) -> bool:
     return any(isinstance(name, ast.Name) and name.id in bound for value in formatted for name in ast.walk(value))
 
 
+def _hidden(frame: Frame, node: Comprehension) -> dict[str, Value]:
+    """The function's variables that have the names of a comprehension's own."""
+    names = assigned_names(generator.target for generator in node.generators)
+    return {name: frame.variables.get(name, UNSET_VALUE) for name in names}
+
+
 @contextlib.contextmanager
 def _own_scope(frame: Frame, node: Comprehension) -> Iterator[None]:
-    names = assigned_names(generator.target for generator in node.generators)
-    hidden = {name: frame.variables[name] for name in names if name in frame.variables}
+    hidden = _hidden(frame, node)
     yield
-    frame.variables = {name: value for name, value in frame.variables.items() if name not in names} | hidden
+    frame.variables |= hidden
+
+
+def _skip_unless(frame: Frame, passed: list[Edge], failed: list[Edge]) -> None:
+    """Go on with the paths that have passed a test. The others go to the loop's next round."""
+    frame.loops[-1][1].edges += failed
+    frame.meet(passed)
+
+
+def one_by_one(walker: Walker, node: ast.expr, in_any_order: bool) -> tuple[Value, Callable[[Value], Value]]:
+    """What a `for` statement goes through, and a function that gives the round's value for an item, or skips the round.
+
+    A generator expression or a `filter` is worked out round by round, since the loop's body may change what it reads.
+    """
+    frame = walker.frame
+    match node:
+        case ast.GeneratorExp(element, [generator]):
+
+            def element_of(item: Value) -> Value:
+                hidden = _hidden(frame, node)
+                walker.assign(generator.target, item)
+                for test in generator.ifs:
+                    passed, failed = walker.branch(test)
+                    _skip_unless(frame, passed, [Edge(edge.block, edge.variables | hidden) for edge in failed])
+                value = walker.evaluate(element)
+                frame.variables |= hidden
+                return value
+
+            return walker.items_of(generator.iter), element_of
+        case ast.GeneratorExp():
+            raise RefusalError("a loop over a generator expression with several loops", "Write it in square brackets.")
+        case ast.Call(ast.Name("filter") as name, [given, items]) if walker.evaluate(name).constant is filter:
+            function = walker.function(given) if isinstance(given, ast.Lambda) else walker.evaluate(given)
+
+            def if_it_passes(item: Value) -> Value:
+                verdict = item if function.kind is NONE else calls.call(frame, function, [item])
+                _skip_unless(frame, *walker.branch_on(verdict))
+                return item
+
+            return walker.items_of(items), if_it_passes
+    return walker.items_of(node, in_any_order), lambda item: item
 
 
 def _go_through(walker: Walker, node: Comprehension, first: Value, innermost: Callable[[], object]) -> None:
@@ -54,9 +103,7 @@ def _go_through(walker: Walker, node: Comprehension, first: Value, innermost: Ca
         def body(item: Value) -> None:
             walker.assign(generator.target, item)
             for test in generator.ifs:
-                passed, failed = walker.branch(test)
-                frame.loops[-1][1].edges += failed
-                frame.meet(passed)
+                _skip_unless(frame, *walker.branch(test))
             if depth + 1 < len(node.generators):
                 level(depth + 1, walker.items_of(node.generators[depth + 1].iter))
             else:

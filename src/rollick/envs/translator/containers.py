@@ -1,6 +1,5 @@
 """The code for making and reaching into lists, deques, dicts, sets, and tuples of unknown length."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from rollick.envs.translator.kinds import (
     Entries,
     Instance,
     Items,
+    Kind,
     Lone,
     Number,
     Record,
@@ -24,9 +24,8 @@ from rollick.envs.translator.kinds import (
     Type,
     join,
 )
-from rollick.envs.translator.library import primitives, runtime
+from rollick.envs.translator.library import mappings, primitives, runtime
 from rollick.envs.translator.objects import WRITTEN_IN_C, class_attribute
-from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.storage import widen
 from rollick.envs.translator.values import NONE_VALUE, Value, class_of, constant, number
 
@@ -178,23 +177,21 @@ def _value_slot_names(key: Value) -> list[Hashable]:
     return names
 
 
-def _require_plain_key(frame: Frame, known: Type) -> None:
-    """Refuse a key whose equality is more than that of its words."""
-    for kind in known.kinds:
-        cls = class_of(kind)
-        if isinstance(kind, Record):
-            for part in kind.items:
-                _require_plain_key(frame, part)
-        elif kind.family is tuple:
-            assert isinstance(kind, Items)
-            _require_plain_key(frame, frame.read(kind.cell.slot(ITEM)))
-        elif isinstance(kind, Instance):
-            found = class_attribute(cls, "__eq__")
-            if found is not None and not isinstance(found[1], WRITTEN_IN_C):
-                edit = "Use a NamedTuple." if dataclasses.is_dataclass(cls) else "Use a tuple of its numbers."
-                raise RefusalError(f"a key of the class {cls.__name__}, which has its own equality", edit)
-        elif not isinstance(kind, Number | Constants | Lone) and cls.__hash__ is not None:
-            raise RefusalError(f"a key of the class {cls.__name__}", "Use a number, a string or a tuple.")
+def _is_plain_key(frame: Frame, known: Type) -> bool:
+    """Whether keys of a type are equal just if their words are."""
+    return all(_is_plain_kind_of_key(frame, kind) for kind in known.kinds)
+
+
+def _is_plain_kind_of_key(frame: Frame, kind: Kind) -> bool:
+    cls = class_of(kind)
+    if isinstance(kind, Record):
+        return issubclass(cls, tuple) and all(_is_plain_key(frame, part) for part in kind.items)
+    if isinstance(kind, Items) and cls is tuple:
+        return _is_plain_key(frame, frame.read(kind.cell.slot(ITEM)))
+    if isinstance(kind, Instance):
+        found = class_attribute(cls, "__eq__")
+        return found is None or isinstance(found[1], WRITTEN_IN_C)
+    return isinstance(kind, Number | Constants | Lone)
 
 
 def _as_stored(frame: Frame, stored: Type, key: Value) -> Value:
@@ -211,9 +208,10 @@ def _as_stored(frame: Frame, stored: Type, key: Value) -> Value:
 @primitive(primitives.locate)
 def _locate(frame: Frame, entries: Value, key: Value) -> Value:
     stored = frame.read(entries.kind.cell.slot(ITEM))
-    _require_plain_key(frame, key.type)
     if key.kind is not None and class_of(key.kind).__hash__ is None:
         frame.fail(TypeError, f"unhashable type: {class_of(key.kind).__name__!r}")
+    if not _is_plain_key(frame, key.type) or not _is_plain_key(frame, stored):
+        return call_function(frame, mappings.locate_by_equality, [entries, key])
     key = _as_stored(frame, stored, key)
     held = stored.of_family(Constants)
     if not stored.kinds or (isinstance(key.kind, Constants) and (held is None or not held.members & key.kind.members)):

@@ -14,7 +14,7 @@ from rollick.envs.translator.frame import DeadEnd, Edge, Frame
 from rollick.envs.translator.functions import call_function, parameters_with_defaults
 from rollick.envs.translator.inspection import is_of_class
 from rollick.envs.translator.kinds import ITEM, NONE, UNSET, Constants, Entries, Kind, Record, Type, Unknown
-from rollick.envs.translator.library import mappings, sequences
+from rollick.envs.translator.library import iteration, mappings, sequences
 from rollick.envs.translator.library.keywords import Keywords
 from rollick.envs.translator.liveness import read_names
 from rollick.envs.translator.objects import top_package
@@ -391,6 +391,9 @@ class Expressions:
         if any(function is f for f in (any, all, next)) and node.args and isinstance(node.args[0], ast.GeneratorExp):
             default = self.evaluate(node.args[1]) if len(node.args) > 1 else None
             return comprehensions.search(self, node.args[0], function, default)
+        match node.args:
+            case [ast.Call(ast.Name("iter")), *_] if function is next:
+                callee = constant(iteration.first_of)
         args, keywords = self._arguments(node, callee)
         return operate(node, lambda: calls.call(frame, callee, args, keywords))
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from rollick.envs.translator.attributes import unless_unset
 from rollick.envs.translator.frame import Frame
 from rollick.envs.translator.functions import CLOSURE, default_name
-from rollick.envs.translator.kinds import Record
+from rollick.envs.translator.kinds import UNSET, Record
 from rollick.envs.translator.liveness import read_names
 from rollick.envs.translator.sources import FunctionNode
 from rollick.envs.translator.storage import read_global, read_own
@@ -16,7 +16,7 @@ from rollick.envs.translator.values import UNSET_VALUE, Inner, Value, constant, 
 
 def look_up(frame: Frame, name: str) -> Value:
     """The value of a local, captured, global or built-in name."""
-    if name in frame.variables or name in frame.source.local_names:
+    if name in frame.source.local_names or frame.variables.get(name, UNSET_VALUE).kind is not UNSET:
         message = f"the variable {name!r} has not been assigned"
         value = unless_unset(
             frame, frame.variables.get(name, UNSET_VALUE), lambda: frame.fail(UnboundLocalError, message)

@@ -142,8 +142,11 @@ def _binary(frame: Frame, operation: Operator, a: Value, b: Value, in_place: boo
             return _not_possible(frame, f"operator.{name}", [a, b], [f"__{name}__", f"__{mirrored}__"])
         method_name, owner, other = rest[0]
         method = None if isinstance(owner.kind, Constants) else special_method(owner, method_name)
-        if method is None or is_generated(method):
+        if method is None:
             return attempt(rest[1:])
+        if is_generated(method):
+            is_same_class = class_of(a.kind) is class_of(b.kind)
+            return _compare_fields(frame, operation, a, b) if is_same_class else attempt(rest[1:])
         result = call_function(frame, method, [owner, other])
         held = result.type.of_family(Constants)
         if held is None or not any(ref.value is NotImplemented for ref in held.refs):
@@ -164,15 +167,16 @@ def is_generated(method: types.FunctionType) -> bool:
 
 def _default_equality(frame: Frame, operation: Operator, a: Value, b: Value) -> Value:
     """`==` or `!=` where no method of that name decides."""
-    method = special_method(a, "__eq__")
     if operation is operator.ne:
         return negation(frame, _binary(frame, operator.eq, a, b, in_place=False))
-    cls = class_of(a.kind)
-    if method is not None and is_generated(method) and cls is class_of(b.kind):
-        names = [field.name for field in dataclasses.fields(cls) if field.compare]
-        left, right = (record(tuple, [get_attribute(frame, one, name) for name in names]) for one in (a, b))
-        return binary(frame, left, right, operator.eq)
     return is_same(frame, a, b)
+
+
+def _compare_fields(frame: Frame, operation: Operator, a: Value, b: Value) -> Value:
+    """A comparison that `dataclass` has written."""
+    names = [field.name for field in dataclasses.fields(class_of(a.kind)) if field.compare]
+    left, right = (record(tuple, [get_attribute(frame, one, name) for name in names]) for one in (a, b))
+    return binary(frame, left, right, operation)
 
 
 @primitive(operator.is_)

@@ -6,23 +6,24 @@ import importlib
 import operator
 from collections.abc import Callable
 
-from rollick.envs.translator import calls, loops, memory, operators
+import numpy as np
+
+from rollick.envs.translator import calls, comprehensions, loops, operators
 from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.comprehensions import needs_constants
+from rollick.envs.translator.exceptions import Exceptions
 from rollick.envs.translator.expressions import OPERATORS, Expressions
-from rollick.envs.translator.frame import CONTEXT, DeadEnd, Edge, Exits, Frame
+from rollick.envs.translator.frame import DeadEnd, Edge, Exits, Frame
 from rollick.envs.translator.functions import result_structure
-from rollick.envs.translator.kinds import ArrayKind, Constants, Holder, Record, Unknown, join
+from rollick.envs.translator.kinds import ArrayKind, Holder, Unknown, join
 from rollick.envs.translator.library.registry import WITH_EFFECTS
 from rollick.envs.translator.order import ignores_order
 from rollick.envs.translator.program import Program, Version
-from rollick.envs.translator.refusals import LimitError, RefusalError
+from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.sources import assigned_names
-from rollick.envs.translator.storage import note_seen_by_python
-from rollick.envs.translator.values import NONE_VALUE, Value, class_of, constant, left_out, record
+from rollick.envs.translator.values import NONE_VALUE, Value, constant, record
 
 _EDITS = {
-    ast.With: ("a with statement", "Do without it in reset and step."),
     ast.Nonlocal: ("a nonlocal variable", "Return the value, or keep it in a list."),
     ast.ClassDef: ("a class that is defined in a function", "Define it at the top of the module."),
 }
@@ -35,7 +36,7 @@ class Statements:
         self.frame = frame
         self.expressions = Expressions(frame)
         self.evaluate = self.expressions.evaluate
-        self._caught: list[set[int]] = []  # for each handler around: the faults that it may be handling
+        self._exceptions = Exceptions(self.expressions, self._run_on)
 
     def run(self, body: list[ast.stmt]) -> None:
         """Translate some statements, on the current path."""
@@ -205,11 +206,13 @@ class Statements:
         self._go_on(node, self._run_on(ends, node.orelse) + breaks)
 
     def _for(self, node: ast.For) -> None:
+        in_any_order = ignores_order(node, self.frame.source.liveness.after[node])
+        items, element_of = comprehensions.one_by_one(self.expressions, node.iter, in_any_order)
+
         def body(item: Value) -> None:
-            self.expressions.assign(node.target, item)
+            self.expressions.assign(node.target, element_of(item))
             self.run(node.body)
 
-        items = self.expressions.items_of(node.iter, ignores_order(node, self.frame.source.liveness.after[node]))
         unrolls = not self.frame.source.is_ours and needs_constants([*node.body], node.target)
         self.frame.node = node
         ends, breaks = loops.for_each(self.frame, items, body, self._changing(node), unrolls)
@@ -223,100 +226,27 @@ class Statements:
 
     # Exceptions.
 
-    def _message(self, node: ast.expr) -> Value:
-        self.expressions.is_in_message = True
-        try:
-            return self.evaluate(node)
-        finally:
-            self.expressions.is_in_message = False
-
     def _assert(self, node: ast.Assert) -> None:
-        true, false = self.expressions.branch(node.test)
-        with contextlib.suppress(DeadEnd):
-            self.frame.meet(false)
-            self._throw(node, record(AssertionError, [] if node.msg is None else [self._message(node.msg)]))
-        self.frame.meet(true)
+        self._exceptions.check(node)
 
     def _raise(self, node: ast.Raise) -> None:
-        if node.exc is None:
-            if not self._caught:
-                raise RefusalError("a bare raise outside a handler", "Name the exception.")
-            self.frame.pass_on(self._caught[-1])
-        self.frame.by_constant(self._message(node.exc), lambda exception: self._throw(node, exception))
-
-    def _throw(self, node: ast.stmt, exception: Value) -> Value:
-        frame = self.frame
-        frame.node = node
-        if isinstance(exception.kind, Unknown) and self._caught:  # the one that is being handled
-            frame.pass_on(self._caught[-1])
-        cls = exception.constant if isinstance(exception.kind, Constants) else class_of(exception.kind)
-        if not isinstance(cls, type) or not issubclass(cls, BaseException):
-            frame.fail(TypeError, "exceptions must derive from BaseException")
-        args = record(tuple, exception.items if isinstance(exception.kind, Record) else [])
-        if len(args.items) == 1 and args.is_constant and isinstance(args.constant[0], str):
-            frame.fail(cls, args.constant[0])
-        note_seen_by_python(frame, args.type)
-        frame.fail(cls, args)
+        self._exceptions.throw(node)
 
     def _try(self, node: ast.Try) -> None:
-        frame = self.frame
-        if node.finalbody:
-            raise RefusalError("a finally clause", "Put its statements after the try.")
-        raised = Exits()
-        frame.handlers.append(raised)
-        frame.open_exits.append(raised)
-        try:
-            ends = self._run_on([frame.edge()], node.body)
-        finally:
-            frame.handlers.pop()
-            frame.open_exits.pop()
-        ends = self._run_on(ends, node.orelse)
+        self._go_on(node, self._exceptions.attempt(node))
 
-        with contextlib.suppress(DeadEnd):
-            frame.meet(raised.edges)
-            faults = set(raised.faults)
-            for handler in node.handlers:
-                caught = self._caught_by(handler, faults)
-                faults -= caught
-                if caught:
-                    ends += self._handle(handler, caught, is_last=not faults)
-                if not faults:
-                    raise DeadEnd
-            frame.node = node
-            frame.pass_on(faults)
-        self._go_on(node, ends)
-
-    def _caught_by(self, handler: ast.ExceptHandler, faults: set[int]) -> set[int]:
-        wanted = BaseException if handler.type is None else self.evaluate(handler.type).constant
-        classes = {fault: self.frame.program.faults.things[fault].cls for fault in faults}
-        return {
-            fault
-            for fault, cls in classes.items()
-            if issubclass(cls, wanted) and cls not in (LimitError, KeyboardInterrupt)
-        }
-
-    def _handle(self, handler: ast.ExceptHandler, caught: set[int], is_last: bool) -> list[Edge]:
-        """Translate a handler for some faults. The current path is then that of the others."""
-        frame = self.frame
-        others = frame.edge(frame.block if is_last else frame.new_block())
-        if not is_last:
-            entry = frame.new_block()
-            cases = " ".join(f"i64 {fault}, label %{entry.label}" for fault in sorted(caught))
-            frame.do(f"switch i64 {frame.load(CONTEXT, memory.FAULT)}, label %{others.block.label} [{cases}]")
-            frame.block = entry
-        frame.store(CONTEXT, memory.TRACE_LENGTH, 0)
-        if handler.name is not None:
-            frame.node = handler
-            frame.variables[handler.name] = left_out(
-                RefusalError("a caught exception", "Test its class only.", (frame.line,))
-            )
-        self._caught.append(caught)
-        try:
-            ends = self._run_on([frame.edge()], handler.body)
-        finally:
-            self._caught.pop()
-        frame.meet([others])
-        return ends
+    def _with(self, node: ast.With) -> None:
+        """Compiled code gives none of NumPy's warnings, so `np.errstate` has nothing to do unless it raises."""
+        for item in node.items:
+            match item:
+                case ast.withitem(ast.Call(function, [], keywords), None):
+                    manager, *modes = (self.evaluate(part) for part in [function, *(each.value for each in keywords)])
+                    are_quiet = all(mode.is_constant and mode.constant in ("ignore", "warn") for mode in modes)
+                    if manager.is_constant and manager.constant is np.errstate and are_quiet:
+                        continue
+            self.frame.node = node
+            raise RefusalError("a with statement", "Do without it in reset and step.")
+        self.run(node.body)
 
 
 def translate(program: Program, version: Version) -> None:

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import operator
 import time
 import typing
 import warnings
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 
@@ -25,7 +26,7 @@ from rollick.envs.translator.library.primitives import (
     new,
     record,
 )
-from rollick.envs.translator.library.registry import has_effects, replaces
+from rollick.envs.translator.library.registry import has_effects, replaces, stands_in_for
 
 
 @replaces(getattr)
@@ -59,6 +60,27 @@ class _Getter(NamedTuple):
 replaces(operator.itemgetter)(lambda *keys: _Getter(operator.getitem, keys))
 replaces(operator.attrgetter)(lambda *names: _Getter(getattr, names))
 replaces(typing.cast)(lambda typ, val: val)
+
+
+@stands_in_for("functools.partial")
+class _Partial:
+    def __init__(self, func: Any, /, *args: Any, **keywords: Any) -> None:
+        self.func = func
+        self.args = args
+        self.keywords = keywords
+
+    @classmethod
+    def of(cls, original: Any) -> Self:
+        return cls(original.func, *original.args, **original.keywords)
+
+    def restore(self, original: Any | None) -> Any:
+        return functools.partial(self.func, *self.args, **self.keywords) if original is None else original
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.func(*self.args, *args, **self.keywords, **keywords)
+
+
+replaces(functools.partial)(lambda func, /, *args, **keywords: _Partial(func, *args, **keywords))
 
 
 def member_of_enum(cls: Any, value: Any) -> Any:

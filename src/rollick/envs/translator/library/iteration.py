@@ -44,6 +44,17 @@ class _Reversal(NamedTuple):
         return self.items[self.n - 1 - i]
 
 
+class _Mapped(NamedTuple):
+    function: Any
+    arguments: Any
+
+    def __len__(self) -> Any:
+        return len(self.arguments)
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.function(*self.arguments[i])
+
+
 @replaces(zip)
 def _zip(*given: Any, strict: bool = False) -> Any:
     if not given:
@@ -73,10 +84,17 @@ def _reversed(items: Any) -> Any:
 
 @replaces(map)
 def _map(function: Any, *given: Any) -> Any:
-    together = zip(*given, strict=False)
-    return (
-        tuple(function(*args) for args in together) if is_static(together) else [function(*args) for args in together]
-    )
+    return _Mapped(function, zip(*given, strict=False))
+
+
+def first_of(items: Any, *default: Any) -> Any:
+    """`next(iter(items), *default)`."""
+    inner = iterable(items)
+    if len(inner) > 0:
+        return inner[0]
+    if default:
+        return default[0]
+    raise StopIteration
 
 
 @replaces(filter)

@@ -62,6 +62,14 @@ class Pairs(NamedTuple):
         return key, value_at(self.entries, i, key)
 
 
+def locate_by_equality(entries: Any, key: Any) -> int:
+    """`locate` for keys such as dataclasses, which have a method for their equality."""
+    for i in range(length(entries)):
+        if are_equal(item(entries, i), key):
+            return i
+    return -1
+
+
 @has_effects
 def put(entries: Any, key: Any, value: Any) -> None:
     """`entries[key] = value`, for a set too."""

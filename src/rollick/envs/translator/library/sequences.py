@@ -64,8 +64,8 @@ def to_tuple(items: Any = ()) -> Any:
     inner = iterable(items)
     if type(inner) is tuple:
         return inner
-    if type(inner) is range and is_constant(inner) and len(inner) <= 32:
-        return tuple(i for i in inner)
+    if type(inner) is not list and is_constant(len(inner)) and len(inner) <= 32:
+        return tuple(inner[i] for i in range(len(inner)))  # this form has a known length
     return frozen(inner if type(inner) is list else to_list(inner))
 
 
