@@ -63,36 +63,37 @@ def _plain(value):
 
 
 class Player:
-    """An environment, and the action for its next step."""
+    """An environment, and its coming actions."""
 
-    def __init__(self, env, seed):
+    def __init__(self, env, seed, steps):
         self.env = env
         env.reset(seed=seed)
         env.action_space.seed(seed)
-        self.action = env.action_space.sample()
+        self.actions = [env.action_space.sample() for _ in range(steps)]
+        self.n_steps = 0
 
 
 def _step(player):
-    return player.env.step(player.action)
+    player.n_steps += 1
+    return player.env.step(player.actions[player.n_steps - 1])
 
 
 def _reset(player):
     return player.env.reset()
 
 
-def play(make, steps=60, seed=0, choose=None, every=1):
-    """Check an environment against Python, with random actions. Returns its fleet."""
-    players = [Player(make(), seed), Player(make(), seed + 1)]
-    player = players[0]
-    for _ in range(20):  # so that the action is no constant
-        players[1].action = players[1].env.action_space.sample()
-        if repr(players[1].action) != repr(player.action):
-            break
-    fleet = Fleet(players, {"step": _step, "reset": _reset}, keeps_results=True)
+def play(make, steps=60, seed=0, choose=None):
+    """Check an environment against Python, and return its fleet.
+
+    Actions are random, unless `choose` gives them for the environment and what it has last returned.
+    """
+    player = Player(make(), seed, steps)
+    fleet = Fleet([player], {"step": _step, "reset": _reset}, keeps_results=True)
     fleet.check(0, "reset")
-    for _ in range(steps):
-        player.action = choose(player.env, fleet.result(0)) if choose else player.env.action_space.sample()
-        fleet.pull(0)
+    for step in range(steps):
+        if choose:
+            player.actions[step] = choose(player.env, fleet.result(0))
+            fleet.push([0])
         fleet.check(0, "step")
         _, _, terminated, truncated, _ = fleet.result(0)
         if terminated or truncated:

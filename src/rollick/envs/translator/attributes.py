@@ -74,7 +74,10 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
 
     found = class_attribute(cls, name)
     if isinstance(kind, Instance) and name != "__dict__" and not (found and isinstance(found[1], property)):
-        return unless_unset(frame, read_own(frame, owner, name), lambda: _of_class(frame, owner, name))
+        own = read_own(frame, owner, name)
+        if found is None and own.kind is None and is_library_class(cls):  # its `__init__` has assigned that
+            return unless_unset(frame, own, lambda: frame.fail(AttributeError, name))
+        return unless_unset(frame, own, lambda: _of_class(frame, owner, name))
     return _of_class(frame, owner, name)
 
 

@@ -138,6 +138,7 @@ class _Loader:
         self._addresses: list[int] = []  # the places of the words that are offsets so far
         self._blocks: dict[Hashable, tuple[int, Any]] = {}  # by an object's id: its offset, and its cell
         self._stand_ins: dict[int, Any] = {}
+        self._number_tags: dict[tuple[Type, type], int] = {}  # a short cut for large tables of numbers
         self._later: list[tuple[int, Any, Type, bool]] = []
         self._is_global = False
 
@@ -176,6 +177,12 @@ class _Loader:
 
     def _put(self, offset: int | None, value: Any, known: Type, path: Path | None) -> None:
         """Write a value's pair. Without an offset, only see that it has the type."""
+        tag = self._number_tags.get((known, type(value)))
+        if tag is not None and offset is not None and -(1 << 63) <= value < 1 << 63:
+            self._words[offset // memory.WORD] = tag
+            self._words[offset // memory.WORD + 1] = number_to_word(value)
+            return
+
         original = value
         family = family_of(value)
         if family is StandIn:
@@ -188,6 +195,8 @@ class _Loader:
                 raise MisfitError
         if isinstance(kind, Number):
             word = number_to_word(value)
+            if kind.word is None and family in (bool, int, float):
+                self._number_tags[known, family] = self._program.tag(family)
         elif isinstance(kind, Constants):
             word = self._program.constants(Ref(value)) if offset is not None else 0
         elif isinstance(kind, Lone):

@@ -1,6 +1,7 @@
 """The syntax trees of Python functions."""
 
 import ast
+import dis
 import functools
 import linecache
 import os
@@ -17,6 +18,7 @@ from rollick.envs.translator.refusals import Line, RefusalError
 FunctionNode = ast.FunctionDef | ast.Lambda
 
 _LIBRARY = f"{__package__}.library."
+_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class Source:
     def __post_init__(self) -> None:
         self.local_names = frozenset(self.parameters) | assigned_names(self.body)
         module = self.function.__globals__.get("__name__", "")
-        self.is_ours = module.startswith("rollick.")
+        self.is_ours = _is_ours(self.function)
         self.is_library = module.startswith(_LIBRARY)
         self.is_unchecked = module == f"{_LIBRARY}runtime"
 
@@ -75,6 +77,10 @@ class Source:
         return name
 
 
+def _is_ours(function: types.FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("rollick.")
+
+
 def assigned_names(nodes: Iterable[ast.AST]) -> frozenset[str]:
     """The variables that some code binds, without those of the functions and comprehensions in it."""
     names = set()
@@ -98,6 +104,7 @@ def source_of(function: types.FunctionType) -> Source:
     """A function's source. It is refused if that is missing, or has changed since Python loaded it."""
     code = function.__code__
     where = (Line(code.co_filename, code.co_firstlineno, code.co_name),)
+    linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text:
         edit = "Define it in a file or a notebook's cell."
@@ -107,7 +114,7 @@ def source_of(function: types.FunctionType) -> Source:
     if len(candidates) > 1:  # lambdas that share a line
         spans = [(line, column) for line, _, column, end in code.co_positions() if line and end and end != column]
         candidates = [found for found in candidates if all(_is_inside(found[0].body, *span) for span in spans)][-1:]
-    if not candidates or not _has_same_words(code, text):
+    if not candidates or not (_is_ours(function) or _has_same_words(code, text)):
         construct = f"{function.__qualname__}, whose file has changed since Python loaded it"
         raise RefusalError(construct, "Start Python again.", where, has_effects=True)
     node, class_name = candidates[0]
@@ -142,29 +149,40 @@ def _parsed(file: str, text: str) -> dict[tuple[int, str], list[tuple[FunctionNo
 
 
 def _has_same_words(code: types.CodeType, text: str) -> bool:
-    """Whether the text compiles to a function with no names or numbers that the loaded code lacks.
+    """Whether the text compiles to a function with the loaded one's names, constants and operators, in their order.
 
-    Tools such as pytest add to a function's code, so the instructions themselves may differ.
+    The instructions themselves may differ, since a notebook compiles a cell piece by piece.
     """
     loaded = _words(code)
     same_place = _compiled(code.co_filename, text).get((code.co_firstlineno, code.co_name), [])
-    return any(words <= loaded for words in same_place)
+    if any(name.startswith("@") for name in code.co_names):  # pytest has rewritten its asserts
+        return any(set(candidate.co_varnames) <= set(code.co_varnames) for candidate in same_place)
+    return any(_words(candidate) == loaded for candidate in same_place)
 
 
-def _words(code: types.CodeType) -> frozenset[object]:
-    numbers = [constant for constant in code.co_consts if isinstance(constant, int | float)]
-    return frozenset([*code.co_names, *code.co_varnames, *numbers])
+def _words(code: types.CodeType) -> list[object]:
+    words: list[object] = []
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, types.CodeType):
+            words += _words(instruction.argval)
+        elif isinstance(instruction.argval, frozenset):
+            words.append(instruction.argval)
+        elif instruction.opcode in _NAMING:
+            words.append(repr(instruction.argval))
+        elif instruction.opname.endswith("_OP") or instruction.opname.startswith(("UNARY", "POP_JUMP")):
+            words.append((instruction.opname, instruction.arg if instruction.opname.endswith("_OP") else None))
+    return words
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(file: str, text: str) -> dict[tuple[int, str], list[frozenset[object]]]:
+def _compiled(file: str, text: str) -> dict[tuple[int, str], list[types.CodeType]]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SyntaxWarning)  # Python gave those when it loaded the file
         pending = [compile(text, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
-    found: dict[tuple[int, str], list[frozenset[object]]] = {}
+    found: dict[tuple[int, str], list[types.CodeType]] = {}
     while pending:
         code = pending.pop()
-        found.setdefault((code.co_firstlineno, code.co_name), []).append(_words(code))
+        found.setdefault((code.co_firstlineno, code.co_name), []).append(code)
         pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return found
 

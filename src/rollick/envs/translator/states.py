@@ -15,7 +15,7 @@ import numpy as np
 
 from rollick.envs.translator.kinds import UNSET, ArrayKind, Constants, Entries, Instance, Items, Record, Unknown
 from rollick.envs.translator.library.registry import StandIn
-from rollick.envs.translator.loading import Image, Origin, Path, address_of
+from rollick.envs.translator.loading import GLOBALS_PATH, Image, Origin, Path, address_of
 from rollick.envs.translator.objects import (
     CONTAINER_CLASSES,
     Global,
@@ -77,7 +77,8 @@ class Anchors:
 
     def by_name(self) -> dict[str, Any]:
         """All anchors."""
-        return {name_of(origin.path): origin.thing for origin in self._origins if origin.path is not None}
+        reached = [origin for origin in self._origins if origin.path not in (None, GLOBALS_PATH)]
+        return {name_of(origin.path): origin.thing for origin in reached}
 
 
 def _changes_itself(origin: Origin) -> bool:

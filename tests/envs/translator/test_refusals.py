@@ -1,0 +1,244 @@
+"""What can't be compiled is refused with its line, and what fails in Python fails compiled, with its line."""
+
+import inspect
+import logging
+import pickle
+import random
+import time
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from translating import compiled, same
+
+from rollick import ConfigError
+from rollick.envs.translator.fleet import Fleet
+from rollick.envs.translator.refusals import LimitError
+
+COUNT = 0
+TABLE = [0, 0]
+
+
+def marked_line(function):
+    """The number and the code of the line that ends with `# here`."""
+    lines, first = inspect.getsourcelines(function)
+    [(number, text)] = [(first + i, line.strip()) for i, line in enumerate(lines) if line.endswith("# here\n")]
+    return number, text
+
+
+def prints(x):
+    if x > 100:
+        print(x)  # here
+
+
+def writes_a_file(x):
+    with open("never-written.txt", "w") as file:  # here
+        file.write("x")
+
+
+def saves_an_array(x):
+    ignored = np.save("never-written.npy", np.zeros(x))  # here
+    return x, ignored is None
+
+
+def assigns_a_global(x):
+    global COUNT  # here
+    COUNT += x
+
+
+def changes_a_global_list(x):
+    TABLE[0] = x  # here
+
+
+def assigns_to_a_class(x):
+    SimpleNamespace.count = x  # here
+
+
+def yields(x):
+    yield x  # here
+
+
+def evaluates_text(x):
+    return eval("1") + x  # here
+
+
+def branches_on_the_clock(x):
+    now = time.time()  # here
+    if now > x:
+        return 1
+    return 0
+
+
+def branches_on_what_numpy_has_and_the_library_lacks(x):
+    spectrum = np.fft.fft(np.ones(x))  # here
+    return 1 if abs(spectrum[0]) > 1 else 0
+
+
+def draws_in_an_unknown_way(x):
+    unused = random.SystemRandom().random()  # here
+    return x, unused > 0
+
+
+def goes_through_a_set_in_order(x):
+    for member in {x, 8, 1}:  # here
+        x = 3 * x + member
+    return x
+
+
+def makes_a_key_from_a_number(x):
+    stocks = {"a1": 1}
+    stocks[f"a{x}"] += 1  # here
+
+
+def asks_numpy_to_raise(x):
+    with np.errstate(divide="raise"):  # here
+        return np.float64(1) / x
+
+
+REFUSED = {
+    prints: "a call of print",
+    writes_a_file: "a with statement",
+    saves_an_array: "numpy.save",
+    assigns_a_global: "an assignment to a global variable",
+    changes_a_global_list: "belongs to a module or a class",
+    assigns_to_a_class: "of a class or a module",
+    yields: "a generator",
+    evaluates_text: "a call of eval",
+    branches_on_the_clock: "the time of day",
+    branches_on_what_numpy_has_and_the_library_lacks: "fft",
+    draws_in_an_unknown_way: "SystemRandom",
+    goes_through_a_set_in_order: "the order of a set",
+    makes_a_key_from_a_number: "a string that is made from a number",
+    asks_numpy_to_raise: "a with statement",
+}
+
+
+@pytest.mark.parametrize("function", REFUSED, ids=lambda function: function.__name__)
+def test_a_refusal_names_the_file_the_line_the_construct_and_an_edit(function):
+    with pytest.raises(ConfigError) as refusal:
+        compiled(function, 3)
+    number, text = marked_line(function)
+    head, code, edit, *_ = str(refusal.value).splitlines()
+    assert REFUSED[function] in head
+    assert f"{__file__}, line {number}" in head
+    assert code.strip() == text
+    assert edit.endswith(".")
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
+
+
+def test_a_branch_that_a_constant_rules_out_is_never_looked_at():
+    def step(env):
+        if env.render_mode == "human":
+            print(env.x)
+        env.x += 1
+
+    env = SimpleNamespace(render_mode=None, x=0)
+    fleet = Fleet([env], {"step": step})
+    fleet.check(0, "step")
+    env.render_mode = "human"
+    with pytest.raises(ConfigError, match="print"):
+        fleet.push([0])
+
+
+def test_an_object_that_environments_share_and_change_is_refused():
+    def step(env):
+        env.market.price += 1.0
+
+    market = SimpleNamespace(price=1.0)
+    with pytest.raises(ConfigError, match=r"(?s)belongs to several environments.*env.market.price \+= 1.0"):
+        Fleet([SimpleNamespace(market=market), SimpleNamespace(market=market)], {"step": step})
+
+
+def test_a_function_without_source_is_refused():
+    namespace = {}
+    exec("def hidden(x):\n    return x", namespace)
+    with pytest.raises(ConfigError, match="hidden, whose source can't be found"):
+        compiled(namespace["hidden"], 1)
+
+
+class StockError(Exception):
+    pass
+
+
+def fails_in_one_of_many_ways(way, i):
+    numbers = [1, 2, 3]
+    array = np.zeros((2, 3))
+    match way:
+        case 0:
+            return numbers[i]
+        case 1:
+            numbers[-i] = 0
+        case 2:
+            return array[i, 0]
+        case 3:
+            array[0, -i] = 1.0
+        case 4:
+            return {1: 2}[i]
+        case 5:
+            return 1 / (i - 7)
+        case 6:
+            assert i < 5, f"{i} is too large"
+        case 7:
+            raise StockError(f"{i:03d} units are missing", i)
+        case 8:
+            return (1, 2)[i]
+        case 9:
+            return array[:, [0, i]].sum()
+        case 10:
+            first, second = numbers[:i]
+            return first + second
+        case 11:
+            return SimpleNamespace().missing
+        case 12:
+            return (None if i > 5 else 1) + 1
+        case 13:
+            return [].pop()
+
+
+def test_errors_are_pythons_and_have_the_users_line():
+    subjects = [SimpleNamespace(way=way, i=7) for way in range(14)] + [SimpleNamespace(way=0, i=0)]
+    fleet = Fleet(subjects, {"call": lambda s: fails_in_one_of_many_ways(s.way, s.i)}, keeps_results=True)
+    for way in range(14):
+        with pytest.raises(Exception) as expected:  # noqa: PT011 - each way has its own class
+            fails_in_one_of_many_ways(way, 7)
+        with pytest.raises(expected.type) as found:
+            fleet.call(way, "call")
+        assert f"{__file__}, line {expected.traceback[1].lineno + 1}," in found.value.__notes__[0]
+        if way in (4, 7):
+            assert found.value.args == expected.value.args
+    fleet.call(14, "call")
+    assert fleet.result(14) == 1
+
+
+def test_what_python_could_go_on_with_is_an_error_that_no_handler_hides():
+    def grows(n):
+        try:
+            return 10**n
+        except Exception:
+            return 0
+
+    def descends(n):
+        return 0 if n == 0 else 1 + descends(n - 1)
+
+    assert same(grows, 18) == 10**18
+    with pytest.raises(LimitError, match="more than 64 bits"):
+        compiled(grows, 19).call(0, "call")
+    with pytest.raises(LimitError, match="calls deep"):
+        compiled(descends, 500).call(0, "call")
+    with pytest.raises(LimitError, match="2 GiB"):
+        compiled(lambda n: np.zeros((n, n)), 10**6).call(0, "call")
+
+
+def test_warnings_and_log_records_are_given_later(caplog):
+    logger = logging.getLogger("shop")
+
+    def complains(n):
+        warnings.warn(f"{n} is low", stacklevel=1)
+        logger.error("%d sold", n)
+
+    fleet = compiled(complains, 3)
+    fleet.call(0, "call")
+    with pytest.warns(UserWarning, match="3 is low"):
+        fleet.catch_up()
+    assert caplog.messages == ["3 sold"]
