@@ -99,6 +99,7 @@ def plane(**changes):
         ({"action": [[0, 0], [0, 1.5], [0, 0]]}, r"row 1 of the data, action holds 1.5 at \[1\], which is outside Box"),
         ({"action": np.zeros((2, 2))}, r"obs\['place'\] has 3 rows, but action has 2"),
         ({"reward": [0, np.inf, 0]}, "row 1 of the data, reward holds inf"),
+        ({"reward": np.ma.masked_equal([0, -999, 0], -999)}, "row 1 of the data, reward holds --, which is a missing"),
         ({"reward": np.zeros((3, 2))}, "reward must be one number for each row"),
         ({"terminated": [0, 0, 2]}, "row 2 of the data, terminated holds 2, which is neither 0 nor 1"),
         ({"episode": ["a", "b", "a"]}, "row 2 of the data, episode a comes back"),

@@ -91,7 +91,7 @@ def test_a_cloned_rule_survives_the_normaliser_and_ppo():
         ("A2C", turning, {"policy_kwargs": {"net_arch": [16], "squash_output": True}}),
         ("TRPO", turning, {}),
         ("ARS", choosing, {}),
-        ("PQN", choosing, {}),
+        ("PQN", choosing, {"n_envs": 2}),
         ("Rainbow", choosing, {"v_min": -3, "v_max": 3}),
         ("QRDQN", choosing, {"policy_kwargs": {"net_arch": [16], "n_quantiles": 3}}),
         ("TD3", turning, {}),
@@ -115,6 +115,60 @@ def test_each_kind_of_policy_learns_the_actions_and_their_returns(name, env, set
     for target in (key for key in model.policy.state_dict() if "_target.net." in key):
         weights = model.policy.state_dict()
         torch.testing.assert_close(weights[target], weights[target.replace("_target.net.", ".")])
+
+
+def test_pqn_is_fitted_on_the_scale_that_it_trains_on():
+    model = make("PQN", choosing, gamma=0.5, reward_scale=0.1, n_envs=2)
+    data = played(choosing, lambda batch: 3 + (batch["obs"][:, 0] > 0), 320)
+    model.pretrain(data, n_epochs=60, batch_size=64, learning_rate=0.02, progress_bar=False)
+    np.testing.assert_allclose(model.inspect(np.float32([[0.6, 0], [0.6, 1]])).value, [0.15, 0.1], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "centre", "reach", "settings"),
+    [
+        ("PPO", "MlpPolicy", 500, 500, {"engine": "fused"}),
+        ("PPO", "MlpPolicy", 300, 1, {"engine": "fused"}),
+        ("PPO", "MlpPolicy", 0, 0.001, {"engine": "fused"}),
+        ("PPO", "MlpPolicy", 0, 500, {"use_sde": True}),
+        ("ARS", "LinearPolicy", 0, 500, {"policy_kwargs": {}}),
+    ],
+)
+def test_real_actions_are_cloned_in_any_units(name, policy, centre, reach, settings):
+    obs = np.random.default_rng(0).uniform(-1, 1, (256, 2))
+    model = make(name, lambda: Dial(spaces.Box(centre - reach, centre + reach, (1,))), policy, **settings)
+    data = Dataset.from_arrays(obs, centre + 0.5 * reach * obs[:, :1])
+    model.pretrain(data, n_epochs=100, learning_rate=0.03, progress_bar=False)
+    action, _ = model.predict(np.float32([[-0.6, 0], [0.6, 0]]), deterministic=True)
+    np.testing.assert_allclose((action[:, 0] - centre) / reach, [-0.3, 0.3], atol=0.02)
+    assert model.logger.name_to_value["pretrain/held_out_action_error"] < 0.02 * reach
+    if name == "PPO":
+        assert 0.02 < model.inspect(np.float32([0.6, 0])).std / reach < 0.06
+
+
+def test_large_returns_are_reached():
+    obs = np.tile([[0, 0], [0, 1]], (100, 1))
+    data = Dataset.from_arrays(obs, [3] * 200, reward=[1000] * 200, terminated=obs[:, 1])
+    model = make("PPO", choosing, gamma=0.5, engine="fused").pretrain(data, progress_bar=False)
+    np.testing.assert_allclose(model.inspect(obs[:2]).value, [1500, 1000], rtol=0.01)
+
+
+def test_a_second_call_goes_on_from_a_good_clone():
+    obs = np.random.default_rng(0).uniform(-1, 1, (256, 2))
+    data = Dataset.from_arrays(obs, 50 + 30 * obs[:, :1])
+    model = make("PPO", lambda: Dial(spaces.Box(0, 100, (1,))))
+    before = model.pretrain(data, n_epochs=30, learning_rate=0.03, progress_bar=False).policy.copy_of_weights()
+    after = model.pretrain(data, learning_rate=1e-30, **BRIEFLY).policy.copy_of_weights()
+    np.testing.assert_equal(after, before)
+
+
+def test_a_view_of_what_the_data_lacks_is_refused():
+    data = Dataset.from_arrays([0, 1], [0, 1])
+    for column in ("reward", "log_prob"):
+        with pytest.raises(ConfigError, match=f"view 'last' reads {column}, which the teacher's rows lack"):
+            make("PPO", Counter, views={"last": View(column, -1)}).pretrain(data)
+    with pytest.warns(UserWarning, match="doesn't say where its episodes end"):
+        make("PPO", Counter, views={"clock": View("t")}).pretrain(data, **BRIEFLY)
 
 
 def test_the_loss_is_the_likelihood_and_the_deviation_stops_at_a_tenth_of_the_teachers():
@@ -242,7 +296,7 @@ def test_masks_and_nested_spaces(masks):
     model.pretrain(data, n_epochs=1, learning_rate=1e-9, held_out=0, batch_size=200, progress_bar=False)
     amount = data.rows.action["amount"]
     of_choices = np.log(data.rows.observed["mask"].sum(1)).mean()  # the first policy is uniform over legal options
-    of_reals = (0.5 * (amount**2 + (0.1 * amount.std(0)) ** 2 + np.log(2 * np.pi))).sum(1).mean()
+    of_reals = (0.5 * (1 + 0.1**2 + np.log(2 * np.pi * amount.var(0)))).sum()  # and has the teacher's Gaussian
     assert model.logger.name_to_value["pretrain/loss"] == pytest.approx(of_choices + of_reals, abs=0.02)
     model.learn(64)
 

@@ -114,6 +114,10 @@ class _QLambdaSource(EpochSource[OnlineQPolicy]):
         super().__init__(learner, passes=lambda n_rows: Passes(settings.n_epochs, settings.batch_size))
         self._logger = logger
 
+    @property
+    def reward_scale(self) -> float:
+        return self.settings.reward_scale
+
     def check_sizes(self, n_envs: int) -> None:
         super().check_sizes(n_envs)
         settings = self.settings
@@ -127,7 +131,7 @@ class _QLambdaSource(EpochSource[OnlineQPolicy]):
     def learn_rows(self, new: NewRows, rows: Array) -> Stepwise[dict[str, float]]:
         settings = self.settings
         table = new.table
-        reward = settings.reward_scale * self.learner.rewards.apply(table["reward"][rows])
+        reward = self.reward_scale * self.learner.rewards.apply(table["reward"][rows])
         terminated = table["terminated"][rows]
         ends = breaks(rows, table["t"]) | table["truncated"][rows]
         value = self.values(table, rows)

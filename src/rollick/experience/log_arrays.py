@@ -80,6 +80,8 @@ def _require_companions(given: Mapping[str, Any]) -> None:
 
 def _as_arrays(value: Any, name: str, row_name: RowName) -> Any:
     """A column as a nested value. It is given as that, or as a list with one nested value for each row."""
+    if isinstance(value, np.ma.MaskedArray) and value.ndim:  # as a plain array, it would show what lies under its mask
+        require_all(~np.ma.getmaskarray(value), value, name, row_name, ", which is a missing value")
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -11,6 +11,13 @@ from rollick.learning.cloning import Labels, action_distribution, cloning_loss
 from rollick.learning.critics import acts_by_values, row_values
 from rollick.learning.dataset_source import DatasetBatch
 from rollick.learning.learner import Learner
+from rollick.learning.output_units import (
+    OutputUnits,
+    layer_of_reals,
+    layer_of_values,
+    restart_from_means,
+    scale_deviations,
+)
 from rollick.learning.progress import Progress
 from rollick.learning.settings import ModelSettings
 from rollick.learning.steps import Phase
@@ -31,12 +38,14 @@ class Scales(NamedTuple):
     """The units of pretraining's losses, which make them independent of the units of actions and rewards.
 
     Attributes:
-        least_std: `[reals]`: that of `cloning_loss`.
+        spread: `[reals]`: the standard deviation of the teacher's real actions, but never near zero.
+        size: `[reals]`: their root mean square, or `spread` if that is more.
         returns: The root mean square of the returns, or 1.
         temperature: That of `action_distribution`.
     """
 
-    least_std: Array
+    spread: Array
+    size: Array
     returns: float
     temperature: float
 
@@ -46,14 +55,15 @@ class Scales(NamedTuple):
         spec = policy.space_spec.action
         reach = (spec.high - spec.low) / 2
         reach = np.where(np.isfinite(reach) & (reach > 0) & (not policy.action_head.squashed), reach, 1)
-        least_std = _NOISE_SHARE * np.maximum(labels.reals.std(axis=0), _LEAST_SPREAD * np.minimum(reach, 1))
+        spread = np.maximum(labels.reals.std(axis=0, dtype=np.float64), _LEAST_SPREAD * np.minimum(reach, 1))
+        action_size = np.maximum(spread, np.sqrt(np.square(labels.reals, dtype=np.float64).mean(axis=0)))
 
         size = 0.0 if returns is None or not len(returns) else float(np.sqrt(np.square(returns).mean()))
         temperature = _TEMPERATURE_SHARE * size or 1.0
         support = getattr(policy, "support", None)
         if isinstance(support, Tensor):  # values can be no further apart than the atoms
             temperature = min(temperature, _TEMPERATURE_SHARE * support.abs().max().item())
-        return cls(least_std.astype(np.float32), size or 1.0, temperature)
+        return cls(spread, action_size, size or 1.0, temperature)
 
 
 class PretrainingSteps:
@@ -67,6 +77,7 @@ class PretrainingSteps:
     Attributes:
         learner: The caller gives it an engine, with one optimiser under the name `GROUP`.
         cloning: The phase that maximises the likelihood of the teacher's actions.
+        action_units, value_units: Steps of cloning, and steps of the critic, must run within their `divided`.
     """
 
     def __init__(self, policy: Policy, settings: ModelSettings, progress: Progress, scales: Scales) -> None:
@@ -75,7 +86,22 @@ class PretrainingSteps:
         self._policy = policy
         self._temperature = scales.temperature
         self._value_unit = scales.returns
-        self._least_std = torch.from_numpy(scales.least_std).to(policy.device)
+        self._spread = torch.from_numpy(scales.spread.astype(np.float32)).to(policy.device)
+        self._least_std = _NOISE_SHARE * self._spread
+        layer = layer_of_reals(policy)
+        has_bias = layer is not None and layer.bias is not None
+        self.action_units = OutputUnits(layer, scales.spread if has_bias else scales.size)
+        self.value_units = OutputUnits(layer_of_values(policy), np.array([max(1, scales.returns)]))
+
+    @torch.no_grad()
+    def restart_reals(self, batch: DatasetBatch) -> None:
+        """Give each real action that is far from the teacher's in these rows the teacher's mean and deviation."""
+        layer = layer_of_reals(self._policy)
+        if layer is not None:
+            distribution = action_distribution(self._policy, batch, self._temperature)
+            log_factors = self._spread.log() - distribution.log_std.mean(0)
+            is_restarted = restart_from_means(layer, distribution.mean, batch.rows.column("reals"))
+            scale_deviations(self._policy, log_factors * is_restarted)
 
     def action_terms(self, batch: DatasetBatch) -> dict[str, Tensor]:
         """For each row, `[B]`: the "loss" of cloning, and how the greedy action compares with the teacher's.
@@ -108,7 +134,8 @@ class PretrainingSteps:
     def train_step(self, batch: DatasetBatch) -> None:
         """Take one step down the mean of `cloning_loss`."""
         step = self.learner.present_step("pretrain")
-        loss = self.action_terms(batch)["loss"].mean()
+        with self.action_units.multiplied():
+            loss = self.action_terms(batch)["loss"].mean()
         step.record("loss", loss.detach())
         step.minimize(loss, GROUP, clips=False)
 
@@ -135,7 +162,7 @@ class PretrainingSteps:
 
     def _value_step(self, batch: DatasetBatch) -> None:
         step = self.learner.present_step("pretrain")
-        with batch_statistics(self._policy):
+        with batch_statistics(self._policy), self.value_units.multiplied():
             error = self.value_errors(batch).mean()
         step.record("value_loss", error.detach())
         loss = _VALUE_WEIGHT * error / self._value_unit**2

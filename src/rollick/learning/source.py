@@ -14,6 +14,11 @@ from rollick.sampling.bounds import Bound
 class Source(ABC):
     """Decides which rows a model trains on, in which order and with which targets. It knows no loss."""
 
+    @property
+    def reward_scale(self) -> float:
+        """What the targets multiply rewards by, after any normalisation. Values are on that scale."""
+        return 1.0
+
     @abstractmethod
     def bound(self) -> Bound:
         """How far the next rollout is to go."""

@@ -20,6 +20,7 @@ from rollick.learning.calibration import calibrating, has_running_statistics
 from rollick.learning.cloning import Labels
 from rollick.learning.critics import acts_by_values, discounted_returns
 from rollick.learning.dataset_source import DatasetBatch, DatasetSource
+from rollick.learning.output_units import OutputUnits
 from rollick.learning.pretraining_steps import GROUP, PretrainingSteps, Scales
 from rollick.learning.steps import Phase
 from rollick.learning.updates import completed
@@ -36,6 +37,7 @@ _LEAST_STEPS = 3000
 _CLONING_CHECKS = 10
 _VALUE_CHECKS = 30  # each renews the returns' bootstrapped part
 _CALIBRATION_ROWS = 8192
+_RESTART_ROWS = 1024
 _HELD_COUNT = 1e12  # statistics of so many rows never move again
 
 
@@ -97,10 +99,13 @@ class Fitting:
 
     def clone(self, report: Report) -> dict[str, float]:
         """Maximise the likelihood of the teacher's actions, and keep the weights with the lowest held-out loss."""
-        assert self._steps is not None
+        steps = self._steps
+        assert steps is not None
         best_weights = None
         best: dict[str, float] = {}
-        for done, total, metrics in self._train(self._steps.cloning, self._training_rows, _CLONING_CHECKS):
+        for done, total, metrics in self._train(
+            steps.cloning, steps.action_units, self._training_rows, _CLONING_CHECKS
+        ):
             metrics |= self._held_out_action_metrics()
             if metrics.get("held_out_loss", -math.inf) <= best.get("held_out_loss", math.inf):
                 best = metrics
@@ -124,9 +129,8 @@ class Fitting:
         if not len(training_rows):
             return metrics
         self._renew_returns()
-        for done, total, metrics in self._train(
-            steps.value_phase(self.acting_parameters), training_rows, _VALUE_CHECKS
-        ):
+        phase = steps.value_phase(self.acting_parameters)
+        for done, total, metrics in self._train(phase, steps.value_units, training_rows, _VALUE_CHECKS):
             self._renew_returns()
             metrics |= self._means(held_out_rows, lambda batch: {"held_out_value_loss": steps.value_errors(batch)})
             if acts_by_values(self._policy):
@@ -150,6 +154,8 @@ class Fitting:
             raise ConfigError(
                 "pretrain trains what chooses the actions, but all of that is frozen. Unfreeze some of it."
             )
+        evenly_spaced = self._training_rows[:: math.ceil(len(self._training_rows) / _RESTART_ROWS)]
+        steps.restart_reals(self.source.batch(evenly_spaced))
         trainable = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         group = ParameterGroup(trainable, OptimiserSpec(torch.optim.Adam, {}))
         steps.learner.set_engine(ChosenEngine(policy.runner, {GROUP: group}))
@@ -190,7 +196,9 @@ class Fitting:
             if field.view == CENTRAL_STATE and not has_central_state:  # the table holds only stand-ins
                 moments[:, field.span] = self._earlier_moments[:, field.span]
 
-    def _train(self, phase: Phase, rows: Array, n_checks: int) -> Iterator[tuple[int, int, dict[str, float]]]:
+    def _train(
+        self, phase: Phase, units: OutputUnits, rows: Array, n_checks: int
+    ) -> Iterator[tuple[int, int, dict[str, float]]]:
         """Take a stage's gradient steps. At each check, yield those done, their total, and the means since the last."""
         assert self._steps is not None
         learner = self._steps.learner
@@ -203,7 +211,8 @@ class Fitting:
         for check, minibatches in enumerate(self.source.epochs(rows, self._batch_size, counts, self._shuffler), 1):
             learner.settings.learning_rate = self._learning_rate * (1 - done / total)
             with self._parts.guard.weights:
-                done += completed(learner.engine.run(learner, phase, minibatches))
+                with units.divided():
+                    done += completed(learner.engine.run(learner, phase, minibatches))
                 self._policy.eval()
                 if check % (n_checks // _CLONING_CHECKS) == 0 or done == total:  # it costs a pass over all rows
                     self.source.refresh_memory()
@@ -213,7 +222,7 @@ class Fitting:
         """The rows that are whole transitions, and the return from each, in the units that the model learns in."""
         table = self.source.table
         rows = np.flatnonzero(table["_state"] == CLOSED)
-        reward = self._parts.learner.rewards.apply(table["reward"][rows])
+        reward = self._parts.source.reward_scale * self._parts.learner.rewards.apply(table["reward"][rows])
         critic = self._policy if is_bootstrapped else None
         return rows, discounted_returns(table, rows, reward, self._parts.settings.gamma, critic)
 

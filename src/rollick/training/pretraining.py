@@ -138,11 +138,15 @@ class _Pretraining:
         self._is_held_out = np.zeros(0, bool)
         self._uses_rewards = False
         self._lacks_final_observations = False
+        for column in ("log_prob", "policy_version"):
+            self._refuse_inputs_from(column, "Leave that view out")
 
     def learn_from_dataset(self, data: Dataset) -> None:
         """Clone the actions of a data set."""
         logged = data.rows
         spec = self._layout.spec
+        if logged.reward is None:
+            self._refuse_inputs_from("reward", "Give the data its rewards")
         table = self._table_of(logged, data.row_name)
         for doubt in self._doubts_about(data, table):
             warnings.warn(doubt, stacklevel=4)
@@ -155,6 +159,14 @@ class _Pretraining:
             logged = dataclasses.replace(logged, reward=None)
         self._clone("Cloning", logged, table, [leaf[: len(logged)] for leaf in table.leaves("action")])
 
+    def _refuse_inputs_from(self, column: str, advice: str) -> None:
+        """Refuse a policy that acts on a column that the rows lack. It would be cloned on zeros."""
+        for name, view in self._policy.action_head.views.items():
+            if view.root == column and view.for_acting:
+                raise ConfigError(
+                    f"The policy's view {name!r} reads {column}, which the teacher's rows lack. {advice}."
+                )
+
     def _doubts_about(self, data: Dataset, table: Table) -> Iterator[str]:
         """What is allowed in a data set, but may well be a mistake."""
         logged = data.rows
@@ -162,7 +174,8 @@ class _Pretraining:
         if data.spec is None or data.spec.observation_space != spec.observation_space:
             for finding in stray_observations(table, data.row_name):
                 yield f"{finding} Check the order and the units of the data's columns."
-        if not data.knows_episodes and (logged.reward is not None or self._history):
+        counts_steps = any(view.root == "t" for view in self._policy.action_head.views.values())
+        if not data.knows_episodes and (logged.reward is not None or self._history or counts_steps):
             yield (
                 "The data doesn't say where its episodes end, so returns, views and memory take it as one episode. "
                 "Give it terminated and truncated, or episode."
