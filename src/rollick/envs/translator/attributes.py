@@ -75,8 +75,9 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
     found = class_attribute(cls, name)
     if isinstance(kind, Instance) and name != "__dict__" and not (found and isinstance(found[1], property)):
         own = read_own(frame, owner, name)
-        if found is None and own.kind is None and is_library_class(cls):  # its `__init__` has assigned that
-            return unless_unset(frame, own, lambda: frame.fail(AttributeError, name))
+        assigned = [kind for kind in own.type.kinds if kind is not UNSET]
+        if assigned and is_library_class(cls):  # its __init__ has run
+            return frame.narrowed(own, assigned)
         return unless_unset(frame, own, lambda: _of_class(frame, owner, name))
     return _of_class(frame, owner, name)
 
@@ -130,20 +131,21 @@ def _missing(frame: Frame, owner: Value, name: str, after: type | None) -> Value
     cls = class_of(owner.kind)
     is_special = name.startswith("__")
     fallback = class_attribute(cls, "__getattr__")
+    if imitated_names(cls) and not is_special and getattr(cls, "original_has", lambda name: True)(name):
+        return _not_translated(frame, cls, name)
     if fallback is not None and after is None and not (is_special and is_library_class(cls)):
         return call_function(frame, fallback[1], [owner, constant(name)])
-    if imitated_names(cls) and not is_special:
-        return _not_translated(frame, cls, name)
     frame.fail(AttributeError, f"{cls.__name__!r} object has no attribute {name!r}")
 
 
 def _not_translated(frame: Frame, cls: type, name: str) -> Value:
     """An attribute that Python's object has, and that the library doesn't know."""
     imitated = sorted(imitated_names(cls))
-    construct = f"{imitated[0] if imitated else cls.__name__}.{name}"
+    own_names = [each for each in imitated if STAND_INS.get(each) is cls]
+    construct = f"{next(iter(own_names + imitated), cls.__name__)}.{name}"
     lines = () if frame.source.is_ours else (frame.line,)
     reason = RefusalError(construct, "Compute the same with what the manual lists as translated.", lines)
-    is_data = issubclass(cls, np.ndarray | np.generic | int | float) or construct.startswith("pandas.")
+    is_data = issubclass(cls, np.ndarray | np.generic | int | float) or construct.startswith(("pandas.", "datetime."))
     return Value(Type(Unknown(reason, is_left_out=True, is_plain=is_data)), ("0",))
 
 

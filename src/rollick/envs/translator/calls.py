@@ -87,6 +87,8 @@ def _may_have_effects(args: Sequence[Value], keywords: Keywords) -> bool:
 
 
 def _call_constant(frame: Frame, thing: Any, args: list[Value], keywords: Keywords) -> Value:
+    if (name := f"{top_package(thing)}.{getattr(thing, '__qualname__', '')}") in REPLACEMENTS:
+        return call_function(frame, name, args, keywords)
     if thing in REPLACEMENTS or thing in PRIMITIVES:
         return call_function(frame, thing, args, keywords)
     if isinstance(thing, np.ufunc):

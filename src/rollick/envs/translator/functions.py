@@ -11,7 +11,7 @@ from rollick.envs.translator.frame import CONTEXT, DeadEnd, Frame
 from rollick.envs.translator.kinds import Instance, without_constant_numbers
 from rollick.envs.translator.library.keywords import keywords_class
 from rollick.envs.translator.library.primitives import EVALUATED
-from rollick.envs.translator.library.registry import REPLACEMENTS
+from rollick.envs.translator.library.registry import REPLACEMENTS, WITH_EFFECTS
 from rollick.envs.translator.program import Version
 from rollick.envs.translator.refusals import LimitError, RefusalError
 from rollick.envs.translator.sources import Source
@@ -116,7 +116,8 @@ def _bind(
     def mismatch(what: str) -> NoReturn:
         name = source.name.strip("_")
         if source.is_library:
-            raise RefusalError(f"a call of {name} with {what}", "Do without that argument.")
+            has_effects = source.function in WITH_EFFECTS
+            raise RefusalError(f"a call of {name} with {what}", "Do without that argument.", has_effects=has_effects)
         frame.fail(TypeError, f"{source.name}() was called with {what}")
 
     given = source.node.args

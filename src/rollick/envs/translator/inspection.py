@@ -6,7 +6,7 @@ from typing import Any
 from rollick.envs.translator import memory
 from rollick.envs.translator.attributes import imitated_names
 from rollick.envs.translator.calls import call
-from rollick.envs.translator.folding import fold, is_finite
+from rollick.envs.translator.folding import fold, is_finite, pick
 from rollick.envs.translator.frame import CONTEXT, Frame
 from rollick.envs.translator.functions import primitive
 from rollick.envs.translator.kinds import UNSET, Constants, Instance, Kind, Record, Unknown
@@ -53,9 +53,15 @@ def _isinstance(frame: Frame, value: Value, classes: Value) -> Value:
 
 @primitive(type)
 def _type(frame: Frame, value: Value) -> Value:
-    return frame.by_kind(
-        value, lambda one: fold(frame, type, [one]) if is_finite(one) else constant(class_of(one.kind))
-    )
+    def of_one(one: Value) -> Value:
+        if is_finite(one):
+            return fold(frame, type, [one])
+        imitated = sorted(imitated_names(class_of(one.kind)))
+        if imitated and not frame.source.is_ours:
+            raise RefusalError(f"the type of a {imitated[-1]}", "Use isinstance.")
+        return constant(class_of(one.kind))
+
+    return frame.by_kind(value, of_one)
 
 
 @primitive(callable)
@@ -101,6 +107,15 @@ def _is_static(frame: Frame, thing: Value) -> Value:
 @primitive(primitives.is_constant)
 def _is_constant(frame: Frame, thing: Value) -> Value:
     return constant(is_finite(thing))
+
+
+@primitive(primitives.constant_for)
+def _constant_for(frame: Frame, table: Value, key: Value) -> Value:
+    def of_one(one: Value) -> Value:
+        options = {word: constant(thing) for word, thing in one.constant.options.items()}
+        return pick(frame, frame.word(key), options) if options else frame.fail(KeyError, "the table is empty")
+
+    return frame.by_constant(table, of_one)
 
 
 @primitive(primitives.copy_instance)

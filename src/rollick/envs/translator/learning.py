@@ -1,5 +1,6 @@
 """Finding the types of the Python objects that compiled code will start from."""
 
+import contextlib
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -31,8 +32,10 @@ from rollick.envs.translator.objects import (
     base_of,
     extra_of,
     family_of,
+    is_named_tuple,
     own_attribute,
     record_parts,
+    stand_in_class,
     stand_in_of,
     top_package,
 )
@@ -48,6 +51,9 @@ def constant_type(value: Any) -> Type | None:
         return Type(Constants([Ref(value)]))
     if family is type(value) and family is not tuple:
         return Type(Number(family, number_to_word(value)))
+    if family is StandIn and is_named_tuple(stand_in_class(value.__class__)):
+        with contextlib.suppress(UnsupportedError):
+            return constant_type(stand_in_of(value))
     is_record = isinstance(family, tuple) and family[0] is Record
     if is_record or family is tuple:
         parts = [constant_type(part) for part in record_parts(value)]

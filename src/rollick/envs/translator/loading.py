@@ -38,6 +38,7 @@ from rollick.envs.translator.objects import (
     extra_of,
     family_of,
     is_global_generator,
+    is_library_class,
     own_attribute,
     record_parts,
     stand_in_of,
@@ -117,7 +118,9 @@ class Mutability:
             if isinstance(kind, Record):
                 pending += [inner for item in kind.items for inner in item.kinds]
             elif isinstance(kind, Holder) and kind.cell not in seen and not kind.cell.is_left_out:
-                if "changed" in kind.cell.uses or any(slot.is_assigned for slot in kind.cell.slots.values()):
+                is_assigned = any(slot.is_assigned for slot in kind.cell.slots.values())
+                is_read_only = is_library_class(kind.cls) and getattr(kind.cls, "is_read_only", False)
+                if ("changed" in kind.cell.uses or is_assigned) and not is_read_only:
                     return True
                 seen.add(kind.cell)
                 pending += [inner for slot in kind.cell.slots.values() for inner in slot.type.kinds]

@@ -11,9 +11,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rollick.envs.translator.kinds import NONE, UNSET, ArrayKind, Constants, Entries, Instance, Items, Record, Unknown
+from rollick.envs.translator.library.primitives import Constant
 from rollick.envs.translator.library.registry import METHODS, STAND_INS, StandIn
 from rollick.spaces.tree import Array
 
@@ -25,7 +27,7 @@ _CONSTANT_CLASSES = (
     *(str, bytes, enum.Enum, type, types.ModuleType, types.EllipsisType, types.NotImplementedType, types.UnionType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GenericAlias, logging.Logger),
     *(np.dtype, np.ufunc, np.iinfo, np.finfo, np.datetime64, np.timedelta64, type(np.sum)),
-    *(datetime.date, datetime.time, datetime.timedelta, type(functools.cache(len))),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, type(functools.cache(len)), Constant),
 )
 WRITTEN_IN_C = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
@@ -105,6 +107,12 @@ def stand_in_of(original: Any) -> Any:
     return cls.of(original)
 
 
+def state_of(original: Any) -> Any:
+    """What a state holds for an object whose family is `StandIn`. Its `restore` gives the object back."""
+    describe = getattr(stand_in_class(original.__class__), "state_of", stand_in_of)
+    return describe(original)
+
+
 def is_global_generator(thing: Any) -> bool:
     """Whether an object is the generator behind the functions of `np.random` or `random`."""
     return thing is vars(np.random.mtrand)["_rand"] or thing is vars(random)["_inst"]
@@ -158,12 +166,12 @@ def _family_of_class(cls: Any) -> object:
         return Entries, cls
     if cls in (range, slice) or is_named_tuple(cls):
         return Record
+    if stand_in_class(cls) is not None:
+        return StandIn
     if issubclass(cls, _CONSTANT_CLASSES) or cls is object or cls.__name__ == "cython_function_or_method":
         return Constants
     if top_package(cls) == "numba":
         return Constants
-    if stand_in_class(cls) is not None:
-        return StandIn
     return (Instance, cls) if is_plain_class(cls) else Unknown
 
 
@@ -209,6 +217,8 @@ def own_attribute(thing: Any, name: Any) -> Any:
             assert thing.__closure__ is not None
             return thing.__closure__[thing.__code__.co_freevars.index(name)].cell_contents
         return getattr(thing, name, UNSET)
+    if name == "_np_random" and isinstance(thing, gymnasium.Space) and vars(thing).get(name, UNSET) is None:
+        return thing.np_random  # which is seeded from the system's entropy at its first use, as compiled code can't do
     if isinstance(getattr(type(thing), name, None), types.MemberDescriptorType):
         return getattr(thing, name, UNSET)
     return getattr(thing, "__dict__", {}).get(name, UNSET)

@@ -9,6 +9,7 @@ import numpy as np
 from rollick.envs.translator import memory
 from rollick.envs.translator.kinds import UNSET, ArrayKind, Entries, Instance, Items, Record, word_to_number
 from rollick.envs.translator.library.keywords import Keywords
+from rollick.envs.translator.library.primitives import Text
 from rollick.envs.translator.loading import Image, Origin, address_of
 from rollick.envs.translator.objects import is_library_class, own_attribute
 from rollick.envs.translator.program import Program
@@ -133,7 +134,7 @@ class Reader:
         return self._container(cls, sort is Entries, address, origin)
 
     def _record(self, cls: Any, address: int) -> Any:
-        parts = self._pairs(_block_at(address)[2:], is_library_class(cls))
+        parts = self._pairs(_block_at(address)[2:], is_library_class(cls) and cls is not Text)
         if isinstance(cls, Inner) or cls is super:
             return LEFT_OUT
         return dict(zip(cls.names, parts, strict=True)) if issubclass(cls, Keywords) else build_record(cls, parts)

@@ -24,7 +24,7 @@ from rollick.envs.translator.objects import (
     family_of,
     own_attribute,
     record_parts,
-    stand_in_of,
+    state_of,
 )
 from rollick.envs.translator.program import Program
 from rollick.envs.translator.reading import LEFT_OUT, bytes_of, empty_container, refill, set_own_attribute
@@ -106,7 +106,7 @@ class Describer:
             if isinstance(origin.kind, ArrayKind):
                 state[name] = ["array", np.array(thing), None]
             elif thing is not origin.stand_in:
-                state[name] = ["stand-in", self.node(stand_in_of(thing))]
+                state[name] = ["stand-in", self.node(state_of(thing))]
             elif isinstance(origin.kind, Instance):
                 assigned = sorted(str(name) for name, slot in origin.kind.cell.slots.items() if slot.is_assigned)
                 state[name] = ["attributes", self._attributes(thing, assigned)]
@@ -153,7 +153,7 @@ class Describer:
             return ["again", self._serial(thing)]
         serial = self._serial(thing)
         if sort is StandIn:
-            return ["foreign", serial, self.node(stand_in_of(thing))]
+            return ["foreign", serial, self.node(state_of(thing))]
         if sort is Instance:
             slots = [name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ())]
             names = sorted({*getattr(thing, "__dict__", ()), *slots} - {"__dict__", "__weakref__"})

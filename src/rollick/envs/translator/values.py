@@ -23,6 +23,7 @@ from rollick.envs.translator.kinds import (
 )
 from rollick.envs.translator.learning import constant_type
 from rollick.envs.translator.library.primitives import Text
+from rollick.envs.translator.library.registry import STAND_INS
 from rollick.envs.translator.objects import is_named_tuple
 from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.sources import Source
@@ -58,7 +59,8 @@ class Value(NamedTuple):
         if isinstance(kind, Constants):
             return kind.refs[0].value
         if isinstance(kind, Record):
-            return build_record(kind.cls, [item.constant for item in self.items])
+            built = build_record(kind.cls, [item.constant for item in self.items])
+            return built.restore(None) if kind.cls in STAND_INS.values() else built
         return None
 
     @property

@@ -21,6 +21,10 @@ class Text:
     """The class of a record that is a string not yet formatted. Its items are a template and the values for it."""
 
 
+class Constant:
+    """The base of the library's objects that compiled code takes as constants. Only `evaluated` functions read them."""
+
+
 def _only_compiled() -> Any:
     raise NotImplementedError("This function exists only in compiled code.")
 
@@ -40,12 +44,17 @@ def fields(thing: Any) -> Any:
 
 def is_static(thing: Any) -> Any:
     """Whether a value is a tuple whose length is a constant."""
-    return _only_compiled()
+    return isinstance(thing, tuple)
 
 
 def is_constant(thing: Any) -> Any:
     """Whether a value is a constant, or one of some constants that are no numbers."""
     return _only_compiled()
+
+
+def constant_for(table: Any, key: int) -> Any:
+    """The value of a whole number in the dict `options` of a `Constant`."""
+    return table.options[key]
 
 
 def iterable(thing: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol, Self, TypeVar
 
+from rollick.envs.translator.refusals import LimitError
+
 F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
@@ -10,7 +12,12 @@ C = TypeVar("C", bound=type)
 class StandIn(Protocol):
     """A plain object that holds the state of one that can't be translated, such as a `Generator` or a `DataFrame`.
 
-    Compiled code sees its attributes and methods in place of the original's.
+    Compiled code sees its attributes and methods in place of the original's. One that is a named tuple is a value, as
+    a number is. A stand-in's class may also have:
+
+    - `is_read_only = True`, if its attributes are assigned only while it is being made;
+    - `original_has(name)`, which tells an attribute that isn't translated from one that doesn't exist;
+    - `state_of(original)`, which is like `of` but gives only what a checkpoint needs.
     """
 
     @classmethod
@@ -22,7 +29,10 @@ class StandIn(Protocol):
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
-"""The replacement of each function, by the function. Calling a class counts, and so does a method of a Python class."""
+"""The replacement of each function, by the function. Calling a class counts, and so does a method of a Python class.
+
+A function of a package that need not be installed goes by its name, as in "pandas.isna".
+"""
 
 WITH_EFFECTS: set[Callable[..., Any]] = set()
 """The library's functions and methods that change an argument or draw a number. A call of one is never left out."""
@@ -34,8 +44,12 @@ STAND_INS: dict[str, type[StandIn]] = {}
 """The stand-in of each class, by its package and name, as in "pandas.DataFrame"."""
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(LimitError):
     """Raised by `unsupported`. The arguments are the construct, and an edit that would do."""
+
+    def __str__(self) -> str:
+        construct, edit = self.args
+        return f"A compiled environment can't go on, because of {construct}. {edit}"
 
 
 def unsupported(construct: str, edit: str) -> NoReturn:
