@@ -62,7 +62,7 @@ def test_a_seed_starts_a_generator_as_in_numpy(seed):
 
 @pytest.mark.parametrize("seed", [0, 2**32 - 1, np.int64(5), [3], np.array([3]), [1, 2, 3], range(700)], ids=str)
 def test_a_seed_starts_a_random_state_as_in_numpy(seed):
-    found = random_numpy.random_state(seed).restore(None)
+    found = random_numpy.seeded_random_state(seed).restore(None)
     np.testing.assert_equal(state_of(found), state_of(np.random.RandomState(seed)))
 
 
@@ -79,7 +79,12 @@ def test_gymnasiums_seeding_gives_the_generator_and_the_seed():
 
 @pytest.mark.parametrize(
     "start",
-    [random_numpy.default_rng, random_numpy.generator_and_seed, random_numpy.random_state, random_python.seeded_random],
+    [
+        random_numpy.default_rng,
+        random_numpy.generator_and_seed,
+        random_numpy.seeded_random_state,
+        random_python.seeded_random,
+    ],
 )
 def test_seeding_with_none_is_refused_with_the_edit(start):
     with pytest.raises(UnsupportedError, match="if seed is not None"):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from rollick.envs.translator.library.array_conversion import SEQUENCES
 from rollick.envs.translator.library.array_primitives import element, set_element
 from rollick.envs.translator.library.random_bits import Bits, high_product
-from rollick.envs.translator.library.random_shapes import drawn_shape
+from rollick.envs.translator.library.random_shapes import are_numbers, drawn_shape
 from rollick.envs.translator.library.registry import has_effects
 
 _LARGEST_32 = np.uint64(0xFFFFFFFF)
@@ -127,11 +128,13 @@ def integers(bits: Bits, low: Any, high: Any, size: Any, dtype: Any, endpoint: b
     """What `Generator.integers` returns, or with `masks`, what `RandomState.randint` does."""
     if high is None:
         return integers(bits, 0, low, size, dtype, endpoint, masks)
+    if isinstance(low, SEQUENCES) or isinstance(high, SEQUENCES):
+        return integers(bits, np.asarray(low), np.asarray(high), size, dtype, endpoint, masks)
     kind = np.dtype(dtype)
     if kind.kind not in "biu":
         raise TypeError("random integers need an integer dtype")
     source = _source_for(bits, kind)
-    if len(np.shape(low)) + len(np.shape(high)) == 0:
+    if are_numbers((low, high)):
         if size is None:
             number = _between(source, low, high, kind, endpoint, masks)
             return dtype(number) if dtype is int or dtype is bool else number

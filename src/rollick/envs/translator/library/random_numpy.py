@@ -114,6 +114,10 @@ class _Distributions:
     def geometric(self, p: Any, size: Any = None) -> Any:
         return draw(formulas.geometric, self, size, int, p)
 
+    def multivariate_normal(self, *arguments: Any, **keywords: Any) -> Any:
+        edit = "Keep L = np.linalg.cholesky(cov) from __init__, and use mean + L @ rng.standard_normal(len(mean))."
+        unsupported("multivariate_normal", edit)
+
     def multinomial(self, n: Any, pvals: Any, size: Any = None) -> Array:
         shares = np.asarray(pvals, np.float64)
         if shares.ndim != 1 or len(np.shape(n)) > 0:
@@ -209,6 +213,10 @@ class Generator(_Distributions):
         refuse_subclass(original, np.random.Generator)
         return cls(bits_with(original.bit_generator.state))
 
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(np.random.Generator, name)
+
     def restore(self, original: Any | None) -> Any:
         if original is None:
             return np.random.Generator(self.bits.restore(None))
@@ -261,6 +269,10 @@ class RandomState(_Distributions):
         stand_in.has_spare_normal = bool(state["has_gauss"])
         stand_in.spare_normal = state["gauss"]
         return stand_in
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(np.random.RandomState, name)
 
     def restore(self, original: Any | None) -> Any:
         if original is None:
@@ -364,7 +376,7 @@ def generator_and_seed(seed: Any = None) -> tuple[Generator, int]:
 
 
 @replaces(np.random.RandomState)
-def random_state(seed: Any = None) -> RandomState:
+def seeded_random_state(seed: Any = None) -> RandomState:
     if isinstance(seed, Bits):
         return RandomState(seed)
     state = RandomState(blank_twister())
@@ -372,17 +384,25 @@ def random_state(seed: Any = None) -> RandomState:
     return state
 
 
-# Unlike the other functions of `np.random`, these three aren't bound methods of its `RandomState`.
-_GLOBAL: Any = vars(np.random.mtrand)["_rand"]
+GLOBAL_STATE: Any = vars(np.random.mtrand)["_rand"]
+"""The `RandomState` behind the functions of `np.random`."""
 
 
+def generator_for(random_state: Any) -> Any:
+    """What pandas and SciPy draw from, given their argument `random_state`."""
+    if random_state is None or random_state is np.random:
+        return GLOBAL_STATE
+    return random_state if isinstance(random_state, _Distributions) else seeded_random_state(random_state)
+
+
+# Unlike the other functions of `np.random`, these three aren't its bound methods.
 @replaces(np.random.seed)
 @has_effects
 def _seed_global(seed: Any = None) -> None:
-    _GLOBAL.seed(seed)
+    GLOBAL_STATE.seed(seed)
 
 
 @replaces(np.random.ranf, np.random.sample)
 @has_effects
 def _sample_global(size: Any = None) -> Any:
-    return _GLOBAL.random_sample(size)
+    return GLOBAL_STATE.random_sample(size)

@@ -51,6 +51,10 @@ class Random:
         stand_in.gauss_next = gauss_next
         return stand_in
 
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(_ORIGINAL, name)
+
     def restore(self, original: Any | None) -> Any:
         if original is None:
             original = _ORIGINAL(0)
@@ -140,11 +144,21 @@ class Random:
             raise ValueError("Total of weights must be finite, and greater than zero")
         return [population[bisect.bisect_right(cum_weights, self.random() * total, 0, count - 1)] for _ in range(k)]
 
+    def gauss(self, mu: Any = 0.0, sigma: Any = 1.0) -> Any:
+        spare = self.gauss_next
+        if spare is not None:
+            self.gauss_next = None
+            return mu + spare * sigma
+        # Box and Muller (1958)
+        angle = self.random() * math.tau
+        radius = math.sqrt(-2.0 * math.log(1.0 - self.random()))
+        self.gauss_next = math.sin(angle) * radius
+        return mu + math.cos(angle) * radius * sigma
+
     choice = _ORIGINAL.choice
     shuffle = _ORIGINAL.shuffle
     uniform = _ORIGINAL.uniform
     triangular = _ORIGINAL.triangular
-    gauss = _ORIGINAL.gauss
     normalvariate = _ORIGINAL.normalvariate
     lognormvariate = _ORIGINAL.lognormvariate
     expovariate = _ORIGINAL.expovariate
