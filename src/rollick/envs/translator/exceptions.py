@@ -120,7 +120,9 @@ class Exceptions:
     def _caught_by(self, handler: ast.ExceptHandler, faults: set[int]) -> set[int]:
         wanted = BaseException if handler.type is None else self._expressions.evaluate(handler.type).constant
         classes = {fault: self._frame.program.faults.things[fault].cls for fault in faults}
-        return {fault for fault, cls in classes.items() if issubclass(cls, wanted) and not issubclass(cls, _NEVER_CAUGHT)}
+        return {
+            fault for fault, cls in classes.items() if issubclass(cls, wanted) and not issubclass(cls, _NEVER_CAUGHT)
+        }
 
     def _handle(self, handler: ast.ExceptHandler, caught: set[int], is_last: bool) -> list[Edge]:
         """Translate a handler for some faults. The current path is then that of the others."""
