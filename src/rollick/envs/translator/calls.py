@@ -51,6 +51,8 @@ def spread(frame: Frame, callee: Value, items: Value, keywords: Sequence[str | N
     is_method = isinstance(callee.kind, Record) and callee.kind.cls is types.MethodType
     function = callee.items[0] if is_method else callee
     thing = function.constant if function.is_constant else None
+    if isinstance(thing, np.ufunc):
+        return loops.unpack(frame, items, thing.nin)
     if isinstance(thing, types.FunctionType | type) and top_package(thing) not in ("builtins", "itertools", "rollick"):
         parameters = list(inspect.signature(thing).parameters.values())[is_method:]
         positional = [each for each in parameters if each.kind < each.KEYWORD_ONLY and each.name not in keywords]

@@ -3,6 +3,7 @@
 import ast
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.frame import DeadEnd, Edge, Frame
 from rollick.envs.translator.functions import call_function, parameters_with_defaults
 from rollick.envs.translator.inspection import is_of_class
-from rollick.envs.translator.kinds import ITEM, NONE, UNSET, Constants, Entries, Kind, Record, Type, Unknown
+from rollick.envs.translator.kinds import ITEM, NONE, UNSET, ArrayKind, Constants, Entries, Kind, Record, Type, Unknown
 from rollick.envs.translator.library import iteration, mappings, sequences
 from rollick.envs.translator.library.keywords import Keywords
 from rollick.envs.translator.liveness import read_names
@@ -400,6 +401,8 @@ class Expressions:
     def _arguments(self, node: ast.Call, callee: Value) -> tuple[list[Value], dict[str, Value]]:
         function = callee.constant if callee.is_constant else None
         is_numpy = isinstance(function, np.ufunc) or top_package(function) == "numpy"
+        if isinstance(callee.kind, Record) and callee.kind.cls is types.MethodType:
+            is_numpy = isinstance(callee.items[1].kind, ArrayKind)
 
         ignores_order = any(function is f for f in (sum, min, max, len, set, sorted)) and not node.keywords
 

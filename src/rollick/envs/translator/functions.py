@@ -116,7 +116,7 @@ def _bind(
     def mismatch(what: str) -> NoReturn:
         name = source.name.strip("_")
         if source.is_library:
-            has_effects = source.function in WITH_EFFECTS
+            has_effects = source.function in WITH_EFFECTS or "out" in keywords or "inplace" in keywords
             raise RefusalError(f"a call of {name} with {what}", "Do without that argument.", has_effects=has_effects)
         frame.fail(TypeError, f"{source.name}() was called with {what}")
 

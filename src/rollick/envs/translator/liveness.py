@@ -49,6 +49,8 @@ class Liveness:
             return live | read_names([node]) | _plain_targets(node.target)
         if isinstance(node, ast.If):
             return self._before_block(node.body, live) | self._before_block(node.orelse, live) | read_names([node.test])
+        if isinstance(node, ast.With):
+            return self._before_block(node.body, live) | read_names(node.items)
         if isinstance(node, ast.For | ast.While):
             return self._before_loop(node, live)
         if isinstance(node, ast.Break | ast.Continue):

@@ -153,6 +153,19 @@ class Statements:
         true, false = self.expressions.branch(node.test)
         self._go_on(node, self._run_on(true, node.body) + self._run_on(false, node.orelse))
 
+    def _with(self, node: ast.With) -> None:
+        if not all(item.optional_vars is None and self._only_mutes_numpy(item.context_expr) for item in node.items):
+            raise RefusalError("a with statement", "Do without it in reset and step.")
+        self.run(node.body)
+
+    def _only_mutes_numpy(self, manager: ast.expr) -> bool:
+        """Whether this is an `np.errstate` that raises nothing. Compiled code gives none of NumPy's warnings."""
+        if not isinstance(manager, ast.Call) or manager.args:
+            return False
+        parts = [self.evaluate(part) for part in (manager.func, *(keyword.value for keyword in manager.keywords))]
+        function, *modes = (part.constant if part.is_constant else None for part in parts)
+        return function is np.errstate and all(mode in ("ignore", "warn") for mode in modes)
+
     def _match(self, node: ast.Match) -> None:
         frame = self.frame
         subject = self.evaluate(node.subject)
