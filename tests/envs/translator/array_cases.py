@@ -95,6 +95,9 @@ CASES = {
         np.ascontiguousarray(m.T)
         v.astype(np.int32)
         np.copy(m.T)
+        np.array([[i] * k for _ in range(i)])
+        np.zeros(ints[:2]), np.ones(n[:3])
+        np.logspace(0, i, 3), np.fromfunction(lambda p, q: p - q, (2, i), dtype=int)
     """,
     "operators": """
         f * x + i
@@ -147,6 +150,7 @@ CASES = {
         float(np.array(x)), int(np.array(x))
         float(v[:1])
         k in n, (0, 1) in np.array(pairs), len(m)
+        np.hypot(*v[:2])
     """,
     "indexing": """
         v[k:], v[:k], v[::-1], v[k::-2], v[i:k:2], v[:k:-1]
@@ -203,6 +207,9 @@ CASES = {
         m.flat[7] = x; m.flat[i], list(m.T.flat)
         [a for a in g], [a for a in v]
         p, q, r = g; q
+        v[0][()], v[0][None]
+        v[0][0]
+        m[tuple(ints)]
     """,
     "shapes": """
         m.reshape(-1), m.reshape(5, 3), m.reshape((1, -1, 1)), np.reshape(ints, (2, 2)), m.T.reshape(3, 5)
@@ -216,6 +223,7 @@ CASES = {
         t.T, t.transpose(1, 0, 2), np.transpose(t, (2, 0, 1)), t.swapaxes(0, -1), np.moveaxis(t, -1, 0)
         np.expand_dims(v, 0), np.expand_dims(m, (0, -1)), m[:1].squeeze(0), np.squeeze(m[:i, :1])
         np.squeeze(m, 0)
+        m.reshape([-1, 3]), m.flatten("F"), g.reshape(2, 6, order="F"), np.broadcast_arrays(x, v)
         np.atleast_1d(x), np.atleast_2d(v), np.atleast_3d(v), np.broadcast_to(v, (2, 5))
         np.flip(m), np.flip(t, 1), np.flipud(g), np.fliplr(g), np.rot90(g, k)
         np.diag(g), np.diag(n, i - 1), g.diagonal(k), np.trace(g), np.triu(g, i), np.tril(g)
@@ -241,6 +249,7 @@ CASES = {
         np.append(f, x), np.append(ints, i), np.append(m, [v], axis=0)
         np.array_split(v, 3), np.split(m, [1, k], axis=1)
         np.split(v, i + 1)
+        np.hsplit(v, [i]), np.vsplit(m, 3), np.resize(v, (2, 4)), np.block([[m, m], [m, m]])
         np.delete(v, k)
         np.delete(m, [0, i], axis=1), np.delete(v, b), np.delete(g, i, 0)
         np.insert(n, k, x)
@@ -258,6 +267,7 @@ CASES = {
         long.sum(), long[:100].mean(), long.std(), long[:120].reshape(40, 3).sum(0)
         m.sum(0), m.sum(axis=-1, keepdims=True), t.sum((0, 2)), t.sum(keepdims=True), g.sum(dtype=np.float32)
         v.sum(1)
+        np.sum(x, axis=-1), np.nanargmax(gaps), np.nanargmin(gaps)
         np.sum(floats), np.sum(ints[:i]), np.sum(mixed), np.sum(x), np.sum([a > 0 for a in floats])
         np.sum(rows, axis=0)
         np.mean(floats), np.mean(queue), np.mean(ints[:i]), f.mean(), g.mean(1), b.mean()
@@ -284,6 +294,7 @@ CASES = {
         np.round(v), np.round(f, 2), np.round(x, 1), np.round(k), np.round(u, -1), np.around(v * 99, -1), np.fix(v)
         np.nan_to_num(gaps), np.nan_to_num(gaps[i], nan=1, posinf=2, neginf=3), np.nan_to_num(n), np.nan_to_num(x)
         np.isposinf(gaps), np.isneginf(gaps)
+        np.nan_to_num(gaps, False); gaps
         np.isclose(x, x + 1e-9), np.isclose(f, f.astype(float)), np.isclose(gaps, gaps), np.isclose(n, 1, atol=1)
         np.allclose(v, v + 1e-3), np.allclose(gaps, gaps, equal_nan=True)
         np.array_equal(n, n + i), np.array_equal(pairs[0], [0, 1]), np.array_equal(v, m), np.array_equal(v, None)
@@ -304,6 +315,7 @@ CASES = {
         list(np.ndindex(2, i)), list(np.ndindex(g.shape)), list(np.ndenumerate(g))
         np.sort(long), np.sort(gaps), np.sort(g, axis=0), np.sort(g, None), np.sort(floats)
         m[:, i].sort(); m
+        np.argsort(n), np.argsort(long.round()), g.argsort(0), np.lexsort((v, n)), np.nanmedian(gaps)
         np.argsort(v), m.argsort(), np.argsort(n, kind="stable"), np.argsort(g, 0, stable=True)
         np.unique(g), np.unique(gaps), np.unique(ints, return_counts=True), np.unique(g, True, True)
         np.union1d(n, g), np.setdiff1d(g, ints), np.intersect1d(g, n)
@@ -319,9 +331,27 @@ CASES = {
         np.dot(v, v[:k])
         np.outer(n, f), np.inner(m, m), np.vdot(g, g), np.cross(v[:3], n[:3]), np.cross(m[:, :3], f[:3])
         np.cross(v[:2], f[:2])
+        np.correlate(v, v[:2]), np.correlate(v[:4], v, "same"), np.kron(g, m)
         np.linalg.norm(f), np.linalg.norm(n), np.linalg.norm(m), np.linalg.norm([x, i]), np.linalg.norm(m, axis=1)
         np.linalg.norm(n, 1), np.linalg.norm(v, ord=np.inf), np.linalg.norm(f, 3), np.linalg.norm(m, 2, 0, True)
         np.convolve(v, floats), np.convolve(n, [1, 1], "same"), np.convolve(f[:2], v, mode="valid")
         np.polyval([1, x, 2], f), np.polyval(ints, x)
+    """,
+    "statistics": """
+        np.cov(v), np.cov(m, rowvar=False, bias=True), np.corrcoef(m[0], v)
+        np.polyfit(np.arange(5), v, i)
+        np.gradient(v, 0.5), np.trapezoid(v), np.trapezoid(m, v), np.ediff1d(m)
+        np.histogram(v), np.histogram(n, 3, (0, 3)), np.histogram(v, [-1, 0, 1])
+        np.linalg.det(m[:, :3]), np.linalg.inv(m[:, 1:4]), np.linalg.solve(m[:, :3], v[:3])
+        np.linalg.inv(np.ones((2, i)))
+    """,
+    "positions": """
+        m[np.ix_([0, i], b)], np.mgrid[:i, 1:3], np.ogrid[:2, :k], m[np.s_[1:, i]]
+        np.r_[x, f, 1], np.r_[0:i, n], np.c_[v, n]
+        np.take_along_axis(v, n, 0), np.take(v, n + k, mode="wrap"), v.take(k, mode="clip")
+        np.put_along_axis(m, n[None] % 3, 9, 0); m
+        np.putmask(v, b, floats); v
+        np.compress(b, m, axis=1), np.extract(b, v), np.choose(n % 2, [0.5, f]), np.unpackbits(u)
+        np.triu_indices(3, 1), np.tril_indices(i), np.diag_indices(2)
     """,
 }

@@ -111,6 +111,14 @@ def _same_memory(frame: Frame, a: Value, b: Value) -> Value:
     return from_bit(frame, frame.compute("icmp eq", *owners))
 
 
+@primitive(array_primitives.call_argsort)
+def _call_argsort(frame: Frame, address: Value, values: Value, order: Value) -> Value:
+    function = frame.emit(f"inttoptr i64 {frame.word(address)} to ptr")
+    arguments = ", ".join(f"i64 {frame.load(array.words[0], memory.ARRAY_DATA)}" for array in (values, order))
+    status = frame.emit(f"call i32 {function}({arguments}, i64 {_shape(frame, values)[0]}, ptr null)")
+    return number(int, frame.emit(f"sext i32 {status} to i64"))
+
+
 def _offset_of_position(frame: Frame, array: Value, position: Value) -> str:
     """How many bytes after an array's first element the one at a position in C order is."""
     word = whole_word(frame, position)

@@ -10,6 +10,7 @@ from rollick.envs.translator.library.array_conversion import (
     float_dtype,
     scalar_or_array,
     takes_array,
+    with_leading_axes,
 )
 from rollick.envs.translator.library.array_layout import common_shape, lane, section, stretched
 from rollick.envs.translator.library.array_primitives import element, new_array, set_element
@@ -170,3 +171,84 @@ def _polyval(p: Any, x: Any) -> Any:
     for coefficient in coefficients:
         result = result * points + coefficient
     return result
+
+
+@replaces(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+    if len(a) < len(v):  # NumPy swaps them, which moves the middle of an even length
+        return flip(_convolution(as_array(v), flip(as_array(a)), mode)).copy()
+    return _convolution(as_array(a), flip(as_array(v)), mode)
+
+
+@replaces(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    return _blocks(as_array(a), as_array(b))
+
+
+def _blocks(a: Array, b: Array) -> Any:
+    ndim = max(a.ndim, b.ndim)
+    outer = with_leading_axes(a, ndim)
+    inner = with_leading_axes(b, ndim)
+    products = expand_dims(outer, tuple(range(1, 2 * ndim, 2))) * expand_dims(inner, tuple(range(0, 2 * ndim, 2)))
+    return products.reshape(tuple(m * n for m, n in zip(outer.shape, inner.shape, strict=True)))
+
+
+def _square(a: Array) -> Array:
+    """A square matrix as a new array of doubles, in which NumPy computes whatever the dtype is."""
+    if a.ndim > 2:
+        unsupported("np.linalg on a stack of matrices", "Call it for one matrix at a time.")
+    if a.ndim < 2 or a.shape[0] != a.shape[1]:
+        raise np.linalg.LinAlgError("Last 2 dimensions of the array must be square")
+    return a.astype(FLOAT)
+
+
+def _eliminate(rows: Array) -> float:
+    """Make the leading square of a matrix triangular, with partial pivoting. Returns the sign of the permutation."""
+    n, width = rows.shape
+    sign = 1.0
+    for k in range(n):
+        pivot = k + int(np.abs(rows[k:, k]).argmax())
+        if pivot != k:
+            sign = -sign
+            for column in range(width):
+                rows[k, column], rows[pivot, column] = rows[pivot, column], rows[k, column]
+        for row in range(k + 1, n if rows[k, k] != 0 else 0):
+            factor = rows[row, k] / rows[k, k]
+            for column in range(k, width):
+                rows[row, column] -= factor * rows[k, column]
+    return sign
+
+
+@takes_array(np.linalg.det)
+def _determinant(a: Array) -> Any:
+    rows = _square(a)
+    sign = _eliminate(rows)
+    return float_dtype(a.dtype).type(sign * diagonal(rows).prod())
+
+
+@takes_array(np.linalg.solve)
+def _solve(a: Array, b: Any) -> Array:
+    return _solution(a, as_array(b))
+
+
+def _solution(a: Array, b: Array) -> Array:
+    if b.ndim == 1:
+        return squeeze(_solution(a, expand_dims(b, 1)), 1)
+    if b.ndim > 2:
+        unsupported("np.linalg on a stack of matrices", "Call it for one matrix at a time.")
+    rows = np.concatenate((_square(a), b.astype(FLOAT)), 1)
+    _eliminate(rows)
+    n, width = rows.shape
+    for k in range(n - 1, -1, -1):
+        if rows[k, k] == 0:
+            raise np.linalg.LinAlgError("Singular matrix")
+        for column in range(n, width):
+            rows[k, column] /= rows[k, k]
+            for row in range(k):
+                rows[row, column] -= rows[row, k] * rows[k, column]
+    return rows[:, n:].astype(np.result_type(float_dtype(a.dtype), float_dtype(b.dtype)))
+
+
+@takes_array(np.linalg.inv)
+def _inverse(a: Array) -> Array:
+    return _solution(a, np.eye(len(a), dtype=a.dtype))

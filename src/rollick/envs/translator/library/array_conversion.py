@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rollick.envs.translator.library.array_layout import Shape
+from rollick.envs.translator.library.array_layout import Shape, require_c_order
 from rollick.envs.translator.library.array_primitives import element, new_array, set_element, view
 from rollick.envs.translator.library.registry import replaces, unsupported
 from rollick.envs.translator.refusals import LimitError
@@ -75,6 +75,24 @@ def _promoted(first: Any, second: Any) -> Any:
     return np.promote_types(first.dtype, second.dtype).type(0)
 
 
+def adaptable_zero(items: Any) -> Any:
+    """A zero of `np.result_type(*items)`, in which Python's numbers adapt. Of those alone, it is a Python number."""
+    zero = _own_zero(items[0])
+    for item in items:
+        zero = _adapted(zero, _own_zero(item))
+    return zero
+
+
+def _own_zero(value: Any) -> Any:
+    return type(value)(0) if type(value) in (int, float) else zero_of(value)
+
+
+def _adapted(first: Any, second: Any) -> Any:
+    if type(first) in (int, float) and type(second) in (int, float):
+        return first + second
+    return np.result_type(promotion_key(first), promotion_key(second)).type(0)
+
+
 @replaces(np.shape)
 def shape_of(a: Any) -> Any:
     """The shape of `np.array(a)`, judged by the first item at each depth."""
@@ -107,7 +125,8 @@ def converted(a: Array, dtype: DType) -> Array:
 
 
 @replaces(np.array)
-def array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Array:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Array:
+    require_c_order(order)
     if ndmin > 0:
         return with_leading_axes(array(object, dtype, copy=copy), ndmin)
     if not copy:

@@ -20,15 +20,22 @@ from rollick.envs.translator.library.array_conversion import (
     zero_of,
 )
 from rollick.envs.translator.library.array_indexing import assign
-from rollick.envs.translator.library.array_layout import checked_shape, is_contiguous, whole
+from rollick.envs.translator.library.array_layout import (
+    checked_shape,
+    is_contiguous,
+    require_c_order,
+    whole,
+    with_known_rank,
+)
 from rollick.envs.translator.library.array_primitives import new_array, set_element
 from rollick.envs.translator.library.registry import replaces, unsupported
 from rollick.spaces.tree import Array
 
 
-@replaces(np.zeros, np.empty)
-def zeros(shape: Any, dtype: Any = None) -> Array:
-    return new_array(checked_shape(shape), np.dtype(dtype))
+@replaces(np.zeros, np.empty, np.ndarray)
+def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Any:
+    require_c_order(order)
+    return with_known_rank(new_array, checked_shape(shape), np.dtype(dtype))
 
 
 @replaces(np.ones)
@@ -67,7 +74,8 @@ def _full_like(a: Array, fill_value: Any, dtype: Any = None, *, shape: Any = Non
 
 
 @takes_array(np.copy)
-def copy(a: Array) -> Array:
+def copy(a: Array, order: str = "C") -> Array:
+    require_c_order(order)
     return converted(a, a.dtype)
 
 
@@ -123,6 +131,17 @@ def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dt
 
 def _rounded_down(a: Array, dtype: DType) -> Array:
     return as_array(np.floor(a) if dtype.kind in "iu" else a, dtype)
+
+
+@replaces(np.logspace)
+def _logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: float = 10.0) -> Any:
+    return np.power(base, _linspace(start, stop, num, endpoint))
+
+
+@replaces(np.fromfunction)
+def _fromfunction(function: Any, shape: Any, *, dtype: Any = FLOAT) -> Any:
+    grids = _indices(shape, dtype)
+    return function(*tuple(grids[axis] for axis in range(len(shape))))
 
 
 @replaces(np.eye)

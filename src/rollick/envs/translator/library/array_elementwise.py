@@ -8,11 +8,13 @@ from rollick.envs.translator.library.array_conversion import (
     BOOL,
     FLOAT,
     NUMBERS,
+    adaptable_zero,
     as_array,
     dtype_of,
     is_foreign,
     operand,
     promotion_key,
+    scalar_or_array,
 )
 from rollick.envs.translator.library.array_indexing import assign
 from rollick.envs.translator.library.array_primitives import element
@@ -90,19 +92,14 @@ def _choose(condition: Any, first: Any, second: Any, zero: Any) -> Any:
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     if len(condlist) != len(choicelist) or len(condlist) == 0:
         raise ValueError("list of cases must be same length as list of conditions, and not empty")
-    result = default
-    for choice in choicelist:
-        result = _promoted(result, operand(choice))
+    result = _as_zero_is(default, adaptable_zero((default, adaptable_zero(choicelist))))
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         result = where(condition, choice, result)
     return result
 
 
-def _promoted(value: Any, other: Any) -> Any:
-    """The value in its common dtype with another. Two Python numbers give a Python number, which still adapts."""
-    if type(value) in (int, float) and type(other) in (int, float):
-        return value + type(other)(0)
-    return as_array(value, np.result_type(promotion_key(operand(value)), promotion_key(other)))
+def _as_zero_is(value: Any, zero: Any) -> Array:
+    return as_array(value, dtype_of(zero))
 
 
 @replaces(np.round, np.around)
@@ -130,7 +127,12 @@ def _fix(x: Any) -> Any:
 
 
 @replaces(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    if not copy and isinstance(x, np.ndarray):
+        assign(x, _finite(x, nan, posinf, neginf))
+        return scalar_or_array(x)
     return _finite(operand(x), nan, posinf, neginf)
 
 

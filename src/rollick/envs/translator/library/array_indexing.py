@@ -285,10 +285,19 @@ def _copy_to(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True
 
 
 @takes_array(np.take)
-def take(a: Array, indices: Any, axis: int | None = None) -> Any:
+def take(a: Array, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
+    if mode != "raise":
+        size = a.size if axis is None else a.shape[checked_axis(axis, a.ndim)]
+        return take(a, _brought_inside(index_array(as_array(indices)).astype(INT), size, mode), axis)
     if axis is None:
         return _take(a, index_array(as_array(indices)), (a.size,), 0)
     return _take(a, index_array(as_array(indices)), a.shape, checked_axis(axis, a.ndim))
+
+
+def _brought_inside(positions: Array, size: int, mode: str) -> Any:
+    if mode not in ("wrap", "clip"):
+        raise ValueError("clipmode must be one of 'clip', 'raise', or 'wrap'")
+    return positions % max(size, 1) if mode == "wrap" else np.clip(positions, 0, size - 1)
 
 
 def _take(a: Array, indices: Array, shape: Shape, axis: int) -> Any:

@@ -127,6 +127,20 @@ def _as_columns(a: Array) -> Array:
     return a if a.ndim >= 2 else transpose(with_leading_axes(a, 2))
 
 
+@replaces(np.block)
+def _block(arrays: Any) -> Array:
+    if isinstance(arrays[0], (tuple, list)):
+        return concatenate(tuple(_block_row(row, 2) for row in arrays), -2)
+    return _block_row(arrays, 1)
+
+
+def _block_row(parts: Any, ndim: int) -> Array:
+    for part in parts:
+        if isinstance(part, (tuple, list)):
+            unsupported("np.block of more than two levels", "Use np.concatenate.")
+    return concatenate(tuple(with_leading_axes(as_array(part), ndim) for part in parts), -1)
+
+
 @replaces(np.append)
 def _append(arr: Any, values: Any, axis: int | None = None) -> Array:
     return concatenate((arr, values), axis)
@@ -158,6 +172,26 @@ def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     if isinstance(indices_or_sections, (int, np.integer)) and ary.shape[axis] % whole(indices_or_sections):
         raise ValueError("array split does not result in an equal division")
     return _array_split(ary, indices_or_sections, axis)
+
+
+@takes_array(np.hsplit)
+def _hsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+    return _split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
+
+
+@takes_array(np.vsplit)
+def _vsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
+    if ary.ndim < 2:
+        raise ValueError("vsplit only works on arrays of 2 or more dimensions")
+    return _split(ary, indices_or_sections)
+
+
+@takes_array(np.resize)
+def _resize(a: Array, new_shape: Any) -> Array:
+    out = np.zeros(new_shape, a.dtype)
+    for position in range(out.size if a.size > 0 else 0):
+        set_element(out, position, element(a, position % a.size))
+    return out
 
 
 @takes_array(np.delete)
@@ -217,7 +251,7 @@ def repeat(a: Array, repeats: Any, axis: int | None = None) -> Any:
 @takes_array(np.roll)
 def _roll(a: Array, shift: Any, axis: Any = None) -> Array:
     if axis is None:
-        return _rolled(a, whole(shift), 0) if a.ndim == 1 else reshape(_roll(vector(a), shift), a.shape)
+        return _roll(a, shift, 0) if a.ndim == 1 else reshape(_roll(vector(a), shift), a.shape)
     shifts = wholes(shift)
     axes = wholes(axis)
     if len(shifts) != len(axes) and len(shifts) != 1 and len(axes) != 1:
@@ -289,3 +323,9 @@ def _diff(a: Array, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 
 def _border(values: Array, a: Array, axis: int) -> Array:
     return stretched(values, with_size(a.shape, axis, 1)) if values.ndim == 0 else values
+
+
+@takes_array(np.ediff1d)
+def _ediff1d(ary: Array) -> Any:
+    values = vector(ary)
+    return values[1:] - values[:-1]

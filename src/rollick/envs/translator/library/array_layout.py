@@ -1,11 +1,14 @@
 """Arithmetic on shapes, strides and axes, and the views that the other array code loops over."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rollick.envs.translator.library.array_primitives import element, view
-from rollick.envs.translator.library.registry import replaces
+from rollick.envs.translator.library.primitives import is_static
+from rollick.envs.translator.library.registry import replaces, unsupported
+from rollick.envs.translator.refusals import LimitError
 from rollick.spaces.tree import Array
 
 Shape = tuple[int, ...]
@@ -22,7 +25,7 @@ def whole(number: Any) -> int:
 
 def wholes(numbers: Any) -> Shape:
     """One whole number or several, as a tuple of Python ints."""
-    if isinstance(numbers, (tuple, list)):
+    if isinstance(numbers, (tuple, list, range)) or (isinstance(numbers, np.ndarray) and numbers.ndim == 1):
         return tuple(whole(number) for number in numbers)
     return (whole(numbers),)
 
@@ -36,8 +39,26 @@ def checked_shape(sizes: Any) -> Shape:
     return shape
 
 
+def with_known_rank(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any:
+    """`function(shape, *arguments)`. A shape from a list or an array takes a branch for each likely length."""
+    if is_static(shape):
+        return function(shape, *arguments)
+    for rank in (1, 2, 3):
+        if len(shape) == rank:
+            return function(tuple(shape[axis] for axis in range(rank)), *arguments)
+    raise LimitError("a shape that is kept in a list or an array must have 1 to 3 axes. Keep it in a tuple.")
+
+
+def require_c_order(order: str | None) -> None:
+    """Refuse an `order` that compiled code, whose new arrays are all in C order, can't follow."""
+    if order not in (None, "C", "K"):
+        unsupported("an array in Fortran order", "Leave out the argument order.")
+
+
 def checked_axis(axis: Any, ndim: int) -> int:
     """An axis counted from the front."""
+    if isinstance(axis, (tuple, list)):
+        unsupported("several axes in this NumPy function", "Call it for one axis at a time.")
     if axis < -ndim or axis >= ndim:
         raise np.exceptions.AxisError("the axis is out of bounds for the array")
     return whole(axis) % ndim

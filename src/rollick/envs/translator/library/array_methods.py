@@ -105,8 +105,8 @@ class _ArrayMethods:
     def nbytes(self: Any) -> Any:
         return self.size * self.itemsize
 
-    def reshape(self: Any, *shape: Any) -> Array:
-        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self: Any, *shape: Any, order: str = "C") -> Any:
+        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
     def transpose(self: Any, *axes: Any) -> Array:
         if len(axes) == 0:
@@ -180,6 +180,7 @@ class _NumberMethods:
     repeat = _as_array_method("repeat")
     sum = _as_array_method("sum")
     mean = _as_array_method("mean")
+    __getitem__ = _as_array_method("__getitem__")
 
     @property
     def dtype(self) -> Any:

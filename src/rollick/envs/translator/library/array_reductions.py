@@ -43,6 +43,8 @@ def reduced(function: Callable[..., Any], dtype: DType, a: Array, axis: Any, kee
         return function(vector(a), *arguments)
     if isinstance(axis, tuple):
         return reduced(function, dtype, _merged_last(a, axis), -1, False, *arguments)
+    if a.ndim == 0:  # NumPy takes a number for a vector here
+        return reduced(function, dtype, vector(a), axis, False, *arguments)
     along = checked_axis(axis, a.ndim)
     if a.ndim == 1:
         return function(a, *arguments)
@@ -107,7 +109,8 @@ def total(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fal
     if kind.kind != "f":
         return reduced(_fold, kind, a, axis, keepdims, np.add, kind.type(0))
     # Along any axis but the innermost, NumPy adds one slice after the other.
-    pairwise = axis is None or isinstance(axis, tuple) or size_of(a.shape[checked_axis(axis, a.ndim) + 1 :]) == 1
+    pairwise = axis is None or isinstance(axis, tuple) or a.ndim == 0
+    pairwise = pairwise or size_of(a.shape[checked_axis(axis, a.ndim) + 1 :]) == 1
     return reduced(_float_sum, kind, a, axis, keepdims, kind, pairwise)
 
 
@@ -236,6 +239,22 @@ def argmax(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Any:
 @takes_array(np.argmin)
 def argmin(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Any:
     return reduced(_first_extreme, INT, a, axis, keepdims, np.less)
+
+
+def _without_gaps(a: Array, axis: int | None, filler: float) -> Array:
+    if np.any(all_true(as_array(a != a), axis)):
+        raise ValueError("All-NaN slice encountered")
+    return np.where(a != a, filler, a) if a.dtype.kind == "f" else a
+
+
+@takes_array(np.nanargmax)
+def _argmax_of_numbers(a: Array, axis: int | None = None) -> Any:
+    return argmax(_without_gaps(a, axis, -np.inf), axis)
+
+
+@takes_array(np.nanargmin)
+def _argmin_of_numbers(a: Array, axis: int | None = None) -> Any:
+    return argmin(_without_gaps(a, axis, np.inf), axis)
 
 
 @takes_array(np.any)

@@ -20,11 +20,12 @@ from rollick.envs.translator.library.array_layout import (
     stretched,
     whole,
     wholes,
+    with_known_rank,
     with_size,
     without,
 )
 from rollick.envs.translator.library.array_primitives import element, new_array, set_element, view
-from rollick.envs.translator.library.registry import replaces
+from rollick.envs.translator.library.registry import replaces, unsupported
 from rollick.spaces.tree import Array
 
 
@@ -43,8 +44,16 @@ def _is_scalar(element: Any) -> bool:
     return isinstance(element, (int, float, str, bytes, np.generic))
 
 
-def flatten(a: Array) -> Array:
-    """A copy of the elements in C order, as a vector."""
+def _is_fortran(order: str) -> bool:
+    if order not in ("C", "F"):
+        unsupported("an order that depends on the array's memory", "Use the order 'C' or 'F'.")
+    return order == "F"
+
+
+def flatten(a: Array, order: str = "C") -> Array:
+    """A copy of the elements, as a vector."""
+    if _is_fortran(order):
+        return flatten(transpose(a))
     out = new_array((a.size,), a.dtype)
     for position in range(a.size):
         set_element(out, position, element(a, position))
@@ -52,7 +61,9 @@ def flatten(a: Array) -> Array:
 
 
 @takes_array(np.ravel)
-def ravel(a: Array) -> Array:
+def ravel(a: Array, order: str = "C") -> Array:
+    if _is_fortran(order):
+        return ravel(transpose(a))
     return view(a, 0, (a.size,), (a.itemsize,)) if is_contiguous(a) else flatten(a)
 
 
@@ -62,8 +73,14 @@ def vector(a: Array) -> Array:
 
 
 @takes_array(np.reshape)
-def reshape(a: Array, shape: Any) -> Array:
-    sizes = _completed(wholes(shape), a.size)
+def reshape(a: Array, shape: Any, order: str = "C") -> Any:
+    if _is_fortran(order):
+        return transpose(reshape(transpose(a), wholes(shape)[::-1]))
+    return with_known_rank(_reshaped, wholes(shape), a)
+
+
+def _reshaped(shape: Shape, a: Array) -> Array:
+    sizes = _completed(shape, a.size)
     steps = tuple(size_of(sizes[axis + 1 :]) for axis in range(len(sizes)))
     if a.ndim == 1:
         return view(a, 0, sizes, tuple(step * a.strides[0] for step in steps))
@@ -182,6 +199,12 @@ def atleast_3d(a: Array) -> Array:
 @takes_array(np.broadcast_to)
 def _broadcast_to(a: Array, shape: Any) -> Array:
     return stretched(a, checked_shape(shape))
+
+
+@replaces(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    shape = np.broadcast_shapes(*tuple(shape_of(a) for a in args))
+    return tuple(stretched(as_array(a), shape) for a in args)
 
 
 @takes_array(np.flip)

@@ -18,13 +18,16 @@ from rollick.envs.translator.library.array_conversion import (
 )
 from rollick.envs.translator.library.array_indexing import assign, take
 from rollick.envs.translator.library.array_layout import checked_axis, lane, section, size_of, without
-from rollick.envs.translator.library.array_primitives import new_array, set_element
+from rollick.envs.translator.library.array_primitives import argsort_addresses, call_argsort, new_array, set_element
 from rollick.envs.translator.library.array_reductions import mean, reduced
 from rollick.envs.translator.library.array_searching import sorts_before
 from rollick.envs.translator.library.array_shapes import vector
-from rollick.envs.translator.library.registry import has_effects, replaces
+from rollick.envs.translator.library.registry import has_effects, replaces, unsupported
 from rollick.envs.translator.refusals import LimitError
 from rollick.spaces.tree import Array
+
+_ARGSORT_ADDRESSES = argsort_addresses()
+"""An array, so that no address becomes a part of the machine code, which is kept on the disk."""
 
 
 def _order(values: Array) -> Array:
@@ -81,23 +84,40 @@ def _sort(a: Array, axis: int | None = -1, kind: str | None = None, *, stable: b
 def argsort(a: Array, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
     if axis is None:
         return argsort(vector(a), 0, kind, stable=stable)
+    if kind not in (None, "quicksort", "stable", "mergesort"):
+        unsupported("this kind of argsort", 'Pass kind="stable".')
+    is_stable = stable or kind in ("stable", "mergesort")
     along = checked_axis(axis, a.ndim)
     out = new_array(a.shape, INT)
     for position in range(size_of(without(a.shape, along))):
         values = lane(a, along, position)
-        order = _order(values)
-        if not stable and kind not in ("stable", "mergesort"):
-            _require_no_ties(values, order)
-        assign(lane(out, along, position), order)
+        assign(lane(out, along, position), _order(values) if is_stable else _numpy_order(values))
     return out
 
 
-def _require_no_ties(values: Array, order: Array) -> None:
-    for position in range(1, values.size):
-        if not sorts_before(values[order[position - 1]], values[order[position]]):
-            raise LimitError(
-                'argsort has met equal values, whose order in NumPy depends on the processor. Pass kind="stable".'
-            )
+def _numpy_order(values: Array) -> Array:
+    """The order of NumPy's default sort. That of equal values depends on the processor, so NumPy's own code runs."""
+    order = np.arange(values.size)
+    address = int(_ARGSORT_ADDRESSES[values.dtype.num])
+    if address == 0 or call_argsort(address, converted(values, values.dtype), order) != 0:
+        raise LimitError('compiled code could not run this NumPy\'s argsort. Pass kind="stable".')
+    return order
+
+
+@replaces(np.lexsort)
+def _lexsort(keys: Any) -> Array:
+    order = np.arange(len(keys[0]))
+    for key in keys:
+        order = _refined(order, as_array(key))
+    return order
+
+
+def _refined(order: Array, key: Array) -> Any:
+    if key.ndim != 1:
+        unsupported("np.lexsort of keys that aren't vectors", "Sort one row at a time.")
+    if key.shape != order.shape:
+        raise ValueError("all keys need to be the same shape")
+    return take(order, _order(take(key, order)))
 
 
 @takes_array(np.unique)
@@ -153,6 +173,15 @@ def _middle(values: Array, dtype: DType) -> Any:
 @takes_array(np.median)
 def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     return reduced(_middle, float_dtype(a.dtype), a, axis, keepdims, float_dtype(a.dtype))
+
+
+def _middle_number(values: Array, dtype: DType) -> Any:
+    return _middle(values[values == values], dtype)
+
+
+@takes_array(np.nanmedian)
+def _median_of_numbers(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return reduced(_middle_number, float_dtype(a.dtype), a, axis, keepdims, float_dtype(a.dtype))
 
 
 def _interpolated(values: Array, share: Any, dtype: DType) -> Any:
