@@ -10,13 +10,16 @@ from numba.core.compiler_lock import global_compiler_lock
 from rollick.kernels.cache import read_checked, write_checked
 from rollick.kernels.jit import cache_folder
 
+OPTIMISATION = 2
+"""LLVM's level. Tests of much code lower it, to wait less."""
+
 
 def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     features = llvm.get_host_cpu_features().flatten()
-    return target.create_target_machine(cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True)
+    return target.create_target_machine(cpu=llvm.get_host_cpu_name(), features=features, opt=OPTIMISATION, jit=True)
 
 
 def _compile(text: str) -> bytes:
@@ -25,7 +28,7 @@ def _compile(text: str) -> bytes:
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=OPTIMISATION)
     # Environments' loops are short, and unrolling them would double the wait.
     tuning.loop_unrolling = False
     tuning.loop_vectorization = False
@@ -39,7 +42,7 @@ class MachineCode:
 
     def __init__(self, text: str) -> None:
         processor = f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
-        digest = hashlib.sha256(f"{llvm.llvm_version_info} {processor} {text}".encode()).hexdigest()[:32]
+        digest = hashlib.sha256(f"{llvm.llvm_version_info} {processor} {OPTIMISATION} {text}".encode()).hexdigest()[:32]
         folder = cache_folder()
         path = None if folder is None else folder / f"environment-{digest}.o"
         with global_compiler_lock:  # LLVM is shared with Numba
