@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from envs.translator.array_cases import CASES, variables
+from translating import compiled, same
 
 from rollick.envs.translator.fleet import Fleet
+from rollick.envs.translator.refusals import LimitError, RefusalError
 
 SEEDS = range(1, 9)
 NAMES = variables(0).keys()
@@ -68,7 +70,7 @@ def differences(lines, folder):
     subjects = [SimpleNamespace(**variables(seed)) for seed in SEEDS]
     fleet = Fleet(subjects, functions, keeps_results=True)
 
-    def compiled(i, name):
+    def run(i, name):
         fleet.call(i, name)
         return fleet.result(i)
 
@@ -76,7 +78,7 @@ def differences(lines, folder):
     for line, (name, function) in zip(lines, functions.items(), strict=True):
         for i, seed in enumerate(SEEDS):
             expected = outcome(function, SimpleNamespace(**variables(seed)))
-            result = outcome(compiled, i, name)
+            result = outcome(run, i, name)
             if not agree(expected, result):
                 found.setdefault(line, f"with seed {seed}, NumPy gives {expected!r} and compiled code {result!r}")
             if "; " in line:
@@ -87,5 +89,56 @@ def differences(lines, folder):
 
 
 @pytest.mark.parametrize("topic", CASES)
-def test_compiled_code_agrees_with_numpy(topic, tmp_path):
+def test_compiled_code_agrees_with_numpy(topic, tmp_path, unoptimised):
     assert differences(lines_of(CASES[topic]), tmp_path) == {}
+
+
+def test_muting_numpy_s_warnings_changes_nothing():
+    def shares(a):
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if a.size:
+                ratios = a / a[0]
+        return np.nan_to_num(ratios, posinf=9).tolist()
+
+    assert same(shares, np.array([0.0, 2.0])) == [0.0, 9.0]
+
+
+def raises_on_errors(a):
+    with np.errstate(divide="raise"):
+        return 1 / a
+
+
+def writes_to_an_argument(a):
+    _ = np.cumsum(a, out=a)
+
+
+REFUSED = {
+    "a with statement": raises_on_errors,
+    "the argument out": writes_to_an_argument,
+    "numpy.partition": lambda a: 1 if np.partition(a, 1)[0] else 0,
+    "the dtype float16": lambda a: 1 if np.sqrt(a.astype(np.uint8))[0] else 0,
+    "ndarray.tobytes": lambda a: 1 if a.tobytes() else 0,
+    "several axes": lambda a: 1 if np.moveaxis(a, (0,), (0,))[0] else 0,
+    "Fortran order": lambda a: 1 if np.zeros((2, 2), order="F")[0, 0] else 0,
+    "anything but numbers": lambda a: 1 if np.full(2, "x")[0] else 0,
+}
+
+
+@pytest.mark.parametrize("construct", REFUSED)
+def test_what_is_not_translated_is_refused_at_its_line(construct):
+    with pytest.raises(RefusalError, match=construct) as refusal:
+        compiled(REFUSED[construct], np.ones(3))
+    line = refusal.value.lines[0]
+    assert line.file == __file__
+    assert "np." in line.text or "tobytes" in line.text
+
+
+def test_a_handler_does_not_hide_a_limit():
+    def zeros(shape):
+        try:
+            return np.zeros(shape).size
+        except Exception:
+            return 0
+
+    with pytest.raises(LimitError, match="1 to 3 axes"):
+        compiled(zeros, [1, 2, 3, 4]).call(0, "call")

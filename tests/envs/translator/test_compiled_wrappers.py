@@ -59,14 +59,19 @@ def wrapped(env, *layers):
     return env
 
 
+def if_it_exists(name, *args):
+    """A layer that older versions of Gymnasium lack."""
+    return (getattr(wrappers, name), *args) if hasattr(wrappers, name) else (gym.Wrapper,)
+
+
 STACKS = {
     "actions and rewards": (
         Tank,
         (wrappers.TimeLimit, 7),
         (wrappers.RescaleAction, -1, 1),
         (wrappers.TransformAction, lambda action: -action, None),
-        (wrappers.DiscretizeAction, 3),
-        (wrappers.RepeatAction, 2) if hasattr(wrappers, "RepeatAction") else (gym.Wrapper,),
+        if_it_exists("DiscretizeAction", 3),
+        if_it_exists("RepeatAction", 2),
         (wrappers.TransformReward, lambda reward: reward / 2),
         (wrappers.NormalizeReward,),
         (wrappers.ClipReward, -1, 1),
@@ -110,7 +115,7 @@ def test_wrappers_agree_with_python(name):
     assert all("the time of day" in reason for reason in fleet.left_out)
 
 
-def test_the_wrappers_of_stable_baselines_agree_with_python():
+def test_the_wrappers_of_stable_baselines_agree_with_python(unoptimised):
     monitor = pytest.importorskip("stable_baselines3.common.monitor")
     contrib = pytest.importorskip("sb3_contrib.common.wrappers")
 
@@ -132,7 +137,7 @@ EVERY_SPACE = spaces.Dict(
 )
 
 
-def test_members_of_spaces_are_told_from_other_values():
+def test_members_of_spaces_are_told_from_other_values(unoptimised):
     def members(space, x):
         pair = space["pair"]
         inside = x in space, space["box"].contains(x["box"]), 2 in space["discrete"], [1, 4] in pair[1]
@@ -143,7 +148,7 @@ def test_members_of_spaces_are_told_from_other_values():
     assert same(members, EVERY_SPACE, EVERY_SPACE.sample()) == ((True,) * 4, (False,) * 4, False, False, False)
 
 
-def test_values_are_flattened_and_restored():
+def test_values_are_flattened_and_restored(unoptimised):
     def there_and_back(space, x):
         flat = spaces.flatten(space, x)
         return flat.size, spaces.flatdim(space), spaces.unflatten(space, flat), list(space), len(list(space["pair"]))
@@ -152,7 +157,7 @@ def test_values_are_flattened_and_restored():
     assert same(there_and_back, EVERY_SPACE, EVERY_SPACE.sample())[:2] == (24, 24)
 
 
-def test_spaces_draw_the_samples_that_python_draws():
+def test_spaces_draw_the_samples_that_python_draws(unoptimised):
     def samples(space, mask):
         return space["box"].sample(), space["discrete"].sample(), space["discrete"].sample(mask), space["pair"].sample()
 

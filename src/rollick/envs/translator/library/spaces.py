@@ -1,4 +1,4 @@
-"""The methods that Gymnasium's `Dict` and `Tuple` spaces inherit. All else is translated from Gymnasium's own source."""
+"""The methods that Gymnasium's `Dict` and `Tuple` spaces inherit. All else is translated from its own source."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
