@@ -16,6 +16,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 import rollick
 from rollick import ConfigError, EnvError, GoalSelectionStrategy, HerReplayBuffer, View
+from rollick.experience.views import Reader
+from rollick.kernels.records import CLOSED
 
 GAMMA = 0.5
 WITH_INFO = {"info_keys": ["toll"], "replay_buffer_kwargs": {"copy_info_dict": True}}
@@ -136,6 +138,25 @@ def test_without_new_goals_it_is_ordinary_replay_bit_for_bit(engine):
     settings |= {"engine": engine, "n_envs": 2, "buffer_size": 30}
     ordinary = make(EndingRoute, replay_buffer_class=None, **settings).learn(60)
     same_weights(make(EndingRoute, replay_buffer_kwargs={"n_sampled_goal": 0}, **settings).learn(60), ordinary)
+
+
+def test_a_goal_that_never_moves_is_normalised_together_with_the_achieved_ones():
+    class Homeward(Route):
+        def reset(self, **arguments):
+            super().reset(**arguments)
+            self.goal[:] = 1
+            return self.shown(), {}
+
+    model = make(Homeward, normalize="obs", frame_stack=2).learn(50)
+    table = model.replay_buffer.table
+    obs, _ = Reader(View("obs"), table.layout).read(table, np.flatnonzero(table["_state"] == CLOSED))
+    goals = np.concatenate([obs["achieved_goal"], obs["desired_goal"]])
+    assert len(goals) == 100
+    inputs = model.policy.inputs
+    spans = {field.path: field.span for field in inputs.normalized}
+    expected = [[goals.mean()] * 2, [goals.var()] * 2]
+    np.testing.assert_allclose(inputs.moments[1:, spans["desired_goal",]], expected, rtol=1e-4)
+    np.testing.assert_allclose(inputs.moments[1:, spans["own_goal",]], [[1, 1], [0, 0]], atol=1e-4)
 
 
 def test_engines_and_workers_agree():

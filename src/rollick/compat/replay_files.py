@@ -72,8 +72,8 @@ def read_replay(parts: ModelParts, given: archive.Given) -> None:
         if not isinstance(error, ValueError | LookupError | TypeError):
             raise
         raise CheckpointError(
-            f"The replay buffer in {file} doesn't fit this model, which needs the views, frame_stack and kind of "
-            f"action noise that it was filled with. {type(error).__name__}: {error}"
+            f"The replay buffer in {file} doesn't fit this model, which needs the views, frame_stack, memory and kind "
+            f"of action noise that it was filled with. {type(error).__name__}: {error}"
         ) from error
     if capacity != settings.buffer_size:
         message = f"buffer_size was {settings.buffer_size:,}, and is now {capacity:,}, as in {file}."

@@ -14,6 +14,7 @@ import torch
 
 from rollick.envs.goals import GoalAnswer, judge, require_compute_reward
 from rollick.errors import ConfigError
+from rollick.experience.features import InputField
 from rollick.experience.replay import ReplayBuffer
 from rollick.experience.table import Table
 from rollick.kernels.batches import DRAW
@@ -52,6 +53,8 @@ class Hindsight:
         self._options = options
         self._settings = settings
         self._views = list(policy.action_head.views.values())
+        self._inputs = policy.inputs
+        self._normalised_goals = _normalised_goals(policy) if options.n_sampled_goal else []
         self._excerpts: ExcerptTable | None = None
         self._find_sampler = find_sampler
         self._last_sampler: weakref.ref[Sampler] | None = None  # weak, so that a dropped model's workers stop at once
@@ -80,6 +83,15 @@ class Hindsight:
         table = copy.copy(table)
         table.include({key: stored.layout.extras[key] for key in keys})
         return table
+
+    def absorb_goals(self, table: Table, rows: Array) -> None:
+        """Merge what these rows have achieved into the statistics that desired goals are normalised by.
+
+        Most goals in a minibatch are achieved ones. By the statistics of a goal that never moves, all would be clipped.
+        """
+        if len(rows):
+            for field, achieved_leaf in self._normalised_goals:
+                self._inputs.absorb_values(field, table.leaves("obs")[achieved_leaf][rows])
 
     def minibatches(
         self, buffer: ReplayBuffer, key: int, steps: range, make_batch: MakeBatch
@@ -166,6 +178,17 @@ class Hindsight:
         if topic not in self._warned_of:
             self._warned_of.add(topic)
             warnings.warn(message, stacklevel=2)
+
+
+def _normalised_goals(policy: Policy) -> list[tuple[InputField, int]]:
+    """Each normalised input that is a leaf of the desired goal, with the index of the achieved goal's same leaf."""
+    inputs = policy.inputs
+    paths = [leaf.path for leaf in policy.space_spec.obs.leaves]
+    return [
+        (field, paths.index(("achieved_goal", *field.leaf.path[1:])))
+        for field in inputs.normalized
+        if inputs.features.views[field.view].root == "obs" and field.leaf.path[0] == "desired_goal"
+    ]
 
 
 def _require_goal_free_columns(policy: Policy) -> None:

@@ -232,6 +232,8 @@ class ReplaySource(Source):
         with ranks.sharing(rewards), ranks.sharing(inputs):
             rewards.absorb(new.table, rows, self.settings.gamma)
             inputs.absorb(new.table, rows)
+            if self._hindsight is not None:
+                self._hindsight.absorb_goals(new.table, rows)
 
     def _steps_due(self, new: NewRows) -> int:
         """How many gradient steps to take after these rows."""

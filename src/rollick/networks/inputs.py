@@ -100,6 +100,13 @@ class Inputs(nn.Module):
         if not self.moments.is_cpu:
             self.moments.copy_(torch.from_numpy(moments))
 
+    def absorb_values(self, field: InputField, values: Array) -> None:
+        """Merge further values of a normalised field's leaf, `[B, ...]`, into the statistics of each of its frames."""
+        moments = self.moments.cpu().numpy()
+        merge_moments(moments, np.tile(values.reshape(len(values), -1), field.frames), field.first)
+        if not self.moments.is_cpu:
+            self.moments.copy_(torch.from_numpy(moments))
+
     def _make_readers(self, layout: Layout) -> list[Reader]:
         """Make a reader for each normalised field, and have the layout keep them for later calls of `absorb`."""
         views = {CENTRAL_STATE: CENTRAL_VIEW} | self.features.views
