@@ -13,6 +13,8 @@ SURELY_FITS = 1 << 26
 _OWN_PROCESS = Path("/proc/self")
 _SLURM_MEGABYTE = 1 << 20
 
+_share: int | None = None
+
 
 def usable_cores() -> int:
     """The number of cores that this process may keep busy."""
@@ -26,6 +28,17 @@ def usable_cores() -> int:
     if slurm_cores:
         limits.append(slurm_cores)
     return min(limits)
+
+
+def share_cores(n_cores: int) -> None:
+    """Note that this process runs one of several trainings, and that the others leave it `n_cores`."""
+    global _share
+    _share = n_cores
+
+
+def own_cores() -> float:
+    """The cores that `share_cores` has left this process, or infinity. Nothing that decides a run's bits may read it."""
+    return _share or math.inf
 
 
 def usable_memory() -> float:

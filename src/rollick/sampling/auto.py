@@ -20,7 +20,7 @@ from rollick.envs.source import InstanceFactory
 from rollick.envs.survey import survey
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Rollout
-from rollick.machine import usable_cores
+from rollick.machine import own_cores, usable_cores
 from rollick.sampling import moving
 from rollick.sampling.actor_set import NO_ACTORS, ActorSet
 from rollick.sampling.actors import FunctionActor
@@ -284,7 +284,7 @@ class AutoBackend:
             saved_per_step = step.seconds * (1 - 1 / choice.n_workers)
             cost = self._making_seconds
         else:
-            choice = Choice("process", self._n_processes, reason)
+            choice = Choice("process", self._n_workers or int(min(self._n_processes, own_cores())), reason)
             steps_per_exchange = self._n_envs if workload.is_stepwise else workload.steps_per_bound
             saved_per_step = step.seconds * (1 - 1 / choice.n_workers) - _EXCHANGE_SECONDS / steps_per_exchange
             to_repeat = self._sum_at_cursors("t") * step.seconds

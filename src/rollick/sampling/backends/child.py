@@ -88,6 +88,13 @@ def _beat_while_parent_lives(parent: int, pulse: memoryview) -> None:
     """Give signs of life, and end this process when the parent has ended, even by SIGKILL."""
     while _parent_outlives_a_beat(parent):
         pulse[PULSE_HEARTBEAT] += 1
+    end_after_parent(parent)
+
+
+def end_after_parent(parent: int) -> None:
+    """Wait until the parent has ended, and then end this process."""
+    while _parent_outlives_a_beat(parent):
+        pass
     time.sleep(_ORPHAN_SECONDS)  # an idle worker closes its environments meanwhile
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)  # with whatever its environments started
@@ -107,7 +114,7 @@ def _parent_outlives_a_beat(parent: int) -> bool:
     return os.getppid() == parent
 
 
-def _die_with_parent(lifeline: int, enabled: bool) -> None:
+def die_with_parent(lifeline: int, enabled: bool) -> None:
     """While `enabled`, have Linux kill our process group when the parent's end of the lifeline closes.
 
     That ends even an environment that hangs without releasing the GIL, which the heartbeat's thread can't.
@@ -123,7 +130,7 @@ def _die_with_parent(lifeline: int, enabled: bool) -> None:
 def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
     """Make the worker, and answer the parent's messages."""
     registrations, assignment = pipe.recv()
-    _die_with_parent(lifeline, enabled=True)
+    die_with_parent(lifeline, enabled=True)
     answer: bytes | JobResult | PortableError
     try:
         worker = build_worker(registrations, assignment, pulse)
@@ -134,12 +141,12 @@ def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
     unpacker = Unpacker()
     try:
         while True:
-            _die_with_parent(lifeline, enabled=False)  # an idle worker gets to close its environments
+            die_with_parent(lifeline, enabled=False)  # an idle worker gets to close its environments
             pipe.send(answer)
             message = pipe.recv()
             if message is None:
                 break
-            _die_with_parent(lifeline, enabled=True)
+            die_with_parent(lifeline, enabled=True)
             try:
                 answer = _do_job(pipe, worker, unpacker, *message)
             except Exception as error:

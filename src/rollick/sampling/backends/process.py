@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from multiprocessing import connection
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 
 from rollick.envs.driver import IDLE, PULSE_ENV
 from rollick.experience.table import Table
-from rollick.sampling.backends import env_registrations
+from rollick.sampling.backends import child, env_registrations
 from rollick.sampling.backends.child import JobResult, SharedWindow
 from rollick.sampling.backends.link import FROZEN_SECONDS, WorkerLink
 from rollick.sampling.backends.remote import POLL_SECONDS, RemoteBackend
@@ -32,7 +33,7 @@ from rollick.spaces.tree import Array
 # Unlike multiprocessing's "spawn", this never imports the user's script, which then needs no __main__ guard.
 _BOOTSTRAP = (
     "import gc, json, sys; sys.path[:], sys.argv[:], *ends = json.loads(sys.argv[1]); "
-    "gc.disable(); from rollick.sampling.backends.child import main; gc.enable(); main(*ends)"
+    "gc.disable(); from {module} import main; gc.enable(); main(*ends)"
 )
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0  # for a process to exit, and after an error for its environments to close
@@ -61,7 +62,7 @@ class ProcessLink(WorkerLink):
         self.pipe, their_pipe = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         with their_pipe, their_lifeline:
-            self.process = _start_interpreter(their_pipe.fileno(), their_lifeline.fileno())
+            self.process = start_interpreter(child.__name__, their_pipe.fileno(), their_lifeline.fileno(), {})
 
     def send_assignment(self) -> None:
         """Send the assignment, if that is still to do. It waits for the interpreter, so all are started first."""
@@ -90,18 +91,7 @@ class ProcessLink(WorkerLink):
                 answer = self.pipe.recv()
                 self.busy = False
                 return answer
-        raise self.lost_error(self._fate(), int(self._pulse[PULSE_ENV]))
-
-    def _fate(self) -> str:
-        """What became of a worker that gives no answer, in words."""
-        try:
-            code = self.process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            return "closed its connection"
-        signal_names = {number.value: number.name for number in signal.Signals}
-        if -code in signal_names:
-            return f"was killed by signal {-code} ({signal_names[-code]})"
-        return f"exited with code {code}"
+        raise self.lost_error(fate_of(self.process), int(self._pulse[PULSE_ENV]))
 
     def wait_until_closed(self, asked_at: float, patience: float) -> Exception | None:
         """Wait for a worker that was told to close at the monotonic time `asked_at`, and return any failure.
@@ -125,17 +115,37 @@ class ProcessLink(WorkerLink):
 
     def kill(self) -> None:
         """End the worker, and on POSIX any process that its environments started."""
-        if sys.platform != "win32" and not self.pipe.closed:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.kill()
-        self.process.wait()
+        if not self.pipe.closed:
+            kill_group(self.process)
         self.pipe.close()
         self._lifeline.close()
 
 
-def _start_interpreter(handle: int, lifeline: int) -> "subprocess.Popen[bytes]":
-    """Start a process that runs `child.main` with these ends of two pipes.
+def fate_of(process: "subprocess.Popen[bytes]") -> str:
+    """What became of a process that gives no answer, in words."""
+    try:
+        code = process.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return "closed its connection"
+    signal_names = {number.value: number.name for number in signal.Signals}
+    if -code in signal_names:
+        return f"was killed by signal {-code} ({signal_names[-code]})"
+    return f"exited with code {code}"
+
+
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """End a process of `start_interpreter`'s, and on POSIX any that it has started."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
+
+
+def start_interpreter(
+    module: str, handle: int, lifeline: int, variables: Mapping[str, str]
+) -> "subprocess.Popen[bytes]":
+    """Start a process that runs the `module`'s `main` with these ends of two pipes, and these environment `variables`.
 
     It has a process group of its own, and so gets no Ctrl-C: the parent decides what follows one.
     """
@@ -148,8 +158,8 @@ def _start_interpreter(handle: int, lifeline: int) -> "subprocess.Popen[bytes]":
         options = {"pass_fds": [handle, lifeline], "process_group": 0}
     arguments = json.dumps([list(map(os.fspath, sys.path)), sys.argv, handle, os.getpid(), lifeline])
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, arguments],
-        env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
+        [sys.executable, "-c", _BOOTSTRAP.format(module=module), arguments],
+        env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1") | dict(variables),
         stdin=subprocess.DEVNULL,
         **options,
     )

@@ -40,7 +40,7 @@ _OPTIONS: dict[str, checks.Check] = {
     "resources": checks.mapping,
     "runtime_env": checks.mapping,
 }
-_WAIT_SECONDS = 60.0  # for the cluster to start a worker, by default
+WAIT_SECONDS = 60.0  # for the cluster to start a worker, by default
 _GRACE_SECONDS = 3.0  # for a worker's environments to close
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _WATCH_GROUP = "watch"  # the Ray actor's concurrency group that reports its pulse
@@ -128,7 +128,7 @@ class _Connection:
                 ray.shutdown()
 
 
-_CONNECTION = _Connection()
+CONNECTION = _Connection()
 
 
 class RayWorker:
@@ -204,10 +204,10 @@ class RayLink(WorkerLink):
         self._last_loss = last_loss
         options = dict(assignment.ray_options)
         options.pop("address", None)
-        self._wait_seconds = options.pop("wait", _WAIT_SECONDS)
+        self._wait_seconds = options.pop("wait", WAIT_SECONDS)
         # A cluster of our own is one machine, whose cores the system shares out as it does for processes. And after the
         # loss of a node, a worker had better share a core than wait for one.
-        default_cpus = 0 if _CONNECTION.is_local or last_loss else 1
+        default_cpus = 0 if CONNECTION.is_local or last_loss else 1
         self._resources = {"num_cpus": default_cpus} | options
         try:
             self.ray_actor = remote_class.options(scheduling_strategy="SPREAD", **self._resources).remote()
@@ -271,7 +271,7 @@ class RayBackend(RemoteBackend[RayLink]):
     default_max_restarts = math.inf
 
     def __init__(self, assignments: Sequence[Assignment]) -> None:
-        ray = _CONNECTION.acquire(assignments[0].ray_options.get("address"))
+        ray = CONNECTION.acquire(assignments[0].ray_options.get("address"))
         self._ray = ray
         self._is_closed = False
         if assignments[0].timeout:
@@ -329,7 +329,7 @@ class RayBackend(RemoteBackend[RayLink]):
                 for link in links:
                     link.kill()
         finally:
-            _CONNECTION.release(self._ray)
+            CONNECTION.release(self._ray)
         raise_all(failures, after)
 
     def _close_envs(self, idle_links: list[RayLink]) -> list[Exception]:
