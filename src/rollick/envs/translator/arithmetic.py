@@ -93,12 +93,24 @@ def cast(frame: Frame, value: Value, cls: Any) -> Value:
         return from_real(frame, as_real(frame, value), cls)
     if dtype.kind == "b":
         return from_bit(frame, is_nonzero(frame, value), cls)
-    word = frame.word(value)
-    if value.kind.is_real:
-        word = frame.emit(
-            f"call i64 @llvm.fpto{'u' if dtype == 'u8' else 's'}i.sat.i64.f64(double {as_real(frame, value)})"
-        )
+    word = _truncated(frame, as_real(frame, value), dtype) if value.kind.is_real else frame.word(value)
     return _wrapped(frame, word, cls)
+
+
+def _truncated(frame: Frame, real: str, dtype: np.dtype[Any]) -> str:
+    """A float's whole part. What doesn't fit the register that NumPy uses becomes what this processor makes of it."""
+    word = frame.emit(f"call i64 @llvm.fptosi.sat.i64.f64(double {real})")
+    if dtype == "u8":
+        large = frame.emit(f"call i64 @llvm.fptoui.sat.i64.f64(double {real})")
+        word = frame.emit(f"select i1 {frame.emit(f'fcmp ogt double {real}, 0.0')}, i64 {large}, i64 {word}")
+    lowest = -(2.0**63) if dtype.itemsize == 8 or dtype == "u4" else -(2.0**31)
+    highest = 2.0**64 if dtype == "u8" else -lowest
+    with np.errstate(invalid="ignore"):
+        beyond = [int(np.array(number).astype(dtype).astype(np.int64)) for number in (-np.inf, np.inf, np.nan)]
+    tests = (f"olt double {real}, {lowest:.1f}", f"oge double {real}, {highest:.1f}", f"uno double {real}, 0.0")
+    for test, instead in zip(tests, beyond, strict=True):
+        word = frame.emit(f"select i1 {frame.emit(f'fcmp {test}')}, i64 {instead}, i64 {word}")
+    return word
 
 
 @primitive(primitives.cast)

@@ -17,7 +17,7 @@ from rollick.envs.translator.folding import fold, is_finite
 from rollick.envs.translator.frame import Frame
 from rollick.envs.translator.functions import PRIMITIVES, Keywords, call_closure, call_function
 from rollick.envs.translator.kinds import Constants, Instance, Number, Record, Unknown
-from rollick.envs.translator.library import builtins, numbers
+from rollick.envs.translator.library import builtins, iteration, numbers
 from rollick.envs.translator.library.registry import REPLACEMENTS
 from rollick.envs.translator.objects import Closure, class_attribute, is_named_tuple, is_plain_class, top_package
 from rollick.envs.translator.refusals import RefusalError
@@ -51,6 +51,8 @@ def spread(frame: Frame, callee: Value, items: Value, keywords: Sequence[str | N
     is_method = isinstance(callee.kind, Record) and callee.kind.cls is types.MethodType
     function = callee.items[0] if is_method else callee
     thing = function.constant if function.is_constant else None
+    if thing is zip:
+        return [record(iteration.Rows, [items])]
     if isinstance(thing, np.ufunc):
         return loops.unpack(frame, items, thing.nin)
     if isinstance(thing, types.FunctionType | type) and top_package(thing) not in ("builtins", "itertools", "rollick"):

@@ -55,10 +55,25 @@ class _Mapped(NamedTuple):
         return self.function(*self.arguments[i])
 
 
+class Rows(NamedTuple):
+    """The arguments of `zip(*rows)`, where their number isn't a constant."""
+
+    rows: Any
+
+
+def _columns(rows: Any, strict: bool) -> Any:
+    lengths = [len(row) for row in rows]
+    if strict and any(length != lengths[0] for length in lengths):
+        raise ValueError("zip() has arguments of different lengths")
+    return [tuple([row[i] for row in rows]) for i in range(min(lengths, default=0))]
+
+
 @replaces(zip)
 def _zip(*given: Any, strict: bool = False) -> Any:
     if not given:
         return ()
+    if isinstance(given[0], Rows):
+        return _columns([iterable(row) for row in given[0].rows], strict)
     parts = tuple(iterable(part) for part in given)
     if strict and any(len(part) != len(parts[0]) for part in parts):
         raise ValueError("zip() has arguments of different lengths")

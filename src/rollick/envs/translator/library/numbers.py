@@ -73,9 +73,9 @@ def as_numpy_number(cls: Any, x: Any) -> Any:
 
 def as_element(cls: Any, x: Any) -> Any:
     """A number as it is assigned to an element of an array of whole numbers."""
-    if isinstance(x, REALS):
-        return _if_it_fits(cls, to_int(x))
-    return cast(x, cls) if isinstance(x, np.generic) and not _is_checked(cls) else _if_it_fits(cls, x)
+    if isinstance(x, np.generic) and not _is_checked(cls):
+        return cast(x, cls)
+    return _if_it_fits(cls, to_int(x) if isinstance(x, REALS) else x)
 
 
 @evaluated
