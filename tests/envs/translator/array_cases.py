@@ -94,6 +94,10 @@ CASES = {
         np.fromiter((2 * a for a in ints), float)
         np.ascontiguousarray(m.T)
         v.astype(np.int32)
+        gaps.astype(int), gaps.astype(np.int32), gaps.astype(np.uint8), (v * 1e10).astype(np.int32)
+        (v * 300).astype(np.uint8), (abs(v) * 4e18).astype(np.uint64)
+        np.array([abs(v[0]) * 300], np.uint8)
+        np.array([v[0] * 300], np.int8)
         np.copy(m.T)
         np.array([[i] * k for _ in range(i)])
         np.zeros(ints[:2]), np.ones(n[:3])
@@ -112,6 +116,7 @@ CASES = {
         n // 2, n % 3, n / 2, n ** 2, 2 ** n
         v // 0.3, v % 0.3, abs(v) ** 0.5, f ** 2
         n ** k
+        gaps ** 0.5, b ** 2, n // (n - 1), n % 0, v // 0
         b + b, b * 2, ~b, b & (v > 0), b | (n == 1), b ^ b
         b - b
         n << i, u >> 1
@@ -210,6 +215,7 @@ CASES = {
         v[0][()], v[0][None]
         v[0][0]
         m[tuple(ints)]
+        m[tuple(zip(*pairs))], list(zip(*rows[:i])), list(zip(*np.where(g > 0)))
     """,
     "shapes": """
         m.reshape(-1), m.reshape(5, 3), m.reshape((1, -1, 1)), np.reshape(ints, (2, 2)), m.T.reshape(3, 5)
@@ -274,6 +280,7 @@ CASES = {
         f.var(), np.std(floats), m.std(axis=0), np.var(g, 1, ddof=1, keepdims=True), np.std(v[:1], ddof=1)
         v.max(), np.min(ints), gaps.max(), g.min(0), np.amax(t, (0, 1)), b.max(), np.ptp(u), v[:i].max(initial=0)
         v[:i].min()
+        m[:0, :0].max(0)
         n.argmax(), np.argmin(floats), gaps.argmax(), g.argmin(axis=1), m.T.argmax(), b.argmin()
         v[:i].argmax()
         b.any(), b.all(), np.all(g, 0), np.any(ints), np.all(x > 0), (t > 0).all(axis=(1, 2))
@@ -291,6 +298,7 @@ CASES = {
         np.clip(v, 0, 1, out=v); v
         np.where(b, f, 0), np.where(v > 0, 1, 0.5), np.where(n, m, x), np.where(x > 0, 1, 2), np.where(g)
         np.select([v > 1, v > 0], [f, 2], -1)
+        np.where(b, u, k * 100)
         np.round(v), np.round(f, 2), np.round(x, 1), np.round(k), np.round(u, -1), np.around(v * 99, -1), np.fix(v)
         np.nan_to_num(gaps), np.nan_to_num(gaps[i], nan=1, posinf=2, neginf=3), np.nan_to_num(n), np.nan_to_num(x)
         np.isposinf(gaps), np.isneginf(gaps)

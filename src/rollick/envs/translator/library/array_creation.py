@@ -103,6 +103,8 @@ def arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -
         return arange(0, start, step, dtype)
     if dtype is None:
         return arange(start, stop, step, np.result_type(INT, dtype_of(start), dtype_of(stop), dtype_of(step)))
+    if np.dtype(dtype).kind == "b":
+        unsupported("np.arange of bools", "Write the array out.")
     out = new_array((max(math.ceil((stop - start) / step), 0),), np.dtype(dtype))
     if out.size > 0:
         out[0] = start

@@ -20,6 +20,7 @@ from rollick.envs.translator.library.array_indexing import assign
 from rollick.envs.translator.library.array_primitives import element
 from rollick.envs.translator.library.array_searching import insertion_point, nonzero
 from rollick.envs.translator.library.array_ufuncs import mapped, require_same_kind
+from rollick.envs.translator.library.primitives import cast
 from rollick.envs.translator.library.registry import replaces
 from rollick.spaces.tree import Array
 
@@ -84,8 +85,7 @@ def _chosen(condition: Any, first: Any, second: Any) -> Array:
 
 
 def _choose(condition: Any, first: Any, second: Any, zero: Any) -> Any:
-    convert = zero.dtype.type
-    return convert(first) if condition else convert(second)
+    return cast(first, type(zero)) if condition else cast(second, type(zero))
 
 
 @replaces(np.select)

@@ -159,13 +159,13 @@ def _weighted_mean(a: Array, axis: int | None, weights: Array) -> Any:
 
 
 def _fold_from_first(values: Array, ufunc: np.ufunc) -> Any:
-    if values.size == 0:
-        raise ValueError("zero-size array to a reduction operation which has no identity")
     return _fold(section(values, 0, 1, values.size - 1), ufunc, element(values, 0))
 
 
 def _extreme(ufunc: np.ufunc, a: Array, axis: Any, keepdims: bool, initial: Any) -> Any:
     if initial is None:
+        if a.ndim > 0 and _count(a, axis) == 0:
+            raise ValueError("zero-size array to a reduction operation which has no identity")
         return reduced(_fold_from_first, a.dtype, a, axis, keepdims, ufunc)
     return reduced(_fold, a.dtype, a, axis, keepdims, ufunc, a.dtype.type(initial))
 

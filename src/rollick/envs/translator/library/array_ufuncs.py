@@ -18,6 +18,7 @@ from rollick.envs.translator.library.array_conversion import (
 )
 from rollick.envs.translator.library.array_layout import Shape, common_shape, stretched, whole
 from rollick.envs.translator.library.array_primitives import element, new_array, same_memory, set_element
+from rollick.envs.translator.library.primitives import is_constant
 from rollick.envs.translator.library.registry import has_effects, methods_of, replaces, unsupported
 from rollick.spaces.tree import Array
 
@@ -196,9 +197,9 @@ _ARITHMETIC = {
 }
 
 
-@methods_of(np.ndarray, np.generic)
+@methods_of(np.generic)
 class _Operators:
-    """The operators of arrays, and those of NumPy's numbers with an operand that is no number."""
+    """The operators of NumPy's numbers with an operand that is no number. Arrays have them too."""
 
     __lt__ = _forward(np.less)
     __le__ = _forward(np.less_equal)
@@ -209,14 +210,22 @@ class _Operators:
 
 
 @methods_of(np.ndarray)
-class _ArrayOperators:
-    """The operators that only arrays need."""
+class _ArrayOperators(_Operators):
+    """The operators of arrays."""
 
     __neg__ = _unary(np.negative)
     __pos__ = _unary(np.positive)
     __abs__ = _unary(np.absolute)
     __invert__ = _unary(np.invert)
     __divmod__ = _divmod
+
+    def __pow__(self: Any, other: Any) -> Any:
+        """NumPy takes a shorter way for two exponents, which shows in the square of bools and the root of -inf."""
+        if type(other) is int and is_constant(other) and other == 2:
+            return _apply(np.square, self)
+        if type(other) is float and self.dtype.kind == "f" and other == 0.5:
+            return _apply(np.sqrt, self)
+        return _apply(np.power, self, operand(other)) if _is_operand(other) else NotImplemented
 
 
 for _name, _ufunc in _ARITHMETIC.items():
