@@ -43,8 +43,9 @@ def test_two_teams_learn_resume_and_are_reported_apart(run):
 
     stored = json.loads(Path("whole/evaluation.json").read_text())
     assert list(stored["teams"]) == ["adversary", "agent"]
-    for agent in ("whole", "whole/agent-2-agent.zip"):
-        assert json.loads(run(f"eval {agent} --episodes 2 --seed 1 --json")) == stored
+    assert stored == stored | stored["teams"]["adversary"] != stored | stored["teams"]["agent"]
+    for agent, team in (("whole", "adversary"), ("whole/agent-2-agent.zip", "agent")):
+        assert json.loads(run(f"eval {agent} --episodes 2 --seed 1 --json")) == stored | stored["teams"][team]
     assert "\nagent " in run("match whole/agent-2-agent.zip whole --games 2 --stochastic")
     assert "can't go on with" in run("train --resume cut --players agent=random", status=2)
 

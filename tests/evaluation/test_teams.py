@@ -52,7 +52,8 @@ def test_evaluate_reports_each_team_and_agent(models):
             "prey": [5, 5, 5],
         }
         assert [agent.mean for agent in result.agents.values()] == [2, 6, 5]
-        assert result.mean == pytest.approx(13 / 3)
+        with pytest.warns(UserWarning, match=r"all the teams \['hunter', 'prey'\], whose returns differ"):
+            assert result.mean == pytest.approx(13 / 3)
     assert repr(result) == "Evaluation(hunter: mean=4, std=0; prey: mean=5, std=0; episodes=3)"
 
 
@@ -135,6 +136,7 @@ def test_each_learner_has_its_own_columns(models):
         assert logged["prey/rollout/ep_rew_mean"] == 5
         assert logged["hunter/train/loss"] == logged["train/loss"] != logged["prey/train/loss"]
         assert logged["prey/train/loss"] == prey.logger.name_to_value["train/loss"]
+        assert logged["prey/rollout/exploration_rate"] == pytest.approx(prey.exploration_final_eps)
     table = np.genfromtxt("log/progress.csv", delimiter=",", names=True, deletechars="")
     assert table["step"].tolist() == [8, 16]
     assert table["prey/rollout/ep_rew_mean"].tolist() == [5, 5]

@@ -1,5 +1,6 @@
 """Playing whole episodes, to see how good an agent is."""
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +18,7 @@ from rollick.sampling.actors import Actor, as_actor
 from rollick.sampling.sampler import Sampler
 from rollick.sampling.worker import Job
 from rollick.selfplay.opponents import opened
-from rollick.selfplay.teams import teams_in
+from rollick.selfplay.teams import team_name, teams_in
 from rollick.spaces.tree import Array
 
 _STEPS_AT_ONCE = 256  # rows are of no use here, so they are dropped this often
@@ -48,7 +49,13 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        """The mean of the returns."""
+        """The mean of the returns. It warns if that averages teams whose returns differ."""
+        if any(not np.allclose(team.returns, self.returns) for team in self.teams.values()):
+            warnings.warn(
+                f"This mean is over the agents of all the teams {list(self.teams)}, whose returns differ. Read "
+                "teams[name].mean, or returns.mean() if they cooperate.",
+                stacklevel=2,
+            )
         return float(self.returns.mean())
 
     @property
@@ -61,6 +68,12 @@ class Evaluation:
             teams = [f"{name}: mean={team.mean:.6g}, std={team.std:.4g}" for name, team in self.teams.items()]
             return f"Evaluation({'; '.join(teams)}; episodes={len(self.returns)})"
         return f"Evaluation(mean={self.mean:.6g}, std={self.std:.4g}, episodes={len(self.returns)})"
+
+
+def team_of(player: object, players: Mapping[Hashable, object], result: Evaluation) -> Evaluation:
+    """The part of the `result` of these `players` that is about the agents of one of them."""
+    members = [agent for agent, other in players.items() if other is player]
+    return result.teams[team_name(members, list(result.agents))]
 
 
 def info_means(result: Evaluation) -> dict[str, float]:

@@ -11,7 +11,7 @@ from rollick import checks
 from rollick.envs.source import factories, is_env
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
-from rollick.evaluation.episodes import InfoKeys, choose_fallback_action, evaluate, info_means
+from rollick.evaluation.episodes import InfoKeys, choose_fallback_action, evaluate, info_means, team_of
 from rollick.evaluation.sharing import under_statistics_of
 from rollick.learning.updates import Update
 from rollick.sampling.actor_set import ActorSet, assign_streams, map_players, require_fit
@@ -19,7 +19,6 @@ from rollick.sampling.actors import as_actor
 from rollick.sampling.declarations import Declarations
 from rollick.sampling.sampler import Sampler
 from rollick.selfplay.opponents import opened
-from rollick.selfplay.teams import team_name
 from rollick.spaces.groups import AgentGroups
 from rollick.training.callbacks import Callback
 from rollick.training.loop import Run
@@ -245,8 +244,7 @@ class Evaluator(KeepBest):
         logger = self.model.logger
         own = result
         if self._players is not None:
-            own_agents = [agent for agent, player in self._players.items() if player is self.model]
-            own = result.teams[team_name(own_agents, list(result.agents))]
+            own = team_of(self.model, self._players, result)
             for name, team in result.teams.items():
                 logger.record(f"eval/mean_reward/{name}", team.mean)
         logger.record("eval/mean_reward", own.mean)

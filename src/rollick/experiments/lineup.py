@@ -140,7 +140,8 @@ def players_to_evaluate(
     lineup = Lineup.of(of_run, agents)
     files = {number: str(lead.with_name(name)) for number, name in lineup.files.items()}
     is_further = str(path) in files.values()
-    players = lineup.with_models(str(lead) if is_further else model, files)
+    further = {number: model if file == str(path) else file for number, file in files.items()}
+    players = lineup.with_models(str(lead) if is_further else model, further)
     for agent, name in _by_agent(given, agents).items():
         players[agent] = model if given[name] == SELF else given[name]
     for agent, player in players.items():

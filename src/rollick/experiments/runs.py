@@ -141,7 +141,8 @@ def _open_logger(folder: Path, plan: Plan, upkeep: Upkeep) -> Logger:
 def _evaluate(learners: Learners, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> None:
     """Evaluate the trained model, and store and report the result."""
     try:
-        trial = trials.evaluate(learners.players or learners.lead, env, n_episodes, seed=learners.lead.seed + 1)
+        lead = learners.lead
+        trial = trials.evaluate(learners.players or lead, env, n_episodes, seed=lead.seed + 1, scored=lead)
     except BaseException:
         say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
         raise

@@ -26,20 +26,22 @@ class Trial:
 
     Attributes:
         result: The returns and the lengths of the episodes.
+        own: Those of the evaluated agent's team, where a game has other players. Otherwise `result`.
         n_cut: How many episodes ended only at the step limit that the evaluation added.
         against_random: In a turn-based game, a match against a random player.
     """
 
     result: evaluation.Evaluation
+    own: evaluation.Evaluation
     n_cut: int
     against_random: Match | None
 
     def as_json(self) -> dict[str, object]:
         """The content of a run's evaluation.json, which `rollick eval --json` prints too."""
         content: dict[str, object] = {
-            "mean": self.result.mean,
-            "std": self.result.std,
-            "returns": self.result.returns.tolist(),
+            "mean": self.own.mean,
+            "std": self.own.std,
+            "returns": self.own.returns.tolist(),
             "lengths": self.result.lengths.tolist(),
             "cut": self.n_cut,
         }
@@ -58,9 +60,10 @@ class Trial:
         result = self.result
         count = len(result.returns)
         episodes = "episodes" if count > 1 else "episode"
-        returns = f"{result.mean:.2f} +/- {result.std:.2f}"
         if len(result.teams) > 1:
             returns = ", ".join(f"{team.mean:.2f} +/- {team.std:.2f} for {name}" for name, team in result.teams.items())
+        else:
+            returns = f"{result.mean:.2f} +/- {result.std:.2f}"
         text = f"Evaluation: mean return {returns} over {count} {episodes}"
         text += f", mean length {result.lengths.mean():.1f}."
         if self.n_cut:
@@ -105,21 +108,28 @@ def evaluate(
     deterministic: bool = True,
     max_steps: int | None = None,
     instance: Any = None,
+    scored: Model | None = None,
 ) -> Trial:
     """Play `n_episodes` on `instance`, or else on a new environment of the plan, and close the environment.
 
     Episodes are cut at `max_steps`, or at `MAX_STEPS` if they have no limit. Without an `instance`, a turn-based game
     is also played against a random player, `n_episodes` times in each seat, unless `model` is a dict by agent.
+    Of such a dict's players, the evaluated agent is `scored`, or else the first that is a model.
     """
     env = plan.build() if instance is None else instance
     with contextlib.closing(env):
         limit = _time_limit(env, plan, max_steps)
         played = env if limit is None else limit
         result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic)
+    own = result
+    if isinstance(model, Mapping):
+        scored = scored or next((player for player in model.values() if isinstance(player, Model)), None)
+        if scored is not None:
+            own = evaluation.team_of(scored, model, result)
     against_random = None
     if instance is None and not isinstance(model, Mapping) and source.descends_from(env, "AECEnv"):
         n_seats = len(env.possible_agents)
         if n_seats > 1:  # in self-play one seat's gain is often another's loss, so the mean says little
             n_games = n_episodes * n_seats
             against_random = match(model, "random", plan.given, n_games, seed, deterministic=deterministic)
-    return Trial(result, n_cut=0 if limit is None else limit.n_cut, against_random=against_random)
+    return Trial(result, own, n_cut=0 if limit is None else limit.n_cut, against_random=against_random)

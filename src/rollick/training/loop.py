@@ -8,6 +8,8 @@ from typing import Any, Literal
 from rollick.errors import ConfigError
 from rollick.experience.rollout import Ending, Rollout
 from rollick.experience.views import history_for
+from rollick.kernels.acting import EPSILON
+from rollick.learning.critics import acts_by_values
 from rollick.learning.settings import OnPolicySettings
 from rollick.learning.updates import Stepwise, Update
 from rollick.sampling.asynchronous import AsyncCollector
@@ -171,7 +173,10 @@ class Run:
                 for name, value in (shared | {"time/total_timesteps": parts.progress.num_timesteps}).items():
                     parts.logger.record(name, value)
             episodes = parts.recent_episodes
-            self._record_for(parts, episode_metrics(episodes) | info_metrics(episodes, self.lead.settings.info_keys))
+            metrics = episode_metrics(episodes) | info_metrics(episodes, self.lead.settings.info_keys)
+            if len(self.models) > 1 and acts_by_values(parts.learner.policy):  # its source knows only the plain name
+                metrics["rollout/exploration_rate"] = float(parts.learner.policy.action_head.acting_state[EPSILON])
+            self._record_for(parts, metrics)
 
     def _record_for(self, parts: ModelParts, metrics: Mapping[str, float]) -> None:
         """Give a model's logger its own metrics. With several learners, the lead's gets them as "TEAM/NAME" too."""

@@ -401,9 +401,10 @@ class Model(_Base[PolicyT], ModelSettings):
 
     def __del__(self) -> None:
         """Let go of the sampler, which then stops its workers. The other parts may wait for the garbage collector."""
-        parts = vars(self).get("parts")
-        if isinstance(parts, ModelParts):
-            parts.environments.sampler = None
+        # As Python exits, this module's names may be gone already, so none is used.
+        environments = getattr(vars(self).get("parts"), "environments", None)
+        if environments is not None:
+            environments.sampler = None
 
     # The rest is internal to the library.
 
