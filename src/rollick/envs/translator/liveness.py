@@ -63,8 +63,6 @@ class Liveness:
             blocks = [node.finalbody, node.body, node.orelse, *(handler.body for handler in node.handlers)]
             if node.finalbody and self._jumps:  # a break or a continue may go on from its end
                 live |= self._jumps[-1]
-        elif isinstance(node, ast.With):
-            blocks = [node.body]
         elif isinstance(node, ast.Match):
             blocks = [case.body for case in node.cases]
         live |= read_names([node])

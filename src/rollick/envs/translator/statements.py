@@ -248,19 +248,6 @@ class Statements:
     def _try(self, node: ast.Try) -> None:
         self._go_on(node, self._exceptions.attempt(node))
 
-    def _with(self, node: ast.With) -> None:
-        """Compiled code gives none of NumPy's warnings, so `np.errstate` has nothing to do unless it raises."""
-        for item in node.items:
-            match item:
-                case ast.withitem(ast.Call(function, [], keywords), None):
-                    manager, *modes = (self.evaluate(part) for part in [function, *(each.value for each in keywords)])
-                    are_quiet = all(mode.is_constant and mode.constant in ("ignore", "warn") for mode in modes)
-                    if manager.is_constant and manager.constant is np.errstate and are_quiet:
-                        continue
-            self.frame.node = node
-            raise RefusalError("a with statement", "Do without it in reset and step.")
-        self.run(node.body)
-
 
 def translate(program: Program, version: Version) -> None:
     """Write a version's LLVM function, and find its result and its faults."""
