@@ -1,9 +1,9 @@
-"""The returns of TQC, CrossQ, QR-DQN and recurrent SAC after a fixed number of steps.
+"""The returns of TQC, CrossQ and recurrent SAC after a fixed number of steps.
 
     python benchmarks/replay_family.py [CASE ...] [--seeds 0 1 2 3 4]
 
-A return is the last agent's mean over 100 deterministic episodes, which are those of `results.py`. The settings of
-TQC, CrossQ and QR-DQN are those of RL Baselines3 Zoo, and so are QR-DQN's steps. On Pendulum the Zoo takes 20,000.
+A return is the last agent's mean over 100 deterministic episodes, which are those of `results.py`. TQC and CrossQ
+have their presets' settings, which are those of RL Baselines3 Zoo, and fewer than its 20,000 steps.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import numpy as np
 from learning import evaluate
 
 import rollick
+from rollick.experiments.config import presets
 
 
 class Case(NamedTuple):
@@ -33,38 +34,11 @@ class Case(NamedTuple):
         return gymnasium.wrappers.TransformObservation(env, lambda obs: obs[:2], angle_only)
 
 
-CARTPOLE = {
-    "learning_rate": 2.3e-3,
-    "batch_size": 64,
-    "buffer_size": 100_000,
-    "learning_starts": 1000,
-    "target_update_interval": 10,
-    "train_freq": 256,
-    "gradient_steps": 128,
-    "exploration_fraction": 0.16,
-    "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 10},
-}
-ACROBOT = {
-    "learning_rate": 6.3e-4,
-    "batch_size": 128,
-    "buffer_size": 50_000,
-    "learning_starts": 0,
-    "target_update_interval": 250,
-    "gradient_steps": -1,
-    "exploration_fraction": 0.12,
-    "exploration_final_eps": 0.1,
-    "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 25},
-}
 BLIND = {"learning_rate": 3e-3, "batch_size": 128, "buffer_size": 50_000, "policy_kwargs": {"net_arch": [64, 64]}}
 LSTM = BLIND | {"max_seq_len": 8, "burn_in": 4, "policy_kwargs": {"net_arch": [64, 64], "lstm_hidden_size": 32}}
 CASES = {
-    "qrdqn-cartpole": Case("QRDQN", "CartPole-v1", 50_000, CARTPOLE),
-    "qrdqn-acrobot": Case("QRDQN", "Acrobot-v1", 100_000, ACROBOT),
-    "tqc-pendulum": Case("TQC", "Pendulum-v1", 10_000, {"learning_rate": 1e-3}),
-    "crossq-pendulum": Case(
-        "CrossQ", "Pendulum-v1", 6000, {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
-    ),
+    "tqc-pendulum": Case("TQC", "Pendulum-v1", 10_000, presets.find("TQC", "Pendulum").settings),
+    "crossq-pendulum": Case("CrossQ", "Pendulum-v1", 6000, presets.find("CrossQ", "Pendulum").settings),
     "lstm-sac-blind": Case("SAC", "Pendulum-v1", 10_000, LSTM, "MlpLstmPolicy", hides_velocity=True),
     "sac-blind": Case("SAC", "Pendulum-v1", 10_000, BLIND, hides_velocity=True),
 }
