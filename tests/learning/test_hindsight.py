@@ -261,9 +261,15 @@ def test_nested_goals_change_as_a_whole_and_masks_stay():
     assert (goal["place"] != obs["own_goal"]).any()
 
 
-def test_endings_stay_as_they_were_with_a_warning_where_the_environment_cant_say():
+class AbstractlyEndingRoute(SilentlyEndingRoute):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("env", [SilentlyEndingRoute, AbstractlyEndingRoute])
+def test_endings_stay_as_they_were_with_a_warning_where_the_environment_cant_say(env):
     with pytest.warns(UserWarning, match="no compute_terminated") as caught:
-        rows = list(drawn_rows(batches_of(SilentlyEndingRoute, 40)))
+        rows = list(drawn_rows(batches_of(env, 40)))
     assert len(caught) == 1
     for route, _, own_goal, _, end, _, discount in rows:
         assert discount == (0 if route[end] in (own_goal, PIT) else GAMMA)
@@ -274,9 +280,19 @@ class NeverEnding(EndingRoute):
         return False
 
 
+class Restless(Route):
+    """Like AntMaze-v3, it moves its goal when `compute_terminated` finds that reached."""
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        if achieved_goal == desired_goal:
+            self.goal = np.float32([self.np_random.integers(4)])
+        return False
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
+        (Restless, "changed the environment's attributes"),
         (lambda: gymnasium.wrappers.TransformReward(Route(), lambda reward: reward - 1), "compute_reward gives"),
         (NeverEnding, "compute_terminated is true"),
     ],
@@ -308,6 +324,7 @@ def with_goal_space(space):
         (lambda: with_goal_space(spaces.Box(0, 5, (1,), np.float64)), {}, ConfigError, "same shape and type"),
         (route_with(compute_reward=in_batches(np.sum)), {}, EnvError, r"shape \(\) for 20 steps"),
         (route_with(compute_reward=in_batches(lambda goal: goal * np.nan)), {}, EnvError, "returned nan"),
+        (route_with(compute_terminated=lambda _, goal, *__: goal[:, 0]), {}, EnvError, "IndexError.* one step at a"),
         (TollRoute, {}, EnvError, "KeyError: 'toll'.* name them in the model's info_keys"),
         (Route, {"replay_buffer_kwargs": {"copy_info_dict": True}}, ConfigError, "info_keys="),
         (Route, {"replay_buffer_kwargs": {"n_sampled_goals": 2}}, ConfigError, "n_sampled_goal'"),

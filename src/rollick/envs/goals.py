@@ -45,7 +45,7 @@ class GoalSteps(NamedTuple):
 
 
 class GoalAnswer(NamedTuple):
-    """What an environment says of some `GoalSteps`. Without a `compute_terminated`, the flags are None.
+    """What an environment says of some `GoalSteps`. Without a `compute_terminated`, `terminated` is None.
 
     Attributes:
         reward: float64: each step's reward.
@@ -61,14 +61,11 @@ class GoalAnswer(NamedTuple):
 def judge(steps: GoalSteps, ended: GoalSteps | None, env: Any) -> GoalAnswer:
     """The environment's answer for `steps`. `ended` are any that really terminated, with their own goals."""
     infos = steps.infos()
-    terminated = None
-    were_ended_by_goal = None
     compute_terminated = _method(env, "compute_terminated")
-    if compute_terminated is not None:
-        terminated = _terminations(compute_terminated, steps, infos)
-        were_ended_by_goal = np.zeros(0, bool)
-        if ended is not None:
-            were_ended_by_goal = _terminations(compute_terminated, ended, ended.infos())
+    terminated = _terminations(compute_terminated, steps, infos)
+    were_ended_by_goal: Array | None = np.zeros(0, bool)
+    if ended is not None:
+        were_ended_by_goal = _terminations(compute_terminated, ended, ended.infos())
     return GoalAnswer(_rewards(_reward_method(env), steps, infos), terminated, were_ended_by_goal)
 
 
@@ -107,15 +104,23 @@ def _rewards(compute_reward: Callable[..., Any], steps: GoalSteps, infos: Infos)
     return rewards.reshape(-1).astype(np.float64)
 
 
-def _terminations(compute_terminated: Callable[..., Any], steps: GoalSteps, infos: Infos) -> Array:
-    """Call `compute_terminated` for each step. Those of Gymnasium-Robotics give one answer for a whole batch."""
+def _terminations(compute_terminated: Callable[..., Any] | None, steps: GoalSteps, infos: Infos) -> Array | None:
+    """Call `compute_terminated` for each step, since those of Gymnasium-Robotics give one answer for a whole batch.
+
+    The result is None if the method is absent or abstract.
+    """
+    if compute_terminated is None:
+        return None
     achieved = _one_by_one(steps.achieved, steps.size)
     desired = _one_by_one(steps.desired, steps.size)
     try:
         results = list(map(compute_terminated, achieved, desired, infos))
-    except KeyError as error:
+    except NotImplementedError:  # as in a subclass of Gymnasium-Robotics' GoalEnv that was written for SB3
+        return None
+    except Exception as error:
         raise BadValueError(
-            f"compute_terminated raised KeyError: {error}. Its info has {_keys_in_info(steps)}"
+            f"compute_terminated raised {type(error).__name__}: {error}. It is given one step at a time. Its info has "
+            f"{_keys_in_info(steps)}"
         ) from error
     flags = numeric(results, "the results of compute_terminated")
     if flags.size != steps.size:

@@ -25,6 +25,7 @@ from rollick.learning.minibatches import ListedMinibatches, MakeBatch
 from rollick.learning.settings import OffPolicySettings
 from rollick.networks.policy import Policy
 from rollick.sampling.asking import Reading
+from rollick.sampling.fingerprints import fingerprint
 from rollick.sampling.sampler import Sampler
 from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array
@@ -58,6 +59,7 @@ class Hindsight:
         self._excerpts: ExcerptTable | None = None
         self._find_sampler = find_sampler
         self._last_sampler: weakref.ref[Sampler] | None = None  # weak, so that a dropped model's workers stop at once
+        self._has_asked = False
         self._warned_of: set[str] = set()
 
     def prepare_to_train(self) -> None:
@@ -129,7 +131,7 @@ class Hindsight:
         ended_steps = None
         if len(ended):
             ended_steps = excerpts.goal_steps(excerpts.ring_table, excerpts.origins_of(ended), self.info_keys)
-        answer: GoalAnswer = self._sampler().ask({0: Reading(judge, steps, ended_steps)})[0]
+        answer = self._ask(Reading(judge, steps, ended_steps))
 
         stored_reward = table["reward"][rows]
         reward = np.where(has_new_goal, answer.reward, stored_reward)
@@ -145,6 +147,21 @@ class Hindsight:
         table["terminated"][ended] = ~answer.were_ended_by_goal  # a crash ends the episode under any goal
         table["truncated"][ended] |= answer.were_ended_by_goal
         table["terminated"][rows[has_new_goal & answer.terminated]] = True
+
+    def _ask(self, question: Reading) -> GoalAnswer:
+        """The first environment's answer. The first question is also a check that answering changes nothing."""
+        sampler = self._sampler()
+        before = None if self._has_asked else sampler.ask({0: Reading(fingerprint)})
+        answer: GoalAnswer = sampler.ask({0: question})[0]
+        self._has_asked = True
+        if before is not None and sampler.ask({0: Reading(fingerprint)}) != before:
+            self._warn_once(
+                "changes",
+                "compute_reward or compute_terminated changed the environment's attributes, or drew from its random "
+                "generator. Hindsight replay calls them with other goals in the middle of an episode, which that "
+                "disturbs. Move such work to step, or give a wrapper methods of those names that change nothing.",
+            )
+        return answer
 
     def _check_rewards(self, computed: Array, expected: Array) -> None:
         differs = np.abs(computed - expected) > _REWARD_TOLERANCE * (1 + np.abs(expected))
