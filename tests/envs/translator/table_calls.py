@@ -220,3 +220,9 @@ CASES = {
     "dates as labels": lambda: (by_label, labelled(market().date), NOON, NOON + pd.Timedelta("18h")),
     "all labels twice": lambda: (repeated, labelled([0, 0, 1, 1, 2, 2, 3, 3]), 2),
 }
+
+# The other cases differ from these only in a dtype or in their labels, and run as plain Python, which is quicker.
+COMPILED = (
+    *("cells", "mixed rows", "numeric rows", "windows", "reductions of floats", "arithmetic on floats"),
+    *("arithmetic on frames", "unsorted labels", "strings as labels", "dates as labels", "all labels twice"),
+)

@@ -12,7 +12,10 @@ from translating import compiled
 
 from rollick.envs.translator.refusals import RefusalError
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ pd = pytest.importorskip("pandas")
 from envs.translator import table_calls  # noqa: E402
 
 from rollick.envs.translator.library.registry import UnsupportedError  # noqa: E402
+from rollick.envs.translator.library.table_dates import Timestamp  # noqa: E402
 from rollick.envs.translator.library.table_frames import DataFrame  # noqa: E402
 from rollick.envs.translator.library.table_series import Series  # noqa: E402
 
@@ -15,6 +16,8 @@ from rollick.envs.translator.library.table_series import Series  # noqa: E402
 def stand_in(value):
     if isinstance(value, pd.DataFrame):
         return DataFrame.of(value)
+    if isinstance(value, pd.Timestamp):
+        return Timestamp.of(value)
     return Series.of(value) if isinstance(value, pd.Series) else value
 
 
@@ -26,11 +29,13 @@ def assert_same(found, expected, where):
     elif isinstance(expected, np.ndarray | np.floating):
         assert type(found) is type(expected), where
         np.testing.assert_allclose(found, expected, rtol=1e-6, err_msg=where, strict=True)
+    elif isinstance(found, Timestamp):
+        assert found.restore(None) == expected, where
     else:
         assert repr(found) == repr(expected), where
 
 
-@pytest.mark.parametrize("case", table_calls.CASES)
+@pytest.mark.parametrize("case", [case for case in table_calls.CASES if case not in table_calls.COMPILED])
 def test_values_and_types_are_those_of_pandas(case):
     function, *arguments = table_calls.CASES[case]()
     results = function(*map(stand_in, arguments))
@@ -67,7 +72,6 @@ def test_columns_of_numbers_are_not_copied():
 
 def test_equal_tables_share_their_constants():
     first, second = (DataFrame.of(table_calls.market())._table for _ in range(2))
-    assert first["date"].symbols is second["date"].symbols
     assert first["tic"].symbols is second["tic"].symbols
 
 
@@ -81,7 +85,7 @@ def test_equal_tables_share_their_constants():
         ("df.values", "strings or dates"),
         ("df.close[1:] - df.close[:-1]", "labels differ"),
         ("df.volume // 0", "by zero"),
-        ("df.date == '2024-01-01'", "anything but a Timestamp"),
+        ("df.date == 5", "one value at a time"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

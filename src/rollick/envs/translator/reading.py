@@ -89,7 +89,10 @@ class Reader:
         header, number = _words_at(word, 2)
         origin = self._origins[number] if number else None
         if origin is not None and header & memory.IS_FIXED:
-            return origin.stand_in if for_library else origin.thing
+            if for_library:
+                return origin.stand_in
+            is_part_of_stand_in = is_library_class(type(origin.thing)) and hasattr(type(origin.thing), "restore")
+            return origin.thing.restore(None) if is_part_of_stand_in else origin.thing
         if not self._in_place and origin is not None and not isinstance(origin.kind, Instance):
             origin = None
         if word not in self._objects:

@@ -22,8 +22,10 @@ from rollick.envs.translator.objects import (
     base_of,
     extra_of,
     family_of,
+    is_named_tuple,
     own_attribute,
     record_parts,
+    stand_in_class,
     state_of,
 )
 from rollick.envs.translator.program import Program
@@ -142,6 +144,8 @@ class Describer:
         sort = family[0] if isinstance(family, tuple) else family
         if sort in (tuple, Record):
             return ["tuple", _class_name(type(thing)), [self.node(part) for part in record_parts(thing)]]
+        if sort is StandIn and is_named_tuple(stand_in_class(thing.__class__)):  # a value, whose identity doesn't count
+            return ["foreign", None, self.node(state_of(thing))]
         is_written_out = self._by_value and sort in (Items, Entries, ArrayKind)
         if not is_written_out and (name := self._anchors.name(thing)) is not None:
             return ["anchor", name]

@@ -1,15 +1,18 @@
 """The stand-in of a pandas DataFrame, which can only be read."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rollick.envs.translator.library.registry import stands_in_for, unsupported
-from rollick.envs.translator.library.table_columns import column_of, pandas, pick, positions_for, restored
+from rollick.envs.translator.library.table_codes import StoredColumn
+from rollick.envs.translator.library.table_columns import column_of, pick, positions_for, restored
+from rollick.envs.translator.library.table_dates import pandas
 from rollick.envs.translator.library.table_index import (
     Index,
     Label,
+    StoredIndex,
     counting_index,
     is_mask,
     names_index,
@@ -19,6 +22,26 @@ from rollick.envs.translator.library.table_methods import Labelled, applied, is_
 from rollick.envs.translator.library.table_rows import Matrix, Row, column_in, common_zero, matrix_of
 from rollick.envs.translator.library.table_series import Series
 from rollick.spaces.tree import Array
+
+
+def _pandas_frame(columns: list[Any], names: Any, index: Any) -> Any:
+    pd = pandas()
+    parts = {place: pd.Series(column, dtype=column.dtype, copy=False) for place, column in enumerate(columns)}
+    frame = pd.DataFrame(parts, range(len(index)))
+    frame.index = index
+    frame.columns = list(names)
+    return frame
+
+
+class _StoredFrame(NamedTuple):
+    """A DataFrame in a state."""
+
+    columns: dict[Any, StoredColumn]
+    labels: StoredIndex
+
+    def restore(self, original: Any | None) -> Any:
+        columns = [column.restore(None) for column in self.columns.values()]
+        return _pandas_frame(columns, self.columns, self.labels.restore(None))
 
 
 @stands_in_for("pandas.DataFrame")
@@ -48,19 +71,24 @@ class DataFrame(Labelled):
         owners = [getattr(column, "base", None) for column in table.values()]
         is_one_block = all(owner is not None and owner is owners[0] for owner in owners)
         if is_one_block and frame._zero is not None:  # then `values` costs nothing in pandas
-            frame._block = original.to_numpy()
+            block = original.to_numpy()
+            frame._block = block if np.may_share_memory(block, owners[0]) else None
         return frame
+
+    @staticmethod
+    def state_of(original: Any) -> _StoredFrame:
+        columns = {name: StoredColumn.of(column) for name, column in original.items()}
+        return _StoredFrame(columns, Index.state_of(original.index))
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(pandas().DataFrame, name)
 
     def restore(self, original: Any | None) -> Any:
         if original is not None:
             return original
-        pd = pandas()
         columns = [restored(pick(column_in(self._table, name), self._rows)) for name in self._names]
-        parts = {place: pd.Series(column, dtype=column.dtype) for place, column in enumerate(columns)}
-        frame = pd.DataFrame(parts, range(len(self)))
-        frame.index = self.index.restore(None)
-        frame.columns = list(self._names)
-        return frame
+        return _pandas_frame(columns, self._names, self.index.restore(None))
 
     @property
     def columns(self) -> Index:

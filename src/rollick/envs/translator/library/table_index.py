@@ -5,21 +5,21 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rollick.envs.translator.library.primitives import evaluated
 from rollick.envs.translator.library.registry import UnsupportedError, stands_in_for, unsupported
+from rollick.envs.translator.library.table_codes import Coded, StoredColumn, Strings, Timestamps, once_for_equals
 from rollick.envs.translator.library.table_columns import (
-    MISSING,
-    Coded,
     Unreadable,
     as_list,
     as_values,
     column_of,
     first_positions,
     numbers_of,
-    pandas,
     pick,
     positions_for,
     restored,
 )
+from rollick.envs.translator.library.table_dates import pandas
 
 # A longer index of strings is taken for that of rows, and kept as codes.
 _MOST_NAMES = 256
@@ -35,21 +35,37 @@ class Index:
         repeats: "none", "some" or "all" of the labels occur more than once. A label that occurs once selects a row and
             any other a table, so knowing this spares compiled code one of the two types. "some" is always safe.
         distinct: The labels without repeats, if they are known. Some environments count them at every step.
+        order: For a loaded index that isn't sorted: the positions that would sort it, and its keys in that order.
+        original: For a loaded index: pandas's own.
     """
+
+    is_read_only = True
+    original: Any = None
 
     def __init__(self, labels: Any, is_sorted: bool, repeats: str) -> None:
         self.labels = labels
         self.is_sorted = is_sorted
         self.repeats = repeats
         self.distinct: Any = None
+        self.order: Any = None
 
     @classmethod
-    def of(cls, original: Any) -> Self:
+    def of(cls, original: Any) -> "Index":
+        index = cls._like(original)
+        index.original = original
+        return index
+
+    @classmethod
+    def _like(cls, original: Any) -> "Index":
         pd = pandas()
         if isinstance(original, pd.MultiIndex):
-            return cls(Unreadable("a MultiIndex"), False, "none")
+            return cls(Unreadable("a MultiIndex", original.to_numpy(), range(len(original))), False, "none")
         if isinstance(original, pd.RangeIndex):
             return cls(range(original.start, original.stop, original.step), original.step > 0, "none")
+        return once_for_equals(cls._of_labels, original)
+
+    @classmethod
+    def _of_labels(cls, original: Any) -> Self:
         repeats = "none" if original.is_unique else "all" if original.duplicated(keep=False).all() else "some"
         if repeats == "none" and len(original) <= _MOST_NAMES and all(type(label) is str for label in original):
             return cls(tuple(original), False, repeats)
@@ -57,13 +73,26 @@ class Index:
         index = cls(column_of(original), is_sorted, repeats)
         if repeats != "none":
             index.distinct = column_of(original.unique())
+        if not is_sorted and not isinstance(index.labels, Unreadable) and not original.hasnans:
+            positions = np.argsort(index._keys(), kind="stable")
+            index.order = positions, index._keys()[positions]
         return index
 
+    @staticmethod
+    def state_of(original: Any) -> "StoredIndex":
+        return StoredIndex(StoredColumn.of(original.to_flat_index()))
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        pd = pandas()
+        classes = (pd.RangeIndex, pd.DatetimeIndex, pd.MultiIndex, pd.CategoricalIndex, pd.IntervalIndex)
+        return not is_part_of_date(name) and any(hasattr(cls, name) for cls in classes)
+
     def restore(self, original: Any | None) -> Any:
-        if original is not None:
-            return original
+        if original is not None or self.original is not None:
+            return self.original if original is None else original
         is_plain = isinstance(self.labels, (range, tuple, list))
-        return pandas().Index(self.labels if is_plain else restored(self.labels))
+        return pandas().Index(self.labels) if is_plain else _pandas_index(restored(self.labels))
 
     def taken(self, positions: Any) -> "Index":
         """The labels at a range or an array of positions."""
@@ -94,6 +123,8 @@ class Index:
         return np.array(positions, np.int64)
 
     def _keys(self) -> Any:
+        if isinstance(self.labels, Unreadable):
+            self.labels.refuse()
         return self.labels.codes if isinstance(self.labels, Coded) else self.labels
 
     def _key_of(self, label: Any) -> Any:
@@ -129,9 +160,14 @@ class Index:
             is_found = position * keys.step == offset and 0 <= position < len(keys)
             return range(position, position + int(is_found))
         if key != key:
+            if not self.is_sorted and (keys != keys).any():
+                raise UnsupportedError("looking for NaN or a string among labels with gaps", "Drop them in __init__.")
             return range(0)
         if self.is_sorted:
             return range(bisect.bisect_left(keys, key), bisect.bisect_right(keys, key))
+        if self.order is not None:
+            positions, rising = self.order
+            return positions[bisect.bisect_left(rising, key) : bisect.bisect_right(rising, key)]
         return np.flatnonzero(keys == key)
 
     def _between(self, key: slice) -> range:
@@ -171,8 +207,6 @@ class Index:
         return found
 
     def __len__(self) -> int:
-        if isinstance(self.labels, Unreadable):
-            self.labels.refuse()
         return len(self.labels)
 
     def __getitem__(self, key: Any) -> Any:
@@ -257,7 +291,7 @@ class Index:
         if self.is_sorted:
             return self[-1 if is_greatest else 0]
         keys = numbers_of(keys)
-        if (keys != keys).any() or (isinstance(self.labels, Coded) and (keys == MISSING).any()):
+        if (keys != keys).any() or (isinstance(self.labels, Coded) and (keys == self.labels.missing).any()):
             raise UnsupportedError("the least or greatest label of an Index with gaps", "Drop them in __init__.")
         return self[keys.argmax() if is_greatest else keys.argmin()]
 
@@ -267,9 +301,51 @@ class Index:
     def max(self) -> Any:
         return self._extreme(True)
 
+    def searchsorted(self, value: Any, side: str = "left") -> Any:
+        key = self.labels.rank_of(value) if isinstance(self.labels, Coded) else value
+        return np.searchsorted(numbers_of(self._keys()), key, side)
+
+    def __getattr__(self, name: str) -> Any:
+        if is_part_of_date(name) and isinstance(self.labels, Unreadable):
+            self.labels.refuse()
+        if not is_part_of_date(name) or not isinstance(self.labels, Timestamps):
+            raise AttributeError(f"'Index' object has no attribute '{name}'")
+        return Index(parts_of_dates(self.labels, name), False, "some")
+
+
+@evaluated
+def is_part_of_date(name: str) -> bool:
+    """Whether pandas has an attribute for a whole number of each date, and the stand-in of a Timestamp has it too."""
+    days = ("dayofweek", "day_of_week", "weekday", "dayofyear", "day_of_year", "days_in_month")
+    return name in ("year", "quarter", "month", "day", "hour", "minute", "second", *days)
+
+
+def parts_of_dates(dates: Timestamps, name: str) -> Any:
+    """An attribute of each date."""
+    parts = np.empty(len(dates), np.int32)
+    for i in range(len(dates)):
+        parts[i] = getattr(dates[i], "dayofweek" if name == "weekday" else name)
+    return parts
+
+
+class StoredIndex(NamedTuple):
+    """An Index in a state."""
+
+    labels: StoredColumn
+
+    def restore(self, original: Any | None) -> Any:
+        return _pandas_index(self.labels.restore(None))
+
+
+def _pandas_index(labels: Any) -> Any:
+    pd = pandas()
+    if labels.dtype == object and len(labels) > 0 and isinstance(labels[0], tuple):
+        return pd.MultiIndex.from_tuples(labels)
+    return pd.Index(labels, dtype=labels.dtype)
+
 
 class Label(NamedTuple):
-    """A row's label. It is looked up only if it is used, since reading dates makes a constant of each."""
+    """A row's label. It is looked up only if it is used, since reading strings makes a constant of each."""
 
     labels: Any
     position: int
@@ -278,7 +354,7 @@ class Label(NamedTuple):
 def is_mask(key: Any) -> bool:
     """Whether a list, an array or a Series holds bools."""
     if isinstance(key, (list, tuple)):
-        return len(key) > 0 and isinstance(key[0], (bool, np.bool_))
+        return isinstance(key[0], (bool, np.bool_)) if len(key) > 0 else False
     values = key.values if hasattr(key, "iloc") else key
     return isinstance(values, np.ndarray) and values.dtype.kind == "b"
 
@@ -301,11 +377,8 @@ def _are_equal(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, range) and isinstance(second, range):
         return len(first) == 0 or (first[0] == second[0] and first[-1] == second[-1])
-    if isinstance(first, Coded) and isinstance(second, Coded):
-        if first.symbols is second.symbols:
-            return bool((first.codes == second.codes).all())
-        if first.ticks is not None and second.ticks is not None:
-            return bool((first.ticks[first.codes] == second.ticks[second.codes]).all())
+    if isinstance(first, Strings) and isinstance(second, Strings) and first.symbols is second.symbols:
+        return bool((first.codes == second.codes).all())
     return as_list(first) == as_list(second)
 
 

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollick.envs.translator.library import table_statistics as statistics
-from rollick.envs.translator.library.registry import UnsupportedError, unsupported
-from rollick.envs.translator.library.table_columns import numbers_of, refuse_write
+from rollick.envs.translator.library.random_numpy import generator_for
+from rollick.envs.translator.library.registry import UnsupportedError, has_effects, unsupported
+from rollick.envs.translator.library.table_codes import refuse_write
+from rollick.envs.translator.library.table_columns import numbers_of
 from rollick.spaces.tree import Array
 
 _OPERATORS = (
@@ -16,14 +18,13 @@ _OPERATORS = (
 )
 
 
-class Indexer:
+class Indexer(NamedTuple):
     """What `loc`, `iloc`, `at` and `iat` give."""
 
-    def __init__(self, select: Callable[[Any], Any]) -> None:
-        self._select = select
+    select: Callable[[Any], Any]
 
     def __getitem__(self, key: Any) -> Any:
-        return self._select(key)
+        return self.select(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         refuse_write()
@@ -139,6 +140,11 @@ class Rolling(NamedTuple):
 class Labelled:
     """The base of both stand-ins. Its own names start with an underscore, so that they hide no column."""
 
+    is_read_only = True
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
     def _by_label(self, key: Any) -> Any:
         raise NotImplementedError
 
@@ -177,6 +183,16 @@ class Labelled:
 
     def tail(self, n: int = 5) -> Any:
         return self._by_position(slice(0, 0) if n == 0 else slice(-n, None))
+
+    @has_effects
+    def sample(self, n: int = 1, *, replace: bool = False, random_state: Any = None) -> Any:
+        return self._by_position(generator_for(random_state).choice(len(self), n, replace))
+
+    @has_effects
+    def pop(self, *arguments: Any, **keywords: Any) -> Any:
+        refuse_write()
+
+    insert = update = pop
 
     def copy(self, deep: bool = True) -> Any:
         """A view, which serves as either kind of copy since nothing is ever written."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollick.envs.translator.library.registry import UnsupportedError
-from rollick.envs.translator.library.table_columns import pick
+from rollick.envs.translator.library.primitives import is_static
+from rollick.envs.translator.library.registry import UnsupportedError, unsupported
+from rollick.envs.translator.library.table_columns import pick, restored
 from rollick.envs.translator.library.table_index import names_index
 from rollick.spaces.tree import Array
 
@@ -62,8 +63,17 @@ def _require_numbers(values: Any) -> Any:
     return values
 
 
+def _refuse_others(table: Any, names: Any) -> None:
+    """Refuse at once if a column that is known to be wanted holds no numbers."""
+    if is_static(names) and not isinstance(table, Matrix):
+        for name in names:
+            if not isinstance(table[name], np.ndarray):
+                unsupported("an array with a table's strings or dates", "Select the columns of numbers first.")
+
+
 def matrix_of(table: Any, names: Any, rows: Any, zero: Any) -> Array:
     """A new array of some rows and columns."""
+    _refuse_others(table, names)
     numbers = _new_numbers((len(rows), len(names)), zero)
     for place, name in enumerate(list(names)):
         column = _require_numbers(column_in(table, name))
@@ -85,7 +95,15 @@ class Row(NamedTuple):
             return value
         return self.zero.dtype.type(value)
 
+    def restored_cell(self, name: Any) -> Any:
+        """A value as pandas has it."""
+        column = column_in(self.table, name)
+        if isinstance(column, np.ndarray):
+            return self.cell(name)
+        return restored(pick(column, range(self.position, self.position + 1)))[0]
+
     def numbers(self, names: Any) -> Array:
+        _refuse_others(self.table, names)
         numbers = _new_numbers((len(names),), self.zero)
         for place, name in enumerate(list(names)):
             numbers[place] = _require_numbers(column_in(self.table, name))[self.position]
@@ -100,6 +118,8 @@ class LoadedRow(NamedTuple):
 
     def cell(self, name: Any) -> Any:
         return self.cells[name]
+
+    restored_cell = cell
 
     def numbers(self, names: Any) -> Array:
         return np.array([_require_numbers(self.cells[name]) for name in names], np.float64)

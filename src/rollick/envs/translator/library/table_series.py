@@ -1,32 +1,60 @@
 """The stand-in of a pandas Series, which can only be read."""
 
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rollick.envs.translator.library import table_statistics as statistics
-from rollick.envs.translator.library.registry import stands_in_for, unsupported
+from rollick.envs.translator.library.dates import NOT_A_TIME, Date, Datetime, Duration
+from rollick.envs.translator.library.primitives import evaluated
+from rollick.envs.translator.library.registry import UnsupportedError, replaces, stands_in_for, unsupported
+from rollick.envs.translator.library.table_codes import Coded, StoredColumn, Timestamps, holds_numbers
 from rollick.envs.translator.library.table_columns import (
-    MISSING,
-    Coded,
     as_list,
     as_values,
     column_of,
     first_positions,
-    holds_numbers,
     numbers_of,
-    pandas,
     pick,
     positions_for,
     restored,
 )
-from rollick.envs.translator.library.table_index import Index, Label, counting_index, names_index, selected_names
+from rollick.envs.translator.library.table_dates import pandas
+from rollick.envs.translator.library.table_index import (
+    Index,
+    Label,
+    StoredIndex,
+    counting_index,
+    is_part_of_date,
+    names_index,
+    parts_of_dates,
+    selected_names,
+)
 from rollick.envs.translator.library.table_methods import Labelled, applied, is_positional
 from rollick.envs.translator.library.table_rows import LoadedRow, Row
 from rollick.spaces.tree import Array
 
 _ROWS = (Row, LoadedRow)
+
+
+class _StoredSeries(NamedTuple):
+    """A Series in a state."""
+
+    values: StoredColumn
+    labels: StoredIndex
+    name: Any
+
+    def restore(self, original: Any | None) -> Any:
+        values = self.values.restore(None)
+        return pandas().Series(values, self.labels.restore(None), dtype=values.dtype, name=self.name)
+
+
+@evaluated
+def _falls_back_on_positions() -> bool:
+    """Whether `series[0]` is the first value where the labels are no numbers, as it was before pandas 3."""
+    return int(pandas().__version__.partition(".")[0]) < 3
 
 
 @stands_in_for("pandas.Series")
@@ -47,14 +75,27 @@ class Series(Labelled):
             return cls(LoadedRow(dict(zip(index.labels, original.tolist(), strict=True))), index, original.name)
         return cls(column_of(original), index, original.name)
 
+    @staticmethod
+    def state_of(original: Any) -> _StoredSeries:
+        return _StoredSeries(StoredColumn.of(original), Index.state_of(original.index), original.name)
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(pandas().Series, name)
+
     def restore(self, original: Any | None) -> Any:
         if original is not None:
             return original
-        if isinstance(self._data, _ROWS):
-            values = np.array(self.tolist(), object) if self._data.zero is None else self.values
-        else:
+        if not isinstance(self._data, _ROWS):
             values = restored(self._data)
-        return pandas().Series(values, self.index.restore(None), dtype=values.dtype, name=self.name)
+        elif self._data.zero is None:
+            values = np.fromiter(map(self._data.restored_cell, self.index.labels), object)
+        else:
+            values = self.values
+        name = self._name
+        if isinstance(name, Label):
+            name = Index(name.labels, False, "some").taken(range(name.position, name.position + 1)).restore(None)[0]
+        return pandas().Series(values, self.index.restore(None), dtype=values.dtype, name=_restored_name(name))
 
     @property
     def name(self) -> Any:
@@ -111,10 +152,16 @@ class Series(Labelled):
         return self._at(positions_for(key, len(self)))
 
     def __getitem__(self, key: Any) -> Any:
+        if _falls_back_on_positions() and isinstance(key, (int, np.integer)) and self._has_no_numbers_as_labels():
+            return self._by_position(key)
         return self._by_position(key) if is_positional(key) else self._by_label(key)
 
+    def _has_no_numbers_as_labels(self) -> bool:
+        labels = self.index.labels
+        return isinstance(labels, Coded) or (isinstance(labels, (tuple, list)) and isinstance(labels[0], str))
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self.index:
+        if name.startswith("_") or isinstance(self.index.labels, Timestamps) or name not in self.index:
             raise AttributeError(f"'Series' object has no attribute '{name}'")
         return self._by_label(name)
 
@@ -186,7 +233,7 @@ class Series(Labelled):
 
     def isna(self) -> Any:
         if isinstance(self._data, Coded):
-            return Series(self._data.codes == MISSING, self.index, self._name)
+            return Series(self._data.codes == self._data.missing, self.index, self._name)
         return super().isna()
 
     isnull = isna
@@ -212,6 +259,31 @@ class Series(Labelled):
     def nunique(self) -> int:
         return len(self.dropna().unique())
 
+    def min(self, axis: Any = 0) -> Any:
+        return self._data.extreme(False) if isinstance(self._data, Coded) else super().min(axis)
+
+    def max(self, axis: Any = 0) -> Any:
+        return self._data.extreme(True) if isinstance(self._data, Coded) else super().max(axis)
+
+    def isin(self, values: Any) -> Any:
+        found = np.zeros(len(self), np.bool_)
+        for value in values:
+            if value is None or value != value:
+                raise UnsupportedError("isin with a missing value", "Test for those with `isna`.")
+            found |= (self == value).values
+        return Series(found, self.index, self._name)
+
+    def searchsorted(self, value: Any, side: str = "left") -> Any:
+        return Index(self._data if isinstance(self._data, Coded) else self.values, True, "some").searchsorted(
+            value, side
+        )
+
+    @property
+    def dt(self) -> "_DateParts":
+        if not isinstance(self._data, Timestamps):
+            unsupported("`dt` of anything but a column of Timestamps", "Convert it with pd.to_datetime in __init__.")
+        return _DateParts(self._data, self.index, self._name)
+
     def argmin(self) -> Any:
         return statistics.extreme_position(self.__array__(), False)
 
@@ -223,6 +295,55 @@ class Series(Labelled):
 
     def idxmax(self) -> Any:
         return self.index[self.argmax()]
+
+
+class _DateParts(NamedTuple):
+    """What `dt` gives."""
+
+    dates: Timestamps
+    labels: Index
+    series_name: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if not is_part_of_date(name):
+            unsupported("this attribute of `dt`", "Compute the column in __init__.")
+        return Series(parts_of_dates(self.dates, name), self.labels, self.series_name)
+
+
+@replaces("pandas.Series")
+def _series(data: Any, *, dtype: Any = None) -> Series:
+    if not isinstance(data, (list, tuple, deque, np.ndarray)):
+        unsupported("a Series of anything but a list or an array", "Use a NumPy array.")
+    if dtype is None and len(data) == 0:
+        raise UnsupportedError("an empty Series without a dtype", "Pass dtype=float.")
+    numbers = np.array(data)
+    if numbers.ndim != 1:
+        raise ValueError("Data must be 1-dimensional")
+    series = Series(numbers, counting_index(len(numbers)), None)
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        unsupported("a Series with a dtype that is no float", "Convert it afterwards, with `astype`.")
+    return series if dtype is None else series.astype(dtype)
+
+
+@replaces("pandas.isna")
+def _isna(obj: Any) -> Any:
+    if isinstance(obj, Labelled):
+        return obj.isna()
+    if isinstance(obj, Datetime):
+        return obj.micros == NOT_A_TIME
+    if obj is None or isinstance(obj, (str, Date, Duration)):
+        return obj is None
+    return bool(obj != obj) if isinstance(obj, (int, float, np.number, np.bool_)) else np.isnan(np.asarray(obj))
+
+
+@replaces("pandas.notna")
+def _notna(obj: Any) -> Any:
+    missing = _isna(obj)
+    return not missing if isinstance(missing, bool) else ~missing
+
+
+def _restored_name(name: Any) -> Any:
+    return name.restore(None) if isinstance(name, (Date, Datetime)) else name
 
 
 def _native(value: Any) -> Any:
