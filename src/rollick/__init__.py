@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from rollick.experience.rollout import Rollout as Rollout
     from rollick.experience.rollout import Trajectory as Trajectory
     from rollick.experience.views import View as View
+    from rollick.experiments.comparison.api import compare as compare
     from rollick.learning.batches import ReplayBatch as ReplayBatch
     from rollick.learning.batches import RolloutBatch as RolloutBatch
     from rollick.learning.hindsight_settings import GoalSelectionStrategy as GoalSelectionStrategy

@@ -49,6 +49,7 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "Update": "learning.updates",
     "View": "experience.views",
     "check": "sampling.check",
+    "compare": "experiments.comparison.api",
     "compile_env": "envs.compiled.wrapper",
     "evaluate": "evaluation.episodes",
     "evaluate_policy": "compat.evaluation",

@@ -37,7 +37,7 @@ def share_cores(n_cores: int) -> None:
 
 
 def own_cores() -> float:
-    """The cores that `share_cores` has left this process, or infinity. Nothing that decides a run's bits may read it."""
+    """The cores that `share_cores` has left this process, or infinity. What decides a run's bits must not read it."""
     return _share or math.inf
 
 

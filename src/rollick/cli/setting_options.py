@@ -10,6 +10,7 @@ _TAKES_TEXT = re.compile(
     r"env([-_]id)?|env[-_]kwargs\..*|tensorboard[-_]log"
 )  # options whose value may look like an id
 _ENV_KWARGS = re.compile(r"env[-_]kwargs(\..+)?")
+_TAKE_SETTINGS = ("train", "compare")
 _TAKE_ENV_KWARGS = ("eval", "play", "match", "check")  # and no settings
 _ENV_ID = re.compile(r"[\w.:/-]+[-_]v\d+")
 _PLAYER_ENTRY = re.compile(r"[^-=/][^=/]*=")
@@ -18,15 +19,15 @@ _LIST_ITEM = re.compile(r"\d+|step|episode")  # as in `--net-arch 64 64` and `--
 
 def rewrite_setting_options(tokens: list[str]) -> list[str]:
     """The command line, with each such option rewritten as `--set=NAME=VALUE`."""
-    if not tokens or tokens[0] not in ("train", *_TAKE_ENV_KWARGS):
+    if not tokens or tokens[0] not in (*_TAKE_SETTINGS, *_TAKE_ENV_KWARGS):
         return tokens
-    declared = _declared_options()
+    declared = _declared_options(tokens[0])
     rewritten = []
     remaining = deque(tokens)
     while remaining:
         token = remaining.popleft()
         name, equals_sign, value = token.removeprefix("--").partition("=")
-        if tokens[0] == "train":
+        if tokens[0] in _TAKE_SETTINGS:
             is_setting = name.replace("-", "_") not in declared
         else:
             is_setting = name != "env-kwargs" and bool(_ENV_KWARGS.fullmatch(re.sub("^no[-_]", "", name)))
@@ -45,9 +46,9 @@ def rewrite_setting_options(tokens: list[str]) -> list[str]:
     return rewritten
 
 
-def _declared_options() -> set[str]:
-    """The options that the parser knows for `train`, with underscores. The empty one is `--`."""
-    parameters = set(inspect.signature(commands.train).parameters)
+def _declared_options(command: str) -> set[str]:
+    """The options that the parser knows for a command, with underscores. The empty one is `--`."""
+    parameters = set(inspect.signature(commands.ALL[command]).parameters)
     parameters -= {"env", "imports", "settings"}  # one is positional, and the others are `--import` and `--set`
     return parameters | {"import", "set", "help", "version", ""}
 

@@ -9,7 +9,7 @@ import platform
 import re
 import shlex
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from rollick.experiments.config.plan import Plan, resolve
 from rollick.experiments.config.players import WORDS, checked_players
 from rollick.experiments.lineup import Learners, players_to_evaluate
 from rollick.files import archive
+from rollick.files.codec import describe
 from rollick.logging.logger import Logger, check_formats
 from rollick.logging.outputs import JsonLines, WeightsAndBiases
 from rollick.persistence.agents import read_encoded_agent
@@ -37,6 +38,9 @@ VERSIONS = "versions.json"
 CHECKPOINTS = "checkpoints"
 AGENT = "agent.zip"
 EVALUATION = "evaluation.json"
+
+COMPARISON = "comparison.json"
+"""The file that marks a folder of several runs."""
 
 _RECORDED_PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
 _LOG_FILES = {"json": JsonLines.file_name, "tensorboard": "events.out.tfevents.*"}
@@ -95,11 +99,28 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
         say: Shows messages to the user.
     """
     if out is not None and not resumes:
-        _require_unused(out, plan.env)
+        require_unused(out, plan.env)
     if plan.settings["seed"] is None:
         plan.settings["seed"] = fresh_seed()
     plan.players = located(plan.players)
-    learners = Learners.of(plan)
+    folder, _ = carry_out(plan, Learners.of(plan), out, resumes, checkpoints, upkeep, say)
+    return folder / AGENT
+
+
+def carry_out(
+    plan: Plan,
+    learners: Learners,
+    out: Path | None,
+    resumes: bool,
+    checkpoints: bool,
+    upkeep: Upkeep,
+    say: Say,
+    watcher: Callback | None = None,
+) -> tuple[Path, trials.Trial | None]:
+    """The work of `train`, for models that have been made. Returns the run's folder, and any evaluation.
+
+    A `watcher` takes the place of the display of progress.
+    """
     with learners.lead as model:
         folder = out if out is not None and resumes else _new_folder(plan, upkeep, out)
         say(f"Training {plan.algorithm.__name__} on {plan.env.id} for {plan.total_timesteps:,} steps, in {folder}.")
@@ -108,11 +129,14 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
         say(f"It runs on the {model.engine} engine: {model.engine_reason}.")
         with contextlib.closing(_open_logger(folder, plan, upkeep)) as logger:
             model.set_logger(logger)
+            callbacks = [] if watcher is None else [watcher]
+            if resumes:
+                callbacks.append(_Resumption(plan, upkeep, folder, say))
             try:
                 model.learn(
                     plan.total_timesteps,
-                    callback=_Resumption(plan, upkeep, folder, say) if resumes else None,
-                    progress_bar=True,
+                    callback=callbacks,
+                    progress_bar=watcher is None,
                     players=learners.players,
                     checkpoint_dir=folder / CHECKPOINTS if checkpoints else None,
                     checkpoint_every=upkeep.checkpoint_every,
@@ -125,9 +149,9 @@ def train(plan: Plan, out: Path | None, resumes: bool, checkpoints: bool, upkeep
             further.save(folder / name)
             say(f"Saved a further learner as {folder / name}")
         model.save(folder / AGENT)
-    if upkeep.eval_episodes:
-        _evaluate(learners, plan.env, upkeep.eval_episodes, folder, say)
-    return folder / AGENT
+    if not upkeep.eval_episodes:
+        return folder, None
+    return folder, _evaluate(learners, plan.env, upkeep.eval_episodes, folder, say)
 
 
 def _open_logger(folder: Path, plan: Plan, upkeep: Upkeep) -> Logger:
@@ -138,7 +162,7 @@ def _open_logger(folder: Path, plan: Plan, upkeep: Upkeep) -> Logger:
     return logger
 
 
-def _evaluate(learners: Learners, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> None:
+def _evaluate(learners: Learners, env: EnvPlan, n_episodes: int, folder: Path, say: Say) -> trials.Trial:
     """Evaluate the trained model, and store and report the result."""
     try:
         lead = learners.lead
@@ -146,8 +170,9 @@ def _evaluate(learners: Learners, env: EnvPlan, n_episodes: int, folder: Path, s
     except BaseException:
         say(f"The evaluation didn't finish. The agent is saved as {folder / AGENT}")
         raise
-    _write_json(folder / EVALUATION, trial.as_json())
+    write_json(folder / EVALUATION, trial.as_json())
     say(str(trial))
+    return trial
 
 
 class _Resumption(Callback):
@@ -160,7 +185,7 @@ class _Resumption(Callback):
         self._say = say
 
     def on_training_start(self) -> None:
-        _write_json(self._folder / UPKEEP, self._upkeep._asdict())
+        write_json(self._folder / UPKEEP, self._upkeep._asdict())
         done = self.model.num_timesteps
         if done >= self._plan.total_timesteps:
             self._say(f"The run has taken {done:,} steps already. A higher --steps takes it further.")
@@ -168,11 +193,13 @@ class _Resumption(Callback):
         self._say(f"It goes on from step {done:,}." if done else "It has no checkpoint yet, so it starts anew.")
         self.model.logger.rewind(done)
         (self._folder / EVALUATION).unlink(missing_ok=True)
-        _write_json(self._folder / SETTINGS, self._plan.as_json())
+        write_json(self._folder / SETTINGS, self._plan.as_json())
 
 
 def resumed_plan(folder: Path, options: Sequence[tuple[str, object]], imports: Sequence[str]) -> Plan:
     """The plan for going on with the run in `folder`. `options` may change only its length and where it takes place."""
+    if (folder / COMPARISON).exists():
+        raise ConfigError(f"{folder} holds several runs. To go on with them, repeat their command with --out {folder}.")
     if not is_run(folder):
         raise ConfigError(f"{folder} is not the folder of a run, since it lacks {SETTINGS} or {VERSIONS}.")
     if (folder / AGENT).exists() and not checkpoints_in(folder / CHECKPOINTS):
@@ -271,7 +298,7 @@ def is_run(folder: Path) -> bool:
     return (folder / SETTINGS).is_file() and (folder / VERSIONS).is_file()
 
 
-def _require_unused(folder: Path, env: EnvPlan) -> None:
+def require_unused(folder: Path, env: EnvPlan) -> None:
     """Refuse a folder for a new run, unless it is empty or can be made."""
     if (folder / SETTINGS).exists():
         raise ConfigError(
@@ -291,22 +318,23 @@ def _resume_options(folder: Path, env: EnvPlan) -> str:
 
 def _new_folder(plan: Plan, upkeep: Upkeep, out: Path | None) -> Path:
     """Claim `out`, or else the next free runs/ENV_ALGO_N, and store the run's settings, options and versions there."""
-    candidates: Iterable[Path]
-    if out is None:
-        stem = re.sub(r"[^\w.-]+", "-", plan.env.id) + f"_{plan.algorithm.__name__}"
-        candidates = (Path("runs", f"{stem}_{number}") for number in itertools.count(1))
-    else:
-        candidates = [out]
+    candidates = default_folders(plan.env, plan.algorithm.__name__) if out is None else [out]
     for folder in candidates:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):  # of two runs that start at once, one gets the folder
             folder.mkdir(exist_ok=out is not None)
             (folder / SETTINGS).touch(exist_ok=False)
-            _write_json(folder / SETTINGS, plan.as_json())
-            _write_json(folder / UPKEEP, upkeep._asdict())
-            _write_json(folder / VERSIONS, _versions())
+            write_json(folder / SETTINGS, plan.as_json())
+            write_json(folder / UPKEEP, upkeep._asdict())
+            write_json(folder / VERSIONS, _versions())
             return folder
     raise ConfigError(f"Another run has just taken {out}. Give another --out.")
+
+
+def default_folders(env: EnvPlan, what: str) -> Iterator[Path]:
+    """The folders runs/ENV_WHAT_1, runs/ENV_WHAT_2 and so on."""
+    stem = re.sub(r"[^\w.-]+", "-", f"{env.id}_{what}")
+    return (Path("runs", f"{stem}_{number}") for number in itertools.count(1))
 
 
 def _versions() -> dict[str, str]:
@@ -317,7 +345,8 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _write_json(path: Path, content: object) -> None:
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+def write_json(path: Path, content: object) -> None:
+    """Write a JSON file, wholly or not at all. An object that JSON can't hold is named."""
+    text = json.dumps(content, indent=2, ensure_ascii=False, default=describe) + "\n"
     with archive.atomically(path) as file:
         file.write(text.encode(errors="backslashreplace"))  # a lone surrogate, from a path, becomes JSON's escape

@@ -90,7 +90,7 @@ class _CountingTimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
 def _time_limit(env: object, plan: EnvPlan, max_steps: int | None) -> _CountingTimeLimit | None:
     """`env` within a time limit. None if it can't be given one, or has its own and `max_steps` asks for no other."""
     is_gymnasium = isinstance(env, gymnasium.Env)
-    if not isinstance(env, gymnasium.Env) or source.is_atari(plan.id):
+    if not isinstance(env, gymnasium.Env) or plan.is_atari:
         if max_steps is not None:
             remedy = "max_episode_steps, which counts frames" if is_gymnasium else "a limit of its own"
             raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")

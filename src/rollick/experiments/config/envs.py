@@ -1,11 +1,12 @@
 """An environment that text describes: an id, its arguments and its wrappers."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import re
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from rollick import checks
 from rollick.envs import source
 from rollick.errors import ConfigError, EnvError, RollickError, suggest
 from rollick.experiments.config.values import meaning
+from rollick.files.codec import describe
 
 # Packages, and how the ids that they register start. RL Zoo imports these by itself, so its files name no module.
 _REGISTRARS = {
@@ -56,26 +58,53 @@ class EnvPlan:
         kwargs: The environment's arguments.
         wrappers: Gymnasium wrappers, the innermost first.
         imports: Modules to import first, in whichever process makes the instance.
+        maker: A class or a factory of the user's that makes the instance. `id` is then only a name for it.
     """
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()
     imports: tuple[str, ...] = ()
+    maker: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, env: object) -> "EnvPlan":
+        """The plan for an id, a class or a factory. One instance of those two is made, to find its name."""
+        if isinstance(env, str):
+            import_all(registrars(env))
+            source.IdFactory.find(env)
+            return cls(env, imports=tuple(registrars(env)))
+        if source.is_env(env) or not callable(env):
+            raise checks.refuse("env", env, "an id, a class or a factory, since each run makes its own instances")
+        instance = cls(describe(env), maker=env).build()
+        if not source.is_env(instance):
+            raise ConfigError(f"The factory {describe(env)} returned {instance!r:.80}, which is no environment.")
+        with contextlib.closing(instance):
+            *_, innermost = source.layers(instance)
+            name = getattr(getattr(innermost, "spec", None), "id", None) or type(innermost).__name__
+        return cls(name, maker=env)
 
     def __call__(self, **kwargs: object) -> Any:
         """A new, wrapped instance. `kwargs` outrank the plan's own."""
         for module in self.imports:
             importlib.import_module(module)
-        env = source.make(self.id, **(self.kwargs | kwargs))
+        make = self.maker or source.IdFactory.find(self.id)
+        env = make(**(self.kwargs | kwargs))
         for name, arguments in self.wrappers:
             env = _wrapper_class(name)(env, **arguments)
         return env
 
     @property
-    def given(self) -> "EnvPlan | str":
-        """The `env` argument for a model: the id where that says it all, and otherwise this plan."""
-        return self if self.kwargs or self.wrappers else self.id
+    def given(self) -> Callable[..., Any] | str:
+        """The `env` argument for a model: the id or the maker where that says it all, and otherwise this plan."""
+        if self.kwargs or self.wrappers:
+            return self
+        return self.maker or self.id
+
+    @property
+    def is_atari(self) -> bool:
+        """Whether this is an Atari game that is made by its id."""
+        return self.maker is None and source.is_atari(self.id)
 
     def build(self, **kwargs: object) -> Any:
         """A new instance. What the environment raises becomes an `EnvError`, as it does in a sampler."""

@@ -84,6 +84,7 @@ def resolve(
     entry: str | None = None,
     imports: Sequence[str] = (),
     dry_run: bool = False,
+    own_env: envs.EnvPlan | None = None,
 ) -> Plan:
     """Combine a preset, a settings file and the command line into a plan whose every setting is checked.
 
@@ -93,11 +94,12 @@ def resolve(
         entry: The entry of a file like RL Zoo's. By default that of the environment.
         imports: Modules to import, which a file may then name.
         dry_run: An environment that has an entry in the file need not be installed.
+        own_env: An environment that has a `maker`. It takes the place of any id, and has no preset of its own.
     """
     envs.import_all(imports)
-    request = _read_request(options_layer(options), config, entry, imports, dry_run)
+    request = _read_request(options_layer(options), config, entry, imports, dry_run, own_env)
     algorithm = algorithm_name(request.get("algo"), config)
-    preset = _choose_preset(request, algorithm, by_default=config is None)
+    preset = _choose_preset(request, algorithm, by_default=config is None and own_env is None)
     origin = request.origin
     if preset is not None:
         origin = f"the preset {preset.name}" + ("" if config is None else f" and {origin}")
@@ -108,6 +110,7 @@ def resolve(
         kwargs=values.pop("env_kwargs", {}),
         wrappers=values.pop("env_wrapper", ()),
         imports=(*imports, *envs.registrars(request.env_id)),
+        maker=None if own_env is None else own_env.maker,
     )
     policy = values.pop("policy")
     players = values.pop("players", {})
@@ -148,20 +151,31 @@ class _Request:
 
 
 def _read_request(
-    from_options: Layer, config: Path | None, entry: str | None, imports: Sequence[str], dry_run: bool
+    from_options: Layer,
+    config: Path | None,
+    entry: str | None,
+    imports: Sequence[str],
+    dry_run: bool,
+    own_env: envs.EnvPlan | None,
 ) -> _Request:
     """Read the file, if there is one. Of a file like RL Zoo's, only the environment's entry counts."""
     file = Section() if config is None else files.read(config)
     env_option = from_options.get("env")
     named_env = None if env_option is None else str(env_option.value)
+    if own_env is not None:
+        named_env = own_env.id
+
+    def find_environment(given: GivenValue | None, may_be_missing: Collection[str]) -> tuple[str, bool]:
+        return _find_environment(given, imports, may_be_missing) if own_env is None else (own_env.id, False)
+
     if config is None or not zoo.has_entries(file, entry or named_env):
         if entry:
             raise ConfigError(f"--entry {entry} needs a --config file with an entry for each environment.")
         from_file = {} if config is None else file_layer(file, config)
-        env_id, is_atari = _find_environment(env_option or from_file.get("env"), imports, may_be_missing=())
+        env_id, is_atari = find_environment(env_option or from_file.get("env"), may_be_missing=())
         return _Request(from_file, from_options, env_id, is_atari, origin=str(config or "the defaults"))
 
-    env_id, is_atari = _find_environment(env_option, imports, may_be_missing=file if dry_run else ())
+    env_id, is_atari = find_environment(env_option, may_be_missing=file if dry_run else ())
     entry = zoo.choose(file, config, env_id, is_atari, asked=entry)
     from_file = file_layer(file[entry], config)
     if "env" in from_file:

@@ -2,8 +2,10 @@
 
 import ast
 import dataclasses
+import inspect
 import math
 import re
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config.sections import MAX_DEPTH, Bare
+from rollick.files.codec import describe
 from rollick.learning.schedules import LinearSchedule
 from rollick.persistence.values import RECORDS, TORCH_CLASSES
 
@@ -176,7 +179,10 @@ class _Expression:
 
 
 def spelt(value: object) -> object:
-    """A setting's value in a form that JSON can hold, and that `meaning` with `quoted_too` takes back to `value`."""
+    """A setting's value in a form that JSON can hold, and that `meaning` with `quoted_too` takes back to `value`.
+
+    Code of the user's, which only Python can give, is merely named.
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -197,10 +203,22 @@ def spelt(value: object) -> object:
         ]
         return f"{type(value).__name__}({', '.join(arguments)})"
     if isinstance(value, type):
-        return next(name for name, kind in TORCH_CLASSES.items() if kind is value)
+        return next((name for name, kind in TORCH_CLASSES.items() if kind is value), describe(value))
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)
+    if isinstance(value, types.FunctionType):
+        return _function_in_words(value)
+    if callable(value):
+        return describe(value)
     return value
+
+
+def _function_in_words(function: types.FunctionType) -> str:
+    """A function's name, and the numbers that it is written with or closes over, by which two schedules differ."""
+    enclosed = inspect.getclosurevars(function)
+    constants = [*function.__code__.co_consts, *(function.__defaults__ or ()), *enclosed.nonlocals.values()]
+    numbers = [repr(each) for each in (*constants, *enclosed.globals.values()) if isinstance(each, int | float)]
+    return f"{describe(function)} of {', '.join(numbers)}" if numbers else describe(function)
 
 
 def spelt_exactly(arguments: dict[str, Any]) -> dict[str, Any] | str:

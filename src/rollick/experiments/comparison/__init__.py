@@ -1,0 +1,1 @@
+"""Training several entrants on several seeds, and reporting how they compare."""
