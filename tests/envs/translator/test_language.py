@@ -258,6 +258,21 @@ def going_through_items(items):
     return views, mapped, tools, more, sorted(items, reverse=True), max(items, default=0), next(iter(items))
 
 
+@case(1.0, 1 + 2e-7, 1.001, math.nan)
+def numpys_assertions(x):
+    failed = []
+    checks = np.testing.assert_allclose, np.testing.assert_array_equal, np.testing.assert_almost_equal
+    for check in (*checks, np.testing.assert_array_almost_equal):
+        for desired in (1.0, np.array([1, x]), np.ones(3)):
+            try:
+                check(np.array([1.0, x]), desired)
+            except AssertionError:
+                failed.append(True)
+            else:
+                failed.append(False)
+    return failed
+
+
 # Containers.
 
 

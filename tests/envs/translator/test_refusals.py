@@ -8,9 +8,10 @@ import time
 import warnings
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
-from translating import compiled, same
+from translating import compiled, play, same
 
 from rollick import ConfigError
 from rollick.envs.translator.fleet import Fleet
@@ -150,6 +151,12 @@ def test_an_object_that_environments_share_and_change_is_refused():
         Fleet([SimpleNamespace(market=market), SimpleNamespace(market=market)], {"step": step})
 
 
+@pytest.mark.parametrize("name", ["LunarLander-v3", "HalfCheetah-v5"])
+def test_a_simulator_in_c_is_refused_with_a_line(name):
+    with pytest.raises(ConfigError, match=r"(written in Python|mujoco\.MjModel) at .*gymnasium.*, line \d+"):
+        play(lambda: gymnasium.make(name))
+
+
 def test_a_function_without_source_is_refused():
     namespace = {}
     exec("def hidden(x):\n    return x", namespace)
@@ -194,12 +201,19 @@ def fails_in_one_of_many_ways(way, i):
             return (None if i > 5 else 1) + 1
         case 13:
             return [].pop()
+        case 14:
+            try:
+                return numbers[i]
+            except KeyError:
+                return 0
+            finally:
+                numbers.clear()
 
 
 def test_errors_are_pythons_and_have_the_users_line():
-    subjects = [SimpleNamespace(way=way, i=7) for way in range(14)] + [SimpleNamespace(way=0, i=0)]
+    subjects = [SimpleNamespace(way=way, i=7) for way in range(15)] + [SimpleNamespace(way=0, i=0)]
     fleet = Fleet(subjects, {"call": lambda s: fails_in_one_of_many_ways(s.way, s.i)}, keeps_results=True)
-    for way in range(14):
+    for way in range(15):
         with pytest.raises(Exception) as expected:  # noqa: PT011 - each way has its own class
             fails_in_one_of_many_ways(way, 7)
         with pytest.raises(expected.type) as found:
@@ -207,8 +221,8 @@ def test_errors_are_pythons_and_have_the_users_line():
         assert f"{__file__}, line {expected.traceback[1].lineno + 1}," in found.value.__notes__[0]
         if way in (4, 7):
             assert found.value.args == expected.value.args
-    fleet.call(14, "call")
-    assert fleet.result(14) == 1
+    fleet.call(15, "call")
+    assert fleet.result(15) == 1
 
 
 def test_what_python_could_go_on_with_is_an_error_that_no_handler_hides():

@@ -40,10 +40,10 @@ class Exceptions:
     def _hold(self, faults: set[int]) -> _HeldFault:
         return _HeldFault(faults, [self._frame.load(CONTEXT, offset) for offset in _FAULT_FIELDS])
 
-    def _raise_again(self, held: _HeldFault) -> NoReturn:
+    def _raise_again(self, held: _HeldFault, notes_line: bool = True) -> NoReturn:
         for offset, word in zip(_FAULT_FIELDS, held.words, strict=True):
             self._frame.store(CONTEXT, offset, word)
-        self._frame.pass_on(held.faults)
+        self._frame.pass_on(held.faults, notes_line)
 
     def _message(self, node: ast.expr) -> Value:
         self._expressions.is_in_message = True
@@ -113,8 +113,7 @@ class Exceptions:
                     ends += self._handle(handler, caught, is_last=not faults)
                 if not faults:
                     raise DeadEnd
-            frame.node = node
-            frame.pass_on(faults)
+            frame.pass_on(faults, notes_line=False)
         return ends
 
     def _caught_by(self, handler: ast.ExceptHandler, faults: set[int]) -> set[int]:
@@ -177,6 +176,5 @@ class Exceptions:
             frame.meet(raised.edges)
             held = self._hold(raised.faults)
             finish()
-            frame.node = node
-            self._raise_again(held)
+            self._raise_again(held, notes_line=False)
         return self._run_on(ends, node.finalbody)

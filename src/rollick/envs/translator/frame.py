@@ -304,13 +304,15 @@ class Frame(Code):
 
     # Faults.
 
-    def pass_on(self, faults: Iterable[int]) -> NoReturn:
+    def pass_on(self, faults: Iterable[int], notes_line: bool = True) -> NoReturn:
         """End the current path, on which one of these faults is in the context."""
+        line = self.program.lines(self.line) if notes_line and not self.source.is_ours else -1
         if self.handlers:
+            if line >= 0:
+                self.do(f"call void @trace(ptr %context, i64 {line})")
             self.handlers[-1].faults.update(faults)
             self.leave(self.handlers[-1])
         self.faults.update(faults)
-        line = -1 if self.source.is_ours else self.program.lines(self.line)
         self.unwinding.add(line)
         self.do(f"br label %unwind{line}")
         raise DeadEnd

@@ -43,7 +43,11 @@ def primitive(*functions: Any) -> Callable[[F], F]:
 def call_function(frame: Frame, function: Any, args: Sequence[Value], keywords: Keywords | None = None) -> Value:
     """Call a Python function, or what takes the place of any callable."""
     keywords = keywords or {}
-    function = REPLACEMENTS.get(function, function)
+    if isinstance(function, Hashable):
+        function = REPLACEMENTS.get(function, function)
+    if not isinstance(function, types.FunctionType) and not any(function is known for known in PRIMITIVES):
+        construct = f"{getattr(function, '__name__', type(function).__name__)}, which isn't written in Python"
+        raise RefusalError(construct, "Do without that library in reset and step.", has_effects=True)
     if function in PRIMITIVES:
         return PRIMITIVES[function](frame, *args, **keywords)
     if function in EVALUATED:

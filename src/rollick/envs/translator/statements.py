@@ -258,9 +258,7 @@ def translate(program: Program, version: Version) -> None:
     parameters = "".join(f", i64 {word}" for value in frame.variables.values() for word in value.words)
     program.running.append(version)
     try:
-        with contextlib.suppress(DeadEnd):
-            Statements(frame).run(version.source.body)
-            frame.leave(frame.returns, NONE_VALUE)
+        _write_body(frame)
     except RefusalError as refusal:
         version.is_stale = True
         if not version.source.is_ours and frame.line not in refusal.lines:
@@ -282,6 +280,19 @@ def translate(program: Program, version: Version) -> None:
     version.text = f"{head} {{\n{frame.body()}\n}}"
     if version.is_recursive and before != (version.result.key(), version.faults):
         version.invalidate()
+
+
+def _write_body(frame: Frame) -> None:
+    try:
+        Statements(frame).run(frame.source.body)
+        frame.leave(frame.returns, NONE_VALUE)
+    except DeadEnd:
+        pass
+    except RefusalError:
+        raise
+    except Exception as error:  # the user needs the line all the same
+        construct = f"code on which the translator fails ({type(error).__name__}: {error})"
+        raise RefusalError(construct, "Write it another way, and please report it.", has_effects=True) from error
 
 
 def _is_bare(line: str) -> bool:
