@@ -128,10 +128,11 @@ def _offset_of_position(frame: Frame, array: Value, position: Value) -> str:
     def by_axes() -> Value:
         rest = word
         offset = "0"
-        for size, stride in zip(_shape(frame, array)[::-1], _strides(frame, array)[::-1], strict=True):
+        outermost, *strides = _strides(frame, array)
+        for size, stride in zip(_shape(frame, array)[:0:-1], strides[::-1], strict=True):
             offset = frame.compute("add", offset, frame.compute("mul", frame.compute("urem", rest, size), stride))
             rest = frame.compute("udiv", rest, size)
-        return number(int, offset)
+        return number(int, frame.compute("add", offset, frame.compute("mul", rest, outermost)))
 
     is_in_order = frame.compute("icmp ne", frame.load(array.words[0], memory.ARRAY_IN_ORDER), 0)
     in_order = number(int, frame.compute("mul", word, array.kind.dtype.itemsize))

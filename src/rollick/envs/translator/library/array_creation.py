@@ -33,7 +33,7 @@ from rollick.spaces.tree import Array
 
 
 @replaces(np.zeros, np.empty, np.ndarray)
-def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Any:
+def zeros(shape: Any, dtype: Any = None, order: str = "C") -> Array:
     require_c_order(order)
     return with_known_rank(new_array, checked_shape(shape), np.dtype(dtype))
 

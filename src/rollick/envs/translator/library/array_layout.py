@@ -39,7 +39,7 @@ def checked_shape(sizes: Any) -> Shape:
     return shape
 
 
-def with_known_rank(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any:
+def with_known_rank(function: Callable[..., Array], shape: Shape, *arguments: Any) -> Array:
     """`function(shape, *arguments)`. A shape from a list or an array takes a branch for each likely length."""
     if is_static(shape):
         return function(shape, *arguments)

@@ -20,6 +20,8 @@ from rollick.envs.translator.library.array_primitives import element, set_elemen
 from rollick.envs.translator.library.registry import has_effects, methods_of
 from rollick.spaces.tree import Array
 
+_EMPTY_IS_FALSE = np.lib.NumpyVersion(np.__version__) < "2.2.0"
+
 
 def _python_number(number: Any) -> Any:
     if isinstance(number, np.bool_):
@@ -105,7 +107,7 @@ class _ArrayMethods:
     def nbytes(self: Any) -> Any:
         return self.size * self.itemsize
 
-    def reshape(self: Any, *shape: Any, order: str = "C") -> Any:
+    def reshape(self: Any, *shape: Any, order: str = "C") -> Array:
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
     def transpose(self: Any, *axes: Any) -> Array:
@@ -147,6 +149,8 @@ class _ArrayMethods:
         return bool(np.any(self == value))
 
     def __bool__(self: Any) -> bool:
+        if _EMPTY_IS_FALSE and self.size == 0:
+            return False
         if self.size != 1:
             raise ValueError("The truth value of an array without exactly one element is ambiguous. Use any() or all()")
         return bool(element(self, 0))

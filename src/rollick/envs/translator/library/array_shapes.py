@@ -73,7 +73,7 @@ def vector(a: Array) -> Array:
 
 
 @takes_array(np.reshape)
-def reshape(a: Array, shape: Any, order: str = "C") -> Any:
+def reshape(a: Array, shape: Any, order: str = "C") -> Array:
     if _is_fortran(order):
         return transpose(reshape(transpose(a), wholes(shape)[::-1]))
     return with_known_rank(_reshaped, wholes(shape), a)
