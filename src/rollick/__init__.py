@@ -51,6 +51,8 @@ if TYPE_CHECKING:
     from rollick.experience.rollout import Trajectory as Trajectory
     from rollick.experience.views import View as View
     from rollick.experiments.comparison.api import compare as compare
+    from rollick.experiments.plotting import plot as plot
+    from rollick.experiments.recording import record as record
     from rollick.learning.batches import ReplayBatch as ReplayBatch
     from rollick.learning.batches import RolloutBatch as RolloutBatch
     from rollick.learning.hindsight_settings import GoalSelectionStrategy as GoalSelectionStrategy

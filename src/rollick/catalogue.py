@@ -58,6 +58,8 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "make_vec_env": "compat.making",
     "match": "evaluation.matches",
     "piece_advantages": "experience.pieces",
+    "plot": "experiments.plotting",
+    "record": "experiments.recording",
     "setting": "algorithms.own_settings",
 }
 

@@ -50,12 +50,13 @@ class SB3Model(Model[PolicyT]):
     def save(
         self, path: archive.Given, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Write settings, weights, normaliser and optimiser to one file. Without a suffix, a path gets ".zip".
+        """Write settings, weights, optimiser and history to one file. Without a suffix, a path gets ".zip".
 
         Args:
             path: A path, or a file object in binary mode.
             exclude: Settings to leave out, so that the loaded model has their defaults. Only those that may be
-                assigned can be. Environments, the replay buffer and attributes of yours are never stored.
+                assigned can be, and "history". Environments, the replay buffer and attributes of yours are never
+                stored.
             include: Names to keep although `exclude` has them.
         """
         left_out = settings_to_leave_out(self.parts, exclude, include)

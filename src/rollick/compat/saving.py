@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from rollick import catalogue, checks
+from rollick.logging.history import History
 from rollick.persistence.agents import Identity
 from rollick.training.parts import ModelParts
 
@@ -23,12 +24,13 @@ class ReducedAgent:
         self._left_out = left_out
         self.state_dict = parts.state_dict
         self.load_state_dict = parts.load_state_dict
+        self.history = History() if "history" in left_out else parts.history
 
     def identity(self) -> Identity:
         """The model's algorithm, policy and spaces, and the remaining settings."""
         identity = self._parts.identity()
         for name in self._left_out:
-            del identity["settings"][name]
+            identity["settings"].pop(name, None)
         return identity
 
 
@@ -37,8 +39,11 @@ def settings_to_leave_out(parts: ModelParts, exclude: object, include: object) -
     included = _names("include", include)
     excluded = _names("exclude", exclude) - included
     fields = parts.settings.fields()
-    stored = {*fields, *_ALWAYS_STORED}
-    optional = {name for name, field in fields.items() if field.metadata["live"]} | {*parts.settings.placement}
+    stored = {*fields, *_ALWAYS_STORED, "history"}
+    optional = {name for name, field in fields.items() if field.metadata["live"]} | {
+        *parts.settings.placement,
+        "history",
+    }
 
     if lacking := sorted(included - stored):
         remedy = " Use save_replay_buffer for the buffer." if "replay_buffer" in lacking else ""

@@ -1,5 +1,6 @@
 """Playing whole episodes, to see how good an agent is."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ import optree
 from rollick import checks
 from rollick.envs.player_map import ONE_PLAYER, PlayerMap
 from rollick.evaluation.endless import EndlessWatch
+from rollick.evaluation.intervals import margin_of_mean
+from rollick.evaluation.patching import always_reset_with
 from rollick.evaluation.sharing import apart_from_training
 from rollick.experience.rollout import Ending, Rollout
 from rollick.sampling.actor_set import map_players
@@ -63,11 +66,22 @@ class Evaluation:
         """The standard deviation of the returns."""
         return float(self.returns.std())
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `mean`, by Student's t. It is about this agent, and not about training another one."""
+        mean = self.mean
+        margin = margin_of_mean(self.returns)
+        return mean - margin, mean + margin
+
     def __repr__(self) -> str:
         if len(self.teams) > 1:
             teams = [f"{name}: mean={team.mean:.6g}, std={team.std:.4g}" for name, team in self.teams.items()]
             return f"Evaluation({'; '.join(teams)}; episodes={len(self.returns)})"
-        return f"Evaluation(mean={self.mean:.6g}, std={self.std:.4g}, episodes={len(self.returns)})"
+        text = f"mean={self.mean:.6g}, std={self.std:.4g}, episodes={len(self.returns)}"
+        if len(self.returns) > 1:
+            low, high = self.interval
+            text += f", interval=({low:.6g}, {high:.6g})"
+        return f"Evaluation({text})"
 
 
 def team_of(player: object, players: Mapping[Hashable, object], result: Evaluation) -> Evaluation:
@@ -95,6 +109,7 @@ def evaluate(
     n_envs: int | None = None,
     fallback_action: Any = None,
     info_keys: InfoKeys | None = None,
+    reset_options: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Play `n_episodes` whole episodes. The model, and any run of it that is under way, stay as they are.
 
@@ -112,6 +127,7 @@ def evaluate(
         fallback_action: The action that becomes legal where a mask leaves none. By default the model's.
         info_keys: Keys of `info` whose last values the result is to hold. As a dict, it gives the value for steps that
             lack one. By default the model's.
+        reset_options: The `options` of every `reset`, which may choose a level or a starting state.
     """
     n_episodes = checks.whole()("n_episodes", n_episodes)
     deterministic = checks.flag("deterministic", deterministic)
@@ -121,13 +137,13 @@ def evaluate(
         players = list(model.values())
     fallback_action = choose_fallback_action(players, fallback_action)
     info_keys = choose_info_keys(players, info_keys)
-    with (
-        apart_from_training(players, env),
-        Sampler(
+    with apart_from_training(players, env), contextlib.ExitStack() as stack:
+        if reset_options is not None:
+            env = stack.enter_context(always_reset_with(checks.mapping("reset_options", reset_options), env, n_envs))
+        with Sampler(
             env, n_envs, backend="inline", seed=seed, fallback_action=fallback_action, info_keys=info_keys
-        ) as sampler,
-    ):
-        return evaluate_in(sampler, model, n_episodes, deterministic)
+        ) as sampler:
+            return evaluate_in(sampler, model, n_episodes, deterministic)
 
 
 def evaluate_in(

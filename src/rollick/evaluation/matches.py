@@ -80,6 +80,10 @@ class Match(Outcomes):
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join(lines)
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """A notebook shows the same text as `print`."""
+        printer.text(str(self))
+
 
 def _table_row(name: Hashable, outcomes: Outcomes) -> list[str]:
     """The cells of one line of a printed `Match`."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from rollick import checks
 from rollick.errors import ConfigError, EnvError, missing_extra
+from rollick.evaluation.patching import patched
 from rollick.experiments.config.envs import EnvPlan
 from rollick.spaces.tree import Array
 
@@ -33,7 +34,7 @@ def shown(plan: EnvPlan, out: Path | None, fps: float | None) -> Iterator[Any]:
     """
     fps = checks.optional(checks.positive)("fps", fps)
     if out is not None:
-        _require_recordable(out)
+        require_recordable(out)
     with contextlib.closing(plan.build()) as probe:
         metadata = getattr(probe, "metadata", {})
     modes = list(metadata.get("render_modes") or ())
@@ -51,13 +52,14 @@ def shown(plan: EnvPlan, out: Path | None, fps: float | None) -> Iterator[Any]:
             )
         yield plan.build(render_mode=mode)
     else:
-        if not _has_display():
-            os.environ["SDL_VIDEODRIVER"] = "dummy"  # or pygame looks for a display, and complains
-        with _recording(out, fps or metadata.get("render_fps") or _DEFAULT_FPS) as add_frame:
-            yield _filmed(plan.build(render_mode=mode), add_frame)
+        with needing_no_display():
+            env = plan.build(render_mode=mode)
+            with filmed(env, out, fps):
+                yield env
 
 
-def _require_recordable(out: Path) -> None:
+def require_recordable(out: Path) -> None:
+    """Refuse a file that is no video by its suffix, or that the installed packages can't write."""
     if out.suffix.lower() not in _CODECS:
         raise ConfigError(f"{out} must end in {', '.join(_CODECS)}.")
     if not all(importlib.util.find_spec(module) for module in ("imageio", "imageio_ffmpeg")):
@@ -68,8 +70,22 @@ def _has_display() -> bool:
     return sys.platform != "linux" or any(os.getenv(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"))
 
 
-def _filmed(env: Any, add_frame: _AddFrame) -> Any:
-    """`env`, of any kind, changed in place to take a frame at each episode's start and after each step."""
+@contextlib.contextmanager
+def needing_no_display() -> Iterator[None]:
+    """A context in which pygame doesn't look for a display where there is none. It would complain."""
+    if _has_display():
+        yield
+        return
+    os.environ["SDL_VIDEODRIVER"] = "dummy"
+    try:
+        yield
+    finally:
+        os.environ.pop("SDL_VIDEODRIVER", None)
+
+
+@contextlib.contextmanager
+def filmed(env: Any, out: Path, fps: float | None) -> Iterator[None]:
+    """A context in which `env`, of any kind, gives `out` a frame at each episode's start and after each step."""
     step = env.step
     reset = env.reset
     starting = False
@@ -89,9 +105,9 @@ def _filmed(env: Any, add_frame: _AddFrame) -> Any:
             add_frame(env.render())
         return result
 
-    env.step = filmed_step
-    env.reset = filmed_reset
-    return env
+    fps = fps or getattr(env, "metadata", {}).get("render_fps") or _DEFAULT_FPS
+    with _recording(out, fps) as add_frame, patched(env, "step", filmed_step), patched(env, "reset", filmed_reset):
+        yield
 
 
 @contextlib.contextmanager
@@ -121,7 +137,8 @@ def _recording(out: Path, fps: float) -> Iterator[_AddFrame]:
         nonlocal n_frames
         if np.ndim(frame) != 3:
             raise EnvError(
-                f"render() must return an image, of shape (height, width, 3), but it returned {frame!r:.60}."
+                f"render() must return an image, of shape (height, width, 3), but it returned {frame!r:.60}. Most "
+                "environments do so with render_mode='rgb_array'."
             )
         if n_frames % keep_every == 0:
             writer.append_data(np.array(frame, np.uint8))

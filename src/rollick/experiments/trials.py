@@ -75,7 +75,7 @@ class Trial:
         return text
 
 
-class _CountingTimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
+class CountingTimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
     """A time limit that counts the episodes it cuts, in `n_cut`."""
 
     n_cut = 0
@@ -87,17 +87,18 @@ class _CountingTimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
         return obs, reward, terminated, truncated, info
 
 
-def _time_limit(env: object, plan: EnvPlan, max_steps: int | None) -> _CountingTimeLimit | None:
+def can_be_cut(env: object) -> bool:
+    """Whether `time_limit` can end the episodes of an instance."""
+    return isinstance(env, gymnasium.Env) and not source.descends_from(env.unwrapped, "AtariEnv")
+
+
+def time_limit(env: Any, max_steps: int | None) -> CountingTimeLimit | None:
     """`env` within a time limit. None if it can't be given one, or has its own and `max_steps` asks for no other."""
-    is_gymnasium = isinstance(env, gymnasium.Env)
-    if not isinstance(env, gymnasium.Env) or plan.is_atari:
-        if max_steps is not None:
-            remedy = "max_episode_steps, which counts frames" if is_gymnasium else "a limit of its own"
-            raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")
+    if not can_be_cut(env):
         return None
     if max_steps is None and env.spec is not None and env.spec.max_episode_steps:
         return None
-    return _CountingTimeLimit(env, max_steps or MAX_STEPS)
+    return CountingTimeLimit(env, max_steps or MAX_STEPS)
 
 
 def evaluate(
@@ -118,7 +119,11 @@ def evaluate(
     """
     env = plan.build() if instance is None else instance
     with contextlib.closing(env):
-        limit = _time_limit(env, plan, max_steps)
+        if max_steps is not None and not can_be_cut(env):
+            is_gymnasium = isinstance(env, gymnasium.Env)
+            remedy = "max_episode_steps, which counts frames" if is_gymnasium else "a limit of its own"
+            raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")
+        limit = time_limit(env, max_steps)
         played = env if limit is None else limit
         result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic)
     own = result

@@ -19,6 +19,7 @@ from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError, missing_extra
 from rollick.files.archive import atomically
 from rollick.integrations.graph import ExportedPolicy
+from rollick.integrations.onnx_metadata import metadata
 from rollick.training.model import Model
 from rollick.training.predict import common_fallback
 
@@ -42,17 +43,24 @@ def export(model: Model, path: str | os.PathLike[str]) -> None:
     Inputs: "obs", or for a nested one "obs/KEY/..." for each part; "action_mask", if the model was trained with one;
     "state", for a policy with memory or views, where zeros start an episode; "reward", for a view of rewards.
     Outputs: "action" or "action/KEY/...", as the environment takes it; and "next_state".
+    Metadata: "algorithm", and as JSON "observation_space", "action_space", "input_names" and "output_names".
     """
     target = Path(checks.path("path", path))
     if not isinstance(model, Model):
         raise checks.refuse("model", model, "a model, such as rollick.load('agent.zip')")
     if any(importlib.util.find_spec(name) is None for name in ("onnx", "onnxscript")):
         raise missing_extra("Export to ONNX", "onnx")
-    fallback_action = common_fallback(model.policy.space_spec, model.fallback_action)
+    spec = model.policy.space_spec
+    fallback_action = common_fallback(spec, model.fallback_action)
+    vec_normalize = _vec_normalize_to_export(model)
     with model.parts.guard.weights:
-        graph = ExportedPolicy(model.policy, fallback_action, _vec_normalize_to_export(model)).eval()
+        graph = ExportedPolicy(model.policy, fallback_action, vec_normalize).eval()
     proto = _convert(graph)
     _tidy(proto)
+    observation_space = spec.observation_space if vec_normalize is None else vec_normalize.venv.observation_space
+    described = metadata(model.name_in_files, observation_space, spec.action_space, list(graph.inputs), graph.outputs)
+    for key, value in described.items():
+        proto.metadata_props.add(key=key, value=value)
     with atomically(target) as file:
         file.write(proto.SerializeToString())
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rollick import checks
 from rollick.errors import ConfigError
+from rollick.logging.history import History
 from rollick.logging.outputs import OUTPUTS, Output, TensorBoard, Terminal, printable
 
 _DEBUG = 10
@@ -69,6 +70,8 @@ class Logger:
         outputs: Objects with a `write(values, step)`. You may append your own.
     """
 
+    _model_history: History | None = None
+
     def __init__(self, folder: str | os.PathLike[str] | None = None, formats: Iterable[str] | None = None) -> None:
         self.dir = checks.optional(checks.path)("folder", folder)
         self.name_to_value = _Latest()
@@ -112,6 +115,8 @@ class Logger:
         values = self.name_to_value.fresh
         self.name_to_value.fresh = {}
         self._counts = {}
+        if values and self._model_history is not None:
+            self._model_history.add(values, step)
         for output in self.outputs:
             name = getattr(output, "format", None)
             kept = {key: value for key, value in values.items() if name not in self._excluded.get(key, ())}
@@ -155,6 +160,16 @@ class Logger:
                 output.close()
 
     # The rest is internal to the library.
+
+    def keep_dumps_in(self, history: History) -> None:
+        """Add each dump from now on to this history, and to no other."""
+        self._model_history = history
+
+    def note_settings(self, settings: Mapping[str, Any]) -> None:
+        """Store beside the log files the settings of the run that is about to write to them."""
+        for output in self.outputs:
+            if isinstance(output, Output):
+                output.note_settings(settings)
 
     def formats_excluded_for(self, key: str) -> tuple[str, ...] | None:
         """The `exclude` that a metric was last recorded with."""

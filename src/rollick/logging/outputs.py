@@ -30,6 +30,9 @@ LogRow = dict[str, Any]
 STEP = "step"
 """The name of the step in CSV and JSON. A metric named "step", "step_" and so on gets one more underscore."""
 
+SETTINGS_OF_LOG = "progress.settings.json"
+"""The file beside a CSV or JSON log that says which settings its run has."""
+
 _EXACT_WIDENINGS = 16  # how often a CSV file is rewritten for new metrics, before it gets spare columns
 _LONGEST_CELL = 2**31 - 1
 _CELL_LIMIT_LOCK = threading.Lock()
@@ -39,6 +42,11 @@ _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@-])")  # text that a spreadsheet woul
 def printable(value: object) -> str:
     """A value as text with its control characters spelt out, so that it can't steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def column_name(metric: str) -> str:
+    """The name of a metric's column in a table that has the column `STEP` too."""
+    return f"{metric}_" if metric.rstrip("_") == STEP else metric
 
 
 class Output(ABC):
@@ -69,6 +77,10 @@ class Output(ABC):
 
     def rewind(self, step: int) -> None:
         """Take back what was written for steps after `step`, where the format allows that."""
+        return
+
+    def note_settings(self, settings: Mapping[str, Any]) -> None:
+        """Store the settings of the run that is about to log, where the format has a use for them."""
         return
 
     def close(self) -> None:
@@ -131,6 +143,7 @@ class _RowFile(Output):
         super().__init__(folder)
         self.path = folder / self.file_name
         self._ends_with_whole_row = False  # unknown, until this object has written the file once
+        self._settings_text = ""  # as it was last written
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -159,8 +172,7 @@ class _RowFile(Output):
     def write(self, values: Mapping[str, Any], step: int) -> None:
         row: LogRow = {STEP: step}
         for key, value in sorted(values.items()):
-            column = f"{key}_" if key.rstrip("_") == STEP else key
-            row[column] = self._plain(key, value)
+            row[column_name(key)] = self._plain(key, value)
         with self._writing():
             if not self._ends_with_whole_row:
                 self._rewrite(self.read(self.path))
@@ -172,6 +184,13 @@ class _RowFile(Output):
             while rows and rows[-1][STEP] > step:
                 rows.pop()
             self._rewrite(rows)
+
+    def note_settings(self, settings: Mapping[str, Any]) -> None:
+        text = json.dumps(settings, indent=2) + "\n"
+        if text != self._settings_text:
+            with self._writing(), atomically(self.folder / SETTINGS_OF_LOG) as file:
+                file.write(text.encode())
+            self._settings_text = text
 
     def _rewrite(self, rows: list[LogRow]) -> None:
         """Replace the file, in one step, by one that has these rows."""

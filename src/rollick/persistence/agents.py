@@ -21,6 +21,8 @@ from rollick.persistence.values import CODEC, missing_in
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
+_NO_HISTORY: Mapping[str, Any] = {"earlier_steps": 0, "settings": {}, "steps": (), "metrics": {}}
+
 
 class Identity(TypedDict):
     """What a model is, as opposed to what it has learnt.
@@ -38,8 +40,22 @@ class Identity(TypedDict):
     settings: dict[str, Any]
 
 
+class StoredHistory(Protocol):
+    """A model's logged metrics, as a file sees them."""
+
+    def state_dict(self, with_clock: bool = True) -> Any:
+        """All rows, with or without the metrics that depend on the clock."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Take back what `state_dict` gave."""
+
+
 class Saveable(Stateful, Protocol):
     """What a saved agent is written from."""
+
+    @property
+    def history(self) -> StoredHistory:
+        """What the model has logged."""
 
     def identity(self) -> Identity:
         """The model's algorithm, policy, spaces and settings."""
@@ -53,7 +69,7 @@ class Loadable(Protocol):
     settings_class: ClassVar[type[ModelSettings]]
 
     @property
-    def parts(self) -> Stateful:
+    def parts(self) -> Saveable:
         """What takes the stored state."""
 
     def build_for(self, spec: Spec) -> None:
@@ -63,12 +79,22 @@ class Loadable(Protocol):
         """Train on `env` from now on."""
 
 
-def encode_agent(model: Saveable, arrays: list[Array]) -> dict[str, Any]:
-    """An agent as JSON. Its arrays are appended to `arrays`, and the JSON refers to them there."""
+def encode_agent(model: Saveable, arrays: list[Array], with_clock: bool = False) -> dict[str, Any]:
+    """An agent as JSON. Its arrays are appended to `arrays`, and the JSON refers to them there.
+
+    Only `with_clock` does its history have the metrics of time, which would make the files of equal runs differ.
+    """
     return {
         "identity": CODEC.encode(model.identity(), arrays, lenient=True),
         "state": CODEC.encode(model.state_dict(), arrays),
+        "history": CODEC.encode(model.history.state_dict(with_clock), arrays),
     }
+
+
+def restore_agent(model: Saveable, agent: Mapping[str, Any]) -> None:
+    """Give a model the "state" of a decoded agent, and its "history", which older files lack."""
+    model.load_state_dict(agent["state"])
+    model.history.load_state_dict(agent.get("history") or _NO_HISTORY)
 
 
 def save_agent(model: Saveable, given: archive.Given) -> None:
@@ -106,6 +132,7 @@ def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, ove
     with archive.reporting_damage(path):
         identity: Identity = CODEC.decode(content["identity"], arrays)
         state = CODEC.decode(content["state"], arrays)
+        history = CODEC.decode(content.get("history"), arrays)
         saved_class = _class_for(identity, asked, path)
         # Where a run took place is no part of its agent, and a file must not name clusters or folders to use.
         of_the_machine = {*saved_class.settings_class.machinery, "device", "tensorboard_log"}
@@ -127,7 +154,7 @@ def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, ove
     try:
         with _at_most(budget):
             model.build_for(spec)
-        model.parts.load_state_dict(state)
+        restore_agent(model.parts, {"state": state, "history": history})
     except ConfigError:
         raise
     except (RuntimeError, MemoryError, ValueError, LookupError, TypeError, AttributeError) as error:

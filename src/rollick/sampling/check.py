@@ -83,6 +83,10 @@ class Findings:
             return self.report()
         return f"{self.report()}\n\nTo train on it:\n\n{self.advice}"
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """A notebook shows the same text as `print`."""
+        printer.text(str(self))
+
 
 class _Segment(NamedTuple):
     """A stretch of play that can be played again from its start.

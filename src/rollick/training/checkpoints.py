@@ -19,7 +19,7 @@ from rollick.files.codec import describe
 from rollick.kernels.tiles import NARROW
 from rollick.learning.settings import ModelSettings
 from rollick.learning.state import Stateful
-from rollick.persistence.agents import encode_agent
+from rollick.persistence.agents import encode_agent, restore_agent
 from rollick.persistence.folder import Checkpoint
 from rollick.persistence.terms import ENVIRONMENT, Terms, require_same_run, terms_of_model
 from rollick.persistence.values import CODEC, lacks_code
@@ -50,7 +50,7 @@ def capture(run: Run, first_terms: Terms | None = None) -> Checkpoint:
     latest_terms = terms_of(run)
     position = SamplerPosition.of(run)
     content = {
-        "learners": [encode_agent(parts, arrays) for parts in run.models],
+        "learners": [encode_agent(parts, arrays, with_clock=True) for parts in run.models],
         "terms": CODEC.encode(first_terms or latest_terms, arrays, lenient=True),
         "latest_terms": CODEC.encode(latest_terms, arrays, lenient=True),
         "seeds": {"sampler": run.sampler.seed, "learners": [parts.settings.seed for parts in run.models]},
@@ -80,7 +80,7 @@ def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint",
         position = SamplerPosition.read(run, checkpoint.part("streams"), checkpoint.part("environments"))
         for parts, agent, training in zip(run.models, agents, checkpoint.part("training"), strict=True):
             _restore_live_settings(parts.settings, agent["identity"]["settings"])
-            parts.load_state_dict(agent["state"])
+            restore_agent(parts, agent)
             parts.checkpointed_parts().load_state_dict(training)
         run.counts.load_state_dict(checkpoint.part("loop"))
         users_states = checkpoint.part("callbacks")
@@ -100,7 +100,7 @@ def restore(run: Run, checkpoint: Checkpoint, source: object = "The checkpoint",
 def undo_update(run: Run, checkpoint: Checkpoint) -> None:
     """Take the models back from the middle of an update to what they had learnt at the checkpoint."""
     for parts, agent in zip(run.models, checkpoint.part("learners"), strict=True):
-        parts.load_state_dict(agent["state"])
+        restore_agent(parts, agent)
 
 
 @contextlib.contextmanager

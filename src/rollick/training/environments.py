@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from rollick.envs.outline import outline, outline_of_id
 from rollick.envs.vectors import vec_normalize_in
 from rollick.errors import ConfigError
 from rollick.learning.settings import ModelSettings
@@ -35,6 +36,7 @@ class Environments:
         scripts_envs: What the script reaches `env` through, if it has asked for that. It may be `env` itself.
         sampler: The latest sampler. It is None after `close`, and an error may have closed it too.
         samplers_made: How many there have been. This decides the next one's seed.
+        outline: The name, the arguments and the wrappers of `env`, for plots.
     """
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -42,6 +44,7 @@ class Environments:
         self.scripts_envs: ScriptsEnvs | None = None
         self.sampler: Sampler | None = None
         self.samplers_made = 0
+        self.outline: dict[str, Any] = {}
         self._settings = settings
         self._has_seed = settings.seed is not None
 
@@ -59,6 +62,7 @@ class Environments:
             if accept is not None:
                 accept(sampler)
             _warn_of_info_keywords(sampler, arguments.get("info_keys") or ())
+            self.outline = outline_of_id(env) if isinstance(env, str) else sampler.ask({0: Reading(outline)})[0]
         except BaseException as error:
             sampler.abort(error)
             raise

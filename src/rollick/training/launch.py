@@ -9,9 +9,11 @@ from typing import Any
 
 from rollick import checks
 from rollick.errors import ConfigError, RollickError
+from rollick.logging.logger import Logger
 from rollick.persistence.folder import LearnCall
 from rollick.sampling.sampler import Sampler
 from rollick.training.callbacks import Callback
+from rollick.training.logged_settings import logged_settings
 from rollick.training.loop import Run
 from rollick.training.origins import FolderOrigin, Origin
 from rollick.training.parts import ModelParts
@@ -75,6 +77,8 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
         run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
         origin.resume(run)
 
+        for parts in reversed(run.models):  # of models that share a logger, the first has its dumps
+            _begin_history(parts, is_restored)
         for parts in run.models:
             stack.enter_context(_logging(parts, arguments, is_restored))
             if parts.settings.verbose:
@@ -101,8 +105,19 @@ def _prepare_models(players: RunPlayers, counts_from_zero: bool) -> None:
         parts.prepare_to_train()
     if counts_from_zero:
         for parts, _ in players.learning:
+            parts.history.earlier_steps += parts.progress.num_timesteps
             parts.progress.num_timesteps = 0
             parts.recent_episodes.clear()
+
+
+def _begin_history(parts: ModelParts, is_restored: bool) -> None:
+    """Have a model's history and its log files take in the run that is about to start."""
+    history = parts.history
+    if not is_restored or not history.settings:  # a restored run's callbacks may have changed its settings
+        history.settings = logged_settings(parts)
+    if isinstance(parts.logger, Logger):  # and not a test's stand-in
+        parts.logger.keep_dumps_in(history)
+        parts.logger.note_settings(history.settings)
 
 
 @contextlib.contextmanager

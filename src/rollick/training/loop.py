@@ -269,9 +269,8 @@ class Run:
         count = self._log_count()
         if interval and count // interval > self.counts.logged // interval:
             self.counts.logged = count
-            if self.callbacks or any(parts.logger.outputs for parts in self.models):  # or else nobody could see it
-                self.record()
-                self._dump()
+            self.record()
+            self._dump()
 
     def _dump(self) -> None:
         for parts in self.models:

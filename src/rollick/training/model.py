@@ -21,6 +21,7 @@ from rollick.experience.rollout import Rollout
 from rollick.learning.learner import PolicyT
 from rollick.learning.settings import ModelSettings
 from rollick.learning.updates import Update, completed
+from rollick.logging.history import Columns
 from rollick.logging.logger import Logger
 from rollick.networks.names import resolve_policy
 from rollick.networks.policy import Policy
@@ -34,6 +35,7 @@ from rollick.training.attributes import HasSettings, Resolved, SettingsReader, p
 from rollick.training.callbacks import Callback, check_callback, listed_callbacks
 from rollick.training.inspection import Inspection, inspect_rows
 from rollick.training.launch import RunArguments, folder_origin, running
+from rollick.training.logged_settings import summary
 from rollick.training.parts import ModelKind, ModelParts, NoSpacesError
 from rollick.training.rollouts import player_of
 from rollick.training.saving_loop import SavingLoop
@@ -44,6 +46,19 @@ if TYPE_CHECKING:
 
 else:
     _Base = HasSettings
+
+
+class _HistoryAttribute:
+    """The logged metrics as a dict of columns, which `pandas.DataFrame` takes. It is a copy, with a row for each dump.
+
+    "step" counts the environment steps of all calls of `learn`. A row that lacks a metric has NaN there.
+    """
+
+    # Unlike a property, this gives way to an attribute `history` that a user's subclass sets.
+    def __get__(self, model: "Model[Any] | None", owner: type) -> Columns:
+        if model is None:
+            return cast(Columns, self)
+        return model.parts.history.columns()
 
 
 class Model(_Base[PolicyT], ModelSettings):
@@ -145,6 +160,10 @@ class Model(_Base[PolicyT], ModelSettings):
         if "parts" in vars(self):
             self.parts.logger = logger
             vars(self)["logger"] = logger
+            if isinstance(logger, Logger):  # and not a test's stand-in
+                logger.keep_dumps_in(self.parts.history)
+
+    history = _HistoryAttribute()
 
     @property
     def engine_reason(self) -> str:
@@ -333,7 +352,7 @@ class Model(_Base[PolicyT], ModelSettings):
             return self.policy.as_actor(deterministic)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write settings, weights, normaliser and optimiser to one file. Without a suffix, `path` gets ".zip"."""
+        """Write settings, weights, optimiser and history to one file. Without a suffix, `path` gets ".zip"."""
         save_agent(self.parts, path)
 
     @classmethod
@@ -370,6 +389,11 @@ class Model(_Base[PolicyT], ModelSettings):
         """
         with self._alone():
             self.parts.environments.close()
+
+    def __repr__(self) -> str:
+        if "parts" not in vars(self):  # a subclass's constructor hasn't called ours yet
+            return super().__repr__()
+        return summary(type(self).__name__, self.parts)
 
     def __enter__(self) -> Self:
         return self

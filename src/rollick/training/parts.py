@@ -15,6 +15,7 @@ from rollick.learning.settings import ModelSettings
 from rollick.learning.source import Source
 from rollick.learning.state import Stateful, StateGroup, StoredNumber
 from rollick.learning.updates import Stepwise, Update
+from rollick.logging.history import History
 from rollick.logging.logger import Logger
 from rollick.networks.policy import Runner
 from rollick.persistence.agents import Identity, require_code
@@ -96,6 +97,7 @@ class ModelParts:
 
     Attributes:
         seed_was_drawn: Whether the user gave no seed, so that a checkpoint's may take its place.
+        history: What the logger has written for this model.
         pool: In self-play, the past versions of the policy.
         run: The call of `learn` that is under way, if one is.
         last_checkpoint: The folder and the step of the checkpoint that this very object made or read last.
@@ -113,6 +115,7 @@ class ModelParts:
         self.progress = Progress()
         self.environments = Environments(settings)
         self.logger = Logger()
+        self.history = History()
         self.recent_episodes = RecentEpisodes(maxlen=settings.stats_window_size)
         self.pool: Pool | None = None
         self.run: ActiveRun | None = None
