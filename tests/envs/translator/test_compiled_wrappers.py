@@ -109,7 +109,7 @@ STACKS = {
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # while ClipAction is made
 @pytest.mark.parametrize("name", STACKS)
-def test_wrappers_agree_with_python(name):
+def test_wrappers_agree_with_python(name, unoptimised):
     make, *layers = STACKS[name]
     fleet = play(lambda: wrapped(make(), *layers), steps=25)
     assert all("the time of day" in reason for reason in fleet.left_out)
