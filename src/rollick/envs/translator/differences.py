@@ -45,6 +45,12 @@ def _shown(node: Any) -> Any:
     return node
 
 
+def _is_same_leaf(ours: Any, theirs: Any) -> bool:
+    """A quick test for the items of long lists."""
+    is_leaf = ours[0] in ("number", "member") if isinstance(ours, list) else not isinstance(ours, tuple)
+    return is_leaf and type(ours) is type(theirs) and ours == theirs
+
+
 class _Comparison:
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
@@ -73,7 +79,8 @@ class _Comparison:
                 ["tuple" | "container" | "contents" as other_sort, *_, others],
             ) if sort == other_sort and len(items) == len(others):
                 for i, (item, other) in enumerate(zip(items, others, strict=True)):
-                    yield from self._of_items(place, i, item, other)
+                    if not _is_same_leaf(item, other):
+                        yield from self._of_items(place, i, item, other)
             case ["again", _], ["again", _]:
                 pass
             case _ if type(ours) is not type(theirs) or repr(ours) != repr(theirs):

@@ -19,8 +19,8 @@ from rollick.envs.translator.library.primitives import Constant
 from rollick.envs.translator.library.registry import METHODS, STAND_INS, StandIn
 from rollick.spaces.tree import Array
 
-_NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQfd")
-_NUMBERS = _NUMPY_NUMBERS | {bool, int, float}
+NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilqBHILQfd")
+_NUMBERS = NUMPY_NUMBERS | {bool, int, float}
 _DICTS_AND_SETS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter, set, frozenset)
 CONTAINER_CLASSES = (list, collections.deque, *_DICTS_AND_SETS)
 _CONSTANT_CLASSES = (
@@ -90,7 +90,7 @@ def top_package(thing: Any) -> str:
 
 def is_number_dtype(dtype: np.dtype[Any]) -> bool:
     """Whether compiled code has numbers of this dtype."""
-    return dtype.type in _NUMPY_NUMBERS and dtype.isnative
+    return dtype.type in NUMPY_NUMBERS and dtype.isnative
 
 
 @functools.cache

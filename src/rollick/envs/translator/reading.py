@@ -17,6 +17,9 @@ from rollick.envs.translator.values import Inner, build_record
 from rollick.spaces.tree import Array
 
 
+_FEW = 8
+
+
 class LeftOut(float):
     """In a container: a value that compiled code doesn't compute. It counts as NaN."""
 
@@ -122,7 +125,13 @@ class Reader:
         return word_to_number(self._program.family(tag), word)
 
     def _pairs(self, words: list[int], for_library: bool) -> list[Any]:
-        return [self.value(tag, word, for_library) for tag, word in zip(words[::2], words[1::2], strict=True)]
+        tags = words[::2]
+        if len(tags) > _FEW and len(set(tags)) == 1 and self._program.family(tags[0]) in (float, np.float64):
+            reals = np.array(words[1::2], np.int64).view(np.float64)
+            return reals.tolist() if self._program.family(tags[0]) is float else list(reals)
+        pairs = list(zip(tags, words[1::2], strict=True))
+        values = {pair: self.value(*pair, for_library) for pair in dict.fromkeys(pairs)}  # histories repeat themselves
+        return [values[pair] for pair in pairs]
 
     def _object(self, family: Any, address: int, origin: Origin | None, for_library: bool) -> Any:
         if family is tuple:

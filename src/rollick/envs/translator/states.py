@@ -18,6 +18,7 @@ from rollick.envs.translator.library.registry import StandIn
 from rollick.envs.translator.loading import GLOBALS_PATH, Image, Origin, Path, address_of
 from rollick.envs.translator.objects import (
     CONTAINER_CLASSES,
+    NUMPY_NUMBERS,
     Global,
     base_of,
     extra_of,
@@ -35,6 +36,8 @@ from rollick.errors import CheckpointError
 
 State = dict[str, Any]
 """The contents of each anchor, by its name."""
+
+_DTYPE_NAMES = {cls: np.dtype(cls).name for cls in NUMPY_NUMBERS}
 
 
 def name_of(path: Path | None) -> str:
@@ -132,6 +135,8 @@ class Describer:
         """An object as plain data."""
         if thing is None or type(thing) in (bool, int, float, str):
             return thing
+        if type(thing) in _DTYPE_NAMES:
+            return ["number", _DTYPE_NAMES[type(thing)], thing.item()]
         if thing is UNSET:
             return ["unset"]
         if isinstance(thing, enum.Enum):
@@ -139,8 +144,6 @@ class Describer:
         family: Any = family_of(thing)
         if family is Constants:
             return str(thing) if isinstance(thing, str) else ["constant", _constant_name(thing)]
-        if isinstance(thing, np.generic) and family is not Unknown:
-            return ["number", thing.dtype.name, thing.item()]
         sort = family[0] if isinstance(family, tuple) else family
         if sort in (tuple, Record):
             return ["tuple", _class_name(type(thing)), [self.node(part) for part in record_parts(thing)]]
