@@ -16,7 +16,6 @@ from rollick.envs.translator.program import Program
 from rollick.envs.translator.values import Inner, build_record
 from rollick.spaces.tree import Array
 
-
 _FEW = 8
 
 
