@@ -146,3 +146,29 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ConfigError, match=message):
             rollick.plot(runs, **options)
+
+
+def test_an_argument_that_became_state_does_not_set_seeds_apart():
+    class Drawn(Counter):
+        def reset(self, *, seed=None, options=None):
+            self.length = self.length if seed is None else 2 + seed % 10
+            return super().reset(seed=seed)
+
+    assert legend(rollick.plot(trained(rollick.A2C, seed, Drawn) for seed in (0, 1))) == ["A2C (2 runs)"]
+
+
+def test_a_comparison_is_drawn_by_its_names_and_without_its_failed_runs():
+    def fragile(env, seed):
+        def rate(progress):
+            return 0.1 / (seed != 1 or progress > 0.4)
+
+        return rollick.PPO("MlpPolicy", env, n_steps=8, batch_size=8, learning_rate=rate, seed=seed)
+
+    entrants = {"$a$": {"algo": "a2c", "n_steps": 8}, "_b": fragile}
+    with pytest.warns(UserWarning, match="failed"):
+        result = rollick.compare(
+            Counter, entrants, steps=24, seeds=3, out="out", eval_episodes=1, checkpoints=False, n_jobs=1
+        )
+    assert legend(rollick.plot(result)) == ["$a$ (3 runs)", "_b (2 runs)"]
+    with pytest.warns(UserWarning, match="Left out, since they have failed"):
+        assert sorted(legend(rollick.plot("out"))) == ["$a$ (3 runs)", "_b (2 runs)"]

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-import cloudpickle
 import numpy as np
 from numpy.random import mtrand
 
+from rollick.envs.code_pickling import SourcePickler
 from rollick.envs.source import Factory, InstanceFactory, is_gymnasiums_own
 from rollick.envs.survey import NUMPY, PYTHON
 from rollick.seeding import env_seed
@@ -225,7 +225,7 @@ def pickle_without_generators(value: object) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(SourcePickler):
     def reducer_override(self, value: object) -> Any:
         for name, generator in _GENERATORS.items():
             if value is generator:

@@ -1,5 +1,6 @@
 """What tells an environment from others in a plot: its name, its plain arguments and its wrappers."""
 
+import dis
 import hashlib
 import inspect
 from typing import Any
@@ -27,21 +28,32 @@ def outline(env: Any) -> dict[str, Any]:
     Only numbers and text count as arguments. Text is given as a digest, since it may be a path or a password.
     """
     *wrappers, base = layers(env)
-    spec = vars(base).get("spec")
+    attributes = getattr(base, "__dict__", {})
+    spec = attributes.get("spec")
     if isinstance(spec, registration.EnvSpec):
         name = spec.id
         registered = registration.registry.get(spec.id, spec).kwargs
         arguments = {key: value for key, value in _plain(spec.kwargs) if (key, value) not in _plain(registered)}
     else:
         name = type(base).__name__
-        parameters = inspect.signature(type(base).__init__).parameters
-        arguments = dict(_plain({key: value for key, value in vars(base).items() if key in parameters}))
+        kept = _kept_arguments(type(base))
+        arguments = dict(_plain({key: value for key, value in attributes.items() if key in kept}))
     wrapper_names = [type(wrapper).__name__ for wrapper in reversed(wrappers)]
     return {
         "env": name,
         "env_kwargs": arguments,
         "env_wrapper": [name for name in wrapper_names if name not in _USUAL_WRAPPERS],
     }
+
+
+def _kept_arguments(kind: Any) -> set[str]:
+    """The constructor's parameters, but for those under whose name another method assigns an attribute."""
+    names = set(inspect.signature(kind.__init__).parameters)
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and name != "__init__" and not names.isdisjoint(member.__code__.co_names):
+                names -= {each.argval for each in dis.get_instructions(member) if each.opname == "STORE_ATTR"}
+    return names
 
 
 def _plain(arguments: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -12,7 +12,8 @@ import numpy as np
 
 from rollick import checks
 from rollick.errors import ConfigError, suggest
-from rollick.experiments.runs import SETTINGS
+from rollick.experiments.comparison.training import ERROR
+from rollick.experiments.runs import SETTINGS, is_run
 from rollick.logging.outputs import SETTINGS_OF_LOG, STEP, Csv, JsonLines, LogRow
 from rollick.spaces.tree import Array
 from rollick.training.logged_settings import logged_settings
@@ -67,12 +68,17 @@ def read_runs(given: object, metric: str) -> list[LoggedRun]:
     runs = []
     all_columns: set[str] = set()
     lacking = []
+    entrants: dict[tuple[str | None, Path], dict[str, Any]] = {}
     for found in distinct.values():
         columns, points = _read_points(found.holder, metric)
         all_columns |= columns
         by_step = _values_by_step(points, metric, found)
         if by_step:
             label, settings = _read_description(found)
+            if settings and isinstance(found.holder, Path) and (found.holder.parent / LABEL).is_file():
+                # The seeds of a comparison's entrant belong together, even if a factory makes their settings differ.
+                first = entrants.setdefault((label, found.holder.resolve().parent.parent), settings)
+                settings = first | {"seed": settings.get("seed")}
             runs.append(LoggedRun(label, settings, np.array(list(by_step), float), np.array(list(by_step.values()))))
         else:
             lacking.append(found.name)
@@ -111,13 +117,16 @@ def _find(given: object, label: str | None) -> Iterator[_Found]:
 
 
 def _find_logs(path: Path) -> list[Path]:
-    """The log files at or below `path`."""
+    """The log files at or below `path`. Those of runs below it that have failed are left out, with a warning."""
     if path.is_file():
         return [path]
     logs = sorted([*path.rglob(Csv.file_name), *path.rglob(JsonLines.file_name)])
     if not logs:
         raise ConfigError(f"There is no {Csv.file_name} in {path}. Give the folder of a run, or one above it.")
-    return logs
+    failed = {log.parent for log in logs if is_run(log.parent) and (log.parent / ERROR).is_file()} - {path}
+    if failed:
+        warnings.warn(f"Left out, since they have failed: {', '.join(sorted(map(str, failed)))}", stacklevel=2)
+    return [log for log in logs if log.parent not in failed]
 
 
 def _read_points(holder: Model | Path, metric: str) -> tuple[set[str], list[tuple[int, Any]]]:

@@ -98,6 +98,6 @@ def _with_numbers(name: str, variables: Mapping[Any, Any]) -> str:
     listed = []
     for key, value in variables.items():
         is_short_array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= 100
-        if (isinstance(value, numbers.Real) or is_short_array) and not str(key).startswith("_"):
+        if (isinstance(value, numbers.Real) or is_short_array) and not str(key).startswith("_") and key != "seed":
             listed.append(f"{key}={described(value)}")
     return f"{name}({', '.join(listed)})" if listed else name

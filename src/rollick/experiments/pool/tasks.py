@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-import cloudpickle
-
+from rollick.envs.code_pickling import pickle_with_source
 from rollick.errors import ConfigError, RollickError
 from rollick.sampling.backends import env_registrations
 from rollick.sampling.backends.portable import pickle_for_script
@@ -75,7 +74,7 @@ class Parcel(NamedTuple):
         import torch
 
         try:
-            pickled = cloudpickle.dumps(task)
+            pickled = pickle_with_source(task)
         except Exception as error:
             raise ConfigError(
                 f"A run can't be sent to another process: {error}. Make what can't be pickled inside a factory."

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 from torch import nn
 
+from rollick.envs.code_pickling import pickle_with_source
 from rollick.spaces.spec import Spec
 from rollick.training.model import Model
 
@@ -48,7 +49,7 @@ def pickle_model(model: Model) -> bytes:
         seed_was_drawn=parts.seed_was_drawn,
         built=built,
     )
-    return bytes(cloudpickle.dumps(pickled))
+    return pickle_with_source(pickled)
 
 
 def unpickle_model(data: bytes) -> Model:
