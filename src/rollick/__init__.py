@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from rollick.experiments.comparison.api import compare as compare
     from rollick.experiments.plotting import plot as plot
     from rollick.experiments.recording import record as record
+    from rollick.experiments.tuning.api import tune as tune
     from rollick.learning.batches import ReplayBatch as ReplayBatch
     from rollick.learning.batches import RolloutBatch as RolloutBatch
     from rollick.learning.hindsight_settings import GoalSelectionStrategy as GoalSelectionStrategy

@@ -61,6 +61,7 @@ HOMES = {name: f"algorithms.{name.lower()}" for name in ALGORITHMS} | {
     "plot": "experiments.plotting",
     "record": "experiments.recording",
     "setting": "algorithms.own_settings",
+    "tune": "experiments.tuning.api",
 }
 
 

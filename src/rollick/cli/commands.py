@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -234,6 +235,87 @@ def compare(
         print(json.dumps({name: entrant.plan.as_json() for name, entrant in entrants.items()}, indent=2))
         return
     _report(run_comparison(entrants, how))
+
+
+def tune(
+    env: str | None = None,
+    /,
+    *,
+    algo: str | None = None,
+    minutes: float = 10.0,
+    steps: str | None = None,
+    space: UserPath | None = None,
+    score: str | None = None,
+    minimize: bool = False,
+    threshold: float | None = None,
+    seeds: Count = 5,
+    seed: Whole | None = None,
+    config: UserPath | None = None,
+    entry: str | None = None,
+    preset: str | None = None,
+    players: Players = None,
+    out: UserPath | None = None,
+    jobs: Count | None = None,
+    eval_episodes: Count = 20,
+    dry_run: bool = False,
+    imports: Imports = None,
+    settings: Settings = None,
+) -> None:
+    """Search for good settings, and confirm the best few and the defaults on fresh seeds.
+
+    Any setting that is given, such as `--n-envs 8` or `--compile-env auto`, is fixed and not searched. With
+    `--backend ray` the runs are Ray tasks.
+
+    Args:
+        env: A Gymnasium or PettingZoo id. `module:Env-v0` imports the module first.
+        algo: Any algorithm of `rollick train`. By default PPO.
+        minutes: The time for all of it, the confirmation included.
+        steps: How many environment steps each run takes. By default every run gets the same time.
+        space: A YAML, TOML or JSON file that narrows or replaces the algorithm's ready search space.
+        score: A key of the environment's info, whose value at an episode's end counts in place of the return.
+        minimize: Lower values of that key are better.
+        threshold: Aim at the least time to this score, and not at the best score.
+        seeds: How many fresh seeds each finalist is confirmed on.
+        seed: Decides the runs' seeds and the search's draws. By default one is drawn.
+        config: A settings file to start from, in place of the preset or the defaults.
+        entry: Which entry of a Zoo file to use. By default that of the environment.
+        preset: Start from another environment's tuned settings. --no-preset starts from the defaults.
+        players: In a game, AGENT=PLAYER for the agents that the model doesn't play: random, or a saved agent.
+        out: The folder, by default a new one in runs/. If it holds an earlier search, that goes on.
+        jobs: How many runs at once. By default one for each core.
+        eval_episodes: How many episodes a run's score is the mean of.
+        dry_run: Print the search space as JSON, in the form that --space takes, and train nothing.
+        imports: Import this module first, and let the settings file name its wrappers. May be repeated.
+    """
+    started = time.monotonic()  # the imports count too
+    from rollick.experiments.comparison.options import PoolOptions
+    from rollick.experiments.config.checking import step_count
+    from rollick.experiments.tuning import api
+    from rollick.experiments.tuning.request import Request
+
+    pool = PoolOptions.among(_run_options({"env": env, "algo": algo, "preset": preset}, players, settings))
+    request = Request(
+        options=list(pool.rest),
+        minutes=minutes,
+        steps=None if steps is None else step_count("--steps", steps),
+        space=space,
+        score=score,
+        minimize=minimize,
+        threshold=threshold,
+        seeds=seeds,
+        seed=seed,
+        config=config,
+        entry=entry,
+        imports=imports or (),
+        out=out,
+        eval_episodes=eval_episodes,
+        say=say,
+        started=started,
+    )
+    if dry_run:
+        print(json.dumps(api.searched_space(request), indent=2))
+    else:
+        say(f"\n{api.carry_out(request, pool.backend, jobs, pool.ray_options)}")
 
 
 def _run_options(named: dict[str, str | None], players: Players, settings: Settings) -> list[tuple[str, object]]:
@@ -470,6 +552,7 @@ def check(
 ALL: dict[str, Callable[..., int | None]] = {
     "train": train,
     "compare": compare,
+    "tune": tune,
     "eval": evaluate,
     "play": play,
     "plot": plot,

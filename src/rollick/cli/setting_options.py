@@ -10,7 +10,7 @@ _TAKES_TEXT = re.compile(
     r"env([-_]id)?|env[-_]kwargs\..*|tensorboard[-_]log"
 )  # options whose value may look like an id
 _ENV_KWARGS = re.compile(r"env[-_]kwargs(\..+)?")
-_TAKE_SETTINGS = ("train", "compare")
+_TAKE_SETTINGS = ("train", "compare", "tune")
 _TAKE_ENV_KWARGS = ("eval", "play", "match", "check")  # and no settings
 _ENV_ID = re.compile(r"[\w.:/-]+[-_]v\d+")
 _PLAYER_ENTRY = re.compile(r"[^-=/][^=/]*=")

@@ -110,6 +110,7 @@ def evaluate(
     max_steps: int | None = None,
     instance: Any = None,
     scored: Model | None = None,
+    info_keys: evaluation.InfoKeys | None = None,
 ) -> Trial:
     """Play `n_episodes` on `instance`, or else on a new environment of the plan, and close the environment.
 
@@ -125,7 +126,7 @@ def evaluate(
             raise ConfigError(f"--max-steps can't cut {plan.id}. Give it {remedy}, with --env-kwargs.")
         limit = time_limit(env, max_steps)
         played = env if limit is None else limit
-        result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic)
+        result = evaluation.evaluate(model, played, n_episodes, seed, deterministic=deterministic, info_keys=info_keys)
     own = result
     if isinstance(model, Mapping):
         scored = scored or next((player for player in model.values() if isinstance(player, Model)), None)

@@ -213,6 +213,8 @@ def algorithm_name(given: GivenValue | None, config: Path | None) -> type[Model]
     """The class of the algorithm that is `given`, or else of the one that the file is named for, or else PPO."""
     if given is None:
         given = GivenValue("algo", "PPO" if config is None else _algorithm_of_file(config))
+    if isinstance(given.value, type) and issubclass(given.value, Model):  # from Python
+        return given.value
     with blaming(given):
         algorithm: type[Model] = catalogue.lookup(checking.known_name(given, catalogue.ALGORITHMS))
     return algorithm
