@@ -91,6 +91,8 @@ def test_the_transpose_is_numpys(m, n):
 
 @given(SIZE, SIZE, SIZE)
 @example(65, 300, 129)
+@example(64, 4, 64)
+@example(34, 23, 17)
 def test_a_row_has_the_same_bits_in_any_batch(m, k, n):
     a, b, bias = operands((m, k), (k, n), n)
     for function, weights in [(multiply, b), (multiply, transposed_view(b)), (dots, b.T.copy())]:

@@ -14,7 +14,7 @@ from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.pointers import Address, load, store
 from rollick.kernels.simd import VECTOR_FLOATS
-from rollick.kernels.tiles import LONG, NARROW, WIDE, TileArguments
+from rollick.kernels.tiles import DOTS_ROWS, LONG, NARROW, WIDE, TileArguments
 
 FROM_ZERO = -1
 """In place of `start_row`: the sums start from zero."""
@@ -26,6 +26,8 @@ _PANEL_FLOATS = _PANEL_ROWS * WIDE
 _PANEL_MIN_M = 24
 _PANEL_MIN_N = 65
 _PANEL_MIN_K = 32
+# `dots` uses AVX-512 from so many rows. An actor that Python calls has fewer, and so doesn't slow `env.step` down.
+_DOTS_MIN_M = 33
 
 
 @inlined
@@ -179,6 +181,33 @@ def multiply(instruction: Address, row: int, n_rows: int, step: int) -> int:
     return DONE
 
 
+@kernel
+def _dots_by_tiles(
+    a: Address, a_row: int, b: Address, b_row: int, bias: Address, out: Address, out_row: int, m: int, n: int, k: int
+) -> None:
+    """`dots` with the same bits, for many rows. The last tile in each direction may overlap the one before."""
+    panel = simd.stack_floats(_PANEL_FLOATS)
+    for first_column in range(0, n, NARROW):
+        j = min(first_column, n - NARROW)
+        transpose(source=b + 4 * j * b_row, source_row=b_row, target=panel, target_row=NARROW, m=NARROW, n=k)
+        for first_row in range(0, m, DOTS_ROWS):
+            i = min(first_row, m - DOTS_ROWS)
+            tile = TileArguments(
+                a=a + 4 * i * a_row,
+                a_row=a_row,
+                a_step=1,
+                b=panel,
+                b_row=NARROW,
+                start=bias + 4 * j,
+                start_row=0,
+                out=out + 4 * (i * out_row + j),
+                out_row=out_row,
+                depth=k,
+                columns_left=NARROW,
+            )
+            tiles.tile_of_dots(tile)
+
+
 @operation
 def dots(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """Compute `out = a @ b.T + bias` as dot products of rows, which needs no transposed copy of `b`.
@@ -192,6 +221,9 @@ def dots(instruction: Address, row: int, n_rows: int, step: int) -> int:
     out, a, b, bias = operands(instruction, row, 4)
     m, n, k, out_row, a_row, b_row, bias_step = numbers(instruction, 7)
     m = m or n_rows
+    if NARROW > VECTOR_FLOATS and m >= _DOTS_MIN_M and n >= NARROW and k * NARROW <= _PANEL_FLOATS and bias_step:
+        _dots_by_tiles(a, a_row, b, b_row, bias, out, out_row, m, n, k)
+        return DONE
     # One row of one matrix meets eight rows of the other at a time: eight of `b`, unless that has too few.
     groups_b = n >= min(m, 8)
     if groups_b:

@@ -39,7 +39,7 @@ from rollick.kernels.preparing import EXAMPLE_PROGRAM
 from rollick.kernels.records import PLAYER, RETURN, SOUND, STATE, WAITING, T
 from rollick.spaces.tree import Array
 
-MOST_IN_BLOCK = 32
+MOST_IN_BLOCK = 64
 NONE = -1
 """In place of an environment, a row, a count or a truth value: there is none."""
 

@@ -148,6 +148,47 @@ def eight_dots(
     return types.void(*[types.int64] * 6), generate
 
 
+DOTS_ROWS = 3
+"""The rows of a `tile_of_dots`. With eight partial sums each, they fill the 32 registers of AVX-512."""
+
+
+@intrinsic
+def tile_of_dots(typing: TypingContext, tile: types.Type) -> Definition:
+    """Compute DOTS_ROWS by NARROW elements of `out = a @ b + start`, given `TileArguments`.
+
+    The rows of `a` are contiguous, `b` is a contiguous `[depth, NARROW]`, and `start` is one row for all.
+    Each element is summed in the very order of `eight_dots`: in eight interleaved parts, and then those in pairs.
+    """
+
+    def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
+        tile = TileArguments(*cgutils.unpack_tuple(builder, args[0]))
+        writer = VectorWriter(builder, NARROW)
+        parts = [[writer.accumulator() for _ in range(VECTOR_FLOATS)] for _ in range(DOTS_ROWS)]
+
+        def add_products(vector: ir.Value, part: int) -> None:
+            right = writer.read(tile.b, (vector, VECTOR_FLOATS * NARROW), (part, NARROW))
+            for i, own in enumerate(parts):
+                pointer = writer.float_pointer(tile.a, (i, tile.a_row), (vector, VECTOR_FLOATS), (part, 1))
+                writer.add_product(writer.broadcast(builder.load(pointer)), right, own[part])
+
+        whole_vectors = builder.udiv(tile.depth, INT64(VECTOR_FLOATS))
+        remainder = builder.urem(tile.depth, INT64(VECTOR_FLOATS))
+        with cgutils.for_range(builder, whole_vectors) as loop:
+            for part in range(VECTOR_FLOATS):
+                add_products(loop.index, part)
+        for part in range(VECTOR_FLOATS - 1):
+            with builder.if_then(builder.icmp_signed(">", remainder, INT64(part))):
+                add_products(whole_vectors, part)
+
+        for i, own in enumerate(parts):
+            sums = [builder.load(total) for total in own]
+            while len(sums) > 1:
+                sums = [builder.fadd(left, right) for left, right in zip(sums[::2], sums[1::2], strict=True)]
+            writer.write(builder.fadd(sums[0], writer.read(tile.start)), tile.out, (i, tile.out_row))
+
+    return types.void(types.NamedUniTuple(types.int64, len(TileArguments._fields), TileArguments)), generate
+
+
 @intrinsic
 def transpose_8x8(
     typing: TypingContext, source: types.Type, source_row: types.Type, target: types.Type, target_row: types.Type

@@ -20,6 +20,7 @@ from rollick.kernels.pointers import F32, TYPE_CODES
 from rollick.kernels.program import LinkedProgram, Program
 from rollick.kernels.records import SOUND
 from rollick.sampling.actors import Acting, Actor
+from rollick.kernels.rolling import MOST_IN_BLOCK
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 
@@ -150,10 +151,10 @@ class FusedActor(PolicyActor):
         self.program = program
 
     def link(self, table: Table) -> tuple[acting.ActingProgram, object]:
-        return self._link_with(table, self.action_head.acting_state)
+        return self._link_with(table, self.action_head.acting_state, MOST_IN_BLOCK)
 
-    def _link_with(self, table: Table, acting_state: Array) -> tuple[acting.ActingProgram, TableLink]:
-        linked = LinkedProgram(self.program, max(1, min(len(table.records), ROWS_AT_ONCE)))
+    def _link_with(self, table: Table, acting_state: Array, n_rows: int) -> tuple[acting.ActingProgram, TableLink]:
+        linked = LinkedProgram(self.program, max(1, min(len(table.records), n_rows)))
         link = TableLink(linked)
         link.point_at(table)
         # A port that the program doesn't read is empty, but the kernel writes these two all the same.
@@ -174,7 +175,7 @@ class FusedActor(PolicyActor):
         return acting_program, link
 
     def attach_with(self, table: Table, acting_state: Array) -> Acting:
-        acting_program, link = self._link_with(table, acting_state)
+        acting_program, link = self._link_with(table, acting_state, ROWS_AT_ONCE)
         kernel: Any = attach(acting.act, acting_program, table.cursors)
         kernel.link = link  # it keeps the program's arena alive
 
