@@ -138,6 +138,14 @@ class Race(ParallelEnv):
         return observations, rewards, terminations, truncations, infos
 
 
+class Hurdles(Race):
+    """A race in which a runner may have to stand still, as `action_masks(agent)` says."""
+
+    def action_masks(self, agent):
+        may_run = (self.t + self.places[agent]) % 3 != 1
+        return [True, may_run, may_run] if agent == "hare" else [True, may_run]
+
+
 class Nim(AECEnv):
     """Two players take one to three sticks in turn, and who takes the last wins."""
 

@@ -5,9 +5,10 @@ its next turn or its end. An EMPTY row is marked as terminated if its agent's ep
 """
 
 import functools
+import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,16 @@ ByAgent = Mapping[Hashable, Any]
 """Observations, actions, rewards, flags or infos, by the agents' names."""
 
 
+def _needs_an_argument(method: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a method of an extension module may have no signature
+        return False
+    return False
+
+
 class Game:
     """One PettingZoo environment, and the game that is running in it. Agents are given by their numbers.
 
@@ -44,6 +55,7 @@ class Game:
         ended: The agents whose episodes are over.
         agent: The name of the agent whose data is being handled, for error messages.
         mask_method: The environment's `action_masks`, if it has one.
+        mask_needs_agent: Whether that method takes the agent's name.
         watches_rewards: Whether it is still unknown if a turn-based game accumulates its rewards.
         unpaid_moves: For how many moves such a game has had rewards that it never passed on.
         central: What reads the game's central state, if that is recorded.
@@ -62,6 +74,7 @@ class Game:
         self.ended: set[int] = set()
         self.agent: Hashable = None
         self.mask_method = getattr(env, "action_masks", None)
+        self.mask_needs_agent = self.mask_method is not None and _needs_an_argument(self.mask_method)
         self.watches_rewards = True
         self.unpaid_moves = 0
         self.central: CentralState | None = None
@@ -74,8 +87,10 @@ class Game:
         return mix(self.key, self.number) & 0x7FFFFFFF
 
     def mask_of(self, name: Hashable) -> object:
-        """An agent's mask from `action_masks()`, which gives either one mask or a dict of them by agent."""
+        """An agent's mask from `action_masks(agent)`, or from `action_masks()`, which may give a dict by agent."""
         assert self.mask_method is not None
+        if self.mask_needs_agent:
+            return self.mask_method(name)
         masks = self.mask_method()
         if isinstance(masks, Mapping) and name in masks:
             return masks[name]

@@ -1,6 +1,7 @@
 """How fast an environment is by itself, without the time that Rollick takes around its calls."""
 
 import contextlib
+import functools
 import random
 import time
 from collections import defaultdict
@@ -114,6 +115,7 @@ class _Stopwatch:
         return env
 
     def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)  # drivers read the signature
         def timed(*args: Any, **kwargs: Any) -> Any:
             if self._is_running:  # one of these methods has called another
                 return method(*args, **kwargs)

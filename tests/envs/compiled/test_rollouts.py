@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import optree
 import pytest
-from compilable import Depot, Nim, Race, Walk
+from compilable import Depot, Hurdles, Nim, Race, Walk
 
 import rollick
 from rollick import Episodes, Sampler, Steps, View
@@ -61,7 +61,7 @@ def test_a_policy_a_function_and_chance_in_steps_and_in_episodes():
 
     plays = [(model, Steps(50)), (model, Episodes(3)), (model, Steps(1))]
     plays += [("random", Episodes(2)), (towards_the_middle, Steps(12))]
-    assert compare(Walk, 37, plays) > 300
+    assert compare(Walk, 111, plays) > 300
 
 
 def test_nested_spaces_masks_a_fallback_and_info_keys():
@@ -95,6 +95,15 @@ def test_a_parallel_game_with_two_groups_of_agents():
     players = {"snail_0": snail, "hare": hare, "snail_1": snail}
     plays = [(players, Steps(25)), (players, Episodes(2)), (players | {"hare": "random"}, Steps(11))]
     assert compare(Race, 5, plays, info_keys=["place"], central_state=True) > 60
+
+
+def test_masks_that_are_asked_for_by_agent():
+    assert compare(Hurdles, 2, [("random", Steps(20))])
+    with Sampler(Hurdles, 1, seed=0) as sampler:
+        snails = [each for each in sampler.collect("random", Steps(20)) if each.agent != "hare"]
+    for snail in snails:
+        assert snail["mask"].tolist() == [[True, (place + t) % 3 != 1] for place, t in snail["obs"].tolist()]
+    assert snails
 
 
 def test_a_turn_based_game_with_past_opponents():

@@ -79,7 +79,6 @@ class _CompiledGameDriver(CompiledDriver, GameDriver):
             shown = tuple(
                 plan_leaves(spec.obs, f"the observation of {name!r}: obs") for name, spec in groups.specs.items()
             )
-        plan = GamePlan(tuple(groups.agents), tuple(groups.places), tuple(plans), False, state, shown)
 
         made = []
         for game in self.games:
@@ -87,9 +86,17 @@ class _CompiledGameDriver(CompiledDriver, GameDriver):
                 tuple(of_group[game.index * len(members) : (game.index + 1) * len(members)])
                 for of_group, members in zip(stages, groups.members, strict=True)
             )
-            own_plan = plan._replace(has_mask_method=game.mask_method is not None)
+            plan = GamePlan(
+                names=tuple(groups.agents),
+                places=tuple(groups.places),
+                groups=tuple(plans),
+                has_mask_method=game.mask_method is not None,
+                mask_needs_agent=game.mask_needs_agent,
+                state=state,
+                shown=shown,
+            )
             notice = shared(self._notices[game.index])
-            made.append(GamePort(game.env, own_plan, own_stages, notice, self._room_for_state(shown is not None)))
+            made.append(GamePort(game.env, plan, own_stages, notice, self._room_for_state(shown is not None)))
         return made
 
     def _room_for_state(self, is_of_observations: bool) -> Central:

@@ -25,6 +25,7 @@ class GamePlan(NamedTuple):
         places: Each agent's group, and its index among that group's members.
         groups: Each group's plan.
         has_mask_method: Whether the game has `action_masks`.
+        mask_needs_agent: Whether that takes the agent's name.
         state: The leaves of the game's `state()`, if that is the central state. Otherwise None.
         shown: Each agent's leaves, if the central state is all agents' observations. Otherwise None.
     """
@@ -33,6 +34,7 @@ class GamePlan(NamedTuple):
     places: tuple[tuple[int, int], ...]
     groups: tuple[AgentPlan, ...]
     has_mask_method: bool
+    mask_needs_agent: bool
     state: tuple[LeafPlan, ...] | None
     shown: tuple[tuple[LeafPlan, ...], ...] | None
 
@@ -280,8 +282,11 @@ def _observe(port: GamePort, stage: Stage, plan: AgentPlan, agent: int, obs: Any
     if not (port.plan.has_mask_method and live):
         transfer.store_missing_mask(stage, live)
         return
-    masks = port.env.action_masks()
     name = port.plan.names[agent]
+    if port.plan.mask_needs_agent:
+        transfer.store_mask(stage, plan, port.env.action_masks(name), "action_masks()", live)
+        return
+    masks = port.env.action_masks()
     if isinstance(masks, dict) and name in masks:
         transfer.store_mask(stage, plan, masks[name], "action_masks()", live)
     else:
