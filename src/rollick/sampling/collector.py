@@ -288,7 +288,7 @@ class Collector:
             raise
         if self._instances.envs and (job.steps or job.restore):
             self._instances.note_stepped()
-        self.held.after_job()
+        self.held.after_job(sum(report.steps for report in reports))
         for report in reports:
             by_player = report.written if central is None else central.written
             for written in by_player:

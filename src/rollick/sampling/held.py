@@ -1,5 +1,6 @@
 """Keeping the Python objects of compiled environments up to date where the script can reach them directly."""
 
+import warnings
 from collections.abc import Iterable
 
 from rollick.envs.source import is_env, is_gymnasiums_own
@@ -8,6 +9,10 @@ from rollick.sampling.fingerprints import parts_of
 from rollick.sampling.instances import SharedInstances
 from rollick.sampling.ties import ScriptValues, is_editable
 from rollick.sampling.worker_set import WorkerSet
+
+# So many short jobs in a row earn a warning. A short one has up to so many steps for each environment that is fetched.
+_TELLING_JOBS = 200
+_FEW_STEPS = 64
 
 
 class HeldEnvs:
@@ -22,6 +27,7 @@ class HeldEnvs:
 
     def __init__(self, workers: WorkerSet, instances: SharedInstances) -> None:
         self.is_watched = True
+        self._short_jobs = 0
         self._workers = workers
         self._instances = instances
         self._tied = self._find_tied() if workers.is_compiled else set()
@@ -31,10 +37,21 @@ class HeldEnvs:
         """Whether `after_job` has anything to do."""
         return self.is_watched and self._workers.is_compiled and bool(self._tied or self._instances.envs)
 
-    def after_job(self) -> None:
-        """Fetch those that the script holds, if it is watching."""
-        if self.needs_every_job:
-            self._fetch(self._tied | self._instances.envs.keys())
+    def after_job(self, steps: int) -> None:
+        """Fetch those that the script holds, if it is watching. The job took so many steps in all."""
+        if not self.needs_every_job:
+            return
+        held = self._tied | self._instances.envs.keys()
+        self._fetch(held)
+        if self._short_jobs < _TELLING_JOBS:
+            self._short_jobs = self._short_jobs + 1 if steps <= _FEW_STEPS * len(held) else 0
+            if self._short_jobs == _TELLING_JOBS:
+                warnings.warn(
+                    "The script holds the compiled environments' Python objects, so those are brought up to date "
+                    "every few steps, for callbacks to see. That is slower than not compiling. Give the "
+                    "environment's class or id in place of an instance, and read it through get_env().get_attr.",
+                    stacklevel=1,
+                )
 
     def after_run(self) -> None:
         """Fetch all that the script may hold a part of. It has no way to those that Gymnasium made from an id."""

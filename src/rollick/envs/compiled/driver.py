@@ -336,7 +336,8 @@ class CompiledDriver(Driver):
 
     def play(self, act: Act, steps: int) -> None:
         fleet = self._fleet
-        if fleet is None or self._is_repeating or not self._send_back(fleet):
+        may_be_edited = not self.tick or self._in_python  # the script runs only between jobs
+        if fleet is None or self._is_repeating or (may_be_edited and not self._send_back(fleet)):
             super().play(act, steps)  # type: ignore[safe-super]
             return
         roller = self._roller
@@ -356,6 +357,7 @@ class CompiledDriver(Driver):
 
         started = perf_counter()
         total = roller.roll(ticks, checked_env, checked_tick)
+        fleet.make_deferred_calls()
         if total.fault:
             raise self._error_for(fleet, act, roller.faults())
         if actors is None:
@@ -375,7 +377,6 @@ class CompiledDriver(Driver):
             self._check_reset(fleet, checked_env)
         if ends is not None and self._n_awaiting:
             self._reset_awaiting(ends[0])
-        self._send_back(fleet, only_assignments=True)  # which passes on the environments' warnings
 
     def _point_roller(self, fleet: Fleet, actors: Any) -> None:
         """Have the roller work on the present tables, actors and code, unless it does."""

@@ -122,6 +122,7 @@ class CompiledEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
                 fleet.check(0, entry)
             return fleet.result(0)
         finally:
+            fleet.make_deferred_calls()
             if self._shares_generators:
                 _ = self.env
 

@@ -70,6 +70,7 @@ class Fleet:
         self._entries = Entries(entries, keeps_results)
         self._program = self._entries.program
         self._words = np.zeros((len(subjects), _at(memory.CONTEXT_BYTES)), np.int64)
+        self._deferred = self._words[:, _at(memory.DEFERRED)]
         self._images: dict[int, Image] = {}
         self._watches: dict[int, Watch] = {}
         self._anchors: dict[int, Anchors] = {}
@@ -132,7 +133,7 @@ class Fleet:
     def push(self, indices: Iterable[int]) -> None:
         """Load environments from their Python objects. If the code doesn't fit those, it is translated again."""
         indices = list(indices)
-        self._make_deferred_calls()
+        self.make_deferred_calls()
         try:
             images = {i: self._load(i) for i in indices}
         except MisfitError:
@@ -166,15 +167,16 @@ class Fleet:
 
     def catch_up(self) -> None:
         """Load what has been assigned to the Python objects, and give the warnings and log records that wait."""
-        self._make_deferred_calls()
+        self.make_deferred_calls()
         edited = [i for i, watch in self._watches.items() if watch.has_edits()]
         for i in edited:
             self._pull_keeping_edits(i)
         if edited:
             self.push(edited)
 
-    def _make_deferred_calls(self) -> None:
-        for i in self._words[:, _at(memory.DEFERRED)].nonzero()[0].tolist():
+    def make_deferred_calls(self) -> None:
+        """Give the warnings and log records that wait."""
+        for i in self._deferred.nonzero()[0].tolist():
             calls = self._reader(i).chain(int(self._words[i, _at(memory.DEFERRED) + 1]))
             self._words[i, _at(memory.DEFERRED) : _at(memory.DEFERRED) + 2] = 0
             for function, *args in reversed(calls):
@@ -245,7 +247,7 @@ class Fleet:
             DifferenceError: The results or the next states differ.
         """
         self.pull(i)
-        self._make_deferred_calls()
+        self.make_deferred_calls()
         image = self._images[i]
         buffers = [(array, np.array(array)) for _, array in image.shared if array.is_compared and array.flags.writeable]
         lengths = [(items, len(items)) for _, items in image.left_out]
