@@ -6,7 +6,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -96,7 +96,6 @@ class DriverOptions:
         action_log_limit: The most steps of an episode whose actions are logged, so that it can be played again.
         central_state: Whether a game's rows hold what a central critic sees.
         compile_env: Whether to compile the environments. With "auto", a refusal is no error.
-        source_texts: Source code that the translator needs and no file holds, such as a notebook's cells.
     """
 
     seed: int
@@ -105,7 +104,6 @@ class DriverOptions:
     action_log_limit: int
     central_state: bool = False
     compile_env: bool | Literal["auto"] = False
-    source_texts: Mapping[str, str] = field(default_factory=dict)
 
 
 def fallback_by_agent(given: object, agents: Sequence[Hashable]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollick import checks
 from rollick.envs.driver import fallback_by_agent
-from rollick.envs.source import Factory, InstanceFactory
+from rollick.envs.source import Factory
 from rollick.errors import ConfigError
 from rollick.machine import require_memory
 from rollick.sampling.actor_set import require_agents
@@ -31,16 +31,6 @@ def check_compile_env(name: str, value: object) -> bool | Literal["auto"]:
     if not isinstance(value, bool | np.bool_):
         raise checks.refuse(name, value, "True, False or 'auto'")
     return bool(value)
-
-
-def source_texts(factories: Sequence[Factory]) -> dict[str, str]:
-    """The source code that workers need to compile these environments, and can read in no file."""
-    from rollick.envs.translator.sources import texts_for
-
-    distinct = {id(factory): factory for factory in factories}.values()
-    return texts_for(
-        [factory.env.unwrapped if isinstance(factory, InstanceFactory) else factory for factory in distinct]
-    )
 
 
 def check_placement(backend: str, needs_processes: Mapping[str, Any], ray_options: Mapping[str, Any]) -> None:

@@ -19,8 +19,8 @@ from rollick.kernels.instructions import BAD_INDEX, INVALID
 from rollick.kernels.pointers import F32, TYPE_CODES
 from rollick.kernels.program import LinkedProgram, Program
 from rollick.kernels.records import SOUND
-from rollick.sampling.actors import Acting, Actor
 from rollick.kernels.rolling import MOST_IN_BLOCK
+from rollick.sampling.actors import Acting, Actor
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
 

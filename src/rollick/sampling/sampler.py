@@ -105,7 +105,6 @@ class Sampler(ReachableCollector):
             action_log_limit=action_log_limit,
             central_state=central_state,
             compile_env=compile_env,
-            source_texts=arguments.source_texts(env_factories) if compile_env else {},
         )
         whole = Assignment(
             env_factories,

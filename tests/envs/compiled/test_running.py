@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import signal
 import threading
 
@@ -13,6 +14,7 @@ from compilable import Nim, Talker, Walk
 
 import rollick
 from rollick import PPO, ConfigError, EnvError, Sampler, Steps
+from rollick.cli import main
 from rollick.envs.compiled import checking, driver
 
 pytestmark = pytest.mark.filterwarnings("ignore:The compiled environment leaves out")
@@ -226,6 +228,44 @@ def test_checks_are_rare_reach_all_environments_and_ignore_how_steps_are_grouped
     assert np.diff(late).mean() * n_envs == pytest.approx(steps_apart, rel=0.05)
     assert {env for _, env in picks} == set(range(n_envs))
     assert len({tick % 8 for tick in late}) == 8
+
+
+def test_costly_checks_take_a_twentieth_of_the_time(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(checking, "perf_counter", lambda: now)
+    schedule = checking.CheckSchedule(64)
+    n_checks = 0
+    while now < 1000:
+        ticks, _, tick = schedule.plan(128)
+        now += ticks * 1e-4
+        if tick >= 0:
+            with schedule.timing():
+                now += 0.5
+            n_checks += 1
+    assert n_checks == pytest.approx(1000 / 20 / 0.5, abs=2)
+
+
+def test_an_sb3_callback_sees_every_step_and_frequent_fetches_earn_a_warning():
+    def run(compile_env):
+        rewards = []
+        env = Walk()
+        learning = {"callback": lambda local, _: rewards.append((*local["rewards"], env.place))}
+        trained(208, env, learning, n_envs=1, batch_size=16, compile_env=compile_env)
+        return rewards
+
+    with pytest.warns(UserWarning, match="class or id in place of an instance"):
+        assert run(True) == run(False)
+
+
+def test_the_command_and_a_settings_file_take_the_setting(tmp_path, capsys):
+    def planned(*options):
+        assert main(["train", *options, "--dry-run"]) == 0
+        return re.search(r'"compile_env": ([^,\s]+)', capsys.readouterr().out)[1]
+
+    (tmp_path / "run.yaml").write_text("compile_env: auto")
+    assert planned("--compile-env", "CartPole-v1") == "true"
+    assert planned("CartPole-v1", "--compile-env", "auto") == '"auto"'
+    assert planned("CartPole-v1", "--config", str(tmp_path / "run.yaml")) == '"auto"'
 
 
 def test_the_compiled_form_is_a_gymnasium_environment():

@@ -1,4 +1,8 @@
-"""Which steps of compiled environments are compared with Python. Counters alone decide that."""
+"""Which steps of compiled environments are compared with Python. A check changes no bit of a run."""
+
+import contextlib
+from collections.abc import Iterator
+from time import perf_counter
 
 from rollick.kernels.rolling import NONE
 
@@ -10,14 +14,18 @@ _FIRST_GAP = 4
 _MOST_TICKS_APART = 4096
 _MOST_STEPS_APART = 32_768  # of all environments together
 _CHECKS_PER_RESET = 4
+_SURE_CHECKS = 5  # the first so many are made, whatever they cost
+_MOST_SHARE_OF_TIME = 0.05
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and fall in step with no episode's length
 
 
 class CheckSchedule:
     """Picks a step now and then: often at first, and later one in some thousands.
 
+    It passes over a check while those before have taken too much of the time.
+
     Attributes:
-        n_checks: How many it has picked.
+        n_checks: How many have been due.
     """
 
     def __init__(self, n_envs: int) -> None:
@@ -25,6 +33,14 @@ class CheckSchedule:
         self._n_envs = n_envs
         self._widest_gap = min(_MOST_TICKS_APART, max(_FIRST_GAP, _MOST_STEPS_APART // n_envs))
         self._ticks_to_next = 0
+        self._rests_until = 0.0
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        """A context for each check. The longer that takes, the longer no other is picked."""
+        started = perf_counter()
+        yield
+        self._rests_until = max(self._rests_until, started) + (perf_counter() - started) / _MOST_SHARE_OF_TIME
 
     @property
     def is_resets_turn(self) -> bool:
@@ -47,4 +63,6 @@ class CheckSchedule:
         following = due + max(1, int(usual_gap * (1 + share)))
         ticks = min(ticks, following)
         self._ticks_to_next = following - ticks
+        if self.n_checks > _SURE_CHECKS and perf_counter() < self._rests_until:
+            return ticks, 0, NONE
         return ticks, int(share * self._n_envs), due

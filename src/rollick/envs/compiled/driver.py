@@ -27,7 +27,6 @@ from rollick.envs.journal import EnvSnapshot
 from rollick.envs.requests import EnvRequest
 from rollick.envs.translator.fleet import Fleet
 from rollick.envs.translator.refusals import DifferenceError, RefusalError
-from rollick.envs.translator.sources import add_texts
 from rollick.errors import BadValueError, ConfigError, EnvError
 from rollick.experience.rollout import Ending
 from rollick.experience.table import Table
@@ -129,7 +128,6 @@ class CompiledDriver(Driver):
         return Compilation(left_out=tuple(fleet.left_out))
 
     def _translate(self) -> Fleet:
-        add_texts(self.options.source_texts)
         groups = self.agent_groups
         self._info = StagedInfo(self.options.info_keys, self._sample_forms)
         self._stages = [
@@ -213,14 +211,15 @@ class CompiledDriver(Driver):
         """Take a step in both forms. The kernel calls this, so it raises nothing."""
         try:
             assert self._fleet is not None
-            return int(self._fleet.check(env, "step"))
+            with self._schedule.timing():
+                return int(self._fleet.check(env, "step"))
         except BaseException as error:
             self._check_failures[env] = error
             return -1
 
     def _check_reset(self, fleet: Fleet, env: int) -> None:
         try:
-            with fleet.rehearsal(env):
+            with self._schedule.timing(), fleet.rehearsal(env):
                 self._compare_idly(fleet, env, "reset")
         except DifferenceError as error:
             raise self._difference_in(env, error) from None

@@ -119,7 +119,8 @@ class CompiledEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
             if checked_tick == NONE:
                 fleet.call(0, entry)
             else:
-                fleet.check(0, entry)
+                with self._schedule.timing():
+                    fleet.check(0, entry)
             return fleet.result(0)
         finally:
             fleet.make_deferred_calls()

@@ -4,11 +4,9 @@ import ast
 import dis
 import functools
 import linecache
-import os
-import sys
 import types
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -185,29 +183,3 @@ def _compiled(file: str, text: str) -> dict[tuple[int, str], list[types.CodeType
         found.setdefault((code.co_firstlineno, code.co_name), []).append(code)
         pending += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return found
-
-
-def texts_for(objects: Iterable[object]) -> dict[str, str]:
-    """Source that another process would need for the objects' code and couldn't read, such as a notebook's cells."""
-    namespaces = [vars(sys.modules["__main__"]).values(), objects]
-    files = {function.__code__.co_filename for values in namespaces for function in _functions(list(values))}
-    texts = {file: "".join(linecache.getlines(file)) for file in sorted(files) if not os.path.exists(file)}
-    return {file: text for file, text in texts.items() if text}
-
-
-def _functions(values: list[Any]) -> Iterator[types.FunctionType]:
-    for value in values:
-        members = [value]
-        for cls in (value if isinstance(value, type) else type(value)).__mro__:
-            members += vars(cls).values()
-        for member in members:
-            if isinstance(member, staticmethod | classmethod | property):
-                member = member.fget if isinstance(member, property) else member.__func__
-            if isinstance(member, types.FunctionType):
-                yield member
-
-
-def add_texts(texts: Mapping[str, str]) -> None:
-    """Make known what `texts_for` gave in another process."""
-    for file, text in texts.items():
-        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)

@@ -8,9 +8,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cloudpickle
 from gymnasium.envs import registration
 
+from rollick.envs.code_pickling import pickle_with_source
 from rollick.envs.global_random import pickle_without_generators
 
 
@@ -56,8 +56,7 @@ class _GameRegistration(NamedTuple):
 
 def export() -> bytes:
     """This process's registrations, pickled for `install`."""
-    pickled: bytes = cloudpickle.dumps((_gymnasium_specs(), _own_games()))
-    return pickled
+    return pickle_with_source((_gymnasium_specs(), _own_games()))
 
 
 def install(exported: bytes) -> None:

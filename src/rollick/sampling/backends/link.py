@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from rollick.envs.code_pickling import pickle_with_source
 from rollick.envs.driver import IDLE, Compilation
 from rollick.envs.journal import EnvSnapshot
 from rollick.errors import EnvError
@@ -59,7 +60,7 @@ def pack_requests(requests: Mapping[int, Request]) -> dict[int, bytes]:
     """Each request pickled, for a `Job`. Raises an `UnsendableError` if one can't be."""
     distinct = {id(request): request for request in requests.values()}
     try:
-        pickled = {key: cloudpickle.dumps(request) for key, request in distinct.items()}
+        pickled = {key: pickle_with_source(request) for key, request in distinct.items()}
     except Exception as error:
         raise UnsendableError(f"The arguments can't be sent to a worker process: {error}. {_KEEP_HERE}") from error
     return {env: pickled[id(request)] for env, request in requests.items()}
