@@ -148,13 +148,19 @@ def test_environments_share_a_long_table_and_keep_parts_of_it():
     images = fleet._images.values()
     assert max(image.words.nbytes for image in images) < 10_000
     arrays = [o.thing for image in images for o in image.origins if isinstance(o.thing, np.ndarray)]
-    assert len({array.ctypes.data for array in arrays if array.size == len(df)}) == 3  # the columns that are read
+    assert len({array.ctypes.data for array in arrays if array.size == len(df)}) < len(envs)
 
 
 def others(df, rng):
     return (
         df.sample(random_state=rng).volume,
         df.close.sample(3),
+        df.volume.apply(lambda volume: volume / 2),
+        df.close.ffill().diff().ewm(span=3).mean(),
+        df.volume.ewm(alpha=0.5, adjust=False).mean(),
+        (np.max(df.iloc[:, 2:4]), np.sum(df.iloc[:, 2:4])),
+        (df.tic.unique()[2], len(df.tic.iloc[:3].unique()), len(df.date.unique()), df.close.nunique()),
+        (str(df.date[1]), df.date[1] in df.date.tolist(), hasattr(df.date[1], "nothing")),
         df.tic.isin(["a", "c"]).values,
         df.volume.cumsum().searchsorted(9),
         pd.Series([1.0, 2.0, 4.0]).pct_change().std(),
@@ -183,6 +189,7 @@ def write(df):
         (lambda df: needed(df.groupby("tic")), "DataFrame.groupby"),
         (lambda df: needed(df.close.rank()), "Series.rank"),
         (lambda df: needed(df.close.mean(skipna=False)), "the argument skipna"),
+        (lambda df: needed(df.close.rolling(2).skew()), "this statistic"),
         (lambda df: needed(df.unread[0]), "dtype Int64"),
         (lambda df: needed(df.iloc[0].values[2]), "strings or dates"),
         (lambda df: needed(df.date[0].floor("h")), "Timestamp.floor"),

@@ -141,7 +141,7 @@ def _missing(frame: Frame, owner: Value, name: str, after: type | None) -> Value
 def _not_translated(frame: Frame, cls: type, name: str) -> Value:
     """An attribute that Python's object has, and that the library doesn't know."""
     imitated = sorted(imitated_names(cls))
-    own_names = [each for each in imitated if STAND_INS.get(each) is cls]
+    own_names = [each for each, stand_in in STAND_INS.items() if stand_in is cls]
     construct = f"{next(iter(own_names + imitated), cls.__name__)}.{name}"
     lines = () if frame.source.is_ours else (frame.line,)
     reason = RefusalError(construct, "Compute the same with what the manual lists as translated.", lines)

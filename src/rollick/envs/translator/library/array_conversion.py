@@ -233,11 +233,14 @@ def takes_array(*originals: Any) -> Callable[[F], F]:
     """
     name = originals[0].__name__
     delegates = hasattr(np.ndarray, name) and name not in ("copy", "sort", "ravel", "dot", "trace", "diagonal")
+    reduces = name in ("sum", "prod", "mean", "std", "var", "min", "max", "any", "all")
 
     def register(function: F) -> F:
         @replaces(*originals)
         def call(a: Any, *arguments: Any, **keywords: Any) -> Any:
             if delegates and is_foreign(a) and hasattr(a, name):
+                if reduces and len(arguments) == 0 and "axis" not in keywords:
+                    return call(a, None, **keywords)  # pandas has another default
                 if name in ("std", "var") and "ddof" not in keywords:
                     return getattr(a, name)(*arguments, ddof=0, **keywords)  # pandas has another default
                 return getattr(a, name)(*arguments, **keywords)

@@ -140,6 +140,10 @@ class Duration(_Ordered, _Count):
             unsupported("a duration of more than 290,000 years", "Use a shorter one.")
         return cls(original // _MICROSECOND, "microsecond")
 
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(datetime.timedelta, name)
+
     def restore(self, original: Any | None) -> Any:
         return datetime.timedelta(microseconds=self.ticks)
 
@@ -298,6 +302,10 @@ class Date(_OnCalendar, _Count):
         _require_class(original, datetime.date)
         return cls(original.toordinal() - _EPOCH_ORDINAL, "day")
 
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(datetime.date, name)
+
     def restore(self, original: Any | None) -> Any:
         return datetime.date.fromordinal(self.toordinal())
 
@@ -344,6 +352,10 @@ class Datetime(_OnCalendar, _Instant):
             unsupported("a datetime whose zone may change its offset", "Convert it to UTC in __init__.")
         offset = 0 if original.tzinfo is None else original.utcoffset() // _MICROSECOND
         return cls((original.replace(tzinfo=None) - _EPOCH) // _MICROSECOND - offset, offset, original.tzinfo)
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(datetime.datetime, name)
 
     def restore(self, original: Any | None) -> Any:
         return (_EPOCH + self.clock() * _MICROSECOND).replace(tzinfo=self.tzinfo)

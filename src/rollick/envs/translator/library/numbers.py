@@ -1,5 +1,6 @@
 """Conversions of numbers, and the operations on them that take more than a few instructions."""
 
+import datetime
 import math
 import operator
 from typing import Any, NoReturn
@@ -327,6 +328,6 @@ def ufunc_on_numbers(ufunc: np.ufunc, *numbers: Any) -> Any:
 def _text(thing: Any = "") -> Any:
     if is_constant(thing):
         return _convert_constant(str, thing)
-    if not isinstance(thing, NUMBERS):
+    if not isinstance(thing, (NUMBERS, datetime.date, datetime.timedelta)):
         unsupported("a string that is made from a container", "Keep the values themselves.")
     return record(Text, "{}", thing)

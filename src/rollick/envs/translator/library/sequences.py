@@ -1,5 +1,6 @@
 """Tuples, lists, deques, ranges and slices."""
 
+import datetime
 import operator
 from collections import deque
 from typing import Any
@@ -30,7 +31,7 @@ _MOST_ITEMS = 1 << 26
 
 def are_equal(a: Any, b: Any) -> Any:
     """How containers compare their items: an object is taken to equal itself."""
-    if isinstance(a, (NUMBERS, tuple, str)):
+    if isinstance(a, (NUMBERS, tuple, str, datetime.date, datetime.timedelta)):
         return bool(a == b)
     return a is b or bool(a == b)
 

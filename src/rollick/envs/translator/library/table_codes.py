@@ -72,17 +72,21 @@ class Coded:
     Attributes:
         missing: The code of a missing value.
         dtype_name: The name of the column's dtype in pandas.
+        firsts: For a loaded column: where each value is found first. Some environments count those at every step.
     """
 
     is_read_only = True
     missing: int
-    codes: Array
-    dtype_name: str
+
+    def __init__(self, codes: Array, dtype_name: str) -> None:
+        self.codes = codes
+        self.dtype_name = dtype_name
+        self.firsts: Array | None = None
 
     @classmethod
     def of(cls, original: Any) -> "Coded":
         values = pandas().Series(original, dtype=original.dtype, copy=False)
-        return once_for_equals(_encoded, values)
+        return once_for_equals(_with_firsts, values)
 
     state_of = StoredColumn.of
 
@@ -200,9 +204,8 @@ class Strings(Coded):
     missing = _MISSING_STRING
 
     def __init__(self, codes: Array, symbols: Symbols, dtype_name: str) -> None:
-        self.codes = codes
+        super().__init__(codes, dtype_name)
         self.symbols = symbols
-        self.dtype_name = dtype_name
 
     def _for_pandas(self) -> Any:
         return StoredColumn([self.symbols.options[code] for code in self.codes.tolist()], self.dtype_name).restore(None)
@@ -221,10 +224,9 @@ class Dates(Coded):
     """A column of `datetime.date`s, none of which is missing. A code is the days since 1970."""
 
     missing = NOT_A_TIME
-    dtype_name = "object"
 
     def __init__(self, codes: Array) -> None:
-        self.codes = codes
+        super().__init__(codes, "object")
 
     def _for_pandas(self) -> Any:
         return self.codes.astype("datetime64[D]").astype(object)
@@ -253,9 +255,8 @@ class Timestamps(Coded):
     missing = NOT_A_TIME
 
     def __init__(self, codes: Array, zone: _Zone | None, dtype_name: str) -> None:
-        self.codes = codes
+        super().__init__(codes, dtype_name)
         self.zone = zone
-        self.dtype_name = dtype_name
 
     def _for_pandas(self) -> Any:
         dates = pandas().DatetimeIndex(self.codes.view("datetime64[us]"))
@@ -278,6 +279,12 @@ class Timestamps(Coded):
         if value.micros == NOT_A_TIME or (value.tzinfo is None) != (self.zone is None):
             raise UnsupportedError("looking among dates for NaT, or for one that differs in having a zone", "Test it.")
         return value.micros
+
+
+def _with_firsts(values: Any) -> Coded:
+    coded = _encoded(values)
+    coded.firsts = np.sort(np.unique(coded.codes, return_index=True)[1])
+    return coded
 
 
 def _encoded(values: Any) -> Coded:

@@ -75,7 +75,10 @@ def pick(values: Any, positions: Any) -> Any:
     if isinstance(positions, int):
         return values[positions]
     if isinstance(values, Coded):
-        return values.with_codes(pick(values.codes, positions))
+        picked = values.with_codes(pick(values.codes, positions))
+        if isinstance(positions, range) and positions.step == 1 and len(positions) == len(values):
+            picked.firsts = values.firsts
+        return picked
     if isinstance(values, (tuple, list)):
         return [values[position] for position in positions]
     if not isinstance(positions, range):
@@ -117,6 +120,8 @@ def as_list(values: Any) -> list[Any]:
 
 def first_positions(values: Any) -> Array:
     """Where each distinct value of a column is found first, in rising order. All NaNs count as one value."""
+    if isinstance(values, Coded) and values.firsts is not None:
+        return values.firsts
     keys = values.codes if isinstance(values, Coded) else numbers_of(values)
     seen = set()
     has_seen_nan = False

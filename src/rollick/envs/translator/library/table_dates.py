@@ -28,6 +28,12 @@ def pandas() -> Any:
     return importlib.import_module("pandas")
 
 
+@evaluated
+def is_before_pandas_3() -> bool:
+    """Whether pandas has the rules that its version 3 changed."""
+    return int(pandas().__version__.partition(".")[0]) < 3
+
+
 def refuse_nanoseconds() -> None:
     unsupported("a time with nanoseconds", 'Round it in __init__, as with `.round("us")`.')
 
@@ -43,6 +49,10 @@ class Timedelta(Duration):
         if original.nanoseconds:
             refuse_nanoseconds()
         return cls(*Duration.of(original.to_pytimedelta()))
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(pandas().Timedelta, name)
 
     def restore(self, original: Any | None) -> Any:
         return pandas().Timedelta(super().restore(None)) if original is None else original
@@ -68,6 +78,10 @@ class Timestamp(Datetime):
             refuse_nanoseconds()
         micros = int(original.as_unit("us").asm8.view(np.int64))
         return cls(micros, 0 if original.tz is None else Duration.of(original.utcoffset()).ticks, original.tz)
+
+    @staticmethod
+    def original_has(name: str) -> bool:
+        return hasattr(pandas().Timestamp, name)
 
     def restore(self, original: Any | None) -> Any:
         if original is not None:

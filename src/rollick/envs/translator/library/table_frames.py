@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rollick.envs.translator.library import table_statistics as statistics
 from rollick.envs.translator.library.registry import stands_in_for, unsupported
 from rollick.envs.translator.library.table_codes import StoredColumn
 from rollick.envs.translator.library.table_columns import column_of, pick, positions_for, restored
-from rollick.envs.translator.library.table_dates import pandas
+from rollick.envs.translator.library.table_dates import is_before_pandas_3, pandas
 from rollick.envs.translator.library.table_index import (
     Index,
     Label,
@@ -22,6 +23,9 @@ from rollick.envs.translator.library.table_methods import Labelled, applied, is_
 from rollick.envs.translator.library.table_rows import Matrix, Row, column_in, common_zero, matrix_of
 from rollick.envs.translator.library.table_series import Series
 from rollick.spaces.tree import Array
+
+# Before pandas 3, these took an axis of None for 0.
+_ONCE_BY_COLUMN = (statistics.total, statistics.product, statistics.variance, statistics.deviation)
 
 
 def _pandas_frame(columns: list[Any], names: Any, index: Any) -> Any:
@@ -220,6 +224,8 @@ class DataFrame(Labelled):
         return self._holding(results)
 
     def _reduced(self, function: Callable[..., Any], axis: Any, *arguments: Any) -> Any:
+        if axis is None and is_before_pandas_3() and function in _ONCE_BY_COLUMN:
+            return self._reduced(function, 0, *arguments)
         if axis is None:
             return function(self.values.flatten(), *arguments)
         if axis == 1 or axis == "columns":

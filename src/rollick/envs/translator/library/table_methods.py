@@ -10,6 +10,7 @@ from rollick.envs.translator.library.random_numpy import generator_for
 from rollick.envs.translator.library.registry import UnsupportedError, has_effects, unsupported
 from rollick.envs.translator.library.table_codes import refuse_write
 from rollick.envs.translator.library.table_columns import numbers_of
+from rollick.envs.translator.library.table_dates import is_before_pandas_3
 from rollick.spaces.tree import Array
 
 _OPERATORS = (
@@ -79,6 +80,8 @@ def _shifted(values: Array, periods: int) -> Array:
 
 
 def _changes(values: Array, periods: int) -> Array:
+    if is_before_pandas_3():
+        values = statistics.carried_forward(values)
     return values / _shifted(values, periods) - 1
 
 
@@ -115,6 +118,9 @@ class Rolling(NamedTuple):
     window: int
     min_periods: int
 
+    def __getattr__(self, name: str) -> Any:
+        unsupported("this statistic of a rolling window", "Compute the column in __init__.")
+
     def _of(self, statistic: Callable[..., Any], *arguments: Any) -> Any:
         return self.mapped(statistics.rolling, statistic, self.window, self.min_periods, *arguments)
 
@@ -135,6 +141,20 @@ class Rolling(NamedTuple):
 
     def max(self) -> Any:
         return self._of(statistics.greatest)
+
+
+class Decaying(NamedTuple):
+    """What `ewm` gives. `mapped` applies a function to each column."""
+
+    mapped: Callable[..., Any]
+    alpha: float
+    adjust: bool
+
+    def __getattr__(self, name: str) -> Any:
+        unsupported("this statistic of `ewm`", "Compute the column in __init__.")
+
+    def mean(self) -> Any:
+        return self.mapped(statistics.decaying_mean, self.alpha, self.adjust)
 
 
 class Labelled:
@@ -278,6 +298,9 @@ class Labelled:
     def fillna(self, value: float) -> Any:
         return self._mapped(statistics.filled, float(value))
 
+    def ffill(self) -> Any:
+        return self._mapped(statistics.carried_forward)
+
     def shift(self, periods: int = 1) -> Any:
         return self._mapped(_shifted, periods)
 
@@ -303,6 +326,14 @@ class Labelled:
         if not isinstance(window, (int, np.integer)):
             unsupported("a rolling window that is no number of rows", "Compute the column in __init__.")
         return Rolling(self._mapped, int(window), int(window if min_periods is None else min_periods))
+
+    def ewm(self, com: Any = None, span: Any = None, *, alpha: Any = None, adjust: bool = True) -> Decaying:
+        if (com is not None) + (span is not None) + (alpha is not None) != 1:
+            raise ValueError("Must pass exactly one of com, span and alpha")
+        share = 1 / (1 + com) if com is not None else 2 / (1 + span) if span is not None else alpha
+        if not 0 < share <= 1:
+            raise ValueError("com, span or alpha is out of range")
+        return Decaying(self._mapped, float(share), adjust)
 
     def count(self, axis: Any = 0) -> Any:
         return self._reduced(statistics.count, axis)

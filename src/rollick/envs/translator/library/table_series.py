@@ -8,8 +8,7 @@ import numpy as np
 
 from rollick.envs.translator.library import table_statistics as statistics
 from rollick.envs.translator.library.dates import NOT_A_TIME, Date, Datetime, Duration
-from rollick.envs.translator.library.primitives import evaluated
-from rollick.envs.translator.library.registry import UnsupportedError, replaces, stands_in_for, unsupported
+from rollick.envs.translator.library.registry import UnsupportedError, has_effects, replaces, stands_in_for, unsupported
 from rollick.envs.translator.library.table_codes import Coded, StoredColumn, Timestamps, holds_numbers
 from rollick.envs.translator.library.table_columns import (
     as_list,
@@ -21,7 +20,7 @@ from rollick.envs.translator.library.table_columns import (
     positions_for,
     restored,
 )
-from rollick.envs.translator.library.table_dates import pandas
+from rollick.envs.translator.library.table_dates import is_before_pandas_3, pandas
 from rollick.envs.translator.library.table_index import (
     Index,
     Label,
@@ -49,12 +48,6 @@ class _StoredSeries(NamedTuple):
     def restore(self, original: Any | None) -> Any:
         values = self.values.restore(None)
         return pandas().Series(values, self.labels.restore(None), dtype=values.dtype, name=self.name)
-
-
-@evaluated
-def _falls_back_on_positions() -> bool:
-    """Whether `series[0]` is the first value where the labels are no numbers, as it was before pandas 3."""
-    return int(pandas().__version__.partition(".")[0]) < 3
 
 
 @stands_in_for("pandas.Series")
@@ -152,7 +145,7 @@ class Series(Labelled):
         return self._at(positions_for(key, len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        if _falls_back_on_positions() and isinstance(key, (int, np.integer)) and self._has_no_numbers_as_labels():
+        if is_before_pandas_3() and isinstance(key, (int, np.integer)) and self._has_no_numbers_as_labels():
             return self._by_position(key)
         return self._by_position(key) if is_positional(key) else self._by_label(key)
 
@@ -257,13 +250,27 @@ class Series(Labelled):
         return pick(data, first_positions(data))
 
     def nunique(self) -> int:
-        return len(self.dropna().unique())
+        distinct = self.unique()
+        is_present = distinct.codes != distinct.missing if isinstance(distinct, Coded) else distinct == distinct
+        return int(np.count_nonzero(is_present))
 
     def min(self, axis: Any = 0) -> Any:
         return self._data.extreme(False) if isinstance(self._data, Coded) else super().min(axis)
 
     def max(self, axis: Any = 0) -> Any:
         return self._data.extreme(True) if isinstance(self._data, Coded) else super().max(axis)
+
+    @has_effects
+    def apply(self, func: Callable[[Any], Any]) -> Any:
+        if not callable(func):
+            unsupported("`apply` or `map` of anything but a function", "Use a list comprehension.")
+        if isinstance(func, np.ufunc):
+            return func(self)
+        if len(self) == 0:
+            raise UnsupportedError("`apply` or `map` of an empty Series", "Test its length first.")
+        return Series(_numbers_from([func(value) for value in self.tolist()]), self.index, self._name)
+
+    map = apply
 
     def isin(self, values: Any) -> Any:
         found = np.zeros(len(self), np.bool_)
@@ -310,13 +317,25 @@ class _DateParts(NamedTuple):
         return Series(parts_of_dates(self.dates, name), self.labels, self.series_name)
 
 
+def _numbers_from(items: Any) -> Array:
+    """The array that pandas makes of some numbers. It would keep bools among others, and all else, as objects."""
+    n_bools = 0
+    for item in items:
+        if not isinstance(item, (int, float, np.number, np.bool_)):
+            unsupported("a Series that is made of anything but numbers", "Keep them in a list.")
+        n_bools += isinstance(item, (bool, np.bool_))
+    if 0 < n_bools < len(items):
+        raise UnsupportedError("a Series of both bools and other numbers", "Convert the bools with float.")
+    return np.array(items)
+
+
 @replaces("pandas.Series")
 def _series(data: Any, *, dtype: Any = None) -> Series:
     if not isinstance(data, (list, tuple, deque, np.ndarray)):
         unsupported("a Series of anything but a list or an array", "Use a NumPy array.")
     if dtype is None and len(data) == 0:
         raise UnsupportedError("an empty Series without a dtype", "Pass dtype=float.")
-    numbers = np.array(data)
+    numbers = np.array(data) if isinstance(data, np.ndarray) else _numbers_from(data)
     if numbers.ndim != 1:
         raise ValueError("Data must be 1-dimensional")
     series = Series(numbers, counting_index(len(numbers)), None)

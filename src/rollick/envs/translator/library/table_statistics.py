@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollick.envs.translator.library.registry import UnsupportedError
 from rollick.spaces.tree import Array
 
 
@@ -116,6 +117,32 @@ def shifted(values: Array, periods: int, dtype: Any) -> Array:
     results = np.full(len(values), np.nan, dtype)
     for i in range(max(periods, 0), len(values) + min(periods, 0)):
         results[i] = values[i - periods]
+    return results
+
+
+def carried_forward(values: Array) -> Array:
+    """The values with the latest number in place of each NaN."""
+    results = values.copy()
+    for i in range(1, len(results)):
+        if results[i] != results[i]:
+            results[i] = results[i - 1]
+    return results
+
+
+def decaying_mean(values: Array, alpha: float, adjust: bool) -> Array:
+    """The mean up to each row, with weights that shrink by `1 - alpha` a row, as pandas's `ewm` has it."""
+    results = values.astype(np.float64)
+    new_weight = 1.0 if adjust else alpha
+    old_weight = 1.0
+    for i in range(len(results)):
+        has_begun = i > 0 and results[i - 1] == results[i - 1]
+        if np.isinf(results[i]) or (has_begun and results[i] != results[i]):
+            raise UnsupportedError("`ewm` of values with gaps or infinities", "Fill them first.")
+        if has_begun:
+            old_weight *= 1 - alpha
+            if results[i] != results[i - 1]:
+                results[i] = (old_weight * results[i - 1] + new_weight * results[i]) / (old_weight + new_weight)
+            old_weight = old_weight + new_weight if adjust else 1.0
     return results
 
 
