@@ -72,7 +72,7 @@ def mixed_rows(df, i):
         df.loc[i][["tic", "volume"]].tolist(),
         df.loc[i, ["tic", "volume"]].to_dict(),
         df.loc[i, FEATURES],
-        df.loc[i, "volume":"ratio"].values,
+        df.loc[i, "volume":"ratio"],
         df.iloc[i, 2:5].to_numpy(dtype=np.float32),
         df.iloc[i, [3, 5]],
         df.drop(columns=["date", "tic", "is_open", "unread"]).iloc[i].values,

@@ -155,6 +155,7 @@ def others(df, rng):
     return (
         df.sample(random_state=rng).volume,
         df.close.sample(3),
+        (-df.is_open, dict(df.iloc[1, 2:4])),
         df.volume.apply(lambda volume: volume / 2),
         df.close.ffill().diff().ewm(span=3).mean(),
         df.volume.ewm(alpha=0.5, adjust=False).mean(),
@@ -190,6 +191,7 @@ def write(df):
         (lambda df: needed(df.close.rank()), "Series.rank"),
         (lambda df: needed(df.close.mean(skipna=False)), "the argument skipna"),
         (lambda df: needed(df.close.rolling(2).skew()), "this statistic"),
+        (lambda df: needed(df.is_open.shift()), "shifted bools"),
         (lambda df: needed(df.unread[0]), "dtype Int64"),
         (lambda df: needed(df.iloc[0].values[2]), "strings or dates"),
         (lambda df: needed(df.date[0].floor("h")), "Timestamp.floor"),

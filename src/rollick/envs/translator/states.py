@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rollick.envs.translator.kinds import UNSET, ArrayKind, Constants, Entries, Instance, Items, Record, Unknown
-from rollick.envs.translator.library.registry import StandIn
+from rollick.envs.translator.library.registry import StandIn, UnsupportedError
 from rollick.envs.translator.loading import GLOBALS_PATH, Image, Origin, Path, address_of
 from rollick.envs.translator.objects import (
     CONTAINER_CLASSES,
@@ -148,7 +148,7 @@ class Describer:
         if sort in (tuple, Record):
             return ["tuple", _class_name(type(thing)), [self.node(part) for part in record_parts(thing)]]
         if sort is StandIn and is_named_tuple(stand_in_class(thing.__class__)):  # a value, whose identity doesn't count
-            return ["foreign", None, self.node(state_of(thing))]
+            return self._foreign(thing, None)
         is_written_out = self._by_value and sort in (Items, Entries, ArrayKind)
         if not is_written_out and (name := self._anchors.name(thing)) is not None:
             return ["anchor", name]
@@ -160,12 +160,18 @@ class Describer:
             return ["again", self._serial(thing)]
         serial = self._serial(thing)
         if sort is StandIn:
-            return ["foreign", serial, self.node(state_of(thing))]
+            return self._foreign(thing, serial)
         if sort is Instance:
             slots = [name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ())]
             names = sorted({*getattr(thing, "__dict__", ()), *slots} - {"__dict__", "__weakref__"})
             return ["instance", serial, _class_name(type(thing)), self._attributes(thing, names)]
         return ["container", serial, _class_name(type(thing)), self.node(extra_of(thing)), self._contents(thing)]
+
+    def _foreign(self, thing: Any, serial: int | None) -> Any:
+        try:
+            return ["foreign", serial, self.node(state_of(thing))]
+        except UnsupportedError:  # compiled code only holds it
+            return ["left out"]
 
     def _place(self, array: Any) -> list[Any] | None:
         """Where an array lies in memory that others may share: the memory's name and size, an offset and strides."""

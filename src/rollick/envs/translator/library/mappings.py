@@ -83,8 +83,12 @@ def put(entries: Any, key: Any, value: Any) -> None:
 @has_effects
 def put_all(entries: Any, more: Any) -> None:
     """Put in all of a mapping, or of some pairs."""
-    for key, value in more.items() if hasattr(more, "keys") else more:
-        put(entries, key, value)
+    if isinstance(more, dict) or not hasattr(more, "keys"):
+        for key, value in more.items() if isinstance(more, dict) else more:
+            put(entries, key, value)
+    else:
+        for key in more.keys():  # noqa: SIM118 - a loop over a Series would give its values
+            put(entries, key, more[key])
 
 
 def _filled(made: Any, more: Any, named: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rollick.envs.translator.library import table_statistics as statistics
+from rollick.envs.translator.library.primitives import evaluated
 from rollick.envs.translator.library.registry import stands_in_for, unsupported
 from rollick.envs.translator.library.table_codes import StoredColumn
 from rollick.envs.translator.library.table_columns import column_of, pick, positions_for, restored
@@ -26,6 +27,14 @@ from rollick.spaces.tree import Array
 
 # Before pandas 3, these took an axis of None for 0.
 _ONCE_BY_COLUMN = (statistics.total, statistics.product, statistics.variance, statistics.deviation)
+
+
+@evaluated
+def _takes_row_first(by_label: bool, by_slice: bool) -> bool:
+    """Whether some columns of a row get the dtype of the whole row. Versions 2, 3.0 and 3.1 of pandas all differ."""
+    frame = pandas().DataFrame({0: [0.5], 1: [1], 2: [2]})
+    part = (frame.loc if by_label else frame.iloc)[0, slice(1, None) if by_slice else [1, 2]]
+    return bool(part.dtype == np.float64)
 
 
 def _pandas_frame(columns: list[Any], names: Any, index: Any) -> Any:
@@ -157,7 +166,11 @@ class DataFrame(Labelled):
         positions = self._positions(row_key, by_label)
         if _is_everything(column_key):
             return self._select(positions, self._names, self._zero)
-        return self._with_columns(positions, selected_names(self._names, column_key, by_label))
+        names = selected_names(self._names, column_key, by_label)
+        is_part_of_row = isinstance(positions, int) and isinstance(names, (tuple, list))
+        if is_part_of_row and _takes_row_first(by_label, isinstance(column_key, slice)):
+            return self._select(positions, names, self._zero)
+        return self._with_columns(positions, names)
 
     def _with_columns(self, positions: Any, names: Any) -> Any:
         if isinstance(names, (tuple, list)):

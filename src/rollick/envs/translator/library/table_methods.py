@@ -76,7 +76,19 @@ def _differences(values: Array, periods: int) -> Array:
 
 
 def _shifted(values: Array, periods: int) -> Array:
+    if values.dtype.kind == "b":
+        unsupported("shifted bools, which pandas keeps as objects", "Convert them with `.astype(float)` first.")
     return statistics.shifted(values, periods, values.dtype if values.dtype.kind == "f" else np.float64)
+
+
+def _moved(values: Array, periods: int) -> Array:
+    if values.dtype.kind != "f" and periods == 0:
+        raise UnsupportedError("integers that are shifted by no rows", "Convert them with `.astype(float)` first.")
+    return _shifted(values, periods)
+
+
+def _negated(values: Array) -> Any:
+    return ~values if values.dtype.kind == "b" else -values
 
 
 def _changes(values: Array, periods: int) -> Array:
@@ -267,7 +279,7 @@ class Labelled:
     __ge__ = _operators(np.greater_equal)[0]
 
     def __neg__(self) -> Any:
-        return self._mapped(_each, np.negative)
+        return self._mapped(_negated)
 
     def __invert__(self) -> Any:
         return self._mapped(_each, np.invert)
@@ -302,7 +314,7 @@ class Labelled:
         return self._mapped(statistics.carried_forward)
 
     def shift(self, periods: int = 1) -> Any:
-        return self._mapped(_shifted, periods)
+        return self._mapped(_moved, periods)
 
     def diff(self, periods: int = 1) -> Any:
         return self._mapped(_differences, periods)
