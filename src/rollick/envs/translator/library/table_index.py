@@ -301,7 +301,7 @@ class Index:
     def max(self) -> Any:
         return self._extreme(True)
 
-    def searchsorted(self, value: Any, side: str = "left") -> Any:
+    def searchsorted(self, value: Any, side: Any = "left") -> Any:
         key = self.labels.rank_of(value) if isinstance(self.labels, Coded) else value
         return np.searchsorted(numbers_of(self._keys()), key, side)
 

@@ -119,7 +119,8 @@ class LoadedRow(NamedTuple):
     def cell(self, name: Any) -> Any:
         return self.cells[name]
 
-    restored_cell = cell
+    def restored_cell(self, name: Any) -> Any:
+        return self.cells[name]
 
     def numbers(self, names: Any) -> Array:
         return np.array([_require_numbers(self.cells[name]) for name in names], np.float64)
