@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
 
 import gymnasium
+import psutil
 import pytest
 import torch
 
@@ -87,3 +89,22 @@ def test_an_error_or_a_death_fails_only_its_task(pool):
     assert "in <lambda>" in raises.details
     assert dies == Failed("dies", "Its process was killed by signal 9 (SIGKILL).")
     assert lives == Finished("lives", 7)
+
+
+def test_closing_lets_a_task_save_and_then_ends_its_process(pool, tmp_path):
+    def task(report):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        try:
+            report(os.getpid())
+            time.sleep(600)
+        finally:
+            time.sleep(0.2)
+            (tmp_path / "saved").touch()
+
+    pool.submit(0, task)
+    reports = []
+    while not reports:
+        reports = [event for event in pool.wait() if isinstance(event, Reported)]
+    pool.close()
+    assert (tmp_path / "saved").exists()
+    assert not psutil.pid_exists(reports[0].value)

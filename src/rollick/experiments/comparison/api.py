@@ -76,7 +76,7 @@ def compare(
 def _checked_seeds(seeds: object) -> list[int]:
     if isinstance(seeds, str) or not isinstance(seeds, Iterable):
         return list(range(checks.whole()("seeds", seeds)))
-    listed = [checks.whole(low=0)("A seed", seed) for seed in seeds]
+    listed = [checks.whole(low=0)("seed", seed) for seed in seeds]
     if not listed or len(set(listed)) < len(listed):
         raise checks.refuse("seeds", listed, "a number of seeds, or a list of different ones")
     return listed

@@ -18,7 +18,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("none", "7 4", "2 3", "9 3 2 3")
 _WIDTH = 560
 _CURVE_HEIGHT = 350
-_ROW_HEIGHT = 46
+_ROW_HEIGHT = 58
 _TOP = 12
 _BOTTOM = 46
 _RIGHT = 30
@@ -125,7 +125,7 @@ def scores_chart(entrants: Sequence[EntrantResult]) -> str | None:
     x = _Axis(scores, _RIGHT, _WIDTH - _RIGHT, margin=0.04)
     shapes = _x_marks(x, floor, "score")
     for index, entrant in enumerate(entrants):
-        level = _TOP + _ROW_HEIGHT * index + 30
+        level = _TOP + _ROW_HEIGHT * index + 34
         colour = _colour(index)
         shapes.append(f'<text class="name" x="{_RIGHT}" y="{level - 16}">{escaped(entrant.name)}</text>')
         if entrant.interval is not None:

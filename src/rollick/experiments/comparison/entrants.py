@@ -147,7 +147,7 @@ def from_python(given: object, env: EnvPlan, steps: int | None, shared: Mapping[
     if settings.pop("preset", None):
         raise ConfigError("A preset is only for an entrant that is an algorithm's name or a file.")
     if isinstance(given, Mapping):
-        settings |= checks.mapping("An entrant", given)
+        settings |= checks.mapping("entrant", given)
         steps = checks.optional(checks.whole())("steps", settings.pop("steps", steps))
         given = _algorithm(settings.pop("algo", "PPO"))
     if "seed" in settings:
@@ -155,19 +155,19 @@ def from_python(given: object, env: EnvPlan, steps: int | None, shared: Mapping[
     env = dataclasses.replace(env, kwargs=checks.mapping("env_kwargs", settings.pop("env_kwargs", None)))
     if isinstance(given, Model) or not callable(given):
         wanted = "an algorithm's name or class, a settings file, a dict of settings, or a function of env and seed"
-        raise checks.refuse("An entrant", given, wanted)
+        raise checks.refuse("entrant", given, wanted)
 
     factory = functools.partial(given, **settings)
+    if isinstance(given, type) and issubclass(given, Model):
+        factory(env=None, seed=0)  # a model without an environment checks its settings
+        origin = f"the defaults of {given.__name__}" + (f", except {', '.join(settings)}" if settings else "")
+        return FactoryEntrant(factory, env, steps or DEFAULT_STEPS, origin)
     try:
         inspect.signature(given).bind(env=None, seed=0, **settings)
     except TypeError as error:
         keywords = ", ".join(["env", "seed", *settings])
         raise ConfigError(f"The entrant {describe(given)} is called with the keywords {keywords}: {error}.") from None
-    origin = "a factory"
-    if isinstance(given, type) and issubclass(given, Model):
-        factory(env=None, seed=0)  # a model without an environment checks its settings
-        origin = f"the defaults of {given.__name__}" + (f", but for {', '.join(settings)}" if settings else "")
-    return FactoryEntrant(factory, env, steps or DEFAULT_STEPS, origin)
+    return FactoryEntrant(factory, env, steps or DEFAULT_STEPS, origin="a factory")
 
 
 def named(entrants: Sequence[T]) -> dict[str, T]:

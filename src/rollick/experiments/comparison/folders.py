@@ -17,6 +17,7 @@ from rollick.experiments.comparison.entrants import Entrant
 from rollick.experiments.comparison.results import RunResult
 from rollick.experiments.comparison.training import ERROR, RESULT, can_go_on
 from rollick.experiments.config.envs import EnvPlan
+from rollick.experiments.config.plan import Plan
 from rollick.files import archive
 from rollick.files.codec import describe
 from rollick.files.locks import stale_lock_advice
@@ -57,22 +58,42 @@ def folder_name(entrant_name: str) -> str:
     return f"{plain or 'entrant'}.{digest}"
 
 
-def require_same_runs(name: str, entrant: Entrant, upkeep: runs.Upkeep, parent: Path) -> None:
-    """Refuse an entrant whose folder, `parent`, holds finished or interrupted runs with other settings."""
-    folders = [folder for folder in sorted(parent.glob("seed-*")) if is_finished(folder) or can_go_on(folder)]
-    wanted: dict[str, Any] | None = None
-    for folder in folders:
+def outdated_failures(name: str, entrant: Entrant, upkeep: runs.Upkeep, parent: Path) -> list[Path]:
+    """The failed runs in an entrant's folder, `parent`, that had other settings and so must start anew.
+
+    Raises:
+        ConfigError: A finished or an interrupted run had other settings.
+    """
+    outdated = []
+    plan = None
+    for folder in sorted(parent.glob("seed-*")):
+        if not (is_finished(folder) or can_go_on(folder)):
+            continue
         stored = _read_json(folder / runs.SETTINGS) | {"eval_episodes": runs.Upkeep.of(folder).eval_episodes}
-        if wanted is None:
-            plan = entrant.plan_for(stored["seed"])
-            wanted = json.loads(json.dumps(plan.as_json(), default=describe)) | {"eval_episodes": upkeep.eval_episodes}
-            incidental = {"seed", "preset", *plan.algorithm.settings_class.placement}
-        for key in sorted((stored.keys() | wanted.keys()) - incidental):
-            if stored.get(key) != wanted.get(key):
-                raise ConfigError(
-                    f"The run in {folder} has {key}={stored.get(key)!r}, and now {name} has {wanted.get(key)!r}. "
-                    "Give another --out, or delete the runs that are to be made again."
-                )
+        if plan is not None and _difference(stored, plan, upkeep) is None:
+            continue
+        plan = entrant.plan_for(stored["seed"])  # a factory's may depend on the seed, but takes a while to find
+        difference = _difference(stored, plan, upkeep)
+        if difference is None:
+            continue
+        if is_finished(folder) or not (folder / ERROR).exists():
+            key, wanted = difference
+            raise ConfigError(
+                f"The run in {folder} has {key}={stored.get(key)!r}, and now {name} has {wanted!r}. Give another "
+                "--out, or delete the runs that are to be made again."
+            )
+        outdated.append(folder)
+    return outdated
+
+
+def _difference(stored: dict[str, Any], plan: Plan, upkeep: runs.Upkeep) -> tuple[str, object] | None:
+    """The first key that makes the plan's run another than the `stored` one, and the plan's value for it."""
+    wanted = json.loads(json.dumps(plan.as_json(), default=describe)) | {"eval_episodes": upkeep.eval_episodes}
+    incidental = {"seed", "preset", *plan.algorithm.settings_class.placement}
+    for key in sorted((stored.keys() | wanted.keys()) - incidental):
+        if stored.get(key) != wanted.get(key):
+            return key, wanted.get(key)
+    return None
 
 
 def is_finished(folder: Path) -> bool:

@@ -59,7 +59,8 @@ def _charts(comparison: Comparison) -> list[str]:
         )
         if comparison.threshold is not None:
             caption += " The dotted line is the threshold."
-        legend = "".join(f"<span>{swatch(index)}{escaped(each.name)}</span>" for index, each in enumerate(entrants))
+        drawn = {index: each.name for index, each in enumerate(entrants) if any(run.curve for run in each.runs)}
+        legend = "".join(f"<span>{swatch(index)}{escaped(name)}</span>" for index, name in drawn.items())
         parts += ["<h2>Learning curves</h2>", _aside(caption), f'<div class="legend">{legend}</div>']
         parts.append(f'<div class="charts">\n{against_steps}\n{curves_chart(entrants, "seconds")}\n</div>')
     scores = scores_chart(entrants)

@@ -111,7 +111,8 @@ class Comparison:
         text = f"On {printable(self.env)}, a run's score is {self.measure}." if self.measure else "No run finished."
         text += " IQM is the interquartile mean over the seeds."
         if self.threshold is not None:
-            text += f"\nSteps and seconds to {self.threshold:g} are medians, by the mean of {WINDOW} training episodes."
+            text += f"\nA run reaches {self.threshold:g} when the mean of its last {WINDOW} training episodes does."
+            text += " Steps and seconds are medians."
         return text
 
     def table(self) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from rollick.files import archive
 from rollick.logging.display import Display, duration
 from rollick.logging.outputs import printable
 from rollick.sampling.backends.ray import check_options
+from rollick.training.signals import Signals
 
 SUMMARY = "summary.json"
 PAGE = "report.html"
@@ -74,8 +76,11 @@ def run_comparison(entrants: Mapping[str, Entrant], how: Arrangements, is_alone:
     what = next(iter(entrants)) if is_alone else "compare"
     with folders.claimed(how.out, env, what) as folder:
         parents = {name: folder if is_alone else folder / folders.folder_name(name) for name in entrants}
+        outdated = []
         for name, entrant in entrants.items():
-            folders.require_same_runs(name, entrant, how.upkeep, parents[name])
+            outdated += folders.outdated_failures(name, entrant, how.upkeep, parents[name])
+        for place in outdated:
+            shutil.rmtree(place)
         # Seed by seed, so that every entrant's speed is soon known.
         places = {RunKey(name, seed): parents[name] / f"seed-{seed}" for seed in how.seeds for name in entrants}
         results = {
@@ -86,8 +91,8 @@ def run_comparison(entrants: Mapping[str, Entrant], how: Arrangements, is_alone:
         if to_do:
             try:
                 results |= _run_all(entrants, to_do, how, n_earlier=len(results))
-            except KeyboardInterrupt:
-                _say(how, f"Finished runs are kept. To go on, repeat this with --out {folder}, or in Python out=.")
+            except (KeyboardInterrupt, SystemExit):
+                _say(how, f"Finished runs are kept. To go on, repeat this with the same options and --out {folder}")
                 raise
 
         by_name = {}
@@ -111,6 +116,7 @@ def _run_all(
     results: dict[RunKey, RunResult] = {}
     progress = Progress({key: entrants[key.name].steps for key in places}, n_earlier)
     with (
+        Signals(may_interrupt=lambda seconds_waited: True),  # so that SIGTERM too leaves the runs time to save
         contextlib.closing(Display()) as display,
         open_pool(how.backend, how.n_jobs, how.ray_options, n_tasks=len(places)) as pool,
     ):

@@ -63,6 +63,7 @@ class Training:
         resumes = checkpoints and can_go_on(folder)
         if folder.exists() and not resumes:
             shutil.rmtree(folder)
+        (folder / ERROR).unlink(missing_ok=True)
         plan, learners = self.entrant.make(self.seed)
         watcher = CurveWriter(folder, plan.total_timesteps, report)
         _, trial = runs.carry_out(plan, learners, folder, resumes, checkpoints, self.upkeep, lambda _: None, watcher)
@@ -74,8 +75,8 @@ class Training:
 
 
 def can_go_on(folder: Path) -> bool:
-    """Whether the folder holds an interrupted run with a checkpoint. One that has failed starts anew."""
-    return runs.is_run(folder) and bool(checkpoints_in(folder / runs.CHECKPOINTS)) and not (folder / ERROR).exists()
+    """Whether the folder holds a run with a checkpoint."""
+    return runs.is_run(folder) and bool(checkpoints_in(folder / runs.CHECKPOINTS))
 
 
 def _score(trial: Trial | None, folder: Path) -> tuple[float | None, str]:
