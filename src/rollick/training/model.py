@@ -193,7 +193,7 @@ class Model(_Base[PolicyT], ModelSettings):
                 algorithm in episodes (by default 4). None writes them only at the end.
             tb_log_name: The name of this run's folder within `tensorboard_log`. By default the algorithm's.
             reset_num_timesteps: Count from zero, and start schedules anew. Otherwise go on counting.
-            progress_bar: Show progress, return and speed.
+            progress_bar: Show progress, return, speed and the time left.
             env: Takes the place of the model's environment, as `set_env` does.
             players: In a game, who plays each agent: this model or another, which learn; a policy or a saved agent's
                 path, which are frozen; a function from a batch to actions; or "random". By default, this model.

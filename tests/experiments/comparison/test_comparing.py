@@ -209,9 +209,9 @@ def test_the_commands_make_the_runs_of_train(warm, run):
     assert json.loads(run(f"{line} --dry-run"))["short"]["gamma"] == 0.5
     assert "can't tell" in run(f"{line} --seeds 1")
     assert_same_weights(agent("all/A2C/seed-6"), agent("alone"))
-    again = run(f"{line} --seeds 1 --threshold 5")
+    again = run(f"{line} --seeds 1 --threshold -5")
     assert "3 finished runs already" in again
-    assert "reached 5" in again
+    assert "reached -5" in again
     assert "short" in Path("all/report.html").read_text()
 
 

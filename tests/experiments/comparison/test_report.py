@@ -71,6 +71,7 @@ def test_three_seeds_never_tell_and_the_report_says_why():
     assert "at least 4 seeds" in text
     assert "different numbers of steps" in text
     assert "With --threshold" in text
+    assert "too narrow" in text
 
 
 def test_failed_runs_lose_and_never_reach_the_threshold():

@@ -177,7 +177,7 @@ def named(entrants: Sequence[T]) -> dict[str, T]:
     by_name: dict[str, T] = {}
     for name, given in zip(names, entrants, strict=True):
         if counts[name.casefold()] > 1 and isinstance(given, str | os.PathLike) and as_file(given):
-            name = os.fspath(given)
+            name = str(given)
         if name.casefold() in map(str.casefold, by_name):
             raise ConfigError(f"Two entrants are called {name!r}. Leave one out, or in Python name them in a dict.")
         by_name[name] = given

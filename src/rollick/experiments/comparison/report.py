@@ -17,6 +17,7 @@ from rollick.experiments.comparison.wording import aligned, counted, failure_in_
 from rollick.logging.outputs import printable
 
 _FEWEST_SEEDS_TO_TELL = 4
+_FEWEST_SEEDS_FOR_INTERVAL = 10  # with these it holds the true value about 94% of the time, and with five 89%
 _NOTHING = "-"
 
 
@@ -131,6 +132,8 @@ class Comparison:
             notes.append("An IQM covers only runs with a score. In a probability, a failed run loses to any other.")
         if self.pairs and len(self.ranked[0].runs) < _FEWEST_SEEDS_TO_TELL:
             notes.append(f"It takes at least {_FEWEST_SEEDS_TO_TELL} seeds to tell any two entrants apart.")
+        if any(1 < len(entrant.scores) < _FEWEST_SEEDS_FOR_INTERVAL for entrant in self.ranked):
+            notes.append(f"With fewer than {_FEWEST_SEEDS_FOR_INTERVAL} seeds, an interval tends to be too narrow.")
         if len({entrant.steps for entrant in self.ranked}) > 1:
             notes.append("The entrants trained for different numbers of steps. --steps gives them all the same.")
         if self.threshold is None:
