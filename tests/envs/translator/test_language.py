@@ -398,6 +398,45 @@ def enums(i):
     return of_colour, move, move == 1, move + 1, move.name, [10, 20][move], len(Move), [each.value for each in Colour]
 
 
+class Gear(int, enum.Enum):
+    LOW = 0
+    HIGH = 1
+
+
+class Rate(float, enum.Enum):
+    SLOW = 0.5
+    FAST = 1.0
+
+
+class Wall(enum.IntFlag):
+    NORTH = 1
+    EAST = 2
+
+
+@case(0, 1)
+def enums_that_are_numbers(i):
+    rate = Rate.FAST if i else Rate.SLOW
+    walls = (Wall.NORTH if i else Wall.EAST) | Wall.EAST
+    of_walls = walls == 3 * i, i + 2 == walls, int(walls), Wall.NORTH in walls, bool(walls & Wall.NORTH)
+    return i == Gear.HIGH, Gear(i) * 2, i == rate, rate * (i + 2), float(rate), of_walls
+
+
+@case(({1: 0, 2: 0}, 2), ({1: 0}, 5))
+def a_dict_that_shrinks_in_its_loop(stocks, gone):
+    pairs = zip(list(stocks), range(5), strict=False)
+    total = sum(a * b for a, b in pairs)
+    grid = [[0] * 9, [0] * 9]
+    for column in {gone, 8, 1}:
+        grid[1][column] = 7
+    try:
+        for key in stocks:
+            if key == gone:
+                del stocks[key]
+    except RuntimeError:
+        return -1
+    return total, grid
+
+
 Point = namedtuple("Point", "x y")
 
 

@@ -1,5 +1,6 @@
 """What can't be compiled is refused with its line, and what fails in Python fails compiled, with its line."""
 
+import functools
 import inspect
 import logging
 import pickle
@@ -97,7 +98,47 @@ def asks_numpy_to_raise(x):
         return np.float64(1) / x
 
 
+def pairs_an_iterator_with_itself(x):
+    items = iter([1, 2, 3, x])  # here
+    return list(zip(items, items, strict=True))
+
+
+def reads_an_iterator_in_every_round(x):
+    backwards = reversed([1, x])  # here
+    return [sum(backwards) for _ in range(2)]
+
+
+def fills_a_dict_from_a_set(x):
+    marks = {}
+    for member in {x, 8, 1}:  # here
+        marks[member] = 0
+    return list(marks)
+
+
+class Till:
+    def __init__(self):
+        self.price = 1
+
+    @functools.cache  # noqa: B019
+    def cost(self, n):
+        return n * self.price
+
+
+def asks_a_cache_that_goes_stale(x, till):
+    till.price += 1
+    return till.cost(x)  # here
+
+
+def test_a_cache_is_refused_only_if_it_can_go_stale():
+    assert same(lambda x, till: till.cost(x), 3, Till()) == 3
+    with pytest.raises(ConfigError, match=f"cache .* line {marked_line(asks_a_cache_that_goes_stale)[0]},"):
+        compiled(asks_a_cache_that_goes_stale, 3, Till())
+
+
 REFUSED = {
+    pairs_an_iterator_with_itself: "an iterator that is kept",
+    reads_an_iterator_in_every_round: "an iterator that is kept",
+    fills_a_dict_from_a_set: "the order of a set",
     prints: "a call of print",
     writes_a_file: "a with statement",
     saves_an_array: "numpy.save",

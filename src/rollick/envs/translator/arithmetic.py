@@ -11,7 +11,7 @@ from rollick.envs.translator import preamble
 from rollick.envs.translator.folding import fold
 from rollick.envs.translator.frame import Frame
 from rollick.envs.translator.functions import call_function, primitive
-from rollick.envs.translator.kinds import Number
+from rollick.envs.translator.kinds import Constants, Number
 from rollick.envs.translator.library import numbers, primitives
 from rollick.envs.translator.objects import is_number_dtype
 from rollick.envs.translator.refusals import LimitError, RefusalError
@@ -33,7 +33,7 @@ _TOO_LARGE = "an int needs more than 64 bits"
 
 
 def _plain_class(value: Value) -> Any:
-    return int if issubclass(value.kind.cls, enum.IntEnum) else value.kind.cls
+    return int if issubclass(value.kind.cls, enum.Enum) else value.kind.cls
 
 
 def _is_pythons(cls: type) -> bool:
@@ -76,8 +76,20 @@ def _wrapped(frame: Frame, word: str, cls: type) -> Value:
     return number(cls, word)
 
 
+def are_number_like(value: Value) -> bool:
+    """Whether a value is one of some constants that are numbers too, as the members of an `IntFlag` are."""
+    things = [ref.value for ref in value.kind.refs] if isinstance(value.kind, Constants) else []
+    return bool(things) and all(isinstance(thing, enum.Enum) and isinstance(thing, int | float) for thing in things)
+
+
+def _plain_number(member: Any) -> int | float:
+    return float(member) if isinstance(member, float) else int(member)
+
+
 def cast(frame: Frame, value: Value, cls: Any) -> Value:
     """A number as one of another class, as `astype` converts it."""
+    if are_number_like(value):
+        return cast(frame, fold(frame, _plain_number, [value]), cls)
     if not isinstance(value.kind, Number):
         frame.fail(TypeError, f"a number is needed, not {class_of(value.kind).__name__}")
     if value.kind.cls is cls:

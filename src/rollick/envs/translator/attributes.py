@@ -58,7 +58,7 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
     cls = class_of(kind)
     if name == "__class__":
         return constant(cls)
-    if isinstance(kind, Number) and issubclass(cls, enum.IntEnum):
+    if isinstance(kind, Number) and issubclass(cls, enum.Enum):
         if name == "value":
             return constant(owner.constant.value) if owner.is_constant else number(int, owner.words[0])
         members = {int(member): constant(member) for member in cls}
@@ -121,7 +121,7 @@ def _of_class(frame: Frame, owner: Value, name: str, after: type | None = None) 
     if isinstance(attribute, classmethod):
         return record(types.MethodType, [itself(attribute.__func__), constant(cls)])
     if hasattr(attribute, "cache_clear"):
-        return record(types.MethodType, [itself(attribute.__wrapped__), owner])
+        return record(types.MethodType, [itself(attribute), owner])
     if isinstance(attribute, WRITTEN_IN_C) or hasattr(type(attribute), "__get__"):
         return _not_translated(frame, cls, name)
     return read_global(frame, holder, name)

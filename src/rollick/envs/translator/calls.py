@@ -106,9 +106,21 @@ def _call_constant(frame: Frame, thing: Any, args: list[Value], keywords: Keywor
             return frame.by_kind(args[0], lambda first: _dispatch(frame, thing, [first, *args[1:]], keywords))
         if isinstance(thing, types.FunctionType):
             return call_function(frame, thing, args, keywords)
-        if hasattr(thing, "cache_clear") or hasattr(thing, "py_func"):
+        if hasattr(thing, "cache_clear"):
+            return _call_cached(frame, thing.__wrapped__, args, keywords)
+        if hasattr(thing, "py_func"):
             return _call_constant(frame, thing.__wrapped__, args, keywords)
     return _call_closed(frame, thing, args, keywords)
+
+
+def _call_cached(frame: Frame, function: Any, args: list[Value], keywords: Keywords) -> Value:
+    """Call a function anew where Python has a cache. It is refused in the end if it reads anything that changes."""
+    read_before = frame.slots_read
+    frame.slots_read = frame.program.read_under_cache.setdefault(frame.line, set())
+    try:
+        return _call_constant(frame, function, args, keywords)
+    finally:
+        frame.slots_read = read_before | frame.slots_read
 
 
 def _dispatch(frame: Frame, generic: Any, args: list[Value], keywords: Keywords) -> Value:
@@ -161,6 +173,8 @@ def _construct(frame: Frame, cls: Any, args: list[Value], keywords: Keywords) ->
     if issubclass(cls, BaseException):
         return record(cls, args)
     if issubclass(cls, enum.Enum) and len(args) == 1:
+        if cls._missing_.__func__ is not enum.Enum._missing_.__func__:  # type: ignore[attr-defined]
+            return fold(frame, cls, args)  # a Flag, or another that has more members than it lists
         return call_function(frame, builtins.member_of_enum, [constant(cls), *args])
     if is_named_tuple(cls):
         given = _bind_fields(frame, cls, args, keywords)

@@ -110,6 +110,7 @@ class Entries:
                 program.in_order = {cell: v for cell, v in program.in_order.items() if not v.is_stale}
                 stale = [version for version in self._versions.values() if version.is_stale]
                 if not stale:
+                    _refuse_stale_caches(program)
                     return
                 for version in stale:
                     program.translate(program, version)
@@ -150,6 +151,13 @@ class Entries:
                 "its size", "Give each attribute and variable one kind of value, so that less code is needed."
             )
         return text
+
+
+def _refuse_stale_caches(program: Program) -> None:
+    for line, slots in program.read_under_cache.items():
+        if any(slot.can_change for slot in slots):
+            construct = "a function with a cache that reads something that changes"
+            raise RefusalError(construct, "Take the cache away, or pass that as an argument.", (line,))
 
 
 def instance_bytes(program: Program, cls: Any) -> int:

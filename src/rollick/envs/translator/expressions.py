@@ -14,6 +14,7 @@ from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.frame import DeadEnd, Edge, Frame
 from rollick.envs.translator.functions import call_function, parameters_with_defaults
 from rollick.envs.translator.inspection import is_of_class
+from rollick.envs.translator.iterators import is_read_once, makes_iterator
 from rollick.envs.translator.kinds import ITEM, NONE, UNSET, ArrayKind, Constants, Entries, Kind, Record, Type, Unknown
 from rollick.envs.translator.library import iteration, mappings, sequences
 from rollick.envs.translator.library.keywords import Keywords
@@ -392,6 +393,8 @@ class Expressions:
         if any(function is f for f in (any, all, next)) and node.args and isinstance(node.args[0], ast.GeneratorExp):
             default = self.evaluate(node.args[1]) if len(node.args) > 1 else None
             return comprehensions.search(self, node.args[0], function, default)
+        if not frame.source.is_ours and makes_iterator(function) and not is_read_once(node, frame.source.node):
+            raise RefusalError("an iterator that is kept", "Make a list of it.", has_effects=True)
         match node.args:
             case [ast.Call(ast.Name("iter")), *_] if function is next:
                 callee = constant(iteration.first_of)

@@ -48,7 +48,7 @@ class Frame(Code):
         returns: The function's exits by `return`.
         faults: The faults that leave the function.
         unwinding: The lines that they leave from, by their numbers. The library's have -1.
-        made, changed: As in `Version`.
+        made, changed, slots_read: As in `Version`.
     """
 
     def __init__(self, program: Program, version: Version) -> None:
@@ -66,6 +66,7 @@ class Frame(Code):
         self.unwinding: set[int] = set()
         self.made: set[Cell] = set()
         self.changed: set[Cell] = set()
+        self.slots_read: set[Slot] = set()
 
     @property
     def line(self) -> Line:
@@ -75,6 +76,7 @@ class Frame(Code):
     def read(self, slot: Slot) -> Type:
         """A slot's type. If that grows, the function is translated again."""
         slot.readers.add(self.version)
+        self.slots_read.add(slot)
         return slot.type
 
     def new_cell(self, cls: Hashable, make: Callable[[], Cell] = Cell) -> Cell:

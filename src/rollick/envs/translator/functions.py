@@ -164,6 +164,7 @@ def _call_version(frame: Frame, source: Source, arguments: dict[str, Value]) -> 
     version.is_recursive |= is_recursion
     if version.is_stale:
         frame.version.invalidate()
+    frame.slots_read |= version.slots_read
     if source.is_library:
         frame.made |= version.made
         frame.note_change(version.changed)

@@ -89,7 +89,7 @@ UNSET = Lone("unset")
 
 
 class Number(Kind):
-    """A bool, int or float of Python or NumPy, or a member of an `IntEnum`. A constant has its value in `word`."""
+    """A bool, int or float of Python or NumPy, or a member of an Enum of ints. A constant has its value in `word`."""
 
     def __init__(self, cls: type, word: int | None = None) -> None:
         self.cls = cls
@@ -337,6 +337,15 @@ class Slot:
     is_assigned: bool = False
     learned: set[int] = field(default_factory=set)
     successor: "Slot | None" = None
+
+    @property
+    def can_change(self) -> bool:
+        """Whether compiled code assigns this attribute of a loaded object, or changes the container that it holds."""
+        if self.successor is not None:
+            return self.successor.can_change
+        cells = [kind.cell for kind in self.type.kinds if isinstance(kind, Items | Entries)]
+        cells += [cell for kind in self.type.kinds if isinstance(kind, ArrayKind) for cell in kind.sources]
+        return bool(self.learned) and (self.is_assigned or any("changed" in cell.uses for cell in cells))
 
     def widen(self, more: Type) -> None:
         """Have the type cover `more`."""

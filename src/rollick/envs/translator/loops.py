@@ -23,6 +23,8 @@ from rollick.envs.translator.objects import LONGEST_RECORD, is_library_class, is
 from rollick.envs.translator.refusals import LimitError, RefusalError
 from rollick.envs.translator.values import NONE_VALUE, UNSET_VALUE, Value, class_of, constant, number, record
 
+_VIEWS = (mappings.Keys, mappings.Values, mappings.Pairs)
+
 
 @primitive(primitives.iterable, iter)
 def iterable(frame: Frame, value: Value) -> Value:
@@ -178,10 +180,14 @@ def for_each(
     counter = f"<counter {len(frame.loops)}>"
     frame.variables[counter] = constant(0)
     is_range = isinstance(items.kind, Record) and items.kind.cls is range
-    fixed_length = operators.length(frame, items) if is_range else None
+    is_view = isinstance(items.kind, Record) and items.kind.cls in _VIEWS and not frame.source.is_ours
+    fixed_length = operators.length(frame, items) if is_range or is_view else None
 
     def one_round(ends: Exits) -> None:
         i = frame.variables[counter]
+        if is_view and fixed_length is not None:
+            has_changed = frame.compute("icmp ne", frame.word(fixed_length), frame.word(_length(frame, items)))
+            frame.fail_if(has_changed, RuntimeError, "a dict or a set changed size during iteration")
         goes_on = arithmetic.binary(frame, operator.lt, i, fixed_length or _length(frame, items))
         frame.block, done = frame.fork(arithmetic.is_nonzero(frame, goes_on))
         ends.edges.append(frame.edge(done))
@@ -233,7 +239,7 @@ def _differ(values: list[Value]) -> bool:
 
 def _has_values_that_differ(frame: Frame, items: Value) -> bool:
     """Whether this is a view of a dict with a few constant keys, whose values have different types."""
-    if not isinstance(items.kind, Record) or items.kind.cls not in (mappings.Keys, mappings.Values, mappings.Pairs):
+    if not isinstance(items.kind, Record) or items.kind.cls not in _VIEWS:
         return False
     entries = items.items[0].kind
     keys = frame.read(entries.cell.slot(ITEM)).kind if isinstance(entries, Entries) else None

@@ -156,7 +156,7 @@ def _family_of_method(method: Any) -> Hashable:
 
 @functools.cache
 def _family_of_class(cls: Any) -> object:
-    if issubclass(cls, enum.IntEnum):
+    if issubclass(cls, enum.Enum) and issubclass(cls, int) and not issubclass(cls, enum.Flag):
         return cls
     if cls is tuple:
         return tuple

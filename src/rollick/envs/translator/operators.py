@@ -125,6 +125,11 @@ def _binary(frame: Frame, operation: Operator, a: Value, b: Value, in_place: boo
     if is_finite(a) and is_finite(b):
         return fold(frame, operation, [a, b])
     for one, other in ((a, b), (b, a)):
+        if arithmetic.are_number_like(one) and isinstance(other.kind, Number | ArrayKind):
+            if operation in (operator.and_, operator.or_, operator.xor):
+                raise RefusalError("a Flag that is combined with a number", "Use its value.")
+            plain = fold(frame, operator.attrgetter("value"), [one])
+            return binary(frame, plain if one is a else a, b if one is a else plain, operation, in_place)
         if one.is_constant and class_of(one.kind) is int and isinstance(one.kind, Constants):
             if not isinstance(other.kind, Number) or other.kind.cls in (int, bool):
                 raise RefusalError("an int of more than 64 bits", "Use np.uint64, or a float.")

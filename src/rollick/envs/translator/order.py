@@ -1,7 +1,7 @@
 """Recognising the loops that do the same in any order, and so may go through a set."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rollick.envs.translator.liveness import Names, read_names
 from rollick.envs.translator.sources import assigned_names
@@ -17,8 +17,12 @@ def has_no_calls(nodes: Iterable[ast.AST]) -> bool:
     return is_harmless and not any(isinstance(part, ast.NamedExpr) for part in parts)
 
 
-def ignores_order(loop: ast.For, live_after: Names) -> bool:
-    """Whether a loop only marks places with one value, or only looks for an item and returns a constant."""
+def ignores_order(loop: ast.For, live_after: Names, is_grid: Callable[[ast.expr], bool]) -> bool:
+    """Whether a loop only marks places with one value, or only looks for an item and returns a constant.
+
+    Args:
+        is_grid: Whether an expression gives a container whose places have an order of their own.
+    """
     own = assigned_names([loop])
     if not has_no_calls(loop.body) or own & live_after:
         return False
@@ -37,6 +41,8 @@ def ignores_order(loop: ast.For, live_after: Names) -> bool:
                 while isinstance(target, ast.Subscript):
                     tests.append(target.slice)
                     target = target.value  # type: ignore[assignment]
+                if read_names([target]) & own or not is_grid(target):
+                    return False
                 written.add(ast.dump(target))
             case ast.Assign([ast.Name() | ast.Tuple() as target], ast.Name(name)) if name in assigned_names(
                 [loop.target]

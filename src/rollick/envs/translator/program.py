@@ -63,6 +63,7 @@ class Version:
         cells: The cells of the containers that it makes, by the place in its code.
         made: The cells that it and the library functions that it calls make.
         changed: For a library function: the cells of the containers that it changes and hasn't made.
+        slots_read: The slots that it reads, itself or in what it calls.
         is_empty: Whether it does nothing but return a constant.
     """
 
@@ -76,6 +77,7 @@ class Version:
     cells: dict[Hashable, Cell] = field(default_factory=dict)
     made: set[Cell] = field(default_factory=set)
     changed: set[Cell] = field(default_factory=set)
+    slots_read: set[Slot] = field(default_factory=set)
     is_stale: bool = True
     is_recursive: bool = False
     is_empty: bool = False
@@ -108,6 +110,7 @@ class Program:
         lists: The cells of the lists that are appended to. Whether they are left out is known only at the end.
         left_out: The names of the attributes and keys that hold something that wasn't compiled, with the reasons.
         in_order: The cells of the sets whose order counts, each with a version that relies on that.
+        read_under_cache: For each line that calls a function with a cache, the slots that this reads.
         copiers: The versions that copy instances, and so depend on which attributes are assigned.
         uses_float32: Whether any arithmetic is done in single precision.
     """
@@ -129,6 +132,7 @@ class Program:
         self.attributes: dict[Any, Numbering[Hashable]] = {}
         self.left_out: dict[str, str] = {}
         self.in_order: dict[Cell, Version] = {}
+        self.read_under_cache: dict[Line, set[Slot]] = {}
         self.copiers: set[Version] = set()
         self.uses_float32 = False
         self._tags = dict(_FIXED_TAGS)

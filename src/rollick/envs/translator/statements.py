@@ -15,7 +15,7 @@ from rollick.envs.translator.exceptions import Exceptions
 from rollick.envs.translator.expressions import OPERATORS, Expressions
 from rollick.envs.translator.frame import DeadEnd, Edge, Exits, Frame
 from rollick.envs.translator.functions import result_structure
-from rollick.envs.translator.kinds import ArrayKind, Holder, Unknown, join
+from rollick.envs.translator.kinds import ITEM, ArrayKind, Entries, Holder, Instance, Items, Unknown, join
 from rollick.envs.translator.library.registry import WITH_EFFECTS
 from rollick.envs.translator.order import ignores_order
 from rollick.envs.translator.program import Program, Version
@@ -219,7 +219,7 @@ class Statements:
         self._go_on(node, self._run_on(ends, node.orelse) + breaks)
 
     def _for(self, node: ast.For) -> None:
-        in_any_order = ignores_order(node, self.frame.source.liveness.after[node])
+        in_any_order = ignores_order(node, self.frame.source.liveness.after[node], self._is_grid)
         items, element_of = comprehensions.one_by_one(self.expressions, node.iter, in_any_order)
 
         def body(item: Value) -> None:
@@ -230,6 +230,23 @@ class Statements:
         self.frame.node = node
         ends, breaks = loops.for_each(self.frame, items, body, self._changing(node), unrolls)
         self._go_on(node, self._run_on(ends, node.orelse) + breaks)
+
+    def _is_grid(self, node: ast.expr) -> bool:
+        """Whether an expression gives an array or nested lists, which unlike a dict keep no order of assignments."""
+        go_back = self.frame.mark()
+        pending = []
+        with contextlib.suppress(DeadEnd):
+            pending += self.evaluate(node).type.kinds
+        go_back()
+        seen = set()
+        while pending:
+            kind = pending.pop()
+            if isinstance(kind, Entries | Instance):
+                return False
+            if isinstance(kind, Items) and kind.cell not in seen:
+                seen.add(kind.cell)
+                pending += self.frame.read(kind.cell.slot(ITEM)).kinds
+        return True
 
     def _break(self, node: ast.Break) -> None:
         self.frame.leave(self.frame.loops[-1][0])
@@ -273,6 +290,7 @@ def translate(program: Program, version: Version) -> None:
     _write_returns(frame)
     version.is_empty = not version.faults and version.result.kind is not None and not version.result.width
     version.is_empty &= all(_is_bare(line) for block in frame.blocks for line in block.lines)
+    version.slots_read = frame.slots_read
     version.made = frame.made
     made = {cell.root() for cell in frame.made}
     version.changed = {cell for cell in frame.changed if cell.root() not in made}
