@@ -56,9 +56,9 @@ class OutputUnits:
     def _scale_weights(self, power: int) -> None:
         if self._layer is None:
             return
-        self._layer.weight *= self._units[:, None] ** power
+        self._layer.weight.mul_(self._units[:, None] ** power)
         if self._layer.bias is not None:
-            self._layer.bias *= self._units**power
+            self._layer.bias.mul_(self._units**power)
 
 
 def layer_of_reals(policy: Policy) -> nn.Linear | None:
@@ -110,4 +110,4 @@ def scale_deviations(policy: Policy, log_factors: Tensor) -> None:
         return
     log_std = policy.log_std if policy.sde is None else policy.sde.log_std
     if log_std.requires_grad:  # gSDE may have one deviation for all actions
-        log_std += log_factors if log_std.shape[-1] == len(log_factors) else log_factors.mean()
+        log_std.add_(log_factors if log_std.shape[-1] == len(log_factors) else log_factors.mean())
