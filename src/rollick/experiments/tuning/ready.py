@@ -13,7 +13,6 @@ _NORMALIZE = Choices.of(True, "obs", False)
 _NARROW = Choices.of([64, 64], [32, 32], [128, 128], [256, 256])
 _WIDE = Choices.of([128, 128], [64, 64], [256, 256])
 _GAMMA = Choices.of(0.9, 0.95, 0.98, 0.99, 0.995, 0.999)
-_LAMBDA = Choices.of(0.8, 0.9, 0.95, 0.98)
 _ENTROPY = Choices.of(0.0, 0.001, 0.003, 0.01, 0.03)
 _SDE: _Space = {"use_sde": Choices.of(False, True), "sde_sample_freq": Choices.of(4, 16, 64)}
 
@@ -21,8 +20,8 @@ _ON_POLICY: _Space = {
     "normalize": _NORMALIZE,
     "net_arch": _NARROW,
     "learning_rate": Range(2e-4, 5e-3, log=True, decay=True),
-    "gamma": _GAMMA,
-    "gae_lambda": _LAMBDA,
+    "gamma": Choices.of(0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999),
+    "gae_lambda": Choices.of(0.8, 0.9, 0.95, 0.98, 0.99),
     "n_envs": Choices.of(8, 16, 32),
     "n_steps": Choices.of(16, 32, 64, 128, 256, 512, 1024),
     **_SDE,
