@@ -240,6 +240,8 @@ def test_a_killed_search_goes_on_and_repeats_no_run(tune, killed_at):
 
     idle = SimulatedPool()
     assert tune(idle, minutes=3, seed=7) == result
+    assert tune(idle, minutes=1, seed=7) == result
+    assert tune(idle, minutes=1.1, seed=7).finalists == result.finalists
     assert idle.tasks == []
     assert 240 < tune(SimulatedPool(), minutes=5, seed=7).seconds <= 300
     assert summary()["candidates"] > len({record["candidate"] for record in before})

@@ -85,14 +85,24 @@ def test_a_class_of_the_users_is_tuned_for_the_least_time_to_a_low_info_value():
         progress_bar=False,
         n_steps=128,
         n_epochs=1,
+        compile_env=True,
     )
-    assert result.settings == {"learning_rate": 0.02, "n_steps": 128, "n_epochs": 1}
+    assert result.settings == {"learning_rate": 0.02, "n_steps": 128, "n_epochs": 1, "compile_env": True}
     assert result.confirmed == 0
     assert result.finalists[0].steps_to_threshold < 2048
     assert result.folder == Path("runs/Lever_Mine_tuning_1")
     assert rollick.load(result.agent).predict(np.ones(1, np.float32), deterministic=True)[0] == 1
     plan = resolve([("env", "CartPole-v1"), ("algo", "ppo")], result.folder / "best.yaml")
     assert (plan.total_timesteps, plan.settings["learning_rate"]) == (2048, 0.02)
+
+
+def test_runs_as_ray_tasks_send_their_agents_back(local_ray):
+    space = {"replace": True, "gamma": [0.9, 0.99]}
+    small = {"preset": False, "n_steps": 64, "n_epochs": 1}
+    result = rollick.tune("CartPole-v1", space=space, steps=64, seeds=1, seed=0, backend="ray", n_jobs=1, **small)
+    alone = rollick.PPO("MlpPolicy", "CartPole-v1", seed=100, **result.settings).learn(64)
+    assert result.confirmed == rollick.evaluate(alone, "CartPole-v1", seed=101).mean
+    torch.testing.assert_close(rollick.load(result.agent).policy.state_dict(), alone.policy.state_dict())
 
 
 def plan_of(**options):

@@ -37,7 +37,7 @@ def understand(request: Request) -> tuple[Space, Goal]:
     plan.players = runs.located(plan.players)
     goal = Goal(request.score, request.minimize, request.threshold, request.eval_episodes)
     spec = _learners_spec(plan, goal)
-    if goal.score is not None:
+    if goal.score is not None and plan.settings["fallback_action"] is None:  # which a random player lacks
         goal.measure("random", plan, n_episodes=1, seed=0)  # a misspelt key is refused now
     return Space.of(plan, options, given, spec), goal
 

@@ -62,13 +62,17 @@ class Goal:
             )
         return float(values.mean())
 
-    def info_keys(self, plan: Plan) -> dict[str, float]:
-        """The score's key, and its value for an `info` that lacks it: what the plan gives for that, or else NaN."""
+    def info_keys(self, plan: Plan) -> dict[str, Any] | None:
+        """The keys to read, with their values for an `info` that lacks them. None stands for the model's own.
+
+        For the score that value is NaN, unless the plan gives one. The plan's other keys stay, as views may read them.
+        """
         if self.score is None:
-            return {}
+            return None
         given = plan.settings["info_keys"]
-        default = given.get(self.score) if isinstance(given, dict) else None
-        return {self.score: float(default) if isinstance(default, int | float) else math.nan}
+        keys = dict(given) if isinstance(given, dict) else {}
+        default = keys.get(self.score, math.nan)
+        return keys | {self.score: float(default) if isinstance(default, int) else default}  # 0 would cut 0.5 to 0
 
 
 class Progress(NamedTuple):

@@ -95,6 +95,8 @@ class Schedule:
                 self._handle(event)
             if display is not None and display.is_due:
                 self._show(display)
+        if self._state.finalists is None:
+            self._choose_finalists()
 
     # What runs next.
 
@@ -140,7 +142,7 @@ class Schedule:
     def _choose_finalists(self) -> None:
         finalists = search.leaders(self._searched, self._goal)
         n_seeds = min(self._n_seeds, _FEWEST_SEEDS)
-        while len(finalists) > 1 and self._confirmation_time(finalists, n_seeds) > self._time_left():
+        while len(finalists) > 1 and self._confirmation_time(finalists, n_seeds) > max(self._time_left(), 0):
             finalists.pop()
         self._state.finalists = finalists
         self._ledger.save_state()
