@@ -177,11 +177,11 @@ def test_divergence_stops_before_the_weights_are_spoilt(kind, engine):
 @pytest.mark.parametrize(
     ("kind", "space", "message"),
     [
-        (DQN, spaces.Box(-1, 1), "Discrete action space.* Use PPO, A2C, TRPO, SAC, TQC, CrossQ, TD3, DDPG"),
-        (Rainbow, spaces.MultiDiscrete([2, 2]), r"Rainbow needs .* Use PPO, A2C, TRPO\."),
-        (SAC, spaces.Discrete(2), "Box action space.* Use PPO, A2C, TRPO, DQN, Rainbow"),
-        (TD3, spaces.Box(-np.inf, 1), r"finite bounds.* Use PPO, A2C, TRPO\."),
-        (DDPG, spaces.Box(0, 5, dtype=int), r"of floats.* Use PPO, A2C, TRPO\."),
+        (DQN, spaces.Box(-1, 1), "Discrete action space.* Use PPO, A2C, TRPO, ARS, SAC, TQC, CrossQ, TD3, DDPG"),
+        (Rainbow, spaces.MultiDiscrete([2, 2]), r"Rainbow needs .* Use PPO, A2C, TRPO, ARS\."),
+        (SAC, spaces.Discrete(2), "Box action space.* Use PPO, A2C, TRPO, ARS, DQN, Rainbow, QRDQN, PQN"),
+        (TD3, spaces.Box(-np.inf, 1), r"finite bounds.* Use PPO, A2C, TRPO, ARS\."),
+        (DDPG, spaces.Box(0, 5, dtype=int), r"of floats.* Use PPO, A2C, TRPO, ARS\."),
     ],
 )
 def test_a_wrong_action_space_names_the_algorithms_that_fit(kind, space, message):

@@ -139,7 +139,7 @@ def test_sb3s_policy_classes_stand_for_their_names():
             assert PPO(policy).parts.kind.policy == name
     A2C(sb3.a2c.MlpPolicy, "CartPole-v1", seed=0, **SMALL).save("agent")
     assert_same_weights(A2C.load("agent"), a2c())
-    for policy in (type("Mine", (sb3.ppo.MlpPolicy,), {}), sb3_contrib.qrdqn.MlpPolicy):
+    for policy in (type("Mine", (sb3.ppo.MlpPolicy,), {}), sb3.common.policies.BasePolicy):
         with pytest.raises(ConfigError, match="can't run here"):
             PPO(policy)
 
