@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium.envs import registration
 
-from rollick.envs.source import layers
+from rollick.envs.source import descends_from, is_game, layers
 
 _USUAL_WRAPPERS = ("PassiveEnvChecker", "OrderEnforcing", "TimeLimit", "RecordEpisodeStatistics", "Monitor")
 
@@ -28,6 +28,9 @@ def outline(env: Any) -> dict[str, Any]:
     Only numbers and text count as arguments. Text is given as a digest, since it may be a path or a password.
     """
     *wrappers, base = layers(env)
+    if descends_from(base, "DummyVecEnv", "SyncVectorEnv") and base.envs:
+        *inner_wrappers, base = layers(base.envs[0])
+        wrappers += inner_wrappers
     attributes = getattr(base, "__dict__", {})
     spec = attributes.get("spec")
     if isinstance(spec, registration.EnvSpec):
@@ -36,6 +39,8 @@ def outline(env: Any) -> dict[str, Any]:
         arguments = {key: value for key, value in _plain(spec.kwargs) if (key, value) not in _plain(registered)}
     else:
         name = type(base).__name__
+        if is_game(base):  # PettingZoo calls all its classes "raw_env"
+            name = str(getattr(base, "metadata", {}).get("name", name))
         kept = _kept_arguments(type(base))
         arguments = dict(_plain({key: value for key, value in attributes.items() if key in kept}))
     wrapper_names = [type(wrapper).__name__ for wrapper in reversed(wrappers)]
@@ -48,6 +53,8 @@ def outline(env: Any) -> dict[str, Any]:
 
 def _kept_arguments(kind: Any) -> set[str]:
     """The constructor's parameters, but for those under whose name another method assigns an attribute."""
+    if not inspect.isfunction(kind.__init__):  # one that is written in C may have no signature
+        return set()
     names = set(inspect.signature(kind.__init__).parameters)
     for base in kind.__mro__:
         for name, member in vars(base).items():

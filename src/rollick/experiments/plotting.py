@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _MAX_POINTS = 2000  # of a curve
 _MAX_LABEL_SETTINGS = 3  # with more differences than this, a label names the preset if that tells the curves apart
 _LABEL_WIDTH = 70  # characters
 _INCIDENTAL = ("seed", "preset", *ModelSettings.placement)  # runs that differ only in these share a curve
-_LINE_STYLES = ("-", "--", ":", "-.")  # the next one is taken whenever the colours run out
+_LINE_STYLES: Final = ("-", "--", ":", "-.")  # the next one is taken whenever the colours run out
 _UNLABELLED = re.compile(r"_child\d+|_nolegend_")  # Matplotlib's labels for a line that was given none
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
