@@ -132,7 +132,7 @@ def test_a_run_takes_the_steps_that_fit_into_its_time(monkeypatch):
 
     class Clock:
         def monotonic():
-            return steps[0] / 100
+            return steps[0] / 100 + 50 * (steps[0] > 100) + 50 * (steps[0] > 150)  # two pauses in the timed trial
 
     monkeypatch.setattr("rollick.experiments.tuning.runs.time", Clock)
     plan = plan_of()

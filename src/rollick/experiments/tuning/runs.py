@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -23,7 +24,9 @@ LOOKS = (0.25, 0.5, 0.75)
 """The shares of a search's run at which it is scored, to see whether it is worth going on with."""
 
 _REPORT_SECONDS = 0.2
-_TIMED_SHARE = 0.04  # of a run's seconds, spent on finding out how many steps fit into them
+_N_LAPS = 5  # of the trial that finds out how many steps fit into a run's seconds
+_LAP_SHARE = 0.005  # of those seconds, at least
+_LONG_ROLLOUT = 1000  # steps
 _ENDLESS = 10**12  # steps
 _MODELS_MADE = itertools.count()
 _LOOK_SEEDS = 1_000_000  # added to a run's seed, so that the final score is from episodes that decided nothing
@@ -173,7 +176,10 @@ class Training:
 
 
 class _Timer(Callback):
-    """Measures the steps a second of a run that is to last `seconds`, from its first gradient step on."""
+    """Measures the steps a second of a run that is to last `seconds`, from its first gradient step on.
+
+    The rate is the median of several laps, since one may hold a pause, such as the tracing of a delayed update.
+    """
 
     may_edit_policy = False
 
@@ -182,28 +188,43 @@ class _Timer(Callback):
         self._seconds = seconds
         self._report = report
         self._report_time = 0.0
-        self._origin = 0.0
-        self._steps_at_origin = 0
+        self._lap_start = 0.0
+        self._steps_before_lap = 0
+        self._laps: list[tuple[int, float]] = []  # the steps and the seconds of each
         self._has_learnt = False
 
     def on_training_start(self) -> None:
-        self._origin = time.monotonic()
+        self._lap_start = time.monotonic()
 
     def on_update(self, update: Update) -> bool:
         now = time.monotonic()
-        steps = self.model.num_timesteps
-        elapsed = now - self._origin
-        if not self._has_learnt and self.model.num_updates:  # the warm-up is faster, and the first update slower
+        steps = self.model.num_timesteps - self._steps_before_lap
+        seconds = now - self._lap_start
+        if self._has_learnt:
+            if seconds >= _LAP_SHARE * self._seconds:
+                self._laps.append((steps, seconds))
+                self._start_lap(now)
+                if self._has_enough_laps():
+                    self.rate = statistics.median_high(count / duration for count, duration in self._laps)
+        elif self.model.num_updates:  # the warm-up is faster, and the first update slower
             self._has_learnt = True
-            self._origin = now
-            self._steps_at_origin = steps
-        elif elapsed >= self._seconds * (_TIMED_SHARE if self._has_learnt else 1):
-            self.rate = (steps - self._steps_at_origin) / elapsed
-            return False
-        if now < self._report_time:
-            return True
+            self._start_lap(now)
+        elif seconds >= self._seconds:  # the whole run will be warm-up
+            self.rate = steps / seconds
+        if self.rate is not None or now < self._report_time:
+            return self.rate is None
         self._report_time = now + _REPORT_SECONDS
         return self._report(Progress(0, 0, 0.0, ()))
+
+    def _start_lap(self, now: float) -> None:
+        self._lap_start = now
+        self._steps_before_lap = self.model.num_timesteps
+
+    def _has_enough_laps(self) -> bool:
+        """Two laps will do if they are long because the rollouts are."""
+        long_lap = 2 * _LAP_SHARE * self._seconds
+        are_long = all(steps >= _LONG_ROLLOUT and seconds >= long_lap for steps, seconds in self._laps)
+        return len(self._laps) >= (2 if are_long else _N_LAPS)
 
 
 class _Watch(Callback):
