@@ -186,17 +186,17 @@ TRAINING = {
 }  # fmt: skip
 
 COMPILED = {
-    "compiled-cartpole64": replace(TRAINING["cartpole64"], steps=262_144, peers=("rejax",)),
+    "compiled-cartpole64": replace(TRAINING["cartpole64"], steps=524_288, peers=("rejax",)),
     "compiled-cartpole1024": Workload(
-        "PPO CartPole, 1,024 envs", "PPO", "CartPole-v1", 65_536, 655_360, n_envs=1024,
+        "PPO CartPole, 1,024 envs", "PPO", "CartPole-v1", 65_536, 983_040, n_envs=1024,
         settings={"n_steps": 32, "batch_size": 4096, "n_epochs": 1}, peers=("rejax",),
     ),
-    "compiled-cartpole": replace(TRAINING["cartpole"], steps=61_440, peers=("rejax",)),
+    "compiled-cartpole": replace(TRAINING["cartpole"], steps=102_400, peers=("rejax",)),
     "compiled-microgrid": replace(
         TRAINING["cartpole64"], title="PPO on a microgrid with pandas, 64 envs", env="microgrid:Microgrid-v0",
-        steps=163_840, multiply_adds=0, peers=(),
+        steps=327_680, multiply_adds=0, peers=(),
     ),
-    "compiled-dqn": replace(TRAINING["dqn"], steps=60_000, peers=()),
+    "compiled-dqn": replace(TRAINING["dqn"], steps=80_000, peers=()),
 }  # fmt: skip
 """Rollick runs each with `compile_env=True` and without."""
 

@@ -155,7 +155,7 @@ def _with_compiling(findings: Findings, assignment: Assignment, n_steps: int) ->
         return replace(findings, compile_refusal=f"Compiled, it failed: {error}")
     notes = list(findings.notes)
     if compilation.left_out:
-        notes.append(f"Compiled, it leaves out {', '.join(compilation.left_out)}, which nothing in training reads.")
+        notes.append(f"Compiled, it leaves out what nothing in training reads: {'; '.join(compilation.left_out)}.")
     return replace(findings, notes=notes, compiled_steps_per_second=rate, compile_refusal=compilation.refusal)
 
 

@@ -60,7 +60,7 @@ class WorkerSet:
         left_out = list(dict.fromkeys(name for compilation in compilations for name in compilation.left_out))
         if left_out:
             warnings.warn(
-                f"The compiled environment leaves out {', '.join(left_out)}, which nothing in training reads. To keep "
+                f"The compiled environment leaves out what nothing in training reads: {'; '.join(left_out)}. To keep "
                 "a key of info, name it in info_keys.",
                 stacklevel=2,
             )
