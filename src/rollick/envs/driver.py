@@ -159,6 +159,7 @@ class Driver(ABC):
         tick: How many times the environments have been stepped in this collection.
         quota: The episode ends that each environment still owes.
         cancelled: Whether `run` is to end after the present step.
+        is_watched: Whether the script's code may have run since the last collection.
         actors: Those that `run`'s `act` calls.
     """
 
@@ -200,6 +201,7 @@ class Driver(ABC):
         self.tick = 0
         self.quota: list[float] = []
         self.cancelled = False
+        self.is_watched = True
 
     @abstractmethod
     def begin(self) -> None:

@@ -205,7 +205,7 @@ class Collector:
         if isinstance(bound, Steps) and self._central is None and not may_be_split and not self.held.needs_every_job:
             # Only a function or an info key can bring a new column, for which the table would have to move.
             may_add_columns = self._declared.info_keys or any(isinstance(actor, FunctionActor) for actor in actors)
-            repeat_next = None if may_add_columns else self.storage.repeater(bound.n, rollout)
+            repeat_next = None if may_add_columns else self.storage.repeater(bound.n, rollout, self.held.is_watched)
             if repeat_next is not None:
                 self._repeatable = actors, bound, repeat_next
         return rollout

@@ -99,7 +99,7 @@ class Storage:
         reports = self.exchange(actor_set, job, Rollout(backend.worker_groups[0], [], {}, ()))
         return Answers.joined(map(unpack_answers, reports))
 
-    def repeater(self, steps: int, rollout: Rollout) -> Callable[[], Rollout] | None:
+    def repeater(self, steps: int, rollout: Rollout, is_watched: bool) -> Callable[[], Rollout] | None:
         """A quick way to rewind and then repeat the last exchange, which took `steps` steps into `rollout`.
 
         DQN's round is four steps and A2C's five. With a cheap environment, a whole exchange takes as long as those.
@@ -111,7 +111,7 @@ class Storage:
         if run is None:
             return None
         (table,) = self.tables
-        job = Job(repeat_steps=steps)
+        job = Job(repeat_steps=steps, is_watched=is_watched)
         # With `n_finals`, this is `table.rewind` without Numba's dispatch on types, which takes 3% of such a round.
         rewind_rows = functools.partial(
             _specialised_carry_over(), table.records, table.cursors, table.records, table.history, table.cursors

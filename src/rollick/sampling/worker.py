@@ -76,6 +76,7 @@ class Job(NamedTuple):
         is_quiet: Whether the caller deals with an inexact `restore` itself, so that nobody is warned.
         take_snapshots: Whether to report snapshots of the environments at the end.
         repeat_steps: In place of all the above: take the last job's number of steps again, its rows being dropped.
+        is_watched: Whether the script's code may have run since the last job.
     """
 
     steps: float = math.inf
@@ -87,6 +88,7 @@ class Job(NamedTuple):
     from_seeds: bool = False
     requests: Mapping[int, Any] | None = None
     is_quiet: bool = False
+    is_watched: bool = True
 
 
 @dataclass(slots=True)
@@ -249,6 +251,7 @@ class Worker:
 
         driver.steps = 0
         driver.endings = []
+        driver.is_watched = job.is_watched
         dispatcher.seconds = 0.0
         for recorder in driver.recorders:
             recorder.finals.clear()

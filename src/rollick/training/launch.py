@@ -72,8 +72,6 @@ def running(model: Trainable, arguments: RunArguments, origin: Origin | None = N
             stack.enter_context(parts.guard.claimed("learn"))
         _prepare_models(players, arguments.reset_num_timesteps)
         sampler.expected_steps = arguments.total_timesteps
-        runs_users_code = any(callback.may_edit_policy for callback in arguments.callbacks)
-        sampler.held.is_watched = runs_users_code or callable(players.bound())
         stack.callback(sampler.note_idle)
         run = Run(players, sampler, call.end - first, arguments.callbacks, arguments.log_interval)
         origin.resume(run)

@@ -74,6 +74,11 @@ class Run:
         """Whether the run has taken its steps, or was told to stop."""
         return self.lead.progress.num_timesteps >= self.total or self.stopping
 
+    @property
+    def calls_script(self) -> bool:
+        """Whether a callback or a hook of the user's runs between the rounds."""
+        return any(callback.may_edit_policy for callback in self.callbacks) or callable(self.players.bound())
+
     def start(self, *, is_restored: bool, is_saved: bool, has_begun_before: bool) -> None:
         """Get ready for the first round.
 

@@ -221,6 +221,7 @@ class Model(_Base[PolicyT], ModelSettings):
                 players=players,
             )
             run = stack.enter_context(running(self, arguments, origin))
+            run.sampler.held.is_watched = run.calls_script
             for parts in run.models:
                 parts.learner.pretrained.replay_start.let_go()
             if origin is None:

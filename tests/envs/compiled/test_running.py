@@ -125,6 +125,32 @@ def test_the_users_instance_is_up_to_date_and_may_be_assigned_to(through_factory
     assert run(True)[1] == 112
 
 
+def test_an_assignment_counts_at_once_in_a_callback_and_soon_in_a_schedule(monkeypatch):
+    made = []
+
+    def make():
+        made.append(Walk())
+        return made[-1]
+
+    def blow(model):
+        made[-1].wind = 1.5
+
+    def run(compile_env):
+        return trained(64, make, {"callback": Once(32, blow)}, n_envs=1, batch_size=16, compile_env=compile_env)
+
+    assert torch.equal(run(True), run(False))
+
+    def rate(remaining):
+        if made and remaining < 0.9:
+            made[-1].wind = 100.0  # every episode ends with its first step
+        return 1e-3
+
+    monkeypatch.setattr(checking.CheckSchedule, "plan", lambda schedule, ticks: (ticks, 0, -1))
+    settings = SMALL | {"n_envs": 1, "batch_size": 16, "learning_rate": rate, "stats_window_size": 32}
+    model = PPO("MlpPolicy", make, **settings, compile_env=True).learn(16 * 24)
+    assert {episode["l"] for episode in model.ep_info_buffer} == {1}
+
+
 def test_an_evaluation_on_the_training_instance_changes_no_bit():
     def run(evaluates):
         env = Walk()

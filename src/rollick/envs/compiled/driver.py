@@ -37,6 +37,7 @@ from rollick.spaces.tree import Array, Tree
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 _new_ending = functools.partial(tuple.__new__, Ending)  # it takes a fifth of the time of `Ending(...)`
+_MOST_JOBS_UNWATCHED = 16  # since another thread, or a schedule, may assign to the objects too
 _OR_NONE = {NONE: None}
 _SUCCESSES = {NONE: None, 0: False, 1: True}
 
@@ -57,6 +58,7 @@ class CompiledDriver(Driver):
     timed_steps = 0
     timed_seconds = 0.0
     _fleet: Fleet | None = None
+    _n_jobs = 0
     _is_repeating = False  # whether Python is playing an episode again
 
     # What a subclass must implement.
@@ -335,8 +337,7 @@ class CompiledDriver(Driver):
 
     def play(self, act: Act, steps: int) -> None:
         fleet = self._fleet
-        may_be_edited = not self.tick or self._in_python  # the script runs only between jobs
-        if fleet is None or self._is_repeating or (may_be_edited and not self._send_back(fleet)):
+        if fleet is None or self._is_repeating or (self._may_be_edited() and not self._send_back(fleet)):
             super().play(act, steps)  # type: ignore[safe-super]
             return
         roller = self._roller
@@ -376,6 +377,14 @@ class CompiledDriver(Driver):
             self._check_reset(fleet, checked_env)
         if ends is not None and self._n_awaiting:
             self._reset_awaiting(ends[0])
+
+    def _may_be_edited(self) -> bool:
+        """Whether to look for changes to the Python objects. That takes as long as ten steps of each environment."""
+        if self.tick == 0:
+            self._n_jobs += 1
+            if self.is_watched or self._n_jobs % _MOST_JOBS_UNWATCHED == 0:
+                return True
+        return bool(self._in_python)
 
     def _point_roller(self, fleet: Fleet, actors: Any) -> None:
         """Have the roller work on the present tables, actors and code, unless it does."""
