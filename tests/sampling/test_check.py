@@ -36,7 +36,7 @@ def shown(change, space=None):
     ],
 )
 def test_each_fault_is_named(env, expected, exact):
-    findings = rollick.check(env, 200)
+    findings = rollick.check(env, 200, compile_env=False)
     assert findings.exact_resume is exact
     assert len(findings.problems) == len(expected)
     for problem, words in zip(findings.problems, expected, strict=True):

@@ -45,7 +45,7 @@ def with_info(self, **arguments):
     ],
 )
 def test_what_would_train_badly_is_named_with_its_remedy(env, problem, advice):
-    findings = rollick.check(env, 40)
+    findings = rollick.check(env, 40, compile_env=False)
     [found] = findings.problems
     assert problem in found
     assert advice in str(findings.advice)
@@ -62,11 +62,11 @@ def test_what_would_train_badly_is_named_with_its_remedy(env, problem, advice):
     ],
 )
 def test_what_only_looks_like_that_passes(env):
-    assert rollick.check(env, 40).problems == []
+    assert rollick.check(env, 40, compile_env=False).problems == []
 
 
 def test_rewards_that_are_all_zero_get_a_note():
-    findings = rollick.check(paying(0), 40)
+    findings = rollick.check(paying(0), 40, compile_env=False)
     assert not findings.problems
     assert "Note: Every reward was 0" in str(findings)
 
@@ -85,7 +85,7 @@ class Awkward(Counter):
 @pytest.mark.parametrize("as_instance", [False, True])
 def test_the_advice_runs_and_mends_what_was_found(as_instance):
     env = Awkward() if as_instance else Awkward
-    findings = rollick.check(env, 40)
+    findings = rollick.check(env, 40, compile_env=False)
     assert len(findings.problems) == 3
     _, code = str(findings).split("To train on it:")
     names = {"Awkward": Awkward, "env": env}
@@ -111,7 +111,7 @@ def test_the_speed_counts_only_the_environments_own_time(monkeypatch, batched):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", clock)
     env = gymnasium.vector.SyncVectorEnv([Timed] * 3, autoreset_mode="SameStep") if batched else Timed()
-    assert rollick.check(env, 40).steps_per_second == pytest.approx(500, rel=1e-3)
+    assert rollick.check(env, 40, compile_env=False).steps_per_second == pytest.approx(500, rel=1e-3)
     assert "step" not in vars(env)
 
 
@@ -143,6 +143,6 @@ class NeverClearing(Turns):
     ],
 )
 def test_a_games_turns_must_pay_what_its_rewards_add_up_to(game, expected):
-    problems = rollick.check(lambda: game(SCRIPT), 40).problems
+    problems = rollick.check(lambda: game(SCRIPT), 40, compile_env=False).problems
     assert len(problems) == len(expected)
     assert all(words in problem for words, problem in zip(expected, problems, strict=True))
