@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass
+from operator import setitem
 
 import gymnasium
 import numpy as np
@@ -142,6 +143,44 @@ def test_a_changed_constant_compiles_again_once_and_the_others_keep_their_state(
     for i in range(2):
         fleet.pull(i)
         assert subjects[i].facts() == expected[i].facts()
+
+
+def test_edits_of_the_python_objects_are_noticed_wherever_they_are():
+    scale = 1
+
+    @dataclass(slots=True)
+    class Fees:
+        fixed: int = 0
+
+    class Shop:
+        bonus = 0
+
+        def __init__(self):
+            self.fees = Fees()
+            self.scaled = lambda amount: scale * amount
+            self.prices = [0] * 1000
+            self.shelves = np.zeros(1000, int)
+
+        def worth(self):
+            self.shelves[0] = 1
+            return self.scaled(1 + self.bonus + self.fees.fixed + self.prices[-1] + self.shelves[-1])
+
+    shop = Shop()
+    fleet = Fleet([shop], {"worth": Shop.worth})
+    edits = [
+        (setattr, shop, "bonus"),
+        (setattr, shop.fees, "fixed"),
+        (setitem, shop.prices, -1),
+        (setitem, shop.shelves, -1),
+    ]
+    for n_edits, (edit, owner, place) in enumerate(edits, 1):
+        fleet.pull(0)
+        edit(owner, place, 1)
+        fleet.catch_up()
+        assert fleet.call(0, "worth") == 1 + n_edits
+    scale = 10
+    fleet.catch_up()
+    assert fleet.call(0, "worth") == 50
 
 
 class Drifting:

@@ -246,7 +246,9 @@ def loops_that_change_what_their_generators_read(orders, amount):
         shop.stock = more
     with np.errstate(divide="ignore"):
         ratio = np.float64(amount) / 0
-    return shop, size, ratio
+    kinds = []
+    kinds.extend(order % 2 for order in orders if order % 2 not in kinds)
+    return shop, size, ratio, kinds
 
 
 @case([3, 1, 2], [5, 5, 0, 9])

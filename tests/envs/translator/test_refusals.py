@@ -7,6 +7,7 @@ import pickle
 import random
 import time
 import warnings
+from collections import defaultdict
 from types import SimpleNamespace
 
 import gymnasium
@@ -135,7 +136,78 @@ def test_a_cache_is_refused_only_if_it_can_go_stale():
         compiled(asks_a_cache_that_goes_stale, 3, Till())
 
 
+def asks_whether_a_call_raises(x):
+    try:
+        np.linalg.cholesky(x * np.eye(2)).sum() + 1  # here
+    except np.linalg.LinAlgError:
+        return 0
+    return 1
+
+
+def writes_through_a_view_that_is_left_out(x):
+    stocks = np.ones(x)
+    view = np.einsum("i->i", stocks)  # here
+    view += 1
+    return stocks
+
+
+def writes_to_an_argument(x):
+    stocks = np.ones(x)
+    return np.nancumsum(stocks, None, None, stocks), stocks  # here
+
+
+def reorders_in_place(x):
+    stocks = -np.arange(x)
+    return stocks.partition(1), stocks  # here
+
+
+def chooses_an_effect_by_the_clock(x):
+    visits = defaultdict(int)
+    is_late = time.time() > x  # here
+    return visits[1] if is_late else visits[2], len(visits)
+
+
+def asks_for_an_attribute_of_what_is_left_out(x):
+    if hasattr(np.fft.fft(np.ones(x)), "price"):  # here
+        return 1
+
+
+class Clamped:
+    def __get__(self, owner, cls):
+        return 0
+
+    def __set__(self, owner, value):
+        pass
+
+
+class Gauge:
+    level = Clamped()
+
+
+def assigns_through_a_descriptor(x):
+    Gauge().level = x  # here
+
+
+def draws_lazily(x):
+    return list(zip([x], (random.random() for _ in range(x)), strict=False))  # here
+
+
+def changes_what_a_wrapped_generator_reads(x):
+    stocks = [1, x]
+    for i, _ in enumerate(stock for stock in stocks if stock):  # here
+        stocks[1] = i
+
+
 REFUSED = {
+    asks_whether_a_call_raises: "cholesky",
+    writes_through_a_view_that_is_left_out: "einsum",
+    writes_to_an_argument: "nancumsum",
+    reorders_in_place: "partition",
+    chooses_an_effect_by_the_clock: "the time of day",
+    asks_for_an_attribute_of_what_is_left_out: "fft",
+    assigns_through_a_descriptor: "the descriptor Clamped",
+    draws_lazily: "a generator expression that changes something",
+    changes_what_a_wrapped_generator_reads: "a generator within",
     pairs_an_iterator_with_itself: "an iterator that is kept",
     reads_an_iterator_in_every_round: "an iterator that is kept",
     fills_a_dict_from_a_set: "the order of a set",

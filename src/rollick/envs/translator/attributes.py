@@ -23,6 +23,12 @@ from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.storage import read_global, read_own, write_own
 from rollick.envs.translator.values import NONE_VALUE, Value, class_of, constant, itself, number, record
 
+_WRITING_METHODS = {
+    *("partition", "resize", "byteswap", "setfield", "setflags", "tofile", "dump", "pop", "insert", "update", "plot"),
+    *(f"to_{kind}" for kind in ("csv", "json", "pickle", "parquet", "excel", "sql", "hdf", "feather")),
+}
+"""The methods of arrays and tables that change those, or write a file."""
+
 
 def imitated_names(cls: type) -> set[str]:
     """The classes that one of the library's takes the place of, by their packages and names."""
@@ -73,6 +79,7 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
         return record(types.MethodType, [itself(builtins.replaced_fields), owner])
 
     found = class_attribute(cls, name)
+    _refuse_own_rules(cls, found, "__getattribute__")
     if isinstance(kind, Instance) and name != "__dict__" and not (found and isinstance(found[1], property)):
         own = read_own(frame, owner, name)
         assigned = [kind for kind in own.type.kinds if kind is not UNSET]
@@ -80,6 +87,15 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
             return frame.narrowed(own, assigned)
         return unless_unset(frame, own, lambda: _of_class(frame, owner, name))
     return _of_class(frame, owner, name)
+
+
+def _refuse_own_rules(cls: type, found: tuple[type, Any] | None, method: str) -> None:
+    """Refuse a class that has its own method for reaching attributes, or an attribute that is a data descriptor."""
+    rule = class_attribute(cls, method)
+    if rule is not None and not isinstance(rule[1], WRITTEN_IN_C):
+        raise RefusalError(f"the method {cls.__name__}.{method}", "Use properties in its place.", has_effects=True)
+    if found is not None and isinstance(getattr(type(found[1]), "__set__", None), types.FunctionType):
+        raise RefusalError(f"the descriptor {type(found[1]).__name__}", "Use a property.", has_effects=True)
 
 
 def _is_method_of_ufunc(kind: Constants, name: str) -> bool:
@@ -146,7 +162,7 @@ def _not_translated(frame: Frame, cls: type, name: str) -> Value:
     lines = () if frame.source.is_ours else (frame.line,)
     reason = RefusalError(construct, "Compute the same with what the manual lists as translated.", lines)
     is_data = issubclass(cls, np.ndarray | np.generic | int | float) or construct.startswith(("pandas.", "datetime."))
-    return Value(Type(Unknown(reason, is_left_out=True, is_plain=is_data)), ("0",))
+    return Value(Type(Unknown(reason, is_left_out=True, is_plain=is_data and name not in _WRITING_METHODS)), ("0",))
 
 
 def set_attribute(frame: Frame, owner: Value, name: str, value: Value) -> Value:
@@ -158,11 +174,9 @@ def set_attribute(frame: Frame, owner: Value, name: str, value: Value) -> Value:
             raise RefusalError(f"an assignment to {name} of a class or a module", edit)
         cls = class_of(one.kind)
         found = class_attribute(cls, name)
-        own_rule = class_attribute(cls, "__setattr__")
-        if own_rule is not None and not isinstance(own_rule[1], WRITTEN_IN_C):
-            if dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
-                frame.fail(dataclasses.FrozenInstanceError, f"cannot assign to field {name!r}")
-            raise RefusalError(f"the method {cls.__name__}.__setattr__", "Use properties in its place.")
+        if dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+            frame.fail(dataclasses.FrozenInstanceError, f"cannot assign to field {name!r}")
+        _refuse_own_rules(cls, found, "__setattr__")
         if found is not None and isinstance(found[1], property) and found[1].fset is not None:
             call_function(frame, found[1].fset, [one, value])
         elif isinstance(one.kind, ArrayKind) or (imitated_names(cls) and not frame.source.is_ours):
@@ -187,7 +201,14 @@ def _by_name(frame: Frame, name: Value, translate: Callable[[str], Value]) -> Va
 
 @primitive(primitives.attribute)
 def _attribute(frame: Frame, owner: Value, name: Value) -> Value:
-    return _by_name(frame, name, lambda one: get_attribute(frame, owner, one))
+    def of_one(one: Value, name: str) -> Value:
+        is_imitation = imitated_names(class_of(one.kind))  # which refuses an unknown owner
+        found = get_attribute(frame, one, name)
+        if is_imitation and isinstance(found.kind, Unknown):  # the original may not have it at all
+            raise found.kind.reason.again()
+        return found
+
+    return _by_name(frame, name, lambda text: frame.by_kind(owner, lambda one: of_one(one, text)))
 
 
 @primitive(setattr)

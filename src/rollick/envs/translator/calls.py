@@ -20,6 +20,7 @@ from rollick.envs.translator.kinds import Constants, Instance, Number, Record, U
 from rollick.envs.translator.library import builtins, iteration, numbers
 from rollick.envs.translator.library.registry import REPLACEMENTS
 from rollick.envs.translator.objects import Closure, class_attribute, is_named_tuple, is_plain_class, top_package
+from rollick.envs.translator.omissions import may_have_effects
 from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.storage import new_instance, read_global, write_own
 from rollick.envs.translator.values import Inner, Value, class_of, constant, record
@@ -70,7 +71,7 @@ def _call_one(frame: Frame, callee: Value, args: list[Value], keywords: Keywords
         return _call_constant(frame, callee.constant, args, keywords)
     if isinstance(kind, Unknown):
         refusal = kind.reason.again()
-        refusal.has_effects = not kind.is_plain or _may_have_effects(args, keywords)
+        refusal.has_effects = not kind.is_plain or may_have_effects(args, keywords)
         raise refusal
     if isinstance(kind, Record) and kind.cls is types.MethodType:
         function, owner = callee.items
@@ -81,13 +82,6 @@ def _call_one(frame: Frame, callee: Value, args: list[Value], keywords: Keywords
     if method is None:
         frame.fail(TypeError, f"{class_of(kind).__name__!r} object is not callable")
     return call_function(frame, method, [callee, *args], keywords)
-
-
-def _may_have_effects(args: Sequence[Value], keywords: Keywords) -> bool:
-    """Whether the arguments let even a pure function change something."""
-    kinds = [kind for value in (*args, *keywords.values()) for kind in value.type.kinds]
-    is_called = any(isinstance(kind, Record) and not isinstance(kind.cls, type) for kind in kinds)
-    return is_called or bool({"out", "inplace", "random_state"} & keywords.keys())
 
 
 def _call_constant(frame: Frame, thing: Any, args: list[Value], keywords: Keywords) -> Value:
@@ -148,11 +142,13 @@ def _call_closed(frame: Frame, thing: Any, args: list[Value], keywords: Keywords
         is_pure = False
     is_pure |= isinstance(thing, type) and issubclass(thing, _CONSTANT_CLASSES)
     is_pure &= not name.endswith((".now", ".today"))
+    code = getattr(inspect.unwrap(thing), "__code__", None) if package == "numpy" else None
+    is_pure &= code is None or "out" not in code.co_varnames[: min(len(args), code.co_argcount)]
 
     def with_kinds(values: list[Value]) -> Value:
         if is_pure and all(map(is_finite, values)):
             return fold(frame, thing, values[: len(args)], dict(zip(keywords, values[len(args) :], strict=True)))
-        if is_pure and not _may_have_effects(args, keywords):
+        if is_pure and not may_have_effects(args, keywords):
             for value in values:
                 if isinstance(value.kind, Unknown):
                     raise value.kind.reason.again()
@@ -162,7 +158,7 @@ def _call_closed(frame: Frame, thing: Any, args: list[Value], keywords: Keywords
         edit = "Compute the same with what the manual lists as translated, or do it once in __init__."
         if not is_pure and (package in _FILE_PACKAGES or name in ("print", "input")):
             edit = "Do that outside reset and step: in __init__, in render, or in a callback."
-        raise RefusalError(f"a call of {full_name}", edit, has_effects=not is_pure or _may_have_effects(args, keywords))
+        raise RefusalError(f"a call of {full_name}", edit, has_effects=not is_pure or may_have_effects(args, keywords))
 
     return frame.by_kinds([*args, *keywords.values()], with_kinds)
 

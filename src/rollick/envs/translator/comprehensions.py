@@ -141,6 +141,13 @@ def build(walker: Walker, node: Comprehension, first: Value | None = None) -> Va
     return made
 
 
+def consume(walker: Walker, node: ast.GeneratorExp, take: Callable[[Value], object]) -> None:
+    """Translate some code for each item of a generator expression, as soon as that is worked out."""
+    first = walker.items_of(node.generators[0].iter)
+    with _own_scope(walker.frame, node):
+        _go_through(walker, node, first, lambda: take(walker.evaluate(node.elt)))
+
+
 def generated(
     walker: Walker, node: ast.GeneratorExp | ast.ListComp, for_tuple: bool, in_any_order: bool = False
 ) -> Value:

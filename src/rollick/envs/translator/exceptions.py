@@ -101,7 +101,13 @@ class Exceptions:
 
     def _with_handlers(self, node: ast.Try) -> list[Edge]:
         frame = self._frame
+        n_omissions = len(frame.omissions)
         ends, raised = self._catching(lambda: self._run_on([frame.edge()], node.body))
+        if node.handlers and not frame.source.is_ours and len(frame.omissions) > n_omissions:
+            refusal = frame.omissions[n_omissions].again()  # whether that raises decides what happens here
+            refusal.has_effects = True
+            frame.node = node
+            raise refusal
         ends = self._run_on(ends, node.orelse)
         with contextlib.suppress(DeadEnd):
             frame.meet(raised.edges)

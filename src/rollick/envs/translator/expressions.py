@@ -3,25 +3,27 @@
 import ast
 import functools
 import operator
-import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from rollick.envs.translator import arithmetic, calls, comprehensions, containers, loops, names, operators
+from rollick.envs.translator import (
+    arithmetic,
+    call_sites,
+    comprehensions,
+    containers,
+    loops,
+    names,
+    omissions,
+    operators,
+)
 from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.frame import DeadEnd, Edge, Frame
 from rollick.envs.translator.functions import call_function, parameters_with_defaults
 from rollick.envs.translator.inspection import is_of_class
-from rollick.envs.translator.iterators import is_read_once, makes_iterator
-from rollick.envs.translator.kinds import ITEM, NONE, UNSET, ArrayKind, Constants, Entries, Kind, Record, Type, Unknown
-from rollick.envs.translator.library import iteration, mappings, sequences
-from rollick.envs.translator.library.keywords import Keywords
+from rollick.envs.translator.kinds import NONE, UNSET, Kind, Unknown
+from rollick.envs.translator.library import mappings, sequences
 from rollick.envs.translator.liveness import read_names
-from rollick.envs.translator.objects import top_package
-from rollick.envs.translator.order import has_no_calls
-from rollick.envs.translator.refusals import LimitError, RefusalError
+from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.sources import FunctionNode
 from rollick.envs.translator.values import NONE_VALUE, Value, constant, left_out, record
 
@@ -59,23 +61,8 @@ class Expressions:
         return value
 
     def operate(self, node: ast.AST, translate: Callable[[], Value]) -> Value:
-        """The result of one operation. If that only computes a value and is refused, the value is left out."""
-        frame = self.frame
-        frame.node = node
-        if frame.source.is_ours:
-            return translate()
-        go_back = frame.mark()
-        try:
-            result = translate()
-        except RefusalError as refusal:
-            if refusal.has_effects:
-                raise
-            go_back()
-            return left_out(RefusalError(refusal.construct, refusal.edit, refusal.lines or (frame.line,)))
-        if isinstance(result.kind, Unknown) and result.kind.is_left_out and not result.kind.reason.lines:
-            reason = RefusalError(result.kind.reason.construct, result.kind.reason.edit, (frame.line,))
-            return Value(Type(Unknown(reason, True, result.kind.is_plain)), result.words)
-        return result
+        """The result of one operation, which may be left out."""
+        return omissions.operate(self.frame, node, translate)
 
     # Conditions.
 
@@ -155,13 +142,7 @@ class Expressions:
             true, false = self.branch(node.test)
             return self._either((true, lambda: self.evaluate(node.body)), (false, lambda: self.evaluate(node.orelse)))
 
-        return self._unless_needed(node, translate)
-
-    def _unless_needed(self, node: ast.expr, translate: Callable[[], Value]) -> Value:
-        """A choice by a value that is left out is left out too, provided that it calls and assigns nothing."""
-        if any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node)):
-            return translate()
-        return self.operate(node, translate)
+        return omissions.choose(self.frame, node, translate, self.evaluate)
 
     def _short_circuit(self, first: Value, rest: Callable[[], Value], is_and: bool) -> Value:
         """`first and rest()`, or `first or rest()`."""
@@ -183,7 +164,7 @@ class Expressions:
                 return value
             return self._short_circuit(value, lambda: from_operand(i + 1), isinstance(node.op, ast.And))
 
-        return self._unless_needed(node, lambda: from_operand(0))
+        return omissions.choose(self.frame, node, lambda: from_operand(0), self.evaluate)
 
     # Operators.
 
@@ -198,7 +179,7 @@ class Expressions:
         if isinstance(node.ops[-1], ast.In | ast.NotIn) and len(node.ops) == 1:
             # A list or a set that is written out only to be searched needn't be made.
             member = self.evaluate(node.left)
-            among = self._as_tuple(node.comparators[0], sets=True, nested=False)
+            among = self.as_tuple(node.comparators[0], sets=True, nested=False)
             return self.operate(node, lambda: self._relation(node.ops[0], member, among))
         return from_relation(0, self.evaluate(node.left))
 
@@ -227,7 +208,7 @@ class Expressions:
 
     def _subscript(self, node: ast.Subscript) -> Value:
         owner = (
-            self._as_tuple(node.value, nested=False)
+            self.as_tuple(node.value, nested=False)
             if not isinstance(node.slice, ast.Slice)
             else self.evaluate(node.value)
         )
@@ -292,7 +273,7 @@ class Expressions:
             return left_out(reason)
         return operators.text(self.frame, whole, values)
 
-    def _spread(self, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Value]) -> list[Value] | Value:
+    def spread(self, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Value]) -> list[Value] | Value:
         """The items of a display or a call. If their number isn't a constant, a list of them."""
         frame = self.frame
         holder = frame.node
@@ -313,23 +294,23 @@ class Expressions:
         return made or items
 
     def _tuple(self, node: ast.Tuple) -> Value:
-        items = self._spread(node.elts, self.evaluate)
+        items = self.spread(node.elts, self.evaluate)
         return record(tuple, items) if isinstance(items, list) else containers.frozen(self.frame, items)
 
     def _list(self, node: ast.List) -> Value:
-        items = self._spread(node.elts, self.evaluate)
+        items = self.spread(node.elts, self.evaluate)
         return containers.new_list(self.frame, items) if isinstance(items, list) else items
 
-    def _as_tuple(self, node: ast.expr, sets: bool = False, nested: bool = True) -> Value:
+    def as_tuple(self, node: ast.expr, sets: bool = False, nested: bool = True) -> Value:
         """An expression's value, with a tuple in place of a list that is written out. It costs less, and says more."""
         if not isinstance(node, ast.List | ast.Tuple) and not (sets and isinstance(node, ast.Set)):
             return self.evaluate(node)
         self.frame.node = node
-        items = self._spread(node.elts, self._as_tuple if nested else self.evaluate)
+        items = self.spread(node.elts, self.as_tuple if nested else self.evaluate)
         return record(tuple, items) if isinstance(items, list) else items
 
     def _set(self, node: ast.Set) -> Value:
-        return call_function(self.frame, set, [self._as_tuple(node, sets=True, nested=False)])
+        return call_function(self.frame, set, [self.as_tuple(node, sets=True, nested=False)])
 
     def _dict(self, node: ast.Dict) -> Value:
         frame = self.frame
@@ -350,7 +331,7 @@ class Expressions:
         return made
 
     def _listcomp(self, node: comprehensions.Comprehension) -> Value:
-        return self._unless_needed(node, lambda: comprehensions.build(self, node))
+        return omissions.choose(self.frame, node, lambda: comprehensions.build(self, node), self.evaluate)
 
     _setcomp = _dictcomp = _listcomp
 
@@ -359,88 +340,12 @@ class Expressions:
         if isinstance(node, ast.GeneratorExp):
             value = comprehensions.generated(self, node, for_tuple=False)
         else:
-            value = self._as_tuple(node, nested=False)
+            value = self.as_tuple(node, nested=False)
         self.frame.node = node
         return (loops.in_any_order if in_any_order else loops.iterable)(self.frame, value)
 
-    # Calls.
-
     def _call(self, node: ast.Call) -> Value:
-        return self.call(node, self.operate)
-
-    def call(self, node: ast.Call, operate: Callable[[ast.AST, Callable[[], Value]], Value]) -> Value:
-        """A call, which `operate` carries out once the arguments are there."""
-        frame = self.frame
-        if isinstance(node.func, ast.Attribute):
-            owner = self.evaluate(node.func.value)
-            if owner.kind is None:  # each kind has its own method
-                name = frame.source.mangled(node.func.attr)
-                args, keywords = self._arguments(node, NONE_VALUE)
-                return operate(
-                    node,
-                    lambda: frame.by_kind(
-                        owner, lambda one: calls.call(frame, get_attribute(frame, one, name), args, keywords)
-                    ),
-                )
-            attribute = node.func
-            callee = self.operate(attribute, lambda: get_attribute(frame, owner, frame.source.mangled(attribute.attr)))
-        else:
-            callee = self.evaluate(node.func)
-
-        function = callee.constant if isinstance(callee.kind, Constants) and callee.is_constant else None
-        if function is super and not node.args:
-            return record(super, [names.look_up(frame, "__class__"), names.look_up(frame, frame.source.parameters[0])])
-        if any(function is f for f in (any, all, next)) and node.args and isinstance(node.args[0], ast.GeneratorExp):
-            default = self.evaluate(node.args[1]) if len(node.args) > 1 else None
-            return comprehensions.search(self, node.args[0], function, default)
-        if not frame.source.is_ours and makes_iterator(function) and not is_read_once(node, frame.source.node):
-            raise RefusalError("an iterator that is kept", "Make a list of it.", has_effects=True)
-        match node.args:
-            case [ast.Call(ast.Name("iter")), *_] if function is next:
-                callee = constant(iteration.first_of)
-        args, keywords = self._arguments(node, callee)
-        return operate(node, lambda: calls.call(frame, callee, args, keywords))
-
-    def _arguments(self, node: ast.Call, callee: Value) -> tuple[list[Value], dict[str, Value]]:
-        function = callee.constant if callee.is_constant else None
-        is_numpy = isinstance(function, np.ufunc) or top_package(function) == "numpy"
-        if isinstance(callee.kind, Record) and callee.kind.cls is types.MethodType:
-            is_numpy = isinstance(callee.items[1].kind, ArrayKind)
-
-        ignores_order = any(function is f for f in (sum, min, max, len, set, sorted)) and not node.keywords
-
-        def argument(given: ast.expr) -> Value:
-            if isinstance(given, ast.GeneratorExp):
-                return comprehensions.generated(self, given, function is tuple, ignores_order and has_no_calls([given]))
-            if isinstance(given, ast.ListComp) and ignores_order and has_no_calls([given]):
-                return comprehensions.build(self, given, self.items_of(given.generators[0].iter, in_any_order=True))
-            if isinstance(given, ast.Lambda):
-                return self.function(given)
-            return self._as_tuple(given) if is_numpy else self.evaluate(given)
-
-        self.frame.node = node
-        args = self._spread(node.args, argument)
-        if not isinstance(args, list):
-            args = calls.spread(self.frame, callee, args, [keyword.arg for keyword in node.keywords])
-        keywords: dict[str, Value] = {}
-        for keyword in node.keywords:
-            value = argument(keyword.value)
-            keywords |= {keyword.arg: value} if keyword.arg else self._keywords_in(value)
-        return args, keywords
-
-    def _keywords_in(self, mapping: Value) -> dict[str, Value]:
-        frame = self.frame
-        if isinstance(mapping.kind, Record) and issubclass(mapping.kind.cls, Keywords):
-            return dict(zip(mapping.kind.cls.names, mapping.items, strict=True))
-        keys = frame.read(mapping.kind.cell.slot(ITEM)) if isinstance(mapping.kind, Entries) else None
-        if keys is None or (keys.kinds and not isinstance(keys.kind, Constants)):
-            raise RefusalError(
-                "a call with ** of anything but a dict of strings", "Name each argument.", has_effects=True
-            )
-        texts = [str(ref.value) for ref in keys.kind.refs] if isinstance(keys.kind, Constants) else []
-        is_short = frame.compute("icmp ne", frame.word(operators.length(frame, mapping)), len(texts))
-        frame.fail_if(is_short, LimitError, "a dict that is passed with ** doesn't always have the same keys")
-        return {text: operators.get_item(frame, mapping, constant(text)) for text in texts}
+        return call_sites.call(self, node)
 
     # Targets.
 

@@ -74,11 +74,13 @@ class Fleet:
         self._images: dict[int, Image] = {}
         self._watches: dict[int, Watch] = {}
         self._anchors: dict[int, Anchors] = {}
+        self._up_to_date: set[int] = set()  # whose Python objects have been current since the last `catch_up`
         self.contexts = self._words.ctypes.data + memory.CONTEXT_BYTES * np.arange(len(subjects), dtype=np.int64)
         self.stop = np.zeros(1, np.int64)
         self.version = 0
         self._translate(self._subjects[:_MOST_EXAMPLES])
-        weakref.finalize(self, _free_heaps, self._code, self._words)
+        # At the interpreter's exit, whatever closes the environments may still read their state.
+        weakref.finalize(self, _free_heaps, self._code, self._words).atexit = False
 
     # Translating and loading.
 
@@ -128,6 +130,7 @@ class Fleet:
         words[_at(memory.STOP)] = self.stop.ctypes.data
         self._images[i] = image
         self._watches[i] = Watch(image)
+        self._up_to_date.add(i)
         self._anchors.pop(i, None)
 
     def push(self, indices: Iterable[int]) -> None:
@@ -164,15 +167,17 @@ class Fleet:
         roots = self._words[i, _at(memory.SUBJECT) : _at(memory.RESULT)].tolist()
         self._around(i, lambda: (reader.value(*roots[:2]), reader.value(*roots[2:])))
         self._watches[i].renew()
+        self._up_to_date.add(i)
 
     def catch_up(self) -> None:
         """Load what has been assigned to the Python objects, and give the warnings and log records that wait."""
         self.make_deferred_calls()
-        edited = [i for i, watch in self._watches.items() if watch.has_edits()]
+        edited = [i for i, watch in self._watches.items() if watch.has_edits(is_quick=i not in self._up_to_date)]
         for i in edited:
             self._pull_keeping_edits(i)
         if edited:
             self.push(edited)
+        self._up_to_date.clear()
 
     def make_deferred_calls(self) -> None:
         """Give the warnings and log records that wait."""

@@ -48,7 +48,9 @@ class Frame(Code):
         returns: The function's exits by `return`.
         faults: The faults that leave the function.
         unwinding: The lines that they leave from, by their numbers. The library's have -1.
-        made, changed, slots_read: As in `Version`.
+        n_effects: Counts the places so far that change something.
+        omissions: The reasons for all that has been left out so far, here or in what is called.
+        made, changed, slots_read, has_effects: As in `Version`.
     """
 
     def __init__(self, program: Program, version: Version) -> None:
@@ -67,6 +69,9 @@ class Frame(Code):
         self.made: set[Cell] = set()
         self.changed: set[Cell] = set()
         self.slots_read: set[Slot] = set()
+        self.n_effects = 0
+        self.has_effects = False
+        self.omissions: list[RefusalError] = []
 
     @property
     def line(self) -> Line:
@@ -94,6 +99,8 @@ class Frame(Code):
             self.changed.update(cells)
             return
         for cell in cells:
+            self.n_effects += 1
+            self.has_effects |= bool(cell.root().examples) or all(own.root() is not cell.root() for own in self.made)
             cell.root().uses.add("changed")
             if not self.source.is_ours:
                 cell.root().changed_at = cell.root().changed_at or self.line

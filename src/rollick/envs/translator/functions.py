@@ -165,6 +165,10 @@ def _call_version(frame: Frame, source: Source, arguments: dict[str, Value]) -> 
     if version.is_stale:
         frame.version.invalidate()
     frame.slots_read |= version.slots_read
+    frame.n_effects += version.has_effects
+    frame.has_effects |= version.has_effects
+    if version.omission is not None:
+        frame.omissions.append(version.omission)
     if source.is_library:
         frame.made |= version.made
         frame.note_change(version.changed)

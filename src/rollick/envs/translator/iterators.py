@@ -4,8 +4,10 @@ import ast
 import itertools
 
 from rollick.envs.translator.objects import top_package
+from rollick.envs.translator.refusals import RefusalError
 
 _MAKERS = (iter, zip, map, filter, enumerate, reversed, itertools.chain.from_iterable)
+_WRAPPING = ("zip", "map", "filter", "enumerate")
 _REPEATING = ast.For | ast.While | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _REPEATING_OR_LATER = _REPEATING | ast.FunctionDef | ast.Lambda
 
@@ -15,9 +17,25 @@ def makes_iterator(function: object) -> bool:
     return callable(function) and (function in _MAKERS or top_package(function) == "itertools")
 
 
-def is_read_once(call: ast.Call, function: ast.AST) -> bool:
-    """Whether the result of a call in a function is used on the spot, or through a variable that is read once."""
+def require_single_reading(call: ast.Call, function: ast.AST) -> None:
+    """Refuse a call that makes an iterator in a function, unless a list of its items would do as well."""
     parents = {child: parent for parent in ast.walk(function) for child in ast.iter_child_nodes(parent)}
+    if not _is_read_once(call, parents):
+        raise RefusalError("an iterator that is kept", "Make a list of it.", has_effects=True)
+    outermost: ast.AST = call
+    while isinstance(parent := parents[outermost], ast.Call) and _name_of(parent) in _WRAPPING:
+        outermost = parent
+    is_lazy = any(isinstance(arg, ast.GeneratorExp) or _name_of(arg) == "filter" for arg in call.args)
+    if is_lazy and isinstance(parents[outermost], ast.For):  # whose body may change what that reads
+        raise RefusalError("a generator within the iterator of a loop", "Make a list of it.", has_effects=True)
+
+
+def _name_of(node: ast.AST) -> str | None:
+    return getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
+
+
+def _is_read_once(call: ast.Call, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Whether the result of a call is used on the spot, or through a variable that is read once."""
 
     def is_used_on_the_spot(node: ast.AST) -> bool:
         parent = parents[node]

@@ -21,7 +21,7 @@ from rollick.envs.translator.kinds import (
 )
 from rollick.envs.translator.learning import Learner
 from rollick.envs.translator.objects import is_named_tuple
-from rollick.envs.translator.refusals import Line
+from rollick.envs.translator.refusals import Line, RefusalError
 from rollick.envs.translator.sources import Source, source_of
 
 T = TypeVar("T")
@@ -64,6 +64,8 @@ class Version:
         made: The cells that it and the library functions that it calls make.
         changed: For a library function: the cells of the containers that it changes and hasn't made.
         slots_read: The slots that it reads, itself or in what it calls.
+        has_effects: Whether it changes something that it may not have made.
+        omission: The reason for something that is left out of it, or of what it calls.
         is_empty: Whether it does nothing but return a constant.
     """
 
@@ -78,6 +80,8 @@ class Version:
     made: set[Cell] = field(default_factory=set)
     changed: set[Cell] = field(default_factory=set)
     slots_read: set[Slot] = field(default_factory=set)
+    has_effects: bool = False
+    omission: RefusalError | None = None
     is_stale: bool = True
     is_recursive: bool = False
     is_empty: bool = False

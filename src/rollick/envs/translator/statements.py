@@ -4,11 +4,10 @@ import ast
 import contextlib
 import importlib
 import operator
-from collections.abc import Callable
 
 import numpy as np
 
-from rollick.envs.translator import calls, comprehensions, loops, operators
+from rollick.envs.translator import call_sites, calls, comprehensions, loops, operators
 from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.comprehensions import needs_constants
 from rollick.envs.translator.exceptions import Exceptions
@@ -68,12 +67,8 @@ class Statements:
             raise RefusalError("an assignment to a global variable", edit)
 
     def _expr(self, node: ast.Expr) -> None:
-        def for_its_effect(call: ast.AST, translate: Callable[[], Value]) -> Value:
-            self.frame.node = call
-            return translate()
-
         if isinstance(node.value, ast.Call):
-            self.expressions.call(node.value, for_its_effect)
+            call_sites.call(self.expressions, node.value, is_for_effect=True)
         else:
             self.evaluate(node.value)
 
@@ -97,10 +92,9 @@ class Statements:
             def translate() -> Value:
                 return operators.binary(frame, old, change, OPERATORS[type(node.op)], in_place=True)
 
-            is_mutable = any(
-                isinstance(kind, Holder | ArrayKind) or (isinstance(kind, Unknown) and not kind.is_plain)
-                for kind in old.type.kinds
-            )
+            # A value that is left out may be a view of an array, unless it has begun as a number or a string.
+            known = [kind for kind in old.type.kinds if not isinstance(kind, Unknown) or not kind.is_plain]
+            is_mutable = not known or any(isinstance(kind, Holder | ArrayKind | Unknown) for kind in known)
             return translate() if is_mutable else operate(node, translate)
 
         target = node.target
@@ -292,8 +286,10 @@ def translate(program: Program, version: Version) -> None:
     version.is_empty &= all(_is_bare(line) for block in frame.blocks for line in block.lines)
     version.slots_read = frame.slots_read
     version.made = frame.made
+    version.omission = next(iter(frame.omissions), None)
     made = {cell.root() for cell in frame.made}
     version.changed = {cell for cell in frame.changed if cell.root() not in made}
+    version.has_effects = frame.has_effects
     head = f"define internal {result_structure(version)} @f{version.number}(ptr %context{parameters})"
     version.text = f"{head} {{\n{frame.body()}\n}}"
     if version.is_recursive and before != (version.result.key(), version.faults):

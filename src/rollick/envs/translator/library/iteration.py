@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rollick.envs.translator.library.primitives import any_order, is_static, iterable
 from rollick.envs.translator.library.registry import replaces
+from rollick.envs.translator.refusals import LimitError
 
 
 class _Zip(NamedTuple):
@@ -169,7 +170,24 @@ def _reduce(function: Any, items: Any, *initial: Any) -> Any:
     return result
 
 
-replaces(itertools.chain)(lambda *parts: [each for part in parts for each in part])
+class _Chain(NamedTuple):
+    parts: Any
+    items: Any
+
+    def __len__(self) -> Any:
+        if sum(len(part) for part in self.parts) != len(self.items):
+            raise LimitError("a list changes its length while a loop goes through an itertools.chain of it")
+        return len(self.items)
+
+    def __getitem__(self, i: Any) -> Any:
+        return self.items[i]
+
+
+@replaces(itertools.chain)
+def _chain(*parts: Any) -> Any:
+    return _Chain(parts, [each for part in parts for each in part])
+
+
 replaces(itertools.chain.from_iterable)(lambda parts: [each for part in parts for each in part])
 replaces(itertools.islice)(lambda items, *bounds: list(items)[slice(*bounds)])
 replaces(itertools.repeat)(lambda value, times: [value] * times)
