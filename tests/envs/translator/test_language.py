@@ -7,8 +7,10 @@ import enum
 import functools
 import heapq
 import itertools
+import logging
 import math
 import operator
+import statistics
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from types import SimpleNamespace
@@ -193,7 +195,6 @@ def calling(n):
     def add(x, step=2):
         return x + n * step
 
-    n += 1
     triple = functools.partial(_scaled, by=3)
     apply = [lambda x: x + 1, abs, add]
     results = [function(-n) for function in apply]
@@ -273,6 +274,27 @@ def numpys_assertions(x):
             else:
                 failed.append(False)
     return failed
+
+
+@dataclasses.dataclass
+class Crate:
+    size: int
+    scale: dataclasses.InitVar[int] = 2
+
+    def __post_init__(self, scale):
+        self.size *= scale
+
+
+@case(([4, 1, 1], 0), ([0.5, 2.0], 1))
+def idioms(items, seat):
+    agent = ("player_0", "player_12")[seat]
+    items[:] = reversed(items)
+    shares = OrderedDict(a=1.0, b=3.0)
+    shares.update((key, shares[key] / sum(shares.values())) for key in "ab")
+    shares.move_to_end("a")
+    logging.getLogger("shop").debug("%s", agent)
+    spread = statistics.mean(items), statistics.median(items), statistics.stdev(items), statistics.pstdev(items)
+    return int(agent.split("_")[1]), "a b".split(), max(*items), items, shares, spread, Crate(seat), Crate(1, 3)  # noqa: SIM905
 
 
 # Containers.

@@ -198,7 +198,19 @@ def changes_what_a_wrapped_generator_reads(x):
         stocks[1] = i
 
 
+def keeps_functions_that_share_a_variable(x):
+    rules = []
+    for i in range(x):
+
+        def rule():  # here
+            return i  # noqa: B023
+
+        rules.append(rule)
+    return rules[0]()
+
+
 REFUSED = {
+    keeps_functions_that_share_a_variable: "a function whose variables change",
     asks_whether_a_call_raises: "cholesky",
     writes_through_a_view_that_is_left_out: "einsum",
     writes_to_an_argument: "nancumsum",
@@ -253,6 +265,30 @@ def test_a_branch_that_a_constant_rules_out_is_never_looked_at():
     env.render_mode = "human"
     with pytest.raises(ConfigError, match="print"):
         fleet.push([0])
+    with pytest.raises(ConfigError, match="print"):
+        fleet.catch_up()
+    env.render_mode = None
+    fleet.catch_up()
+    fleet.check(0, "step")
+    assert env.x == 2
+
+
+def test_a_change_that_needs_a_list_which_was_left_out_is_refused_once_steps_have_passed():
+    def step(env):
+        env.history.append(1.0)
+        return len(env.history) if env.adapts else 0
+
+    early, late = (SimpleNamespace(history=[], adapts=False) for _ in range(2))
+    fleet = Fleet([early], {"step": step})
+    early.adapts = True
+    fleet.catch_up()
+    assert [fleet.call(0, "step"), fleet.call(0, "step")] == [1, 2]
+
+    fleet = Fleet([late], {"step": step})
+    fleet.call(0, "step")
+    late.adapts = True
+    with pytest.raises(ConfigError, match="reads the list history, whose items have been left out"):
+        fleet.catch_up()
 
 
 def test_an_object_that_environments_share_and_change_is_refused():

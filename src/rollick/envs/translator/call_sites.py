@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import math
 import types
 from collections.abc import Callable
@@ -44,8 +45,10 @@ def call(walker: Walker, node: ast.Call, is_for_effect: bool = False) -> Value:
         owner = walker.evaluate(node.func.value)
         name = frame.source.mangled(node.func.attr)
         match node.args:
-            case [ast.GeneratorExp() as items] if name == "extend" and _are_sequences(owner):
-                return _extend(walker, owner, items)
+            case [ast.GeneratorExp() as items] if (
+                name in ("extend", "update") and _is_container(owner) and not node.keywords
+            ):
+                return _add_one_by_one(walker, owner, name, items)
         if owner.kind is None:  # each kind has its own method
             args, keywords = _arguments(walker, node, NONE_VALUE)
 
@@ -76,14 +79,18 @@ def _function_of(callee: Value) -> object:
     return callee.constant if is_known and callable(callee.constant) else None
 
 
-def _are_sequences(value: Value) -> bool:
-    return any(isinstance(kind, Items) for kind in value.type.kinds)
+def _is_container(value: Value) -> bool:
+    return any(isinstance(kind, Items | Entries) for kind in value.type.kinds)
 
 
-def _extend(walker: Walker, owner: Value, items: ast.GeneratorExp) -> Value:
-    """Append each item before the next is worked out, since that may read the list."""
+def _add_one_by_one(walker: Walker, owner: Value, method: str, items: ast.GeneratorExp) -> Value:
+    """Add each item before the next is worked out, since that may read the container."""
     frame = walker.frame
-    comprehensions.consume(walker, items, lambda item: calls.call(frame, get_attribute(frame, owner, "append"), [item]))
+
+    def add(item: Value) -> Value:
+        return calls.call(frame, get_attribute(frame, owner, method), [record(tuple, [item])])
+
+    comprehensions.consume(walker, items, add)
     return NONE_VALUE
 
 
@@ -106,19 +113,33 @@ def _arguments(walker: Walker, node: ast.Call, callee: Value) -> tuple[list[Valu
             return items
         if isinstance(given, ast.ListComp) and ignores_order and has_no_calls([given]):
             return comprehensions.build(walker, given, walker.items_of(given.generators[0].iter, in_any_order=True))
-        if isinstance(given, ast.Lambda):
+        if isinstance(given, ast.Lambda) and not _may_keep_function(frame, node, callee):
             return walker.function(given)
         return walker.as_tuple(given) if is_numpy else walker.evaluate(given)
 
     frame.node = node
     args = walker.spread(node.args, argument)
-    if not isinstance(args, list):
+    if not isinstance(args, list) and function in (min, max):
+        args = [args]
+    elif not isinstance(args, list):
         args = calls.spread(frame, callee, args, [keyword.arg for keyword in node.keywords])
     keywords: dict[str, Value] = {}
     for keyword in node.keywords:
         value = argument(keyword.value)
         keywords |= {keyword.arg: value} if keyword.arg else _keywords_in(frame, value)
     return args, keywords
+
+
+def _may_keep_function(frame: Frame, node: ast.Call, callee: Value) -> bool:
+    """Whether a function that a call is given may run after the caller's variables have changed."""
+    function = _function_of(callee)
+    if function is map:
+        return any(isinstance(part, ast.Assign) and part.value is node for part in ast.walk(frame.source.node))
+    return function in (collections.defaultdict, functools.partial) or _is_stored_by(node)
+
+
+def _is_stored_by(node: ast.Call) -> bool:
+    return isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "insert", "add", "setdefault")
 
 
 def _keywords_in(frame: Frame, mapping: Value) -> dict[str, Value]:

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import inspect
+import logging
 import operator
 import types
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ _CLOSED_PACKAGES = {
 }
 _PURE_PACKAGES = {"numpy", "math", "cmath", "_operator", "statistics", "pandas"}
 _FILE_PACKAGES = {"io", "_io", "os", "posix", "json", "csv", "pickle", "pathlib", "pprint"}
-_PURE_BUILTINS = {ord, chr, bin, hex, oct, repr, format, issubclass, ascii}
+_PURE_BUILTINS = {ord, chr, bin, hex, oct, repr, format, issubclass, ascii, logging.getLogger}
 _NUMPY_WITH_EFFECTS = ("load", "save", "fromfile", "genfromtxt", "memmap", "set", "put", "place", "copyto", "fill_")
 _CONSTANT_CLASSES = (np.dtype, np.iinfo, np.finfo, np.datetime64, np.timedelta64, datetime.date, datetime.timedelta)
 
@@ -43,7 +44,7 @@ def call(frame: Frame, callee: Value, args: Sequence[Value], keywords: Keywords 
     choices = callee.kind.refs if isinstance(callee.kind, Constants) and callee.words else ()
     are_methods = choices and all(_is_method_of_constant(ref.value) for ref in choices)
     if are_methods and all(map(is_finite, [*args, *keywords.values()])):
-        return fold(frame, operator.call, [callee, *args], keywords)
+        return _call_method_of_constant(frame, callee, args, keywords)
     return frame.by_constant(callee, lambda one: _call_one(frame, one, list(args), keywords))
 
 
@@ -133,6 +134,13 @@ def _is_method_of_constant(thing: Any) -> bool:
     return owner is not None and not isinstance(owner, type | types.ModuleType)
 
 
+def _call_method_of_constant(frame: Frame, method: Value, args: Sequence[Value], keywords: Keywords) -> Value:
+    if not all(ref.value.__name__ in ("split", "rsplit", "splitlines") for ref in method.kind.refs):
+        return fold(frame, operator.call, [method, *args], keywords)
+    parts = fold(frame, lambda *given, **named: tuple(operator.call(*given, **named)), [method, *args], keywords)
+    return call_function(frame, list, [parts])  # a list is no constant
+
+
 def _call_closed(frame: Frame, thing: Any, args: list[Value], keywords: Keywords) -> Value:
     """Call something that can't be translated. That works only if it is pure, and all is constant."""
     name = str(getattr(thing, "__qualname__", thing))
@@ -146,6 +154,9 @@ def _call_closed(frame: Frame, thing: Any, args: list[Value], keywords: Keywords
     is_pure &= code is None or "out" not in code.co_varnames[: min(len(args), code.co_argcount)]
 
     def with_kinds(values: list[Value]) -> Value:
+        if _is_method_of_constant(thing) and is_pure and all(map(is_finite, values)):
+            by_name = dict(zip(keywords, values[len(args) :], strict=True))
+            return _call_method_of_constant(frame, constant(thing), values[: len(args)], by_name)
         if is_pure and all(map(is_finite, values)):
             return fold(frame, thing, values[: len(args)], dict(zip(keywords, values[len(args) :], strict=True)))
         if is_pure and not may_have_effects(args, keywords):
@@ -219,4 +230,7 @@ def _initialise_dataclass(frame: Frame, instance: Value, given: dict[str, Value]
             continue
         write_own(frame, instance, field.name, value)
     if class_attribute(cls, "__post_init__") is not None:
-        call(frame, get_attribute(frame, instance, "__post_init__"), list(given.values()))
+        names = {field.name for field in dataclasses.fields(cls)}
+        init_only = [name for name in inspect.signature(cls).parameters if name not in names]
+        args = [given.get(name) or read_global(frame, cls, name) for name in init_only]
+        call(frame, get_attribute(frame, instance, "__post_init__"), args)

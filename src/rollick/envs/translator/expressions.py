@@ -22,7 +22,6 @@ from rollick.envs.translator.functions import call_function, parameters_with_def
 from rollick.envs.translator.inspection import is_of_class
 from rollick.envs.translator.kinds import NONE, UNSET, Kind, Unknown
 from rollick.envs.translator.library import mappings, sequences
-from rollick.envs.translator.liveness import read_names
 from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.sources import FunctionNode
 from rollick.envs.translator.values import NONE_VALUE, Value, constant, left_out, record
@@ -237,11 +236,7 @@ class Expressions:
         return value
 
     def _lambda(self, node: ast.Lambda) -> Value:
-        source = self.frame.source
-        stores = [n for n in ast.walk(source.node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-        captured = read_names([node.body]) - self.frame.program.inner_source(source, node).local_names
-        if any(name.id in captured and (name.lineno > node.lineno or self.frame.loops) for name in stores):
-            raise RefusalError("a lambda whose variables change after it is made", "Pass those as its arguments.")
+        names.refuse_late_changes(self.frame, node)
         return self.function(node)
 
     def function(self, node: FunctionNode) -> Value:
@@ -266,6 +261,9 @@ class Expressions:
 
         whole = template(node)
         self.frame.node = node
+        unknown = [kind for value in values for kind in value.type.kinds if isinstance(kind, Unknown)]
+        if unknown and not self.is_in_message:
+            return left_out(unknown[0].reason)
         if not self.is_in_message and not all(operators.is_immutable(value.type) for value in values):
             reason = RefusalError(
                 "a string that is made from a container", "Keep the values themselves.", (self.frame.line,)

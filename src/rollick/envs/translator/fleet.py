@@ -13,7 +13,7 @@ from rollick.envs.translator import memory
 from rollick.envs.translator.differences import first_difference
 from rollick.envs.translator.edits import Watch
 from rollick.envs.translator.entries import Entries
-from rollick.envs.translator.loading import Image, MisfitError, Mutability, load
+from rollick.envs.translator.loading import Image, MisfitError, Mutability, Path, load
 from rollick.envs.translator.machine_code import MachineCode, machine_code
 from rollick.envs.translator.objects import shared
 from rollick.envs.translator.reading import Reader
@@ -67,8 +67,8 @@ class Fleet:
         self._functions = dict(entries)
         self._around = around
         self._keeps_results = keeps_results
-        self._entries = Entries(entries, keeps_results)
-        self._program = self._entries.program
+        self._is_loaded = False  # after a refusal, only the Python objects have the state
+        self._has_run = False
         self._words = np.zeros((len(subjects), _at(memory.CONTEXT_BYTES)), np.int64)
         self._deferred = self._words[:, _at(memory.DEFERRED)]
         self._images: dict[int, Image] = {}
@@ -86,6 +86,11 @@ class Fleet:
 
     def _translate(self, examples: list[Any]) -> None:
         """Translate for the Python objects as they are, and load them all."""
+        dropped = [pair for image in self._images.values() for pair in image.left_out] if self._has_run else []
+        if not self._is_loaded:  # the types that led to a refusal may no longer hold
+            self._entries = Entries(self._functions, self._keeps_results)
+            self._program = self._entries.program
+        self._is_loaded = False
         self._entries.translate(examples)
         try:
             images = self._load_all()
@@ -93,6 +98,7 @@ class Fleet:
             self._entries.translate(self._subjects)
             images = self._load_all()
         self._refuse_sharing(images)
+        _refuse_lost_lists(dropped, images)
         self._code = machine_code(self._entries.module())
         self.addresses = {name: self._code.address(f"entry_{name}") for name in self._functions}
         self._callables = {name: _ENTRY(address) for name, address in self.addresses.items()}
@@ -101,6 +107,7 @@ class Fleet:
         self.version += 1
         for i, image in enumerate(images):
             self._install(i, image)
+        self._is_loaded = True
 
     def _load_all(self) -> list[Image]:
         self._can_change = Mutability()
@@ -136,6 +143,10 @@ class Fleet:
     def push(self, indices: Iterable[int]) -> None:
         """Load environments from their Python objects. If the code doesn't fit those, it is translated again."""
         indices = list(indices)
+        self._has_run |= bool(self._words[:, _at(memory.FUEL)].any())
+        if not self._is_loaded:
+            self._translate(self._subjects)
+            return
         self.make_deferred_calls()
         try:
             images = {i: self._load(i) for i in indices}
@@ -151,7 +162,7 @@ class Fleet:
 
     def pull(self, i: int) -> None:
         """Bring an environment's Python objects up to date. What has been assigned to those directly is kept."""
-        if self._pull_keeping_edits(i):
+        if self._is_loaded and self._pull_keeping_edits(i):
             self.push([i])
 
     def _pull_keeping_edits(self, i: int) -> bool:
@@ -171,6 +182,8 @@ class Fleet:
 
     def catch_up(self) -> None:
         """Load what has been assigned to the Python objects, and give the warnings and log records that wait."""
+        if not self._is_loaded:
+            self.push([])
         self.make_deferred_calls()
         edited = [i for i, watch in self._watches.items() if watch.has_edits(is_quick=i not in self._up_to_date)]
         for i in edited:
@@ -324,9 +337,21 @@ class Fleet:
         self.pull(i)
         self._around(i, lambda: Builder(self._program, self._anchors_of(i)).set_state(state))
         self.push([i])
+        self._has_run = True
 
 
 _REMEDY = "Train with compile_env=False, and please report this difference."
+
+
+def _refuse_lost_lists(dropped: list[tuple[Path | None, list[Any]]], images: list[Image]) -> None:
+    """Refuse a translation that reads a list which earlier steps didn't append to."""
+    still_left_out = {id(items) for image in images for _, items in image.left_out}
+    loaded = {id(origin.thing) for image in images for origin in image.origins}
+    for path, items in dropped:
+        if id(items) in loaded and id(items) not in still_left_out:
+            name = name_of(path).rpartition(".")[2]
+            construct = f"a change after which the code reads the list {name}, whose items have been left out so far"
+            raise RefusalError(construct, "Make that change before training, or keep the items in a list that is read.")
 
 
 def _free_heaps(code: MachineCode, words: Any) -> None:

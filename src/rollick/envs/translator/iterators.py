@@ -30,6 +30,11 @@ def require_single_reading(call: ast.Call, function: ast.AST) -> None:
         raise RefusalError("a generator within the iterator of a loop", "Make a list of it.", has_effects=True)
 
 
+def _takes_all(target: ast.expr) -> bool:
+    is_slice = isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice)
+    return is_slice or isinstance(target, ast.Tuple | ast.List)
+
+
 def _name_of(node: ast.AST) -> str | None:
     return getattr(node.func, "id", None) if isinstance(node, ast.Call) else None
 
@@ -40,9 +45,9 @@ def _is_read_once(call: ast.Call, parents: dict[ast.AST, ast.AST]) -> bool:
     def is_used_on_the_spot(node: ast.AST) -> bool:
         parent = parents[node]
         if isinstance(parent, ast.Assign):
-            return all(isinstance(target, ast.Tuple | ast.List) for target in parent.targets)
+            return all(_takes_all(target) for target in parent.targets)
         users = ast.For | ast.comprehension | ast.Call | ast.keyword | ast.Starred | ast.Compare
-        return isinstance(parent, users | ast.Return | ast.Lambda)
+        return isinstance(parent, users | ast.Return | ast.Lambda | ast.AugAssign)
 
     def loop_around(node: ast.AST) -> ast.AST:
         parent = parents[node]

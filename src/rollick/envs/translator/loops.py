@@ -12,6 +12,7 @@ from rollick.envs.translator.kinds import (
     ITEM,
     Constants,
     Entries,
+    Instance,
     Number,
     Record,
     Type,
@@ -34,6 +35,10 @@ def iterable(frame: Frame, value: Value) -> Value:
         if isinstance(one.kind, Constants):
             return fold(frame, tuple, [one])
         method = operators.special_method(one, "__iter__")
+        is_stepped = operators.special_method(one, "__next__" if method else "__getitem__") is not None
+        if isinstance(one.kind, Instance) and is_stepped and (method or not operators.special_method(one, "__len__")):
+            construct = f"going through a {class_of(one.kind).__name__}, which has no length"
+            raise RefusalError(construct, "Give it an __iter__ that returns iter(...) of a list or a tuple.")
         if method is None:
             if operators.special_method(one, "__getitem__") is None or isinstance(one.kind, Number):
                 frame.fail(TypeError, f"{class_of(one.kind).__name__!r} object is not iterable")

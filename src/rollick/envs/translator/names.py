@@ -9,6 +9,7 @@ from rollick.envs.translator.frame import Frame
 from rollick.envs.translator.functions import CLOSURE, default_name
 from rollick.envs.translator.kinds import UNSET, Record
 from rollick.envs.translator.liveness import read_names
+from rollick.envs.translator.refusals import RefusalError
 from rollick.envs.translator.sources import FunctionNode
 from rollick.envs.translator.storage import read_global, read_own
 from rollick.envs.translator.values import UNSET_VALUE, Inner, Value, constant, record
@@ -44,6 +45,24 @@ def inner_function(frame: Frame, node: FunctionNode, defaults: Mapping[str, Valu
     names = sorted(((read_names(source.body) | {CLOSURE}) & outside) - source.local_names - {source.name})
     values = [frame.variables.get(name, UNSET_VALUE) for name in names]
     return record(Inner(source, (*names, *map(default_name, defaults))), [*values, *defaults.values()])
+
+
+def refuse_late_changes(frame: Frame, node: FunctionNode) -> None:
+    """Refuse a function that may be kept, if a variable that it captures may change after it is made."""
+    inner = frame.program.inner_source(frame.source, node)
+    captured = read_names(inner.body) - inner.local_names - {inner.name}
+    parts = ast.walk(frame.source.node)
+    stores = [part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+    if any(name.id in captured and (name.lineno > node.lineno or frame.loops) for name in stores):
+        raise RefusalError("a function whose variables change after it is made", "Pass those as its arguments.")
+
+
+def may_be_kept(frame: Frame, node: ast.FunctionDef) -> bool:
+    """Whether the frame does anything with an inner function but call it, or give it to a call as `key`."""
+    parts = list(ast.walk(frame.source.node))
+    called = [part.func for part in parts if isinstance(part, ast.Call)]
+    called += [part.value for part in parts if isinstance(part, ast.keyword) and part.arg == "key"]
+    return any(isinstance(part, ast.Name) and part.id == node.name and part not in called for part in parts)
 
 
 def _with_present_captures(frame: Frame, value: Value, seen: tuple[Inner, ...] = ()) -> Value:

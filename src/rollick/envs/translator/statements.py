@@ -7,7 +7,7 @@ import operator
 
 import numpy as np
 
-from rollick.envs.translator import call_sites, calls, comprehensions, loops, operators
+from rollick.envs.translator import call_sites, calls, comprehensions, loops, names, operators
 from rollick.envs.translator.attributes import get_attribute, set_attribute
 from rollick.envs.translator.comprehensions import needs_constants
 from rollick.envs.translator.exceptions import Exceptions
@@ -121,6 +121,8 @@ class Statements:
     def _functiondef(self, node: ast.FunctionDef) -> None:
         if node.decorator_list:
             raise RefusalError("a decorator on an inner function", "Define the function at the top of the module.")
+        if not self.frame.source.is_ours and names.may_be_kept(self.frame, node):
+            names.refuse_late_changes(self.frame, node)
         self.frame.variables[node.name] = self.expressions.function(node)
 
     def _import(self, node: ast.Import) -> None:

@@ -211,6 +211,13 @@ class _DictMethods:
         return _filled(new(type(self), extra(self)), self, ())
 
 
+@methods_of(OrderedDict)
+class _OrderedDictMethods:
+    @has_effects
+    def move_to_end(self: Any, key: Any) -> None:
+        put(self, key, self.pop(key))
+
+
 @methods_of(Counter)
 class _CounterMethods:
     @has_effects
