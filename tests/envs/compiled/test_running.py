@@ -53,6 +53,10 @@ def test_a_seed_gives_pythons_weights_on_any_backend(place, expected):
     assert torch.equal(trained(**place), expected)
 
 
+def test_a_seed_gives_pythons_weights_on_ray(local_ray, expected):
+    assert torch.equal(trained(backend="ray", n_workers=2), expected)
+
+
 def test_a_lost_worker_changes_no_bit(expected):
     learning = {"callback": Once(128, kill_a_worker)}
     assert torch.equal(trained(backend="process", n_workers=2, max_restarts=1, learning=learning), expected)
