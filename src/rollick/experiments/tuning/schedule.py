@@ -24,9 +24,10 @@ _FEWEST_RUNS_A_JOB = 10  # so that many cores give a wider search, and not only 
 _SAFETY = 1.1  # on the time that the confirmation is expected to take
 _MOST_RESERVED = 0.5  # of the time, for the confirmation
 _FEWEST_SEEDS = 3  # finalists are dropped before each gets fewer seeds than this
-_LONGEST_RUN = 0.25  # of the time
+_LONGEST_RUN = 0.125  # of the time, for each of up to two jobs, so that three seeds fit into the confirmation
 _LONGEST_DEFAULT_RUN = 0.45  # of the time, since the defaults run once in the search and once more to be confirmed
 _SLOWEST = 5  # times the median run
+_CLOSING_SECONDS = 8.0
 _CANDIDATES_A_RERUN = 5
 _HOPELESS = 6  # runs, if all have failed
 
@@ -215,7 +216,7 @@ class Schedule:
 
     def _longest_run(self) -> float:
         finished = [record for record in self._ledger.records if record.ending == "finished"]
-        longest = _LONGEST_RUN * self._budget
+        longest = _LONGEST_RUN * min(self._pool.n_jobs, 2) * self._budget
         if len(finished) >= search.N_LEADERS and self._goal.threshold is None:
             longest = min(longest, _SLOWEST * self._usual_cost())
         return longest
@@ -264,8 +265,8 @@ class Schedule:
     # Time.
 
     def _time_left(self) -> float:
-        """The seconds that runs may still take. The rest is for ending the pool and writing the results."""
-        return self._budget - min(1 + 0.01 * self._budget, 10) - self.clock()
+        """The seconds that runs may still take. The rest is for the results, and for Python's start and exit."""
+        return self._budget - min(0.08 * self._budget, _CLOSING_SECONDS) - self.clock()
 
     def _usual_cost(self) -> float:
         """The seconds for which a whole run takes up a job."""
