@@ -1,5 +1,6 @@
 """`backend="auto"` moves environments when that repays, and never so that a script means something else."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -154,6 +155,14 @@ def with_iterator():
     return lambda: Counter(next(numbers))
 
 
+def with_dataclass():
+    @dataclasses.dataclass
+    class Shelf:
+        length: int
+
+    return lambda: Configured(Shelf(5))
+
+
 def with_constants():
     sizes = {"length": 5}
     prices = np.arange(9.0)
@@ -168,6 +177,7 @@ def with_constants():
         (with_counter(), "'Numbered', which changes"),
         (with_iterator(), "count 'numbers'"),
         (with_constants(), None),
+        (with_dataclass(), None),
         (PaidGlobally, None),
         (pendulum, None),
     ],

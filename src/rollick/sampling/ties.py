@@ -99,7 +99,8 @@ class ScriptValues:
     def _enter_function(self, function: types.FunctionType) -> list[tuple[str, Any]]:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         reached = [(function.__name__, value) for value in defaults]
-        if not _is_users(function.__module__):
+        # A library's wrapper, such as a dataclass's `__repr__`, takes over the `__module__` of what it wraps.
+        if not _is_users(function.__globals__.get("__name__", function.__module__)):
             return [("a closure", value) for cell in function.__closure__ or () for value in _read_cell(cell)]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             reached += self._watch_variable(name, functools.partial(_read_cell, cell))
