@@ -85,9 +85,9 @@ class Depot(gymnasium.Env):
         self.stock[0, 1] -= action["amount"][1]
         self.stock[1, 0] += action["kind"]
         self.stock[1, 1] += action["pair"][0] - action["pair"][1]
-        info = {"profit": 1 if self.t < 3 else self.stock[0, 0], "levels": self.stock[1].copy()}
+        info = {"profit": 1 if self.t < 3 else self.stock[0, 0], "levels": self.stock[1].astype(np.float32)}
         if self.t % 2:
-            info["odd"] = self.t
+            info["odd"] = np.uint8(self.t)
         return self.observe(), np.float32(self.stock[0, 1]), self.np_random.random() < 0.2, self.t == 6, info
 
 

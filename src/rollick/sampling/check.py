@@ -65,6 +65,8 @@ class Findings:
         lines = [f"Problem: {problem}" for problem in self.problems] or ["No problem was found."]
         if self.exact_resume is not None:
             lines.append(f"Exact resume {'works' if self.exact_resume else 'does not work'}.")
+        if self.exact_resume is False and self.compiled_steps_per_second is not None:
+            lines.append("With compile_env=True, a checkpoint holds the environment's whole state, which mends that.")
         if self.steps_per_second is not None:
             lines.append(f"The environment makes {self.steps_per_second:,.0f} steps/s.")
         if self.steps_per_second is not None and self.compiled_steps_per_second is not None:

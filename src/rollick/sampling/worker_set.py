@@ -59,9 +59,10 @@ class WorkerSet:
             return
         left_out = list(dict.fromkeys(name for compilation in compilations for name in compilation.left_out))
         if left_out:
+            has_keys = any(name.startswith("the key") for name in left_out)
+            advice = " To keep a key of info, name it in info_keys." if has_keys else ""
             warnings.warn(
-                f"The compiled environment leaves out what nothing in training reads: {'; '.join(left_out)}. To keep "
-                "a key of info, name it in info_keys.",
+                f"The compiled environment leaves out what nothing in training reads: {'; '.join(left_out)}.{advice}",
                 stacklevel=2,
             )
 

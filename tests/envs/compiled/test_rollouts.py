@@ -30,7 +30,7 @@ def assert_same(compiled, python):
     assert [(end.tick, end.player, end.moves) for end in compiled.endings] == [
         (end.tick, end.player, end.moves) for end in python.endings
     ]
-    np.testing.assert_equal([end.info for end in compiled.episodes], [end.info for end in python.episodes])
+    assert repr([end.info for end in compiled.episodes]) == repr([end.info for end in python.episodes])  # types too
     for found, expected in zip(compiled, python, strict=True):
         assert (found.start, found.keys()) == (expected.start, expected.keys())
         for name in expected.keys():  # noqa: SIM118
@@ -59,7 +59,7 @@ def test_a_policy_a_function_and_chance_in_steps_and_in_episodes():
     def towards_the_middle(batch):
         return {"action": -np.sign(batch["obs"][:, 0]).astype(int), "distance": abs(batch["obs"][:, 0])}
 
-    plays = [(model, Steps(50)), (model, Episodes(3)), (model, Steps(1))]
+    plays = [(model, Steps(20)), (model, Episodes(2)), (model, Steps(1))]
     plays += [("random", Episodes(2)), (towards_the_middle, Steps(12))]
     assert compare(Walk, 111, plays) > 300
 

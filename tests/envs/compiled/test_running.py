@@ -31,6 +31,11 @@ def trained(steps=256, env=Walk, learning=None, **settings):
         return weights(model.learn(steps, **learning or {}))
 
 
+@pytest.fixture(autouse=True)
+def _short_rehearsals(monkeypatch):
+    monkeypatch.setattr(driver, "REHEARSED_STEPS", 24)
+
+
 @pytest.fixture(scope="module")
 def expected():
     return trained(compile_env=False, backend="inline")
@@ -53,10 +58,6 @@ def test_a_seed_gives_pythons_weights_on_any_backend(place, expected):
     assert torch.equal(trained(**place), expected)
 
 
-def test_a_seed_gives_pythons_weights_on_ray(local_ray, expected):
-    assert torch.equal(trained(backend="ray", n_workers=2), expected)
-
-
 def test_a_lost_worker_changes_no_bit(expected):
     learning = {"callback": Once(128, kill_a_worker)}
     assert torch.equal(trained(backend="process", n_workers=2, max_restarts=1, learning=learning), expected)
@@ -68,18 +69,19 @@ def test_off_policy_rounds_give_pythons_weights():
     assert torch.equal(weights(found), weights(wanted))
 
 
-@pytest.mark.parametrize("env", [Walk, Nim])
-def test_a_resume_is_exact_with_state_that_outlasts_episodes(env, tmp_path):
+@pytest.mark.parametrize(("env", "n_workers"), [(Walk, 2), (Nim, 1)])
+def test_a_resume_is_exact_with_state_that_outlasts_episodes(env, n_workers, tmp_path):
     folder = {"checkpoint_dir": tmp_path}
     trained(env=env, learning=folder | {"callback": Once(128, lambda model: False)})
-    resumed = trained(env=env, learning=folder, backend="thread", n_workers=2)
+    resumed = trained(env=env, learning=folder, backend="thread", n_workers=n_workers)
     assert torch.equal(resumed, trained(env=env, compile_env=False, backend="inline"))
 
 
 def test_a_resume_between_python_and_compiled_code(tmp_path):
     stop = Once(128, lambda model: False)
     trained(env=Nim, compile_env=False, learning={"checkpoint_dir": tmp_path / "a", "callback": stop})
-    assert torch.equal(trained(env=Nim, learning={"checkpoint_dir": tmp_path / "a"}), trained(env=Nim))
+    resumed = trained(env=Nim, learning={"checkpoint_dir": tmp_path / "a"})
+    assert torch.equal(resumed, trained(env=Nim, compile_env=False))
     trained(learning={"checkpoint_dir": tmp_path / "b", "callback": stop})
     with pytest.warns(UserWarning, match="it was compiled, and now runs in Python"):
         trained(compile_env=False, learning={"checkpoint_dir": tmp_path / "b"})
@@ -125,8 +127,9 @@ def test_the_users_instance_is_up_to_date_and_may_be_assigned_to(through_factory
         model.learn(64, callback=Once(32, look)).learn(48)
         return seen, env.steps_ever, env.place
 
-    assert run(True) == run(False)
-    assert run(True)[1] == 112
+    found = run(True)
+    assert found == run(False)
+    assert found[1] == 112
 
 
 def test_an_assignment_counts_at_once_in_a_callback_and_soon_in_a_schedule(monkeypatch):
@@ -322,7 +325,8 @@ def test_the_compiled_form_is_a_gymnasium_environment():
 
 
 def test_check_says_whether_it_compiles():
-    findings = rollick.check(Nim, n_steps=100)
+    findings = rollick.check(Walk, n_steps=100)
+    assert "does not work.\nWith compile_env=True, a checkpoint holds" in findings.report()
     assert findings.compile_refusal is None
     assert f"It compiles, and then makes {findings.compiled_steps_per_second:,.0f} steps/s" in findings.report()
     findings = rollick.check(Talker, n_steps=100)

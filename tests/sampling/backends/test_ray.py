@@ -45,6 +45,7 @@ def cluster():
     [
         ("PPO", "CartPole-v1", SMALL | {"frame_stack": 2, "normalize": True}),
         ("PPO", "classic/tictactoe-v3", SMALL | {"pool_size": 2, "pool_every": 50, "inference": "central"}),
+        ("PPO", "CartPole-v1", SMALL | {"compile_env": True}),
         ("DQN", "Taxi-v4", OFF | {"n_steps": 3}),
         ("SAC", "Pendulum-v1", OFF),
     ],

@@ -7,10 +7,12 @@ import numpy as np
 
 from rollick.envs.compiled.plans import InfoLeaf, plan_info
 from rollick.envs.compiled.stages import InfoWords
-from rollick.envs.compiled.transfer import ABSENT, BOOLS, REALS
+from rollick.envs.compiled.transfer import ABSENT, BOOLS, DTYPE_KINDS, N_KINDS, REALS
 from rollick.envs.recorder import InfoKeys, write_column
 from rollick.experience.table import Table
 from rollick.spaces.tree import Array, Tree
+
+_LETTERS = {kind: letter for letter, kind in DTYPE_KINDS.items()}
 
 
 class StagedInfo:
@@ -50,8 +52,7 @@ class StagedInfo:
         info = {}
         for plan in self.plans:
             if words[plan.leaves[0].leaf] != ABSENT:
-                arrays = [self._given(words, leaf) for leaf in plan.leaves]
-                info[plan.key] = self._trees[plan.key].nest([array if array.ndim else array.item() for array in arrays])
+                info[plan.key] = self._trees[plan.key].nest([self._given(words, leaf) for leaf in plan.leaves])
         return info
 
     def _elements(self, words: Array, leaf: InfoLeaf) -> tuple[Array, Array]:
@@ -62,17 +63,18 @@ class StagedInfo:
         reals = words[..., self.words.reals][..., span].view(np.float64)
         return wholes.reshape(shape), reals.reshape(shape)
 
-    def _given(self, words: Array, leaf: InfoLeaf) -> Array:
+    def _given(self, words: Array, leaf: InfoLeaf) -> Any:
+        """A leaf's value, in the type that the environment gave it in."""
         wholes, reals = self._elements(words, leaf)
-        kind = words[leaf.leaf]
-        if kind == REALS:
-            return reals.copy()
-        return wholes.astype(bool if kind == BOOLS else np.int64)
+        n_bytes, kind = divmod(int(words[leaf.leaf]), N_KINDS)
+        dtype = bool if kind == BOOLS else np.dtype(f"{_LETTERS[kind]}{n_bytes or 8}")
+        array = (reals if kind == REALS else wholes).astype(dtype)
+        return array[()] if n_bytes else array.tolist()
 
     def _values(self, words: Array, leaf: InfoLeaf, default: Array, dtype: np.dtype[Any]) -> Array:
         """A leaf's values `[rows, *shape]`, in `dtype` unless they need a wider type."""
         wholes, reals = self._elements(words, leaf)
-        kinds = words[:, leaf.leaf].reshape(-1, *[1] * len(leaf.plan.shape))
+        kinds = words[:, leaf.leaf].reshape(-1, *[1] * len(leaf.plan.shape)) % N_KINDS
         values: Array = np.where(kinds == ABSENT, default, wholes)
         has_reals = bool((kinds == REALS).any())
         if has_reals:

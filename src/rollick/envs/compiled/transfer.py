@@ -16,8 +16,10 @@ from rollick.kernels.rolling import NONE, STAGED_REWARD, STAGED_SUCCESS, STAGED_
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Path
 
-# What a leaf of an info key held.
-ABSENT, BOOLS, WHOLES, REALS = range(4)
+# What a leaf of an info key held: one of these, plus `N_KINDS` times the bytes of an element if it was NumPy's.
+ABSENT, BOOLS, WHOLES, UNSIGNED, REALS = range(5)
+N_KINDS = 5
+DTYPE_KINDS = {"b": BOOLS, "i": WHOLES, "u": UNSIGNED, "f": REALS}
 
 _NUMBERS = (bool, int, float, np.generic)
 
@@ -168,11 +170,13 @@ def store_info(stage: Stage, plan: AgentPlan, info: Any, is_for_row: bool) -> No
 
 def _store_info_leaf(stage: Stage, leaf: InfoLeaf, value: Any) -> None:
     array = _shaped(value, leaf.plan.name, leaf.plan.shape)
+    n_bytes = array.dtype.itemsize if isinstance(value, (np.ndarray, np.generic)) else 0
+    if array.dtype.kind not in DTYPE_KINDS:
+        raise BadValueError(f"{leaf.plan.name} is not an array of numbers")
+    set_element(stage.info_kinds, leaf.leaf, DTYPE_KINDS[array.dtype.kind] + N_KINDS * n_bytes)
     if array.dtype.kind == "f":
-        set_element(stage.info_kinds, leaf.leaf, REALS)
         copy_elements(stage.info_reals, leaf.first, array)
     else:
-        set_element(stage.info_kinds, leaf.leaf, BOOLS if array.dtype.kind == "b" else WHOLES)
         copy_elements(stage.info_wholes, leaf.first, array)
 
 
