@@ -21,7 +21,7 @@ _ON_POLICY: _Space = {
     "net_arch": _NARROW,
     "learning_rate": Range(2e-4, 5e-3, log=True, decay=True),
     "gamma": Choices.of(0.9, 0.95, 0.98, 0.99, 0.995, 0.998, 0.999, 0.9999),
-    "gae_lambda": Choices.of(0.8, 0.9, 0.95, 0.98, 0.99),
+    "gae_lambda": Choices.of(0.8, 0.9, 0.95, 0.98, 0.99, 1.0),
     "n_envs": Choices.of(8, 16, 32),
     "n_steps": Choices.of(16, 32, 64, 128, 256, 512, 1024),
     **_SDE,
