@@ -724,7 +724,9 @@ SPECIAL = torch.tensor(
 
 def assert_same_on_special(function, *inputs, order=0):
     extended = with_derivatives(lambda: function(*inputs), inputs, order)
-    for found, expected in zip(Compiled(extended).run(), extended(), strict=True):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # on some processors its gelu(inf) is NaN
+        by_torch = extended()
+    for found, expected in zip(Compiled(extended).run(), by_torch, strict=True):
         np.testing.assert_allclose(found, expected.detach().float(), rtol=2e-5, atol=1e-6)
 
 
