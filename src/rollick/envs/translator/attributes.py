@@ -67,7 +67,7 @@ def _of_one_kind(frame: Frame, owner: Value, name: str) -> Value:
     if isinstance(kind, Number) and issubclass(cls, enum.Enum):
         if name == "value":
             return constant(owner.constant.value) if owner.is_constant else number(int, owner.words[0])
-        members = {int(member): constant(member) for member in cls}
+        members = {member.value: constant(member) for member in cls}
         return frame.by_word(frame.word(owner), members, lambda one: fold(frame, operator.attrgetter(name), [one]))
     if isinstance(kind, Record) and cls is super:
         after, instance = owner.items

@@ -44,12 +44,12 @@ def choose(
 ) -> Value:
     """A choice or a comprehension. One that goes by a value that is left out is left out too, if it has no effects."""
     parts = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
-    running: types.UnionType = ast.Call | ast.NamedExpr
+    running: tuple[type, ...] = (ast.Call, ast.NamedExpr)
     searched: list[ast.AST] = [node]
     if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp):  # its parts can't be tried one by one
         first, *others = node.generators
         searched = [*parts, *first.ifs, *others]
-        running |= ast.Attribute | ast.Subscript
+        running += (ast.Attribute, ast.Subscript)
         parts = []
     if any(isinstance(inner, running) for part in searched for inner in ast.walk(part)):
         return translate()

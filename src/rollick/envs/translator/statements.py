@@ -14,7 +14,7 @@ from rollick.envs.translator.exceptions import Exceptions
 from rollick.envs.translator.expressions import OPERATORS, Expressions
 from rollick.envs.translator.frame import DeadEnd, Edge, Exits, Frame
 from rollick.envs.translator.functions import result_structure
-from rollick.envs.translator.kinds import ITEM, ArrayKind, Entries, Holder, Instance, Items, Unknown, join
+from rollick.envs.translator.kinds import ITEM, ArrayKind, Entries, Holder, Instance, Items, Kind, Unknown, join
 from rollick.envs.translator.library.registry import WITH_EFFECTS
 from rollick.envs.translator.order import ignores_order
 from rollick.envs.translator.program import Program, Version
@@ -230,7 +230,7 @@ class Statements:
     def _is_grid(self, node: ast.expr) -> bool:
         """Whether an expression gives an array or nested lists, which unlike a dict keep no order of assignments."""
         go_back = self.frame.mark()
-        pending = []
+        pending: list[Kind] = []
         with contextlib.suppress(DeadEnd):
             pending += self.evaluate(node).type.kinds
         go_back()
