@@ -1,6 +1,8 @@
 """Compiled environments give the rollouts that the Python drivers give, which are the independent implementation."""
 
 import functools
+import importlib
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -70,6 +72,12 @@ def test_nested_spaces_masks_a_fallback_and_info_keys():
     plays = [(model, Steps(2)), (model, Steps(30)), ("random", Steps(9))]
     info_keys = {"profit": 0, "levels": np.zeros(2, np.float32), "odd": -1}
     assert compare(Depot, 5, plays, fallback_action=fallback, info_keys=info_keys) > 20
+
+
+def test_the_inventory_example_compiles_unchanged(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    grocer = importlib.import_module("inventory").Grocer
+    assert compare(grocer, 3, [("random", Steps(100))]) == 12
 
 
 def test_info_keys_without_defaults_take_the_form_of_a_first_step():
