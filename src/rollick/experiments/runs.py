@@ -1,6 +1,7 @@
 """A run of `rollick train`, and the folder that holds its settings, versions, logs and agent."""
 
 import contextlib
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollick import catalogue, checks
+from rollick.envs.outline import digest
 from rollick.errors import ConfigError, EnvError
 from rollick.experiments import trials
 from rollick.experiments.config import files
@@ -29,6 +31,7 @@ from rollick.persistence.agents import read_encoded_agent
 from rollick.persistence.folder import checkpoints_in
 from rollick.seeding import fresh_seed
 from rollick.training.callbacks import Callback
+from rollick.training.logged_settings import described
 from rollick.training.model import Model
 
 # What a run's folder holds, beside its logs.
@@ -41,6 +44,9 @@ EVALUATION = "evaluation.json"
 
 COMPARISON = "comparison.json"
 """The file that marks a folder of several runs."""
+
+ENV_MAKING = "the environment's factory or arguments"
+"""What messages call the things that `env_digest` stands for."""
 
 _RECORDED_PACKAGES = ("torch", "numpy", "numba", "gymnasium", "pettingzoo", "mujoco", "ale-py", "ray")
 _LOG_FILES = {"json": JsonLines.file_name, "tensorboard": "events.out.tfevents.*"}
@@ -291,6 +297,19 @@ def find_env(
     given = [(name, value) for name, value in options.items() if value is not None]
     config = None if folder is None else folder / SETTINGS
     return resolve([*given, *single_kwargs], config, imports=imports).env
+
+
+def env_digest(env: EnvPlan) -> str:
+    """A few characters that tell apart environments of one name, whose factories or arguments differ.
+
+    No settings file can hold a factory or an object. A function is known by its code and the numbers that it reads.
+    """
+    maker = env.maker
+    arguments: list[object] = [env.kwargs]
+    while isinstance(maker, functools.partial):
+        arguments += [maker.args, maker.keywords]
+        maker = maker.func
+    return digest(json.dumps(described([maker, *arguments]), sort_keys=True))
 
 
 def is_run(folder: Path) -> bool:

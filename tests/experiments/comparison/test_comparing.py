@@ -1,5 +1,6 @@
 """Comparisons with real runs, in real processes."""
 
+import functools
 import json
 import os
 import shlex
@@ -186,6 +187,22 @@ def test_an_edited_schedule_is_another_entrant(warm):
     assert compare(0.1) == compare(0.1)
     with pytest.raises(ConfigError, match="has learning_rate="):
         compare(0.2)
+
+
+def test_another_factory_of_one_class_is_another_environment(warm):
+    def compare(length):
+        return rollick.compare(functools.partial(Counter, length), [SMALL], steps=32, seeds=1, out="out")
+
+    assert compare(4) == compare(4)
+    with pytest.raises(ConfigError, match="has the environment's factory or arguments="):
+        compare(5)
+
+
+def test_the_score_of_a_run_is_not_reported_for_the_steps_that_a_resume_adds(warm, run):
+    line = "train CartPole-v1 --no-preset --algo a2c --n-steps 32 --eval-episodes 1 --seeds 1 --out out"
+    run(f"{line} --steps 32")
+    run("train --resume out/seed-0 --steps 64")
+    assert "has total_timesteps=32, and now A2C has 64" in run(f"{line} --steps 64", 2)
 
 
 def test_it_is_an_error_if_every_run_fails(warm):

@@ -1,6 +1,7 @@
 """The decisions of a search, on a simulated pool and clock. No agent is trained here."""
 
 import dataclasses
+import functools
 import json
 import math
 import types
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from toys import Counter
 
 import rollick
 from rollick.errors import CheckpointError, ConfigError, RollickError
@@ -101,7 +103,7 @@ def tune(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(api, "Request", lambda **given: request(**given, started=0.0))
             usual = {"minutes": 10, "space": SPACE, "seed": 0, "out": "out", "preset": False, "progress_bar": False}
-            return rollick.tune("CartPole-v1", **(usual | arguments))
+            return rollick.tune(**({"env": "CartPole-v1"} | usual | arguments))
 
     return run
 
@@ -256,6 +258,13 @@ def test_a_folder_serves_one_search(tune):
         tune(SimulatedPool(), out="out/trials")
     with ledger.claimed(Path("out")), pytest.raises(CheckpointError, match="Another search"):
         tune(SimulatedPool(), minutes=1)
+
+
+def test_a_search_does_not_go_on_in_an_environment_of_another_factory(tune):
+    result = tune(SimulatedPool(), minutes=1, env=functools.partial(Counter, length=4))
+    assert tune(SimulatedPool(), minutes=1, env=functools.partial(Counter, length=4)) == result
+    with pytest.raises(ConfigError, match="has the environment's factory or arguments="):
+        tune(SimulatedPool(), minutes=1, env=functools.partial(Counter, length=5))
 
 
 def test_a_small_space_is_tried_once_and_ends_early(tune):

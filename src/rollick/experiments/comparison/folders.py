@@ -15,7 +15,7 @@ from rollick.experiments import runs
 from rollick.experiments.comparison.curves import read_curve
 from rollick.experiments.comparison.entrants import Entrant
 from rollick.experiments.comparison.results import RunResult
-from rollick.experiments.comparison.training import ERROR, RESULT, can_go_on
+from rollick.experiments.comparison.training import ENV_DIGEST, ERROR, RESULT, can_go_on
 from rollick.experiments.config.envs import EnvPlan
 from rollick.experiments.config.plan import Plan
 from rollick.files import archive
@@ -66,14 +66,15 @@ def outdated_failures(name: str, entrant: Entrant, upkeep: runs.Upkeep, parent: 
     """
     outdated = []
     plan = None
+    further = {"eval_episodes": upkeep.eval_episodes, runs.ENV_MAKING: runs.env_digest(entrant.env)}
     for folder in sorted(parent.glob("seed-*")):
         if not (is_finished(folder) or can_go_on(folder)):
             continue
-        stored = _read_json(folder / runs.SETTINGS) | {"eval_episodes": runs.Upkeep.of(folder).eval_episodes}
-        if plan is not None and _difference(stored, plan, upkeep) is None:
+        stored = _description(folder)
+        if plan is not None and _difference(stored, plan, further) is None:
             continue
         plan = entrant.plan_for(stored["seed"])  # a factory's may depend on the seed, but takes a while to find
-        difference = _difference(stored, plan, upkeep)
+        difference = _difference(stored, plan, further)
         if difference is None:
             continue
         if is_finished(folder) or not (folder / ERROR).exists():
@@ -86,9 +87,19 @@ def outdated_failures(name: str, entrant: Entrant, upkeep: runs.Upkeep, parent: 
     return outdated
 
 
-def _difference(stored: dict[str, Any], plan: Plan, upkeep: runs.Upkeep) -> tuple[str, object] | None:
-    """The first key that makes the plan's run another than the `stored` one, and the plan's value for it."""
-    wanted = json.loads(json.dumps(plan.as_json(), default=describe)) | {"eval_episodes": upkeep.eval_episodes}
+def _description(folder: Path) -> dict[str, Any]:
+    """A run's settings, and what else decides its score."""
+    stored = _read_json(folder / runs.SETTINGS) | {"eval_episodes": runs.Upkeep.of(folder).eval_episodes}
+    if (folder / ENV_DIGEST).is_file():
+        stored[runs.ENV_MAKING] = (folder / ENV_DIGEST).read_text(errors="backslashreplace")
+    if is_finished(folder):  # `rollick train --resume` may have taken the run further since it was scored
+        stored["total_timesteps"] = _read_json(folder / RESULT, needed=("steps",))["steps"]
+    return stored
+
+
+def _difference(stored: dict[str, Any], plan: Plan, further: dict[str, Any]) -> tuple[str, object] | None:
+    """The first key whose `stored` value isn't that of the plan or of `further`, and the value that is wanted."""
+    wanted = json.loads(json.dumps(plan.as_json(), default=describe)) | further
     incidental = {"seed", "preset", *plan.algorithm.settings_class.placement}
     for key in sorted((stored.keys() | wanted.keys()) - incidental):
         if stored.get(key) != wanted.get(key):

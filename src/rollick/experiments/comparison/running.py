@@ -120,6 +120,7 @@ def _run_all(
         contextlib.closing(Display()) as display,
         open_pool(how.backend, how.n_jobs, how.ray_options, n_tasks=len(places)) as pool,
     ):
+        digests = {name: runs.env_digest(entrant.env) for name, entrant in entrants.items()}
         tasks = {}
         for key, place in places.items():
             tasks[key] = Training(
@@ -127,6 +128,7 @@ def _run_all(
                 entrant=entrants[key.name],
                 seed=key.seed,
                 folder=place.absolute(),
+                env_digest=digests[key.name],
                 upkeep=how.upkeep,
                 checkpoints=how.checkpoints,
                 shares_files=pool.shares_files,

@@ -19,6 +19,8 @@ RESULT = "result.json"
 """The file that a run writes last, and that marks it as finished."""
 ERROR = "error.txt"
 """The file that says why a run failed."""
+ENV_DIGEST = "env.txt"
+"""The file with the digest of the environment's factory and arguments."""
 _LABEL = "label.txt"  # the entrant's name, for `rollick plot`
 
 
@@ -29,6 +31,7 @@ class Training:
     Attributes:
         name: The entrant's name.
         folder: The run's folder, as an absolute path. If it holds a checkpoint, the run goes on from there.
+        env_digest: That of the entrant's environment, as the process that checks it on a later call finds it.
         checkpoints: Whether to write checkpoints.
         shares_files: Whether the task can reach `folder`. Otherwise it returns its files, for `store`.
     """
@@ -37,6 +40,7 @@ class Training:
     entrant: Entrant
     seed: int
     folder: Path
+    env_digest: str
     upkeep: runs.Upkeep
     checkpoints: bool
     shares_files: bool
@@ -65,13 +69,15 @@ class Training:
             shutil.rmtree(folder)
         (folder / ERROR).unlink(missing_ok=True)
         plan, learners = self.entrant.make(self.seed)
+        with archive.atomically(folder / ENV_DIGEST) as file:
+            file.write(self.env_digest.encode())
         watcher = CurveWriter(folder, plan.total_timesteps, report)
         _, trial = runs.carry_out(plan, learners, folder, resumes, checkpoints, self.upkeep, lambda _: None, watcher)
         score, measure = _score(trial, folder)
         if score is not None and not math.isfinite(score):
             raise RollickError(f"Its score is {score}.")
         (folder / _LABEL).write_text(self.name, "utf-8", errors="backslashreplace")
-        runs.write_json(folder / RESULT, {"score": score, "measure": measure})
+        runs.write_json(folder / RESULT, {"score": score, "measure": measure, "steps": plan.total_timesteps})
 
 
 def can_go_on(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import math
 import re
@@ -208,6 +209,8 @@ def spelt(value: object) -> object:
         return repr(value)
     if isinstance(value, types.FunctionType):
         return _function_in_words(value)
+    if isinstance(value, functools.partial):
+        return f"{spelt(value.func)} with {spelt([*value.args, value.keywords])}"
     if callable(value):
         return describe(value)
     return value
@@ -226,4 +229,19 @@ def spelt_exactly(arguments: dict[str, Any]) -> dict[str, Any] | str:
 
     Text in quotes stays text there. So if any value would have to be written as text, all become one expression.
     """
-    return arguments if spelt(arguments) == arguments else repr(arguments)
+    if _fits_json(arguments):
+        return {name: spelt(value) for name, value in arguments.items()}
+    return re.sub(r" at 0x[0-9a-fA-F]+>", ">", repr(arguments))  # an address differs from process to process
+
+
+def _fits_json(value: object) -> bool:
+    """Whether JSON gives the value back. A number of NumPy's counts as Python's."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and _fits_json(inner) for key, inner in value.items())
+    if isinstance(value, list):
+        return all(map(_fits_json, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, int | str)

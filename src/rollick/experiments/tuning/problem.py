@@ -48,6 +48,7 @@ def described(request: Request, space: Space, goal: Goal) -> dict[str, Any]:
     incidental = {"preset", "total_timesteps", *plan.algorithm.settings_class.placement}
     settings = {name: value for name, value in plan.as_json().items() if name not in incidental}
     ranges = {f"the space of {name}": entry for name, entry in space.as_json().items()}
+    settings[runs.ENV_MAKING] = runs.env_digest(plan.env)
     return settings | ranges | dataclasses.asdict(goal) | {"steps": request.steps, "seeds": request.seeds}
 
 
