@@ -14,13 +14,18 @@ from rollick import checks
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.comparison.training import ERROR
 from rollick.experiments.runs import SETTINGS, is_run
+from rollick.experiments.tuning.ledger import confirmed_agents, is_search
+from rollick.logging.history import History
 from rollick.logging.outputs import SETTINGS_OF_LOG, STEP, Csv, JsonLines, LogRow
+from rollick.persistence.agents import read_history
 from rollick.spaces.tree import Array
 from rollick.training.logged_settings import logged_settings
 from rollick.training.model import Model
 
 LABEL = "label.txt"
 """A file in a run's folder that holds the label of its curve."""
+
+_AGENT_SUFFIX = ".zip"
 
 
 class LoggedRun(NamedTuple):
@@ -38,7 +43,7 @@ class LoggedRun(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """A model or a log file, and the label that it was given under."""
+    """A model, an agent's file or a log file, and the label that it was given under."""
 
     label: str | None
     holder: Model | Path
@@ -46,7 +51,9 @@ class _Found(NamedTuple):
     @property
     def name(self) -> str:
         """What messages call it."""
-        return str(self.holder.parent) if isinstance(self.holder, Path) else repr(self.holder)
+        if not isinstance(self.holder, Path):
+            return repr(self.holder)
+        return str(self.holder if self.holder.suffix == _AGENT_SUFFIX else self.holder.parent)
 
     @property
     def key(self) -> object:
@@ -63,18 +70,19 @@ def read_runs(given: object, metric: str) -> list[LoggedRun]:
     for found in _find(given, label=None):
         distinct.setdefault(found.key, found)
     if not distinct:
-        raise ConfigError("There is nothing to plot. Give models, folders of runs, or the result of a comparison.")
+        raise ConfigError("There is nothing to plot. Give models, folders of runs, or results of compare or tune.")
 
     runs = []
     all_columns: set[str] = set()
     lacking = []
     entrants: dict[tuple[str | None, Path], dict[str, Any]] = {}
     for found in distinct.values():
-        columns, points = _read_points(found.holder, metric)
+        history = _history_of(found.holder)
+        columns, points = _read_points(found.holder, history, metric)
         all_columns |= columns
         by_step = _values_by_step(points, metric, found)
         if by_step:
-            label, settings = _read_description(found)
+            label, settings = _read_description(found, history)
             if settings and isinstance(found.holder, Path) and (found.holder.parent / LABEL).is_file():
                 # The seeds of a comparison's entrant belong together, even if a factory makes their settings differ.
                 first = entrants.setdefault((label, found.holder.resolve().parent.parent), settings)
@@ -98,8 +106,11 @@ def _find(given: object, label: str | None) -> Iterator[_Found]:
     elif hasattr(given, "runs_by_label"):
         yield from _find(given.runs_by_label(), label)
     elif isinstance(given, str | os.PathLike):
-        for log in _find_logs(Path(checks.path("runs", given))):
-            yield _Found(label, log)
+        path = Path(checks.path("runs", given))
+        if is_search(path):
+            yield from _find(confirmed_agents(path), label)
+        else:
+            yield from (_Found(label, log) for log in _find_logs(path))
     elif isinstance(given, Mapping):
         for own_label, inner in given.items():
             found = list(_find(inner, str(own_label) if label is None else f"{label}, {own_label}"))
@@ -111,7 +122,7 @@ def _find(given: object, label: str | None) -> Iterator[_Found]:
             yield from _find(inner, label)
     else:
         raise ConfigError(
-            f"{given!r:.60} can't be plotted. Give models, folders of runs, or the result of a comparison, "
+            f"{given!r:.60} can't be plotted. Give models, folders of runs, or results of compare or tune, "
             "in a list or in a dict by label if you like."
         )
 
@@ -129,14 +140,22 @@ def _find_logs(path: Path) -> list[Path]:
     return [log for log in logs if log.parent not in failed]
 
 
-def _read_points(holder: Model | Path, metric: str) -> tuple[set[str], list[tuple[int, Any]]]:
+def _history_of(holder: Model | Path) -> History | None:
+    """The history of a model or of an agent's file. None for a log file."""
+    if isinstance(holder, Model):
+        return holder.parts.history
+    return read_history(holder) if holder.suffix == _AGENT_SUFFIX else None
+
+
+def _read_points(holder: Model | Path, history: History | None, metric: str) -> tuple[set[str], list[tuple[int, Any]]]:
     """The names of all columns, and the step and the cell of each row that has a value of `metric`."""
-    if isinstance(holder, Path):
+    if history is None:
+        assert isinstance(holder, Path)
         log_format = Csv if holder.suffix == ".csv" else JsonLines
         rows: list[LogRow] = log_format.read(holder)
         points = [(row[STEP], row[metric]) for row in rows if row.get(metric) not in (None, "")]
         return {name for row in rows for name in row}, points
-    columns = holder.parts.history.columns()
+    columns = history.columns()
     cells = zip(columns[STEP].tolist(), columns[metric].tolist(), strict=True) if metric in columns else ()
     return set(columns), [(step, cell) for step, cell in cells if isinstance(cell, str) or not math.isnan(cell)]
 
@@ -156,11 +175,13 @@ def _values_by_step(points: list[tuple[int, Any]], metric: str, found: _Found) -
     return {step: value for step, value in zip(steps, values, strict=True) if math.isfinite(value)}
 
 
-def _read_description(found: _Found) -> tuple[str | None, dict[str, Any]]:
+def _read_description(found: _Found, history: History | None) -> tuple[str | None, dict[str, Any]]:
     """A run's label and settings."""
     label, holder = found
     if isinstance(holder, Model):
         return label, holder.parts.history.settings or logged_settings(holder.parts)
+    if history is not None:
+        return label, history.settings
     folder = holder.parent
     if label is None and (folder / LABEL).is_file():
         label = (folder / LABEL).read_bytes().decode(errors="backslashreplace").removesuffix("\n")

@@ -70,8 +70,9 @@ def plot(
     """Draw learning curves. Runs that differ only in their seed make one: their mean, in a band over their range.
 
     Args:
-        runs: Models, folders of runs or above them, results of `compare`, or lists of these. In a dict, each key is
-            the label of its runs. Other labels name the algorithm, and the settings that set a curve apart.
+        runs: Models, agents' files, folders of runs or above them, results of `compare` or `tune`, or lists of these.
+            In a dict, each key is the label of its runs. Other labels name the algorithm, and the settings that set
+            a curve apart.
         metric: A column of the logs, or of `model.history`.
         smooth: Draw each run's moving mean over this many of its logged values, centred on each.
         title: By default the environment, where all runs have the same.

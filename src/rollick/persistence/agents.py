@@ -17,6 +17,7 @@ from rollick.files import archive
 from rollick.files.codec import arrays_in
 from rollick.learning.settings import ModelSettings
 from rollick.learning.state import Stateful
+from rollick.logging.history import History
 from rollick.persistence.values import CODEC, missing_in
 from rollick.spaces.spec import Spec
 from rollick.spaces.tree import Array
@@ -115,6 +116,15 @@ def read_encoded_agent(place: archive.Place) -> tuple[Any, list[Array]]:
         place, "agent", "checkpoint", wanted=lambda kind, content: arrays_in(agent_in(kind, content)), checks_all=False
     )
     return agent_in(kind, content), arrays
+
+
+def read_history(place: archive.Place) -> History:
+    """The history in an agent's file or a checkpoint. It needs none of the user's code that the agent may need."""
+    content, arrays = read_encoded_agent(place)
+    history = History()
+    with archive.reporting_damage(archive.name_of(place)):
+        history.load_state_dict(CODEC.decode(content.get("history"), arrays) or _NO_HISTORY)
+    return history
 
 
 def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, overrides: dict[str, Any]) -> Any:

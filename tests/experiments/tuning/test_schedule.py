@@ -215,6 +215,17 @@ def test_failed_runs_are_recorded_and_never_win(tune):
     assert "It diverged." in str(result)
 
 
+def test_the_verdict_names_settings_that_lost_only_by_failing(tune):
+    def score(settings, share):
+        if settings["gamma"] == 0.7 and settings["seed"] == 101:
+            raise FloatingPointError("It diverged.")
+        return quality(settings)
+
+    tune(SimulatedPool(score), space={"replace": True, "gamma": [0.7, 0.99]})
+    assert summary()["verdict"].endswith("but failed on more seeds: candidate 1. The defaults win.")
+    assert [len(each["agents"]) for each in summary()["finalists"]] == [5, 4]
+
+
 def test_a_search_in_which_all_runs_fail_ends_soon_and_leaves_its_folder_usable(tune):
     def score(settings, share):
         raise FloatingPointError("No licence.")

@@ -67,6 +67,7 @@ def test_the_command_goes_on_after_a_kill_and_its_file_trains_the_very_agent(cap
     torch.testing.assert_close(rollick.load("out/agent.zip").policy.state_dict(), weights, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:The curve of")  # runs end at the threshold, each at its own step
 def test_a_class_of_the_users_is_tuned_for_the_least_time_to_a_low_info_value():
     class Mine(rollick.PPO):
         pass
@@ -94,6 +95,12 @@ def test_a_class_of_the_users_is_tuned_for_the_least_time_to_a_low_info_value():
     assert rollick.load(result.agent).predict(np.ones(1, np.float32), deterministic=True)[0] == 1
     plan = resolve([("env", "CartPole-v1"), ("algo", "ppo")], result.folder / "best.yaml")
     assert (plan.total_timesteps, plan.settings["learning_rate"]) == (2048, 0.02)
+
+    for given in (result, result.folder):
+        lines = rollick.plot(given).axes[0].get_lines()
+        assert [line.get_label() for line in lines] == [f"{each.name} (2 runs)" for each in result.finalists]
+    histories = [rollick.load(path).history for path in result.runs_by_label()[result.finalists[0].name]]
+    assert lines[0].get_ydata()[0] == pytest.approx(np.mean([each["rollout/ep_rew_mean"][0] for each in histories]))
 
 
 def test_runs_as_ray_tasks_send_their_agents_back(local_ray):

@@ -17,6 +17,9 @@ from rollick.files.locks import stale_lock_advice
 DEFAULTS = 0
 """The number of the candidate that has the default settings."""
 
+SUMMARY = "summary.json"
+"""The file with the confirmed figures."""
+
 _STATE = "search.json"
 _RECORDS = "trials"
 _LOCK = ".lock"
@@ -154,6 +157,22 @@ def stored_state(folder: Path) -> State | None:
     return None
 
 
+def is_search(folder: Path) -> bool:
+    """Whether `folder` is one that `rollick tune` has made."""
+    return (folder / _STATE).is_file()
+
+
+def confirmed_agents(folder: Path) -> dict[str, list[Path]]:
+    """The agents' files of each finalist that has any, by its name. The search in `folder` must be over."""
+    try:
+        finalists = json.loads((folder / SUMMARY).read_bytes())["finalists"]
+        return {each["name"]: [folder / agent for agent in each["agents"]] for each in finalists if each["agents"]}
+    except FileNotFoundError:
+        raise ConfigError(f"The search in {folder} has confirmed nothing yet. Repeat its command to go on.") from None
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{folder / SUMMARY} is damaged: {error!r}. Repeat the search's command.") from None
+
+
 def first_free(folders: Iterable[Path]) -> Path:
     """Make the first of the folders that doesn't exist."""
     for folder in folders:
@@ -168,7 +187,7 @@ def first_free(folders: Iterable[Path]) -> Path:
 def claimed(folder: Path) -> Iterator[None]:
     """A context in which nobody else uses a folder that is new, or empty, or holds a search."""
     is_taken = folder.is_file() or (folder.is_dir() and any(folder.glob("[!.]*")))
-    if is_taken and not (folder / _STATE).is_file():
+    if is_taken and not is_search(folder):
         raise ConfigError(f"{folder} exists, and is neither empty nor the folder of a search. Give another --out.")
     lock = filelock.FileLock(folder / _LOCK)
     try:

@@ -25,7 +25,7 @@ from rollick.experiments.statistics import (
     interquartile_mean,
     probability_of_beating,
 )
-from rollick.experiments.tuning.ledger import DEFAULTS, Ledger, Record
+from rollick.experiments.tuning.ledger import DEFAULTS, SUMMARY, Ledger, Record, confirmed_agents
 from rollick.experiments.tuning.runs import Goal
 from rollick.experiments.tuning.schedule import FRESH_SEEDS
 from rollick.experiments.tuning.space import Space
@@ -35,7 +35,6 @@ from rollick.logging.display import duration
 from rollick.logging.outputs import printable
 
 BEST = "best.yaml"
-SUMMARY = "summary.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +127,10 @@ class Tuning:
     folder: Path
     _report: str
 
+    def runs_by_label(self) -> dict[str, list[Path]]:
+        """The agents' files of the confirmation, for each finalist that has any. This is what `rollick.plot` draws."""
+        return confirmed_agents(self.folder)
+
     def __repr__(self) -> str:
         return self._report
 
@@ -169,7 +172,7 @@ def conclude(space: Space, goal: Goal, ledger: Ledger, seconds: float) -> Tuning
         **dataclasses.asdict(goal),
         "seed": ledger.state.seed,
         "agent_seed": best_run.seed,
-        "finalists": [finalist.as_json() for finalist in finalists],
+        "finalists": [finalist.as_json() | {"agents": _agents(ledger, own)} for finalist, own in pairs],
         "space": space.as_json(),
         "candidates": len(ledger.searched()),
         "runs": collections.Counter(record.ending for record in ledger.records),
@@ -236,6 +239,11 @@ def _comparable_runs(ledger: Ledger) -> list[list[Record]]:
     return [runs[: min(map(len, kept))] for runs in kept]
 
 
+def _agents(ledger: Ledger, runs: Sequence[Record]) -> list[str]:
+    """The agents' files of the runs that finished, within the search's folder."""
+    return [ledger.agent_of(run).relative_to(ledger.folder).as_posix() for run in runs if run.score is not None]
+
+
 def _finite_median(values: Sequence[float]) -> float | None:
     median = statistics.median(values)
     return median if math.isfinite(median) else None
@@ -245,11 +253,18 @@ def _verdict(finalists: Sequence[Finalist], goal: Goal) -> str:
     """The winner's figure, and how it compares with the defaults."""
     winner = finalists[0]
     seeds = counted(len(winner.seeds), "fresh seed")
+    if None in winner.scores:
+        seeds += f", of which {winner.scores.count(None)} failed"
+    failed_more = [each.name for each in finalists if each.standing(goal)[1:] > winner.standing(goal)[1:]]
     text = f"Confirmed score: {_number(winner.confirmed)}, on {seeds}."
     if goal.threshold is not None and winner.seconds_to_threshold is not None:
         text = f"Confirmed time to {goal.threshold:g}: {_number(winner.seconds_to_threshold)} s, on {seeds}."
+    elif goal.threshold is not None and any(each.seconds_to_threshold is not None for each in finalists):
+        text = f"The winner didn't reach {goal.threshold:g} on most seeds. {text}"
     elif goal.threshold is not None:
         text = f"No settings reached {goal.threshold:g} on most seeds, so the score decided. {text}"
+    if failed_more:
+        text += f" Some settings did as well or better, but failed on more seeds: {', '.join(failed_more)}."
     aim = goal if winner.seconds_to_threshold is not None else dataclasses.replace(goal, threshold=None)
 
     defaults = next((finalist for finalist in finalists if finalist.name == "defaults"), None)
@@ -258,7 +273,7 @@ def _verdict(finalists: Sequence[Finalist], goal: Goal) -> str:
     if len(finalists) == 1:
         return f"{text} Only the defaults were confirmed, since no other settings finished in time."
     if defaults is winner:
-        return f"{text} No settings did better than the defaults."
+        return f"{text} The defaults win." if failed_more else f"{text} No settings did better than the defaults."
     chance = probability_of_beating(winner.merits(aim), defaults.merits(aim))
     text += f" A run of the winner beats one of the defaults with probability {chance:.2f}"
     if can_tell_apart(winner.merits(aim), defaults.merits(aim)):
