@@ -30,7 +30,7 @@ class QRDQNSettings(QLearningSettings):
     exploration_fraction: float = QLearningSettings.with_default("exploration_fraction", 0.005)
     exploration_final_eps: float = QLearningSettings.with_default("exploration_final_eps", 0.01)
     max_grad_norm: float | None = setting(  # type: ignore[assignment]
-        None, _limit_or_none, "The gradient is clipped to this norm. None stands for infinity.", live=True
+        math.inf, _limit_or_none, "The gradient is clipped to this norm. None stands for infinity.", live=True
     )
 
 
