@@ -209,16 +209,16 @@ def rejax(w, older_runtime, one_thread):
         num_epochs=s["n_epochs"], ent_coef=0.0, max_grad_norm=0.5, agent_kwargs={"activation": "tanh"},
     )  # fmt: skip
 
-    def rounds(state, n):
-        return jax.lax.fori_loop(0, n, lambda _, state: ppo.train_iteration(state), state)
+    def rounds(state):
+        return jax.lax.fori_loop(0, w.steps // steps_per_round, lambda _, state: ppo.train_iteration(state), state)
 
-    state = ppo.init_state(jax.random.PRNGKey(0))
-    state = jax.jit(rounds)(state, w.warm_up // steps_per_round)
-    compiled = jax.jit(rounds).lower(state, 0).compile()
+    state = jax.jit(ppo.init_state)(jax.random.PRNGKey(0))
+    state = jax.jit(ppo.train_iteration)(state)
+    compiled = jax.jit(rounds).lower(state).compile()
 
     def learn():
         nonlocal state
-        state = jax.block_until_ready(compiled(state, w.steps // steps_per_round))
+        state = jax.block_until_ready(compiled(state))
 
     return _timed(w, learn, lambda: (int(state.global_step), int(state.critic_ts.step)))
 
