@@ -64,7 +64,9 @@ class Benchmark:
             choice, changes = {"subprocesses": self.fastest[workload.title, "sb3"]["subprocesses"]}, []
         elif library == "rejax":
             choice = {"older_runtime": False, "one_thread": False}
-            changes = [{"older_runtime": True}, {"one_thread": True}]
+            changes = [{"one_thread": True}]
+            if workload.n_envs == 1:  # with several, XLA's older runtime aborts while it compiles
+                changes.insert(0, {"older_runtime": True})
         best = self.trial(library, workload, library, **choice)
         for change in changes:
             if (result := self.trial(library, workload, library, **choice | change))["rate"] > best["rate"]:
