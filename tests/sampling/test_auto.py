@@ -1,11 +1,13 @@
 """`backend="auto"` moves environments when that repays, and never so that a script means something else."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 import math
 import os
 import time
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -163,6 +165,20 @@ def with_dataclass():
     return lambda: Configured(Shelf(5))
 
 
+class Side(enum.Enum):
+    LEFT = 1
+
+
+class Place(NamedTuple):
+    side: Side
+
+
+class Placed(Counter):
+    def reset(self, **arguments):
+        self.place = Place(Side.LEFT)
+        return super().reset(**arguments)
+
+
 def with_constants():
     sizes = {"length": 5}
     prices = np.arange(9.0)
@@ -178,6 +194,7 @@ def with_constants():
         (with_iterator(), "count 'numbers'"),
         (with_constants(), None),
         (with_dataclass(), None),
+        (Placed, None),
         (PaidGlobally, None),
         (pendulum, None),
     ],

@@ -6,6 +6,7 @@ An environment in another process has copies of the script's variables. Neither 
 import argparse
 import collections
 import dis
+import enum
 import functools
 import itertools
 import sys
@@ -230,8 +231,13 @@ def _class_attributes(kind: type) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(kind).items()
-        if isinstance(value, types.FunctionType) or not (name.startswith("__") or name == "metadata")
+        if isinstance(value, types.FunctionType) or not _is_bookkeeping(kind, name)
     }
+
+
+def _is_bookkeeping(kind: type, name: str) -> bool:
+    is_of_enum = issubclass(kind, enum.Enum) and name.startswith("_")
+    return is_of_enum or name.startswith("__") or name in ("metadata", "_field_defaults")
 
 
 def _wrapped_by(value: object) -> Sequence[Any]:
