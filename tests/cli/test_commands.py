@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import functools
 import io
 import json
 import os
@@ -17,6 +18,7 @@ import numpy as np
 import onnxruntime
 import pygame
 import pytest
+from command_line import run_line
 from toys import Counter, assert_same_weights
 
 import rollick
@@ -51,13 +53,7 @@ def run(capsys, monkeypatch):
     for name, kind in (("Painted-v0", Painted), ("Counter-v0", Counter)):
         monkeypatch.setitem(gymnasium.registry, name, gymnasium.envs.registration.EnvSpec(name, kind))
 
-    def run(line, status=0):
-        found = main(shlex.split(line))
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
+    return functools.partial(run_line, capsys)
 
 
 def test_help_imports_nothing_heavy():

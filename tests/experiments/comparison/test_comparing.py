@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -16,11 +15,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from command_line import run_line
 from toys import Counter, assert_same_weights
 
 import rollick
 from rollick import A2C, PPO, ConfigError, RollickError
-from rollick.cli import main
 from rollick.experiments.comparison import folders, running
 from rollick.experiments.comparison.curves import read_curve
 from rollick.experiments.config.envs import EnvPlan
@@ -47,13 +46,7 @@ def warm(processes, monkeypatch):
 
 @pytest.fixture
 def run(capsys):
-    def run(line, status=0):
-        found = main(shlex.split(line))
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
+    return functools.partial(run_line, capsys)
 
 
 def agent(folder):

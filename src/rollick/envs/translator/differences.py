@@ -9,7 +9,6 @@ from rollick.envs.translator.states import State
 
 _DOUBLE = 1e-9
 _SINGLE = 1e-4
-_LEFT_OUT = ["left out"]
 
 
 class Difference(NamedTuple):

@@ -47,8 +47,8 @@ class Fleet:
 
     Attributes:
         contexts: An address for each environment.
-        addresses: For each entry, and for "poll": the address of `int64 f(int64 context)`, which needs no interpreter
-            lock. A negative result is a `fault`.
+        addresses: For each entry: the address of `int64 f(int64 context)`, which needs no interpreter lock.
+            A negative result is a `fault`.
         version: Counts the translations. The `addresses` change with it.
         stop: While its one element isn't 0, long loops end with a `KeyboardInterrupt`. Ctrl-C sets it.
 
@@ -102,7 +102,6 @@ class Fleet:
         self._code = machine_code(self._entries.module())
         self.addresses = {name: self._code.address(f"entry_{name}") for name in self._functions}
         self._callables = {name: _ENTRY(address) for name, address in self.addresses.items()}
-        self.addresses["poll"] = self._code.address("poll")
         self._release = _RELEASE(self._code.address("release"))
         self.version += 1
         for i, image in enumerate(images):
@@ -267,7 +266,7 @@ class Fleet:
         self.pull(i)
         self.make_deferred_calls()
         image = self._images[i]
-        buffers = [(array, np.array(array)) for _, array in image.shared if array.is_compared and array.flags.writeable]
+        buffers = _copies_of_shared(image)
         lengths = [(items, len(items)) for _, items in image.left_out]
         python_error = None
         try:
@@ -312,7 +311,7 @@ class Fleet:
         self.push([i])
         image = self._images[i]
         words = image.words.copy()
-        buffers = [(array, np.array(array)) for _, array in image.shared if array.is_compared and array.flags.writeable]
+        buffers = _copies_of_shared(image)
         version = self.version
         try:
             yield
@@ -341,6 +340,11 @@ class Fleet:
 
 
 _REMEDY = "Train with compile_env=False, and please report this difference."
+
+
+def _copies_of_shared(image: Image) -> list[tuple[Any, Any]]:
+    """Each shared array that an entry may write, with a copy of what it holds now."""
+    return [(array, np.array(array)) for _, array in image.shared if array.is_compared and array.flags.writeable]
 
 
 def _refuse_lost_lists(dropped: list[tuple[Path | None, list[Any]]], images: list[Image]) -> None:

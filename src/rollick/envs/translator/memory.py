@@ -37,7 +37,6 @@ UNSET_TAG = 0
 NONE_TAG = 8
 CONSTANT_TAG = 16
 UNKNOWN_TAG = 24
-FIRST_FREE_TAG = 32
 
 # The byte offsets of the pairs of lists, deques, dicts and sets.
 LENGTH = HEADER
