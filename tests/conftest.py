@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -23,7 +24,15 @@ settings.load_profile("rollick")
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
+def _with_own_garbage():
+    """No test meets another's garbage, whose finalisers may warn. Nor does the collector search all of torch again."""
+    gc.freeze()
+    yield
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(_with_own_garbage, tmp_path, monkeypatch):
     """No test leaves files in the checkout."""
     monkeypatch.chdir(tmp_path)
 

@@ -80,6 +80,11 @@ def test_logged_returns_are_from_inside_wrappers_and_monitor_files_are_written()
     assert (model.get_env(), model.get_vec_normalize_env()) == (env, env.venv)
     assert sorted(path.name for path in Path("logs").iterdir()) == ["4.monitor.csv", "5.monitor.csv"]
     assert [row["r"] for row in csv.DictReader(Path("logs/5.monitor.csv").read_text().splitlines()[1:])] == ["3.0"] * 2
+    files = [writer.file_handler for writer in env.get_attr("results_writer")]
+    model.close()
+    assert [file.closed for file in files] == [False, False]  # the script made them, and may go on with them
+    env.close()
+    assert [file.closed for file in files] == [True, True]
     assert A2C("MlpPolicy", make_vec_env(Counter, **DOUBLED), **SMALL).learn(5).ep_info_buffer == [{"r": 3, "l": 3}]
 
 
