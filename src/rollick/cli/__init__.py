@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from rollick import catalogue
 from rollick.cli import commands
+from rollick.cli.output import say
 from rollick.cli.setting_options import rewrite_setting_options
 from rollick.errors import ConfigError, RollickError
 
@@ -46,13 +47,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return _FAULT
         except (RollickError, CycloptsError, OSError) as error:
-            commands.say(f"Error: {error}", sys.stderr)
+            say(f"Error: {error}", sys.stderr)
             return _BAD_INPUT if isinstance(error, ConfigError | CycloptsError) else _FAULT
         except KeyboardInterrupt:
-            commands.say("Interrupted.", sys.stderr)
+            say("Interrupted.", sys.stderr)
             return _INTERRUPTED
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Print a warning without its class and its place in the source, which mean nothing to a user."""
-    commands.say(f"Warning: {message}", sys.stderr)
+    say(f"Warning: {message}", sys.stderr)
