@@ -104,6 +104,20 @@ def test_so_does_the_torch_engine_on_several_threads(warm):
     assert only.score == pytest.approx(np.mean([episode.reward for episode in alone.parts.recent_episodes][-20:]))
 
 
+def test_the_report_says_how_many_episodes_a_curve_averages(warm):
+    def report(entrants):
+        result = rollick.compare(Counter, entrants, steps=32, seeds=1, threshold=3, out="windows", eval_episodes=0)
+        return repr(result), (result.folder / "report.html").read_text()
+
+    narrow = {"narrow": SMALL | {"stats_window_size": 5}}
+    text, html = report(narrow)
+    assert "the mean of its last 5 training episodes does" in text
+    assert "The mean return of the last 5 training episodes:" in html
+    text, html = report(narrow | {"usual": SMALL})  # which reads the first entrant's run from its folder
+    assert "the mean of its last 20 training episodes (5 for narrow) does" in text
+    assert "The mean return of the last 20 training episodes (5 for narrow):" in html
+
+
 def test_the_threshold_is_reached_with_the_twentieth_episode(warm):
     result = rollick.compare(Counter, {"a": SMALL}, steps=96, seeds=1, threshold=3, env_kwargs={"length": 3})
     only = result.entrants["a"]

@@ -15,7 +15,7 @@ from rollick.training.callbacks import Callback
 CURVE = "curve.csv"
 """The curve's file in a run's folder."""
 WINDOW = 20
-"""How many episodes a point is the mean of. The logs' 100 would lag far behind a run of few episodes."""
+"""The most episodes that a point is the mean of. The logs' 100 would lag far behind a run of few episodes."""
 
 _POINTS = 200  # of a whole run, at most
 _REPORT_SECONDS = 0.5
@@ -38,6 +38,11 @@ class Point(NamedTuple):
     def as_line(self) -> str:
         """The point as a line of the curve's file."""
         return f"{self.steps},{self.seconds!r},{self.mean_return!r},{self.is_full:d}\n"
+
+
+def window_for(stats_window_size: int) -> int:
+    """How many episodes a point is the mean of, for a model that keeps its last `stats_window_size` episodes."""
+    return min(WINDOW, stats_window_size)
 
 
 def read_curve(folder: Path) -> list[Point]:
@@ -101,7 +106,7 @@ class CurveWriter(Callback):
 
     def _write_point(self) -> None:
         parts = self.model.parts
-        window = min(WINDOW, parts.settings.stats_window_size)
+        window = window_for(parts.settings.stats_window_size)
         returns = [float(episode.reward) for episode in list(parts.recent_episodes)[-window:]]
         point = Point(
             steps=self.model.num_timesteps,

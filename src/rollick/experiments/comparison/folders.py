@@ -12,7 +12,7 @@ import filelock
 
 from rollick.errors import ConfigError
 from rollick.experiments import runs
-from rollick.experiments.comparison.curves import read_curve
+from rollick.experiments.comparison.curves import read_curve, window_for
 from rollick.experiments.comparison.entrants import Entrant
 from rollick.experiments.comparison.results import RunResult
 from rollick.experiments.comparison.training import ENV_DIGEST, ERROR, RESULT, can_go_on
@@ -115,7 +115,16 @@ def is_finished(folder: Path) -> bool:
 def finished_run(folder: Path, seed: int) -> RunResult:
     """The result of a run that `is_finished`."""
     result = _read_json(folder / RESULT, needed=("score", "measure"))
-    return RunResult(seed, folder, result["score"], error=None, measure=result["measure"], curve=read_curve(folder))
+    settings = _read_json(folder / runs.SETTINGS, needed=("stats_window_size",))
+    return RunResult(
+        seed,
+        folder,
+        result["score"],
+        error=None,
+        measure=result["measure"],
+        curve=read_curve(folder),
+        window=window_for(settings["stats_window_size"]),
+    )
 
 
 def failed_run(folder: Path, seed: int, error: str, details: str) -> RunResult:

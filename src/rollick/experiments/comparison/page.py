@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from rollick import catalogue
 from rollick.experiments.comparison.charts import curves_chart, escaped, scores_chart, swatch
-from rollick.experiments.comparison.curves import WINDOW
 from rollick.experiments.comparison.report import Comparison
 from rollick.experiments.comparison.wording import counted, failure_in_words, number
 
@@ -55,7 +54,7 @@ def _charts(comparison: Comparison) -> list[str]:
     against_steps = curves_chart(entrants, "steps")
     if against_steps is not None:
         caption = (
-            f"The mean return of the last {WINDOW} training episodes: the IQM over the seeds, in its 95% interval."
+            f"The mean return of the {comparison.averaged_episodes()}: the IQM over the seeds, in its 95% interval."
         )
         if comparison.threshold is not None:
             caption += " The dotted line is the threshold."

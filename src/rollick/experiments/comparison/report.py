@@ -107,12 +107,20 @@ class Comparison:
         """What a run's score is, in words. None if no run has finished."""
         return next((run.measure for each in self.ranked for run in each.runs if run.measure is not None), None)
 
+    def averaged_episodes(self) -> str:
+        """The episodes that a point of a curve is the mean of, such as "last 20 training episodes (5 for small)"."""
+        windows = [(each.name, run.window) for each in self.ranked for run in each.runs if run.curve]
+        widest = max((window for _, window in windows), default=WINDOW)
+        text = f"last {counted(widest, 'training episode')}"
+        narrower = [f"{window} for {printable(name)}" for name, window in dict.fromkeys(windows) if window < widest]
+        return f"{text} ({', '.join(narrower)})" if narrower else text
+
     def legend(self) -> str:
         """What the table's figures are."""
         text = f"On {printable(self.env)}, a run's score is {self.measure}." if self.measure else "No run finished."
         text += " IQM is the interquartile mean over the seeds."
         if self.threshold is not None:
-            text += f"\nA run reaches {self.threshold:g} when the mean of its last {WINDOW} training episodes does."
+            text += f"\nA run reaches {self.threshold:g} when the mean of its {self.averaged_episodes()} does."
             text += " Steps and seconds are medians."
         return text
 

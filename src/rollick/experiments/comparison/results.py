@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollick.experiments.comparison.curves import Point, first_to_reach
+from rollick.experiments.comparison.curves import WINDOW, Point, first_to_reach
 from rollick.experiments.statistics import Interval, bootstrap_interval, interquartile_mean
 
 
@@ -22,6 +22,7 @@ class RunResult:
         error: Why the run failed, or None.
         measure: What the score is, in words.
         curve: The mean return of the latest training episodes, against steps and seconds.
+        window: How many episodes a point of the curve is the mean of.
     """
 
     seed: int
@@ -30,6 +31,7 @@ class RunResult:
     error: str | None
     measure: str | None = field(repr=False)
     curve: Sequence[Point] = field(repr=False)
+    window: int = field(default=WINDOW, repr=False)
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rollick.errors import ConfigError
 from rollick.experiments import trials
-from rollick.experiments.comparison.curves import WINDOW
+from rollick.experiments.comparison.curves import window_for
 from rollick.experiments.config.plan import Plan
 from rollick.experiments.lineup import Learners
 from rollick.experiments.pool import Report
@@ -271,7 +271,7 @@ class _Watch(Callback):
         if goal.threshold is None:
             return False
         parts = self.model.parts
-        window = min(WINDOW, parts.settings.stats_window_size)
+        window = window_for(parts.settings.stats_window_size)
         episodes = list(itertools.islice(reversed(parts.recent_episodes), window))
         scores = [episode.reward if goal.score is None else episode.info[goal.score] for episode in episodes]
         return len(scores) == window and goal.merit(math.fsum(scores) / window) >= goal.merit(goal.threshold)
