@@ -7,7 +7,7 @@ import pickle
 import random
 import time
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import gymnasium
@@ -17,7 +17,7 @@ from translating import compiled, play, same
 
 from rollick import ConfigError
 from rollick.envs.translator.fleet import Fleet
-from rollick.envs.translator.refusals import LimitError
+from rollick.envs.translator.refusals import DifferenceError, LimitError
 
 COUNT = 0
 TABLE = [0, 0]
@@ -209,7 +209,80 @@ def keeps_functions_that_share_a_variable(x):
     return rules[0]()
 
 
+class Rulebook:
+    def __init__(self):
+        self.rules = []
+
+    def note(self, rule):
+        self.rules.append(rule)
+
+
+def note_rule(rules, rule):
+    rules.append(rule)
+
+
+def has_a_function_keep_a_lambda(x):
+    rules = []
+    note_rule(rules, lambda: x)  # here
+    x += 1
+    return rules[0]()
+
+
+def has_a_method_keep_a_lambda(x):
+    book = Rulebook()
+    book.note(rule=lambda: x)  # here
+    x += 1
+    return book.rules[0]()
+
+
+def has_a_deque_keep_a_lambda(x):
+    rules = deque()
+    rules.appendleft(lambda: x)  # here
+    x += 1
+    return rules[0]()
+
+
+def changes_what_a_waiting_filter_reads(x):
+    large = filter(lambda order: order > x, [1, 4, 9])  # here
+    x += 1
+    return list(large)
+
+
+def test_a_lambda_compiles_if_it_is_called_at_once_or_its_variables_stay():
+    def ranks(x):
+        rules = []
+        note_rule(rules, lambda: x)
+        orders = [1, 4, 9]
+        total = rules[0]()
+        for target in (0, 10):
+            orders.sort(key=lambda order: abs(order - target))
+            total += orders[0] + min(orders, key=lambda order: abs(order - target))
+        return total
+
+    assert same(ranks, 3) == 3 + (1 + 1) + (9 + 9)
+
+
+class Forgiving:
+    @property
+    def price(self):
+        raise AttributeError("price")
+
+    def __getattr__(self, name):
+        if name != "price":
+            raise AttributeError(name)
+        return 7
+
+
+def test_a_check_shows_that_an_attribute_error_in_a_property_doesnt_reach_getattr():
+    with pytest.raises(DifferenceError, match="AttributeError"):
+        compiled(lambda shop: shop.price, Forgiving()).check(0, "call")
+
+
 REFUSED = {
+    has_a_function_keep_a_lambda: "a function whose variables change",
+    has_a_method_keep_a_lambda: "a function whose variables change",
+    has_a_deque_keep_a_lambda: "a function whose variables change",
+    changes_what_a_waiting_filter_reads: "a function whose variables change",
     keeps_functions_that_share_a_variable: "a function whose variables change",
     asks_whether_a_call_raises: "cholesky",
     writes_through_a_view_that_is_left_out: "einsum",

@@ -2,8 +2,9 @@
 
 import ast
 import collections
-import functools
+import itertools
 import math
+import sys
 import types
 from collections.abc import Callable
 from typing import Protocol
@@ -24,6 +25,9 @@ from rollick.envs.translator.values import NONE_VALUE, Value, constant, record
 _ORDERLESS = (sum, min, max, len, set, sorted)
 _READING_ALL = (*_ORDERLESS, list, tuple, dict, frozenset, collections.deque, collections.Counter, math.fsum, math.prod)
 """These read all of an iterator before anything else happens."""
+_KNOWN_PACKAGES = {*sys.stdlib_module_names, "numpy", "rollick"}
+_CALLING_AT_ONCE = ("apply", "apply_along_axis", "fromfunction", "map", "reduce")
+"""The functions and methods of the `_KNOWN_PACKAGES` that are done with a function when they return."""
 
 
 class Walker(comprehensions.Walker, Protocol):
@@ -113,7 +117,7 @@ def _arguments(walker: Walker, node: ast.Call, callee: Value) -> tuple[list[Valu
             return items
         if isinstance(given, ast.ListComp) and ignores_order and has_no_calls([given]):
             return comprehensions.build(walker, given, walker.items_of(given.generators[0].iter, in_any_order=True))
-        if isinstance(given, ast.Lambda) and not _may_keep_function(frame, node, callee):
+        if isinstance(given, ast.Lambda) and not _may_keep_function(frame, node, callee, given):
             return walker.function(given)
         return walker.as_tuple(given) if is_numpy else walker.evaluate(given)
 
@@ -130,16 +134,18 @@ def _arguments(walker: Walker, node: ast.Call, callee: Value) -> tuple[list[Valu
     return args, keywords
 
 
-def _may_keep_function(frame: Frame, node: ast.Call, callee: Value) -> bool:
-    """Whether a function that a call is given may run after the caller's variables have changed."""
-    function = _function_of(callee)
-    if function is map:
+def _may_keep_function(frame: Frame, node: ast.Call, callee: Value, given: ast.Lambda) -> bool:
+    """Whether a lambda that a call is given may run after the caller's variables have changed."""
+    if frame.source.is_ours:
+        return False
+    is_method = isinstance(callee.kind, Record) and callee.kind.cls is types.MethodType
+    function = _function_of(callee.items[0] if is_method else callee)
+    if function in (map, filter, itertools.accumulate):
         return any(isinstance(part, ast.Assign) and part.value is node for part in ast.walk(frame.source.node))
-    return function in (collections.defaultdict, functools.partial) or _is_stored_by(node)
-
-
-def _is_stored_by(node: ast.Call) -> bool:
-    return isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "insert", "add", "setdefault")
+    if top_package(function) not in _KNOWN_PACKAGES:
+        return True
+    is_key = any(keyword.arg == "key" and keyword.value is given for keyword in node.keywords)
+    return not (is_key or getattr(function, "__name__", "") in _CALLING_AT_ONCE)
 
 
 def _keywords_in(frame: Frame, mapping: Value) -> dict[str, Value]:
