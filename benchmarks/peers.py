@@ -1,11 +1,15 @@
 """The other libraries, each from PyPI in a virtual environment of its own."""
 
+import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = {"sb3": "SB3", "sbx": "SBX", "rltools": "RLtools", "rejax": "Rejax", "torch_engine": "Torch engine"}
+NAMES = {"sbx": "SBX", "rltools": "RLtools", "rejax": "Rejax"}
+INSTALLED_APART = tuple(NAMES)
+_ROBOTICS = "gymnasium-robotics==1.4.2"
 # RLtools compiles a module for each workload, so it needs a C++ compiler and Python's headers.
 _REQUIREMENTS = {
     "sbx": ["sbx-rl==0.28.0", "torch==2.13.0", "gymnasium[mujoco]"],
@@ -31,3 +35,19 @@ def interpreter(name, folder):
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--constraint", constraints, *wanted], check=True)
         stamp.write_text(contents)
     return str(python)
+
+
+def provide_robotics(folder):
+    """Let this process and those that it starts import Gymnasium-Robotics, which is installed if it is missing.
+
+    It goes into a folder of its own, without its dependencies: Rollick's extra "dev" has all that Fetch needs.
+    """
+    if importlib.util.find_spec("gymnasium_robotics"):
+        return
+    home = folder.resolve() / "robotics"
+    if not (home / "gymnasium_robotics").exists():
+        print(f"Installing {_ROBOTICS} into {home}", file=sys.stderr)
+        options = ["--quiet", "--no-deps", "--target", home]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, _ROBOTICS], check=True)
+    sys.path.append(str(home))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home)]))

@@ -3,7 +3,6 @@
 A peer's environment runs this file too, so every library is imported where it is used.
 """
 
-import importlib
 import json
 import os
 import subprocess
@@ -66,7 +65,7 @@ def _rollick_model(w, **settings):
     return kind(w.policy, w.env, n_envs=w.n_envs, seed=0, **_resolved(w.settings) | settings)
 
 
-def _begin_long_run(model, steps):
+def _begin_long_run(model, steps, total_steps=_LONG_RUN):
     """Take the first steps of a long run, so that backend="auto" chooses as it would for one."""
     import rollick
 
@@ -74,7 +73,7 @@ def _begin_long_run(model, steps):
         def on_update(self, update):
             return self.model.num_timesteps < steps
 
-    model.learn(_LONG_RUN, Stop())
+    model.learn(total_steps, Stop())
 
 
 def rollick(w, **settings):
@@ -106,21 +105,12 @@ def _vector_env(w, subprocesses):
 
 
 def _sb3_model(w, threads=1, subprocesses=False):
-    import stable_baselines3
+    import counterparts
     import torch
-    from stable_baselines3.common.vec_env import VecNormalize
 
     env = _vector_env(w, subprocesses)
-    settings = _resolved(w.settings)
-    if settings.pop("normalize", False):
-        env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    if "replay_buffer_class" in settings:
-        settings["replay_buffer_class"] = getattr(stable_baselines3, settings["replay_buffer_class"])
-    name = "RecurrentPPO" if "Lstm" in w.policy else w.algorithm
-    library = stable_baselines3 if hasattr(stable_baselines3, name) else importlib.import_module("sb3_contrib")
-    kind = getattr(library, name)
     torch.set_num_threads(threads)
-    return kind(w.policy, env, seed=0, device="cpu", **settings)
+    return counterparts.sb3_model(w.algorithm, w.policy, env, 0, _resolved(w.settings))
 
 
 def _learn_like_sb3(w, model, updates):
@@ -137,11 +127,18 @@ def _optimiser_steps(model):
     return int(next(iter(optimiser.state.values()))["step"])
 
 
+def sb3_gradient_steps(w, model):
+    """The gradient steps of an SB3 model so far, counted as Rollick's `num_updates` is."""
+    if w.algorithm == "ARS":  # it has no optimiser
+        return model._n_updates
+    if w.algorithm == "TRPO":  # its optimiser steps only the critic, and `_n_updates` counts the actor's steps
+        return _optimiser_steps(model) + model._n_updates
+    return _optimiser_steps(model)
+
+
 def sb3(w, threads, subprocesses):
     model = _sb3_model(w, threads, subprocesses)
-    if w.algorithm == "TRPO":  # its optimiser steps only the critic, and `_n_updates` counts the actor's steps
-        return _learn_like_sb3(w, model, lambda: _optimiser_steps(model) + model._n_updates)
-    return _learn_like_sb3(w, model, lambda: _optimiser_steps(model))
+    return _learn_like_sb3(w, model, lambda: sb3_gradient_steps(w, model))
 
 
 def sbx(w, subprocesses):

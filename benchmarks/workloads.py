@@ -78,7 +78,7 @@ _CROSSQ = 256 * (
 )
 _SHORT = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 
-TRAINING = {
+_USUAL = {
     "cartpole": Workload("PPO CartPole, defaults", "PPO", "CartPole-v1", 2048, 20_480, ppo(4, 2, 10), peers=("sbx",)),
     "pendulum": Workload(
         "PPO Pendulum, defaults", "PPO", "Pendulum-v1", 2048, 20_480, ppo(3, 1, 10), peers=("rltools",)
@@ -113,7 +113,10 @@ TRAINING = {
         settings={"batch_size": 128, "policy_kwargs": {"net_arch": [256, 256]}},
     ),
     "hopper": Workload("TD3 Hopper", "TD3", "Hopper-v5", 270, 250, _TD3),
-    # What users commonly change. The Zoo is RL Baselines3 Zoo, whose settings are Rollick's presets.
+}  # fmt: skip
+
+# The Zoo is RL Baselines3 Zoo, whose settings are Rollick's presets.
+_CHANGED = {
     "elu": Workload(
         "PPO CartPole, ELU", "PPO", "CartPole-v1", 2048, 6144, ppo(4, 2, 10),
         settings={"policy_kwargs": {"activation_fn": {"$class": "ELU"}}},
@@ -158,7 +161,9 @@ TRAINING = {
         {"policy_kwargs": {"features_extractor_class": {"$class": "BoardExtractor"}}},
     ),
     "rainbow": Workload("Rainbow CartPole", "Rainbow", "CartPole-v1", 400, 3200, _RAINBOW, baseline="torch_engine"),
-    # The algorithms of sb3-contrib.
+}  # fmt: skip
+
+_CONTRIB = {
     "qrdqn": Workload(
         "QR-DQN CartPole, the Zoo's", "QRDQN", "CartPole-v1", 1280, 3072, dqn(64 / 2, 4, 256, 256, 2 * 10),
         settings={
@@ -185,6 +190,15 @@ TRAINING = {
     ),
 }  # fmt: skip
 
+GROUPS = {
+    "Training, in steps a second": _USUAL,
+    "What users commonly change": _CHANGED,
+    "The algorithms of sb3-contrib": _CONTRIB,
+}
+"""The workloads of training by name, under the heading of their table."""
+
+TRAINING = _USUAL | _CHANGED | _CONTRIB
+
 COMPILED = {
     "compiled-cartpole64": replace(TRAINING["cartpole64"], steps=524_288, peers=("rejax",)),
     "compiled-cartpole1024": Workload(
@@ -200,10 +214,15 @@ COMPILED = {
 }  # fmt: skip
 """Rollick runs each with `compile_env=True` and without."""
 
-COLLECTION = [
-    Workload("CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 393_216, n_envs=64, settings={"n_steps": 128}),
-    Workload("HalfCheetah, 16 envs", "PPO", "HalfCheetah-v5", 4096, 65_536, n_envs=16, settings={"n_steps": 256}),
-]
+COLLECTION = {
+    "cartpole64": Workload(
+        "CartPole, 64 envs", "PPO", "CartPole-v1", 8192, 393_216, n_envs=64, settings={"n_steps": 128}
+    ),
+    "halfcheetah": Workload(
+        "HalfCheetah, 16 envs", "PPO", "HalfCheetah-v5", 4096, 65_536, n_envs=16, settings={"n_steps": 256}
+    ),
+}
+"""Each has the name of the workload of training that steps the same environments."""
 
 PROCESS = Workload("Import, and PPO's defaults on CartPole for 100,000 steps", "PPO", "CartPole-v1", 0, 100_000)
 
