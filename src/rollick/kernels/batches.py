@@ -7,7 +7,20 @@ from rollick.kernels.attaching import unpacker
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import kernel
 from rollick.kernels.noise import mix, uniform
-from rollick.kernels.pointers import F32, F64, U8, Address, array_at, floats, load, load_number, store, store_number
+from rollick.kernels.pointers import (
+    F32,
+    F64,
+    U8,
+    Address,
+    array_at,
+    floats,
+    load,
+    load_number,
+    move,
+    prefetch,
+    store,
+    store_number,
+)
 from rollick.kernels.records import KEY, POSITION
 from rollick.kernels.views import NO_RECORD, source
 from rollick.spaces.tree import Array
@@ -74,6 +87,14 @@ def read(instruction: Address, row: int, n_rows: int, step: int) -> int:
     plan = array_at(plan_at, np.int64, (SHIFTS + n_shifts,))
     records = array_at(table[RECORDS], np.uint8, (table[STREAMS], table[CAPACITY], table[WIDTH]))
     finals = array_at(table[FINALS], np.uint8, (1, table[N_FINALS], table[WIDTH]))
+    # A minibatch's rows are scattered, so their memory is asked for all at once, and not row after row.
+    for i in range(count):
+        prefetch(_listed_record(table_at, rows_at, i) + plan[OFFSET])
+    if size and n_shifts == 1 and not (ahead or plan[SHIFTS]) and plan[OFFSET] != ABSENT and plan[CODE] == F32:
+        offset = plan[OFFSET]
+        for i in range(count):
+            move(out + 4 * i * size, _listed_record(table_at, rows_at, i) + offset, 4 * size)
+        return DONE
     for i in range(count):
         for k in range(n_shifts):
             at = _listed_record(table_at, rows_at, i)

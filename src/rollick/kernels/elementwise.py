@@ -16,16 +16,16 @@ from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.intrinsics import (
     INT64,
     Builder,
-    Definition,
+    Intrinsic,
     Signature,
     TargetContext,
-    TypingContext,
     Values,
     intrinsic,
 )
 from rollick.kernels.jit import kernel
 from rollick.kernels.pointers import Address, floats, load, store
 from rollick.kernels.simd import VECTOR_FLOATS, VectorWriter
+from rollick.kernels.tiles import FULL_WIDTH_ROWS, NARROW
 from rollick.kernels.vectors import Vector
 
 FORMULA_NUMBERS = {name: number for number, name in enumerate(FORMULAS)}
@@ -35,25 +35,23 @@ SPECIAL_FUNCTIONS = ("pow", "fmod", "atan2", "sin", "cos", "tan", "asin", "acos"
 """The functions of `special`, which an instruction names by index. Each has a constant below, and a branch there."""
 _POW, _FMOD, _ATAN2, _SIN, _COS, _TAN, _ASIN, _ACOS, _LGAMMA, _DIGAMMA, _TRIGAMMA = range(len(SPECIAL_FUNCTIONS))
 
-_VECTOR_BYTES = 4 * VECTOR_FLOATS
-_SCRATCH_FLOATS = 4 * VECTOR_FLOATS  # a vector for each of three inputs, and one for the output
+_SCRATCH_BYTES = 4 * max(VECTOR_FLOATS, NARROW)  # of one vector of either width
+_SCRATCH_FLOATS = _SCRATCH_BYTES  # four such: one for each of three inputs, and one for the output
+_FULL_WIDTH_SIZE = 256  # an update's arrays repay whole registers of AVX-512 from this size
 
 
-@intrinsic
-def _apply_to_vectors(
-    typing: TypingContext, number: types.Type, size: types.Type, out: types.Type, inputs: types.Type, steps: types.Type
-) -> Definition:
-    """Apply the formula with that number to `size` floats, which is a multiple of SHORT.
+def _formulas_on_vectors(width: int) -> Intrinsic:
+    """An intrinsic `(number, size, out, inputs, steps)` that applies a formula to `size` floats, `width` at a time.
 
-    `inputs` are three addresses, and `steps` their strides. An input whose step is 0 is one vector, used every time.
-    The code is a switch, with one loop for each formula.
+    `size` is a multiple of `width`. `inputs` are three addresses, and `steps` their strides. An input whose step is 0
+    is one vector, used every time. The code is a switch, with one loop for each formula.
     """
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         number, size, out, input_tuple, step_tuple = args
         inputs = cgutils.unpack_tuple(builder, input_tuple)
         steps = cgutils.unpack_tuple(builder, step_tuple)
-        writer = VectorWriter(builder, VECTOR_FLOATS)
+        writer = VectorWriter(builder, width)
         after = builder.append_basic_block()
         switch = builder.switch(number, after)
         for name, function in FORMULAS.items():
@@ -61,14 +59,19 @@ def _apply_to_vectors(
             switch.add_case(INT64(FORMULA_NUMBERS[name]), case)
             builder.position_at_end(case)
             n_inputs = len(inspect.signature(function).parameters)
-            with cgutils.for_range_slice(builder, INT64(0), size, INT64(VECTOR_FLOATS)) as (first, _):
+            with cgutils.for_range_slice(builder, INT64(0), size, INT64(width)) as (first, _):
                 vectors = [Vector(writer, writer.read(inputs[i], (first, steps[i]))) for i in range(n_inputs)]
                 writer.write(function(*vectors).value, out, (first, 1))
             builder.branch(after)
         builder.position_at_end(after)
 
     triple = types.UniTuple(types.int64, 3)
-    return types.void(types.int64, types.int64, types.int64, triple, triple), generate
+    signature = types.void(types.int64, types.int64, types.int64, triple, triple)
+    return intrinsic(lambda typing, number, size, out, inputs, steps: (signature, generate))
+
+
+_apply_to_vectors = _formulas_on_vectors(VECTOR_FLOATS)
+_apply_to_registers = _formulas_on_vectors(NARROW)
 
 
 @operation
@@ -81,26 +84,38 @@ def formula(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """
     out, a, b, c = operands(instruction, row, 4)
     number, size, size_per_row, a_step, b_step, c_step = numbers(instruction, 6)
+    is_large = size >= _FULL_WIDTH_SIZE or n_rows >= FULL_WIDTH_ROWS
     size += n_rows * size_per_row
 
     # A single number is read from a vector on the stack that is filled with it.
     a_scratch = simd.stack_floats(_SCRATCH_FLOATS)
-    b_scratch = a_scratch + _VECTOR_BYTES
-    c_scratch = a_scratch + 2 * _VECTOR_BYTES
-    out_scratch = a_scratch + 3 * _VECTOR_BYTES
-    simd.fill_vector(a_scratch, a)
-    simd.fill_vector(b_scratch, b)
-    simd.fill_vector(c_scratch, c)
+    b_scratch = a_scratch + _SCRATCH_BYTES
+    c_scratch = a_scratch + 2 * _SCRATCH_BYTES
+    out_scratch = a_scratch + 3 * _SCRATCH_BYTES
+    for offset in range(0, _SCRATCH_BYTES, 4 * VECTOR_FLOATS):
+        simd.fill_vector(a_scratch + offset, a)
+        simd.fill_vector(b_scratch + offset, b)
+        simd.fill_vector(c_scratch + offset, c)
+    a = a if a_step else a_scratch
+    b = b if b_step else b_scratch
+    c = c if c_step else c_scratch
+
+    if NARROW > VECTOR_FLOATS and is_large:
+        count = size - size % NARROW
+        _apply_to_registers(number, count, out, (a, b, c), (a_step, b_step, c_step))
+        if count == size:
+            return DONE
+        size -= count
+        out += 4 * count
+        a += 4 * count * a_step
+        b += 4 * count * b_step
+        c += 4 * count * c_step
 
     count = size - size % VECTOR_FLOATS
     tail_size = size - count
     tail_offset = 4 * count
     target = out
-    inputs = (
-        a if a_step else a_scratch,
-        b if b_step else b_scratch,
-        c if c_step else c_scratch,
-    )
+    inputs = (a, b, c)
     # The first pass takes the whole vectors. A second takes the tail that fills no vector, by way of the stack. They
     # are a loop so that both go through the same code, which every call of the intrinsic would write out again.
     while True:

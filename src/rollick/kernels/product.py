@@ -14,7 +14,7 @@ from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
 from rollick.kernels.pointers import Address, load, store
 from rollick.kernels.simd import VECTOR_FLOATS
-from rollick.kernels.tiles import DOTS_ROWS, LONG, NARROW, WIDE, TileArguments
+from rollick.kernels.tiles import DOTS_ROWS, DOUBLE, FULL_WIDTH_ROWS, LONG, NARROW, WIDE, TileArguments
 
 FROM_ZERO = -1
 """In place of `start_row`: the sums start from zero."""
@@ -26,8 +26,6 @@ _PANEL_FLOATS = _PANEL_ROWS * WIDE
 _PANEL_MIN_M = 24
 _PANEL_MIN_N = 65
 _PANEL_MIN_K = 32
-# `dots` uses AVX-512 from so many rows. An actor that Python calls has fewer, and so doesn't slow `env.step` down.
-_DOTS_MIN_M = 33
 
 
 @inlined
@@ -64,6 +62,7 @@ def _product_by_tiles(
         # A row on its own takes a long tile, which has enough sums for no addition to wait on the one before.
         is_long = m < 4 and n - j >= LONG
         is_wide = n - j >= WIDE
+        is_double = DOUBLE < WIDE and n - j > NARROW  # only AVX-512 has the registers for it
         i = 0
         while i < m:
             tile = TileArguments(
@@ -92,6 +91,12 @@ def _product_by_tiles(
             elif is_wide:
                 tiles.one_wide_row(tile)
                 i += 1
+            elif is_double and rows_left >= 8:
+                tiles.eight_double_rows(tile)
+                i += 8
+            elif is_double:
+                tiles.one_double_row(tile)
+                i += 1
             elif rows_left >= 8:
                 tiles.eight_narrow_rows(tile)
                 i += 8
@@ -102,6 +107,8 @@ def _product_by_tiles(
             j += LONG
         elif is_wide:
             j += WIDE
+        elif is_double:
+            j += DOUBLE
         else:
             j += NARROW
 
@@ -221,7 +228,7 @@ def dots(instruction: Address, row: int, n_rows: int, step: int) -> int:
     out, a, b, bias = operands(instruction, row, 4)
     m, n, k, out_row, a_row, b_row, bias_step = numbers(instruction, 7)
     m = m or n_rows
-    if NARROW > VECTOR_FLOATS and m >= _DOTS_MIN_M and n >= NARROW and k * NARROW <= _PANEL_FLOATS and bias_step:
+    if NARROW > VECTOR_FLOATS and m >= FULL_WIDTH_ROWS and n >= NARROW and k * NARROW <= _PANEL_FLOATS and bias_step:
         _dots_by_tiles(a, a_row, b, b_row, bias, out, out_row, m, n, k)
         return DONE
     # One row of one matrix meets eight rows of the other at a time: eight of `b`, unless that has too few.

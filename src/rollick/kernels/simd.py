@@ -22,8 +22,8 @@ from rollick.kernels.intrinsics import (
 from rollick.kernels.pointers import CACHE_LINE
 
 VECTOR_FLOATS = 8
-"""Floats per vector everywhere but in `kernels.tiles`. After arithmetic on 512 bits, Intel's cores slow down for a
-while, and with them `env.step`."""
+"""Floats per vector, but for `kernels.tiles` and formulas on large arrays. After arithmetic on 512 bits, Intel's cores
+slow down for a while, and with them `env.step`."""
 
 Step: TypeAlias = tuple[ir.Value | int, ir.Value | int]
 """An index and a stride. Their product is a number of floats to add to an address."""
@@ -112,10 +112,11 @@ class VectorWriter:
 
 @intrinsic
 def stack_floats(typing: TypingContext, count: types.Literal) -> Definition:
-    """The address of `count` floats on the caller's stack, starting on a cache line. `count` is a constant."""
+    """The address of `count` unset floats on the caller's stack, starting on a cache line. `count` is a constant."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        pointer = cgutils.alloca_once(builder, ir.ArrayType(FLOAT, count.literal_value))
+        with builder.goto_entry_block():  # Numba's `alloca_once` would clear the floats in every call
+            pointer = builder.alloca(ir.ArrayType(FLOAT, count.literal_value))
         pointer.align = CACHE_LINE
         return builder.ptrtoint(pointer, INT64)
 
@@ -124,7 +125,7 @@ def stack_floats(typing: TypingContext, count: types.Literal) -> Definition:
 
 @intrinsic
 def copy_vector(typing: TypingContext, target: types.Type, source: types.Type) -> Definition:
-    """Copy SHORT floats from the address `source` to the address `target`."""
+    """Copy VECTOR_FLOATS floats from the address `source` to the address `target`."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source = args
@@ -136,7 +137,7 @@ def copy_vector(typing: TypingContext, target: types.Type, source: types.Type) -
 
 @intrinsic
 def copy_part(typing: TypingContext, target: types.Type, source: types.Type, count: types.Type) -> Definition:
-    """Replace the first `count` of the SHORT floats at `target`. No more than those are read from `source`."""
+    """Replace the first `count` of the VECTOR_FLOATS floats at `target`. No more than those are read from `source`."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source, count = args
@@ -150,7 +151,7 @@ def copy_part(typing: TypingContext, target: types.Type, source: types.Type, cou
 
 @intrinsic
 def add_vectors(typing: TypingContext, target: types.Type, a: types.Type, b: types.Type) -> Definition:
-    """Write at `target` the element-wise sum of the SHORT floats at `a` and the SHORT floats at `b`."""
+    """Write at `target` the element-wise sum of the VECTOR_FLOATS floats at `a` and the VECTOR_FLOATS floats at `b`."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, a, b = args
@@ -162,7 +163,7 @@ def add_vectors(typing: TypingContext, target: types.Type, a: types.Type, b: typ
 
 @intrinsic
 def fill_vector(typing: TypingContext, target: types.Type, source: types.Type) -> Definition:
-    """Write SHORT copies of the one float at the address `source` to the address `target`."""
+    """Write VECTOR_FLOATS copies of the one float at the address `source` to the address `target`."""
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         target, source = args

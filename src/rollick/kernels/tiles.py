@@ -36,7 +36,11 @@ def _floats_per_register() -> int:
 # The columns of a tile. A tile's sums and operands must all fit in registers, and AVX-512 has twice as many of those.
 NARROW = int(VECTOR_WIDTH or _floats_per_register())  # one register
 WIDE = NARROW * {4: 2, 8: 2, 16: 4}[NARROW]
+DOUBLE = NARROW * 2
 LONG = NARROW * 8
+
+FULL_WIDTH_ROWS = 33
+"""Acting uses AVX-512 from so many rows. An actor that Python calls has fewer, and so doesn't slow `env.step` down."""
 
 
 class TileArguments(NamedTuple):
@@ -55,25 +59,30 @@ class TileArguments(NamedTuple):
     out: Address
     out_row: int
     depth: int  # the columns of `a`, and the rows of `b`
-    columns_left: int  # in `out`, from the tile's first. Only a NARROW tile may have fewer than its width
+    columns_left: int  # in `out`, from the tile's first. Only a partial tile may have fewer than its width
 
 
-def _tile(rows: int, columns: int) -> Intrinsic:
-    """An intrinsic that takes `TileArguments`, and computes a tile of that size."""
+def _tile(rows: int, columns: int, is_partial: bool = False) -> Intrinsic:
+    """An intrinsic that takes `TileArguments`, and computes a tile of that size.
+
+    The last vector of a partial tile may reach beyond the matrix.
+    """
     vectors = columns // NARROW
 
     def generate(context: TargetContext, builder: Builder, signature: Signature, args: Values) -> None:
         tile = TileArguments(*cgutils.unpack_tuple(builder, args[0]))
         writer = VectorWriter(builder, NARROW)
-        mask = writer.mask_of_first(tile.columns_left) if columns == NARROW else None
+        masks = [None] * vectors
+        if is_partial:
+            masks[-1] = writer.mask_of_first(builder.sub(tile.columns_left, INT64(columns - NARROW)))
         sums = {(i, j): writer.accumulator() for i in range(rows) for j in range(vectors)}
 
         with builder.if_then(builder.icmp_signed(">=", tile.start_row, INT64(0))):
             for (i, j), total in sums.items():
-                builder.store(writer.read(tile.start, (i, tile.start_row), (j, NARROW), mask=mask), total)
+                builder.store(writer.read(tile.start, (i, tile.start_row), (j, NARROW), mask=masks[j]), total)
 
         with cgutils.for_range(builder, tile.depth) as loop:
-            right = [writer.read(tile.b, (loop.index, tile.b_row), (j, NARROW), mask=mask) for j in range(vectors)]
+            right = [writer.read(tile.b, (loop.index, tile.b_row), (j, NARROW), mask=masks[j]) for j in range(vectors)]
             for i in range(rows):
                 element = builder.load(writer.float_pointer(tile.a, (i, tile.a_row), (loop.index, tile.a_step)))
                 left = writer.broadcast(element)
@@ -81,7 +90,7 @@ def _tile(rows: int, columns: int) -> Intrinsic:
                     writer.add_product(left, right[j], sums[i, j])
 
         for (i, j), total in sums.items():
-            writer.write(builder.load(total), tile.out, (i, tile.out_row), (j, NARROW), mask=mask)
+            writer.write(builder.load(total), tile.out, (i, tile.out_row), (j, NARROW), mask=masks[j])
 
     argument_type = types.NamedUniTuple(types.int64, len(TileArguments._fields), TileArguments)
     return intrinsic(lambda typing, tile: (types.void(argument_type), generate))
@@ -91,8 +100,10 @@ one_long_row = _tile(rows=1, columns=LONG)
 six_wide_rows = _tile(rows=6, columns=WIDE)
 four_wide_rows = _tile(rows=4, columns=WIDE)
 one_wide_row = _tile(rows=1, columns=WIDE)
-eight_narrow_rows = _tile(rows=8, columns=NARROW)
-one_narrow_row = _tile(rows=1, columns=NARROW)
+eight_double_rows = _tile(rows=8, columns=DOUBLE, is_partial=True)
+one_double_row = _tile(rows=1, columns=DOUBLE, is_partial=True)
+eight_narrow_rows = _tile(rows=8, columns=NARROW, is_partial=True)
+one_narrow_row = _tile(rows=1, columns=NARROW, is_partial=True)
 
 
 def _sum_each_of_eight(writer: VectorWriter, vectors: list[ir.Value]) -> ir.Value:

@@ -25,10 +25,21 @@ MULTIPLY_ADD = 0.025
 """Rough nanoseconds for one multiply-add within a matrix product."""
 
 _NARROW = 6  # a result with no more columns than this would leave too much of each register idle
+_REGISTER = 16  # floats, at the most
+_COPY_IN_MULTIPLY_ADDS = 32  # what transposing one float costs
 
 
 def _is_contiguous_along(value: Value, axis: int) -> bool:
     return value.strides[axis] == 1 or value.shape[axis] == 1
+
+
+def _is_better_transposed(m: int, n: int, k: int) -> bool:
+    """Whether a result `[m, n]` fills the registers so much better as `[n, m]` that this repays a later copy."""
+    if n <= _NARROW:
+        return m > _NARROW
+    as_it_is = m * math.ceil(n / _REGISTER) * _REGISTER
+    transposed = n * math.ceil(m / _REGISTER) * _REGISTER
+    return (as_it_is - transposed) * k > _COPY_IN_MULTIPLY_ADDS * m * n
 
 
 def matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
@@ -44,7 +55,7 @@ def matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
         is_acting = a.graph.by_row and m == 1 and _is_contiguous_along(b, 0) and k > 1
         if is_acting or (n <= _NARROW and k >= VECTOR_FLOATS):
             return _dots(a, b.transposed.contiguous(), bias)
-    if n <= _NARROW < m and _is_contiguous_along(a, -2) and bias is None:
+    if _is_better_transposed(m, n, k) and _is_contiguous_along(a, -2) and bias is None:
         return matmul(b.transposed, a.transposed).transposed
     if not (_is_contiguous_along(b, -1) or _is_contiguous_along(b, -2)):
         b = b.contiguous()

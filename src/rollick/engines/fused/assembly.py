@@ -9,6 +9,7 @@ import numpy as np
 from rollick.engines.fused.allocation import CACHE_LINE, Allocation, allocate
 from rollick.engines.fused.graph import Graph
 from rollick.engines.fused.ops import FLOAT_BYTES, Buffer, DotsNumbers, ElementwiseNumbers, Op, Operand
+from rollick.engines.fused.partial_sums import with_partial_sums
 from rollick.engines.fused.schedule import Schedule, Task, best_schedule, in_sequence, needed
 from rollick.kernels import lanes
 from rollick.kernels.instructions import FIRST_NUMBER, FIRST_OPERAND, KERNEL, MOST_OPERANDS, REPEATS, WORDS
@@ -19,7 +20,8 @@ from rollick.spaces.tree import Array
 
 def update_program(graph: Graph, rows: int, n_steps: int) -> Program:
     """The program of a gradient step on that many rows, with as many lanes as repay it in calls of `n_steps`."""
-    return _assemble(best_schedule(needed(graph.ops), rows, lanes.most_lanes(), n_steps))
+    ops = with_partial_sums(needed(graph.ops), rows)
+    return _assemble(best_schedule(ops, rows, lanes.most_lanes(), n_steps))
 
 
 def plain_program(ops: Sequence[Op]) -> Program:

@@ -67,6 +67,7 @@ class Op:
         axis: If it can be split into parts with the same bits, the index of the number that is then shared out.
         first: The index of a number that tells a part where on that axis it begins.
         n_passed: If the kernel takes only the first operands, how many. The others tell the scheduler what it touches.
+        last_row: If it works on only some rows of the minibatch, the last of those.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Op:
     axis: int | None = None
     first: int | None = None
     n_passed: int | None = None
+    last_row: int | None = None
 
     @property
     def written_buffers(self) -> list[Buffer]:

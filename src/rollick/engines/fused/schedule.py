@@ -1,7 +1,7 @@
 """From a graph's operations to lanes, one for each thread.
 
 Large operations are split into parts, by rows where they have some. A block of rows then goes through many operations
-while it is in the cache. No split changes a bit: sums are never divided, and parts keep the order of whatever memory
+while it is in the cache. No split here changes a bit: sums aren't divided, and parts keep the order of whatever memory
 they share.
 """
 
@@ -78,9 +78,28 @@ def in_sequence(ops: Sequence[Op]) -> Schedule:
     return Schedule([Task(op) for op in ops], n_lanes=1, nanoseconds=nanoseconds)
 
 
+def blocks_in(rows: int) -> int:
+    """How many blocks a minibatch is cut into for the cache's sake. It is a power of two, which lanes share evenly."""
+    most = max(1, min(rows // _BLOCK_ROWS, _MOST_BLOCKS))
+    return 1 << (most.bit_length() - 1)
+
+
+def block_edges(rows: int, n_blocks: int) -> list[int]:
+    """The first row of each block, and then `rows`."""
+    return [rows * block // n_blocks for block in range(n_blocks + 1)]
+
+
+def sums_over_rows(op: Op, rows: int) -> bool:
+    """Whether an operation looks like a weight's or a bias's gradient: a product that sums over the rows."""
+    if op.name != "multiply":
+        return False
+    numbers = MultiplyNumbers(*op.numbers)
+    return numbers.k % rows == 0 and (numbers.a_row == 1 or numbers.m == 1)
+
+
 def best_schedule(ops: Sequence[Op], rows: int, most_lanes: int, n_steps: int) -> Schedule:
     """The quickest schedule by the estimates, for calls of about `n_steps` steps on minibatches of that many rows."""
-    n_blocks = min(rows // _BLOCK_ROWS, _MOST_BLOCKS)
+    n_blocks = blocks_in(rows)
     if n_blocks > 1:
         tasks = _tasks(ops, rows, n_blocks, n_lanes=1)
         best = _in_blocks(tasks, n_blocks, n_lanes=1)
@@ -126,24 +145,18 @@ def _parts(op: Op, edges: Sequence[int]) -> list[Op]:
     return parts
 
 
-def _works_on_weights(op: Op, rows: int) -> bool:
-    """Whether an operation is an effect, or looks like a weight's gradient: a product that sums over the rows."""
-    if op.has_effect:
-        return True
-    if op.name != "multiply":
-        return False
-    numbers = MultiplyNumbers(*op.numbers)
-    return numbers.k % rows == 0 and numbers.a_row == 1
-
-
 def _tasks(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> list[Task]:
     """The operations, split into blocks of rows or else among the lanes, with their needs."""
     tasks: list[Task] = []
+    row_edges = block_edges(rows, n_blocks)
     for op in ops:
+        works_on_weights = op.has_effect or sums_over_rows(op, rows)
         length = 0 if op.axis is None else op.numbers[op.axis]
         n_parts = min(n_lanes, length // 8, int(op.cost / _WORTH_SPLITTING))
-        if n_blocks > 1 and length and length % rows == 0 and not _works_on_weights(op, rows):
-            edges = [rows * block // n_blocks * (length // rows) for block in range(n_blocks + 1)]
+        if n_blocks > 1 and op.last_row is not None:
+            tasks.append(Task(replace(op), block=bisect.bisect_right(row_edges, op.last_row) - 1))
+        elif n_blocks > 1 and length and length % rows == 0 and not works_on_weights:
+            edges = [edge * (length // rows) for edge in row_edges]
             tasks += [Task(part, block) for block, part in enumerate(_parts(op, edges))]
         elif n_parts > 1:
             unit = 16 if length >= 32 * n_parts else 4  # so that parts share no cache line
@@ -227,7 +240,18 @@ def _in_blocks(tasks: list[Task], n_blocks: int, n_lanes: int) -> Schedule:
             level = max(level, levels[other] + 1 if is_other_block else levels[other])
         parity = 0 if task.block is None else 1
         levels[task] = level if level % 2 == parity else level + 1
+    _postpone(tasks, levels)
     return _placed(sorted(tasks, key=lambda task: (levels[task], task.block or 0)), n_blocks, n_lanes)
+
+
+def _postpone(tasks: list[Task], levels: dict[Task, int]) -> None:
+    """Raise each task's level as far as those that need it allow, so that its result is fresh when they read it."""
+    latest = dict.fromkeys(tasks, max(levels.values(), default=0))
+    for task in reversed(tasks):
+        levels[task] = latest[task] - (latest[task] - levels[task]) % 2
+        for other in task.needs:
+            is_other_block = other.block is not None and other.block != task.block
+            latest[other] = min(latest[other], levels[task] - 1 if is_other_block else levels[task])
 
 
 def _placed(tasks: list[Task], n_blocks: int, n_lanes: int) -> Schedule:
