@@ -18,6 +18,7 @@ RUNS = {
     "ppo": (PPO, "MlpPolicy", 256, ON),
     "stopped": (PPO, "MlpPolicy", 256, ON | {"target_kl": 1e-4, "learning_rate": 3e-3}),  # a lane halts the others
     "uneven": (PPO, "MlpPolicy", 1, ON | {"n_steps": 306, "batch_size": 301}),  # the last minibatch has five rows
+    "parts": (PPO, "MlpPolicy", 1, ON | {"n_steps": 530, "batch_size": 530}),  # gradients add up four blocks
     "lstm": (PPO, "MlpLstmPolicy", 256, ON | {"max_seq_len": 20, "policy_kwargs": NETWORK | {"lstm_hidden_size": 12}}),
     "dropout": (PPO, "MlpPolicy", 256, ON | {"policy_kwargs": NETWORK | {"features_extractor_class": Regularised}}),
     "trpo": (TRPO, "MlpPolicy", 100, {"n_steps": 100, "n_critic_updates": 2, "policy_kwargs": NETWORK}),
@@ -84,8 +85,8 @@ def test_every_schedule_gives_the_bits_of_one_thread(name, way, n_lanes, monkeyp
 
 
 @pytest.mark.parametrize("way", [by_branches, in_blocks])
-@pytest.mark.parametrize("name", ["dropout", "trpo", "rainbow"])
-def test_so_do_random_numbers_running_statistics_and_second_derivatives(name, way, monkeypatch):
+@pytest.mark.parametrize("name", ["dropout", "trpo", "rainbow", "parts"])
+def test_so_do_random_numbers_running_statistics_second_derivatives_and_partial_sums(name, way, monkeypatch):
     assert assert_same_bits_on(3, name, way, monkeypatch) == 3
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rollick.kernels import product
 from rollick.kernels.program import call
 
-SIZE = st.one_of(st.integers(1, 20), st.sampled_from([31, 63, 64, 65, 127, 128, 129, 300]))
+SIZE = st.one_of(st.integers(1, 20), st.sampled_from([31, 33, 50, 63, 64, 65, 127, 128, 129, 300]))
 
 
 def operands(*shapes):
@@ -56,6 +56,8 @@ def transposed_view(array):
 @given(SIZE, SIZE, SIZE)
 @example(65, 300, 129)  # panels, with a remainder in each direction
 @example(300, 65, 300)
+@example(300, 150, 1050)  # blocks, likewise
+@example(150, 300, 1050)
 def test_the_products_are_numpys(m, k, n):
     a, b, bias, c, start = operands((m, k), (k, n), n, (m, n), (k, n))
     exact = a.astype(float)
@@ -93,6 +95,7 @@ def test_the_transpose_is_numpys(m, n):
 @example(65, 300, 129)
 @example(64, 4, 64)
 @example(34, 23, 17)
+@example(270, 130, 1030)
 def test_a_row_has_the_same_bits_in_any_batch(m, k, n):
     a, b, bias = operands((m, k), (k, n), n)
     for function, weights in [(multiply, b), (multiply, transposed_view(b)), (dots, b.T.copy())]:

@@ -12,7 +12,7 @@ import numpy as np
 from rollick.kernels import simd, tiles
 from rollick.kernels.instructions import DONE, numbers, operands, operation
 from rollick.kernels.jit import inlined, kernel
-from rollick.kernels.pointers import Address, load, store
+from rollick.kernels.pointers import CACHE_LINE, Address, load, move, prefetch, store
 from rollick.kernels.simd import VECTOR_FLOATS
 from rollick.kernels.tiles import DOTS_ROWS, DOUBLE, FULL_WIDTH_ROWS, LONG, NARROW, WIDE, TileArguments
 
@@ -26,6 +26,10 @@ _PANEL_FLOATS = _PANEL_ROWS * WIDE
 _PANEL_MIN_M = 24
 _PANEL_MIN_N = 65
 _PANEL_MIN_K = 32
+# A block is a contiguous copy of `[_BLOCK_ROWS, _PANEL_ROWS]` floats of `a`, which fits in the second cache.
+_BLOCK_ROWS = 264
+_BLOCK_FLOATS = _BLOCK_ROWS * _PANEL_ROWS
+_LARGE = 1024  # from so many columns on, a result doesn't stay in the cache, and its product repays blocks
 
 
 @inlined
@@ -46,6 +50,14 @@ def transpose(source: Address, source_row: int, target: Address, target_row: int
             value = load(source + 4 * (i * source_row + j), np.float32)
             store(target + 4 * (j * target_row + i), np.float32, value)
             j += 1
+
+
+@inlined
+def _fetch_ahead(tile: Address, row: int) -> None:
+    """Have the memory of a later tile of six wide rows fetched. `row` is the stride of its rows."""
+    for i in range(6):
+        for line in range(0, 4 * WIDE, CACHE_LINE):
+            prefetch(tile + 4 * i * row + line)
 
 
 @kernel
@@ -79,6 +91,8 @@ def _product_by_tiles(
                 columns_left=n - j,
             )
             rows_left = m - i
+            if out_row >= _LARGE and rows_left > 6:
+                _fetch_ahead(tile.out + 4 * 6 * out_row, out_row)
             if is_long:
                 tiles.one_long_row(tile)
                 i += 1
@@ -162,6 +176,39 @@ def product(
             )  # fmt: skip
 
 
+@kernel
+def _product_by_blocks(
+    a: Address, a_row: int, a_step: int,
+    b: Address, b_row: int, b_column: int,
+    start: Address, start_row: int,
+    out: Address, out_row: int,
+    m: int, n: int, k: int,
+) -> None:  # fmt: skip
+    """`product` with the same bits, for a large `b`. One of `a_row` and `a_step` must be 1."""
+    block = simd.stack_floats(_BLOCK_FLOATS)
+    for top in range(0, m, _BLOCK_ROWS):
+        height = min(_BLOCK_ROWS, m - top)
+        sums = start + 4 * top * start_row
+        sums_row = start_row
+        for first in range(0, k, _PANEL_ROWS):
+            depth = min(_PANEL_ROWS, k - first)
+            a_part = a + 4 * (top * a_row + first * a_step)
+            if a_step == 1:
+                for i in range(height):
+                    move(block + 4 * i * _PANEL_ROWS, a_part + 4 * i * a_row, 4 * depth)
+            else:
+                transpose(source=a_part, source_row=a_step, target=block, target_row=_PANEL_ROWS, m=depth, n=height)
+            product(
+                a=block, a_row=_PANEL_ROWS, a_step=1,
+                b=b + 4 * first * b_row, b_row=b_row, b_column=b_column,
+                start=sums, start_row=sums_row,
+                out=out + 4 * top * out_row, out_row=out_row,
+                m=height, n=n, k=depth,
+            )  # fmt: skip
+            sums = out + 4 * top * out_row
+            sums_row = out_row
+
+
 @operation
 def multiply(instruction: Address, row: int, n_rows: int, step: int) -> int:
     """Compute a stack of `count` matrix products `out = start + a @ b`, which all have the same `start`.
@@ -177,14 +224,19 @@ def multiply(instruction: Address, row: int, n_rows: int, step: int) -> int:
         b_next, b_row, b_column,
         start_row,
     ) = numbers(instruction, 13)  # fmt: skip
+    is_large = n >= _LARGE and m >= _PANEL_MIN_M and k >= _PANEL_ROWS and (a_row == 1 or a_step == 1)
     for i in range(count):
-        product(
-            a=a + 4 * i * a_next, a_row=a_row, a_step=a_step,
-            b=b + 4 * i * b_next, b_row=b_row, b_column=b_column,
-            start=start, start_row=start_row,
-            out=out + 4 * i * out_next, out_row=out_row,
-            m=m, n=n, k=k,
+        arguments = (
+            a + 4 * i * a_next, a_row, a_step,
+            b + 4 * i * b_next, b_row, b_column,
+            start, start_row,
+            out + 4 * i * out_next, out_row,
+            m, n, k,
         )  # fmt: skip
+        if is_large:
+            _product_by_blocks(*arguments)
+        else:
+            product(*arguments)
     return DONE
 
 
