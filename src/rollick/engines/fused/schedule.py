@@ -16,15 +16,16 @@ from rollick.engines.fused.ops import Buffer, MultiplyNumbers, Op, Operand
 
 # Rough nanoseconds.
 _OVERHEAD = 25.0  # of any instruction
-_SIGNAL = 500.0  # for one core to learn that another is done
-_HANDOVER = 300.0  # of a lane's own time, for each result that it takes over
-_TRANSFER = 0.25  # for a float to move between two cores' caches
+_SIGNAL = 1000.0  # for one core to learn that another is done
+_HANDOVER = 600.0  # of a lane's own time, for each result that it takes over
+_TRANSFER = 0.5  # for a float to move between two cores' caches
 _WORTH_SPLITTING = 3000.0  # for each part of an operation that has no rows
 _WAKING = 30_000.0  # for a sleeping thread to start
 
 _BLOCK_ROWS = 128  # so many stay in the cache
 _FEWEST_ROWS = 16  # of a block that is made for the sake of a further lane
 _MOST_BLOCKS = 16  # unless there are more lanes; each costs time to schedule
+_UNCACHED = 1.25  # how much longer whole operations take than their estimates, where blocks would stay in the cache
 _WORTH_A_LANE = 0.88  # more lanes must bring the time down to this share
 
 
@@ -120,7 +121,10 @@ def best_schedule(ops: Sequence[Op], rows: int, most_lanes: int, n_steps: int) -
 
 def _best_on_lanes(ops: Sequence[Op], rows: int, n_blocks: int, n_lanes: int) -> Schedule:
     """The quicker of sharing out branches, and sharing out about `n_blocks` blocks of rows."""
-    candidates = [_by_branches(_tasks(ops, rows, n_blocks=1, n_lanes=1), n_lanes)]
+    branches = _by_branches(_tasks(ops, rows, n_blocks=1, n_lanes=1), n_lanes)
+    if n_blocks > 1:
+        branches = branches._replace(nanoseconds=_UNCACHED * branches.nanoseconds)
+    candidates = [branches]
     n_blocks = n_lanes * max(1, n_blocks // n_lanes)
     if rows >= _FEWEST_ROWS * n_blocks:
         candidates.append(_in_blocks(_tasks(ops, rows, n_blocks, n_lanes), n_blocks, n_lanes))
