@@ -146,6 +146,8 @@ def _serve(pipe: Pipe, pulse: memoryview, lifeline: int) -> None:
             message = pipe.recv()
             if message is None:
                 break
+            if sys.platform != "win32":
+                os.sched_yield()  # waking up may have taken the core from the parent, which has more jobs to send
             die_with_parent(lifeline, enabled=True)
             try:
                 answer = _do_job(pipe, worker, unpacker, *message)
