@@ -247,9 +247,10 @@ def test_the_cache_notices_changes_of_the_source_and_of_constants(tmp_path, monk
     module.RATE = 4
     assert worth(module) == 4001
 
-    (tmp_path / "bank.py").write_text(SOURCE.format(1).replace(" + ", "-"))
-    with pytest.raises(ConfigError, match="has changed since Python loaded it"):
-        worth(module)
+    for text in (SOURCE.format(1).replace(" + ", "-"), SOURCE.format(100)):
+        (tmp_path / "bank.py").write_text(text)
+        with pytest.raises(ConfigError, match="has changed since Python loaded it"):
+            worth(module)
     edited = module_from(tmp_path / "bank.py", SOURCE.format(22))
     assert worth(edited) == 3022
 

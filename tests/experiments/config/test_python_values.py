@@ -32,6 +32,11 @@ def test_a_partial_schedule_is_written_with_its_arguments():
     assert spelt(functools.partial(operator.mul, 0.1)) == "mul with [0.1, {}]"
 
 
+def test_a_function_is_written_with_its_numbers():
+    assert spelt(lambda left: 0.5 * left**2 + 3 * left**2).endswith(" of 0.5, 2, 3")
+    assert spelt(lambda left: 4 * left + 1.0 - 1).endswith(" of 4, 1.0, 1")
+
+
 def test_environments_of_one_name_have_digests_of_their_own():
     def digests():
         makers = [Counter, *(functools.partial(Counter, length) for length in (4, 5, "long"))]

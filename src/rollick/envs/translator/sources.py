@@ -10,13 +10,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollick.envs.bytecode import INLINE_CONSTANTS
 from rollick.envs.translator.liveness import Liveness
 from rollick.envs.translator.refusals import Line, RefusalError
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 
 _LIBRARY = f"{__package__}.library."
-_NAMING = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
+_NAMING = {*dis.hasconst, *INLINE_CONSTANTS, *dis.hasname, *dis.haslocal, *dis.hasfree}
 
 
 @dataclass(eq=False)

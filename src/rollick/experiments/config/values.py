@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rollick.envs.bytecode import constants_of
 from rollick.errors import ConfigError, suggest
 from rollick.experiments.config.sections import MAX_DEPTH, Bare
 from rollick.files.codec import describe
@@ -219,7 +220,7 @@ def spelt(value: object) -> object:
 def _function_in_words(function: types.FunctionType) -> str:
     """A function's name, and the numbers that it is written with or closes over, by which two schedules differ."""
     enclosed = inspect.getclosurevars(function)
-    constants = [*function.__code__.co_consts, *(function.__defaults__ or ()), *enclosed.nonlocals.values()]
+    constants = [*constants_of(function.__code__), *(function.__defaults__ or ()), *enclosed.nonlocals.values()]
     numbers = [repr(each) for each in (*constants, *enclosed.globals.values()) if isinstance(each, int | float)]
     return f"{describe(function)} of {', '.join(numbers)}" if numbers else describe(function)
 
