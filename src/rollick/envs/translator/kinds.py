@@ -350,6 +350,8 @@ class Slot:
     def widen(self, more: Type) -> None:
         """Have the type cover `more`."""
         before = self.type
+        if more is before and self.successor is None:
+            return
         joined = join(before, more)
         if self.successor is not None:
             self.successor.widen(joined)

@@ -75,10 +75,12 @@ class Learner:
         self._array_cells: dict[int, tuple[Any, Cell]] = {}
         self._cells_by_place: dict[Hashable, Cell] = {}
         self._instances: list[Cell] = []
+        self._numbers: dict[tuple[type, int], Type] = {}
 
     def start_over(self) -> None:
         """Forget the objects, since they may have changed. The types stay."""
         self._seen.clear()
+        self._numbers.clear()
         self._array_cells.clear()
         for cell in self._instance_cells():
             cell.examples.clear()
@@ -118,6 +120,8 @@ class Learner:
     def type_of(self, value: Any, place: Hashable = None) -> Type:
         """An object's type. Arrays that are found in the same `place` aren't told apart."""
         family: Any = family_of(value)
+        if family in (bool, int, float):
+            return self._type_of_number(value)
         if family is StandIn:
             return self._type_of_stand_in(value, place)
         if family is tuple and len(value) <= LONGEST_RECORD:
@@ -138,6 +142,13 @@ class Learner:
         if id(value) not in self._seen:
             self._learn_holder(value, family, place)
         return Type(self._seen[id(value)][1])
+
+    def _type_of_number(self, number: float) -> Type:
+        """Equal numbers get the very same type, since that is the quickest to join, and tables repeat them."""
+        key = type(number), number_to_word(number)
+        if key not in self._numbers:
+            self._numbers[key] = Type(Number(*key))
+        return self._numbers[key]
 
     def _type_of_stand_in(self, original: Any, place: Hashable) -> Type:
         if id(original) not in self._seen:

@@ -12,6 +12,7 @@ from rollick.envs.translator.entries import instance_bytes
 from rollick.envs.translator.kinds import (
     EXTRA_SLOT,
     ITEM,
+    NONE,
     NOTHING,
     ArrayKind,
     Cell,
@@ -141,7 +142,9 @@ class _Loader:
         self._addresses: list[int] = []  # the places of the words that are offsets so far
         self._blocks: dict[Hashable, tuple[int, Any]] = {}  # by an object's id: its offset, and its cell
         self._stand_ins: dict[int, Any] = {}
-        self._number_tags: dict[tuple[Type, type], int] = {}  # a short cut for large tables of numbers
+        # Short cuts for large tables, by a type and a value's class.
+        self._scalar_tags: dict[tuple[Type, type], int] = {}
+        self._container_kinds: dict[tuple[Type, type], tuple[Kind, int]] = {}  # each with its tag
         self._later: list[tuple[int, Any, Type, bool]] = []
         self._is_global = False
 
@@ -163,7 +166,7 @@ class _Loader:
     def _new_block(self, n_bytes: int, layout: int, origin: Origin | None = None) -> int:
         """The offset of a new block of zeros, with so many bytes after its header."""
         offset = len(self._words) * memory.WORD
-        n_bytes = -(-n_bytes // memory.WORD) * memory.WORD
+        n_bytes += -n_bytes % memory.WORD
         self._words.append((memory.HEADER + n_bytes) | layout)
         self._words.append(0 if origin is None else self._number(origin))
         self._words.frombytes(bytes(n_bytes))
@@ -178,13 +181,33 @@ class _Loader:
         if is_address:
             self._addresses.append(offset // memory.WORD)
 
+    def _set_pair(self, offset: int, tag: int, word: int) -> None:
+        place = offset // memory.WORD
+        self._words[place] = tag
+        self._words[place + 1] = word
+        if tag & memory.IS_ADDRESS:
+            self._addresses.append(place + 1)
+
+    def _put_scalar(self, offset: int, value: Any, known: Type) -> bool:
+        """Write None or a number of Python's, if the type has been seen to cover its whole class. Else return False."""
+        cls = type(value)
+        tag = self._scalar_tags.get((known, cls))
+        if tag is None or (cls is int and not -(1 << 63) <= value < 1 << 63):
+            return False
+        place = offset // memory.WORD
+        self._words[place] = tag
+        self._words[place + 1] = memory.real_to_word(value) if cls is float else value or 0
+        return True
+
     def _put(self, offset: int | None, value: Any, known: Type, path: Path | None) -> None:
         """Write a value's pair. Without an offset, only see that it has the type."""
-        tag = self._number_tags.get((known, type(value)))
-        if tag is not None and offset is not None and -(1 << 63) <= value < 1 << 63:
-            self._words[offset // memory.WORD] = tag
-            self._words[offset // memory.WORD + 1] = number_to_word(value)
-            return
+        if offset is not None:
+            container = self._container_kinds.get((known, type(value)))
+            if container is not None and _covers(container[0], value):
+                self._set_pair(offset, container[1], self._block_of(value, value, container[0], path))
+                return
+            if self._put_scalar(offset, value, known):
+                return
 
         original = value
         family = family_of(value)
@@ -198,8 +221,6 @@ class _Loader:
                 raise MisfitError
         if isinstance(kind, Number):
             word = number_to_word(value)
-            if kind.word is None and family in (bool, int, float):
-                self._number_tags[known, family] = self._program.tag(family)
         elif isinstance(kind, Constants):
             word = self._program.constants(Ref(value)) if offset is not None else 0
         elif isinstance(kind, Lone):
@@ -210,8 +231,15 @@ class _Loader:
             word = self._block_of(original, value, kind, path)
         if offset is not None:
             tag = self._program.tag(kind.family)
-            self._set(offset, tag)
-            self._set(offset + memory.WORD, word, is_address=bool(tag & memory.IS_ADDRESS))
+            self._set_pair(offset, tag, word)
+            self._note_short_cut(known, type(original), kind, tag)
+
+    def _note_short_cut(self, known: Type, cls: type, kind: Kind, tag: int) -> None:
+        """Remember the kind that a value has had, if its class settles that."""
+        if kind is NONE or (cls in (bool, int, float) and isinstance(kind, Number) and kind.word is None):
+            self._scalar_tags[known, cls] = tag
+        elif cls in (tuple, list, dict) and isinstance(kind, Record | Holder):
+            self._container_kinds[known, cls] = kind, tag
 
     def _put_inner(
         self, offset: int | None, value: Any, known: Type, path: Path | None, step: Any, is_firm: bool
@@ -250,15 +278,18 @@ class _Loader:
             offset = self._new_block(len(parts) * memory.PAIR, layout, origin)
             for i, part in enumerate(parts):
                 known = kind.items[i] if isinstance(kind, Record) else kind.cell.slot(ITEM).type
-                step = ("attribute", value._fields[i]) if hasattr(value, "_fields") else ("part", i)
-                self._put_inner(offset + memory.HEADER + i * memory.PAIR, part, known, path, step, is_firm=True)
+                at = offset + memory.HEADER + i * memory.PAIR
+                if not self._put_scalar(at, part, known):
+                    step = ("attribute", value._fields[i]) if hasattr(value, "_fields") else ("part", i)
+                    self._put_inner(at, part, known, path, step, is_firm=True)
             return offset
 
         n_bytes = instance_bytes(self._program, kind.cls) if isinstance(kind, Instance) else memory.CONTAINER_BYTES
         offset = self._new_block(n_bytes - memory.HEADER, layout, origin)
         self._blocks[id(value)] = offset, kind.cell
         was_global = self._is_global
-        self._is_global &= not is_global_generator(original)  # each environment has a state of its own for those
+        if was_global and is_global_generator(original):  # each environment has a state of its own for those
+            self._is_global = False
         self._note_change(original, kind.cell)
         if isinstance(kind, Instance):
             self._fill_instance(offset, value, kind, path)
@@ -282,28 +313,29 @@ class _Loader:
             self._put_inner(at, own_attribute(value, name), slot.type, path, ("attribute", name), not slot.is_assigned)
 
     def _fill_container(self, offset: int, value: Any, kind: Items | Entries, path: Path | None, layout: int) -> None:
-        slots = kind.cell.slots
-        is_firm = "changed" not in kind.cell.uses
-        item_type = kind.cell.slot(ITEM).type
-        item_bytes = 2 * memory.PAIR if isinstance(kind, Entries) else memory.PAIR
+        cell = kind.cell
+        has_keys = isinstance(kind, Entries)
+        is_firm = "changed" not in cell.uses
+        item_type = cell.slot(ITEM).type
+        item_bytes = 2 * memory.PAIR if has_keys else memory.PAIR
         block = self._new_block(len(value) * item_bytes, layout)
         self._set(offset + memory.LENGTH + memory.WORD, len(value))
         self._point(offset + memory.ITEMS, block)
-        self._put(offset + memory.EXTRA, extra_of(value), kind.cell.slot(EXTRA_SLOT).type, None)
+        self._put(offset + memory.EXTRA, extra_of(value), cell.slot(EXTRA_SLOT).type, None)
         for i, item in enumerate(value):
             at = block + memory.HEADER + i * item_bytes
-            self._put_inner(at, item, item_type, path, ("part", i), is_firm and isinstance(kind, Items))
-            if isinstance(kind, Entries):
-                slot = slots.get(value_slot_name(item))
+            if not self._put_scalar(at, item, item_type):
+                self._put_inner(at, item, item_type, path, ("part", i), is_firm and not has_keys)
+            if has_keys:
+                slot = cell.slots.get(value_slot_name(item))
                 held = value[item] if isinstance(value, dict) else None
                 self._put_inner(at + memory.PAIR, held, slot.type if slot else NOTHING, path, ("key", item), is_firm)
-        if isinstance(kind, Entries) and len(value) > memory.MOST_UNINDEXED:
+        if has_keys and len(value) > memory.MOST_UNINDEXED:
             index_bytes = memory.index_bytes(len(value)) - memory.HEADER
             self._point(offset + memory.INDEX, self._new_block(index_bytes, layout & memory.IS_FIXED))
 
     def _point(self, offset: int, block: int) -> None:
-        self._set(offset, memory.BLOCK)
-        self._set(offset + memory.WORD, block, is_address=True)
+        self._set_pair(offset, memory.BLOCK, block)
 
     def _array(self, value: Array, kind: ArrayKind, path: Path | None) -> int:
         """An array that compiled code changes is copied, with all the memory of its base. Others stay in place."""
@@ -352,10 +384,10 @@ def address_of(value: Array) -> int:
 
 def _covers(kind: Kind, value: Any) -> bool:
     """Whether a kind of the value's own family has room for it."""
+    if isinstance(kind, Record):
+        return len(kind.items) == len(record_parts(value))
     if isinstance(kind, Number):
         return kind.word is None or kind.word == number_to_word(value)
     if isinstance(kind, Constants):
         return Ref(value) in kind.members
-    if isinstance(kind, ArrayKind):
-        return bool(kind.sources)
-    return not isinstance(kind, Record) or len(kind.items) == len(record_parts(value))
+    return not isinstance(kind, ArrayKind) or bool(kind.sources)

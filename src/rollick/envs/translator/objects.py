@@ -193,6 +193,8 @@ def is_plain_class(cls: type) -> bool:
 
 def record_parts(value: Any) -> tuple[Any, ...]:
     """The items of an object that is loaded as a `Record`."""
+    if type(value) is tuple:
+        return value
     if isinstance(value, range | slice):
         return value.start, value.stop, value.step
     if isinstance(value, tuple):
