@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+# The tests start hundreds of interpreters, each of which would otherwise compile Rollick's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-kernels lint bench
 
 demo: .venv/.base
 	$(BIN)/rollick train CartPole-v1 --seed 0
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The kernels with bounds checking on, and at each vector width. Every line compiles them anew.
 KERNEL_TESTS := $(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernels tests/engines

@@ -1,7 +1,10 @@
 import gc
 import os
+import random
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,9 +25,22 @@ settings.register_profile(
 )
 settings.load_profile("rollick")
 
+# From an empty cache, the first worker compiles the kernels for the docs, while the second needs none for the
+# translator. Short files come last, so that neither worker waits long for the other.
+FIRST = ("tests/test_docs.py", "tests/envs/translator/")
+LAST = ("tests/experience/", "tests/spaces/")
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        is_first = [item.nodeid.startswith(start) for start in FIRST]
+        return is_first.index(True) if any(is_first) else len(FIRST) + item.nodeid.startswith(LAST)
+
+    items.sort(key=turn)
+
 
 @pytest.fixture(autouse=True)
-def _with_own_garbage():
+def _apart_from_older_garbage():
     """No test meets another's garbage, whose finalisers may warn. Nor does the collector search all of torch again."""
     gc.freeze()
     yield
@@ -32,7 +48,18 @@ def _with_own_garbage():
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(_with_own_garbage, tmp_path, monkeypatch):
+def _with_repeatable_draws(monkeypatch):
+    """A test gets the same numbers each time: from the global generators, and as the seeds of runs that have none."""
+    monkeypatch.setattr("rollick.seeding.secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
     """No test leaves files in the checkout."""
     monkeypatch.chdir(tmp_path)
 

@@ -2,11 +2,10 @@
 
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from script_server import run_afresh, script_server
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,26 +17,36 @@ def name(path):
     return path.name
 
 
-def run(script, *arguments):
-    """In a process of its own, as a user would: pages register environments, start workers and define classes."""
-    command = [sys.executable, str(script), *arguments]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-6000:]}"
+@pytest.fixture(scope="module")
+def run():
+    """Runs a script in a process of its own: pages register environments, start workers and define classes."""
+    with script_server() as run_script:
+        yield run_script
+
+
+def test_a_script_that_fails_is_noticed(run):
+    Path("script.py").write_text("import sys\nprint(__name__, sys.argv[1:])\n1 / 0")
+    status, printed = run("script.py", "--steps")
+    assert status == 1
+    assert "__main__ ['--steps']" in printed
+    assert "ZeroDivisionError" in printed
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=name)
-def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path_factory):
+def test_the_python_blocks_of_a_page_run_in_order(page, run, tmp_path_factory):
     text, code = page.read_text("utf-8"), ""
     for block in BLOCK.finditer(text):  # each at its own line, so that a traceback points into the page
         code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
     script = tmp_path_factory.mktemp("page") / f"page_{page.stem}.py"
     script.write_text(code, "utf-8")
-    run(script)
+    status, printed = run_afresh(script) if page.name == "README.md" else run(script)
+    assert status == 0, printed[-8000:]
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name)
-def test_an_example_runs(script):
-    run(script, "--steps", EXAMPLE_STEPS)
+def test_an_example_runs(script, run):
+    status, printed = run(script, "--steps", EXAMPLE_STEPS)
+    assert status == 0, printed[-8000:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
