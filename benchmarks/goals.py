@@ -14,47 +14,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import gymnasium
-import numpy as np
-from gymnasium import spaces
+from bits import FlipBits
+from counterparts import raw_predict, sb3_model
 
 import rollick
 from rollick.experiments.config import presets
 
 EPISODES = 200
 EVALUATION_SEED = 1_000_000
-
-
-class FlipBits(gymnasium.Env):
-    """The task of Andrychowicz et al. (2017): reach a random goal from a random start, in one flip for each bit."""
-
-    def __init__(self, n_bits=15):
-        self.n_bits = n_bits
-        self.observation_space = spaces.Dict(
-            achieved_goal=spaces.MultiBinary(n_bits), desired_goal=spaces.MultiBinary(n_bits)
-        )
-        self.action_space = spaces.Discrete(n_bits)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.bits, self.goal = self.np_random.integers(2, size=(2, self.n_bits), dtype=np.int8)
-        self.n_flips = 0
-        return self.observe(), {}
-
-    def step(self, action):
-        self.bits[action] ^= 1
-        self.n_flips += 1
-        reward = float(self.compute_reward(self.bits, self.goal, {}))
-        is_success = self.compute_terminated(self.bits, self.goal, {})
-        return self.observe(), reward, is_success, self.n_flips == self.n_bits, {"is_success": is_success}
-
-    def observe(self):
-        return {"achieved_goal": self.bits.copy(), "desired_goal": self.goal.copy()}
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return -(achieved_goal != desired_goal).any(axis=-1).astype(np.float32)
-
-    def compute_terminated(self, achieved_goal, desired_goal, info):
-        return achieved_goal.tobytes() == desired_goal.tobytes()
 
 
 def fetch_reach():
@@ -94,20 +61,12 @@ def train_rollick(task, seed):
 
 
 def train_sb3(task, seed):
-    import sb3_contrib
-    import stable_baselines3 as sb3
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import DummyVecEnv
 
-    settings = dict(task.settings)
-    env = DummyVecEnv([task.make_env])
-    is_normalised = settings.pop("normalize", False)
-    if is_normalised:
-        env = VecNormalize(env, gamma=settings["gamma"])
-    buffer = sb3.HerReplayBuffer if settings.pop("replay_buffer_class", None) else None
-    algorithm = getattr(sb3 if hasattr(sb3, task.algorithm) else sb3_contrib, task.algorithm)
-    model = algorithm("MultiInputPolicy", env, seed=seed, device="cpu", replay_buffer_class=buffer, **settings)
+    model = sb3_model(task.algorithm, "MultiInputPolicy", DummyVecEnv([task.make_env]), seed, task.settings)
     model.learn(task.steps)
-    return lambda obs: model.predict(env.normalize_obs(obs) if is_normalised else obs, deterministic=True)[0]
+    predict = raw_predict(model)
+    return lambda obs: predict(obs, deterministic=True)[0]
 
 
 def evaluate(task, act):
