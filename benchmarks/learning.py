@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gymnasium
 import numpy as np
 import torch
+from counterparts import raw_predict, sb3_model
 
 import rollick
 from rollick.experiments.config import presets
@@ -28,6 +29,11 @@ class Task(NamedTuple):
     def title(self):
         return f"LSTM PPO, {self.env} without velocities" if self.blind else f"{self.algorithm}, {self.env}"
 
+    @property
+    def short_below(self):
+        """The score below which a run falls short: 10% below the published return."""
+        return self.published - 0.1 * abs(self.published)
+
     def preset(self):
         preset = presets.find(self.algorithm, self.env)
         if not self.blind:
@@ -46,21 +52,21 @@ class Task(NamedTuple):
 # The cheapest come first. Published returns are from RL Baselines3 Zoo's benchmark.md, and for MuJoCo from CleanRL.
 TASKS = {
     "ppo-cartpole": Task("PPO", "CartPole-v1", 500),
-    "dqn-cartpole": Task("DQN", "CartPole-v1", 500),
     "trpo-cartpole": Task("TRPO", "CartPole-v1", 500),
-    "a2c-cartpole": Task("A2C", "CartPole-v1", 500),
-    "ppo-mountaincar": Task("PPO", "MountainCar-v0", -110),
     "trpo-pendulum": Task("TRPO", "Pendulum-v1", -175),
-    "td3-pendulum": Task("TD3", "Pendulum-v1", -152),
     "ppo-pendulum": Task("PPO", "Pendulum-v1", -172),
     "lstm-cartpole": Task("PPO", "CartPole-v1", 500, blind=True),
-    "ppo-acrobot": Task("PPO", "Acrobot-v1", -73.5),
-    "ppo-lunarlander": Task("PPO", "LunarLander-v3", 242),
+    "dqn-cartpole": Task("DQN", "CartPole-v1", 500),
+    "a2c-cartpole": Task("A2C", "CartPole-v1", 500),
+    "ppo-mountaincar": Task("PPO", "MountainCar-v0", -110),
     "a2c-pendulum": Task("A2C", "Pendulum-v1", -163),
-    "ppo-halfcheetah": Task("PPO", "HalfCheetah-v4", 1443, by_training=True),
-    "ppo-hopper": Task("PPO", "Hopper-v4", 2383, by_training=True),
+    "ppo-acrobot": Task("PPO", "Acrobot-v1", -73.5),
     "dqn-acrobot": Task("DQN", "Acrobot-v1", -76.6),
+    "ppo-lunarlander": Task("PPO", "LunarLander-v3", 242),
+    "td3-pendulum": Task("TD3", "Pendulum-v1", -152),
+    "ppo-halfcheetah": Task("PPO", "HalfCheetah-v4", 1443, by_training=True),
     "sac-pendulum": Task("SAC", "Pendulum-v1", -157),
+    "ppo-hopper": Task("PPO", "Hopper-v4", 2383, by_training=True),
 }
 
 
@@ -75,9 +81,7 @@ def train_rollick(task, seed, episodes):
 
 
 def train_sb3(task, seed, episodes):
-    import sb3_contrib
-    import stable_baselines3 as sb3
-    from stable_baselines3.common import callbacks, env_util, noise, vec_env
+    from stable_baselines3.common import callbacks, env_util
 
     class Note(callbacks.BaseCallback):
         def _on_step(self):
@@ -86,17 +90,10 @@ def train_sb3(task, seed, episodes):
             return True
 
     _, policy, steps, settings = task.preset()
+    env = env_util.make_vec_env(task.make_env, settings.pop("n_envs", 1))
     # SB3 seeds environment i with seed + i, so neighbouring seeds would share episodes.
-    env, seed = env_util.make_vec_env(task.make_env, settings.pop("n_envs", 1)), 1000 * seed
-    if normalize := settings.pop("normalize", False):
-        env = vec_env.VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    if settings.pop("noise_type", None) == "normal":
-        zeros = np.zeros(env.action_space.shape)
-        settings["action_noise"] = noise.NormalActionNoise(zeros, zeros + settings.pop("noise_std"))
-    name = "RecurrentPPO" if task.blind else task.algorithm
-    model = getattr(sb3 if hasattr(sb3, name) else sb3_contrib, name)(policy, env, seed=seed, device="cpu", **settings)
-    model.learn(steps, Note())
-    return lambda obs, *rest, **options: model.predict(env.normalize_obs(obs) if normalize else obs, *rest, **options)
+    model = sb3_model(task.algorithm, policy, env, 1000 * seed, settings)
+    return raw_predict(model.learn(steps, Note()))
 
 
 def evaluate(task, predict):

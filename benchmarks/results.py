@@ -9,11 +9,11 @@ import math
 import os
 import re
 import statistics
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import forks
 import learning
 from learning import TASKS
 from matplotlib.figure import Figure
@@ -31,12 +31,11 @@ def train(folder, name, library, seed):
     path = folder / f"{name}.{library}.{seed}.json"
     if path.exists():
         return True
-    command = [sys.executable, learning.__file__, name, library, str(seed)]
-    done = subprocess.run(command, env=os.environ | _ONE_THREAD, capture_output=True, text=True)
-    if done.returncode:
-        print(f"{path.stem} failed:\n{done.stderr}", file=sys.stderr)
+    try:
+        result = forks.call(learning.run, TASKS[name], library, seed) | {"seed": seed}
+    except forks.MeasurementError as error:
+        print(f"{path.stem} failed:\n{error}", file=sys.stderr)
         return False
-    result = json.loads(done.stdout.splitlines()[-1]) | {"seed": seed}
     path.with_suffix(".part").write_text(json.dumps(result))
     path.with_suffix(".part").replace(path)
     print(f"{path.stem}: {result['score']:.1f} after {result['seconds']:.0f} s", flush=True)
@@ -61,7 +60,7 @@ def table(folder, names):
             if runs := finished(folder, name, library):
                 scores, seconds = [run["score"] for run in runs], statistics.median(run["seconds"] for run in runs)
                 median = statistics.median(scores)
-                short = " (short)" if median < task.published - 0.1 * abs(task.published) else ""
+                short = " (short)" if median < task.short_below else ""
                 rows.append([*lead, label, number(median) + short, ", ".join(map(number, scores)), f"{seconds:.0f}"])
                 lead = [""] * len(lead)
         if any(lead):
@@ -103,7 +102,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"the tasks, by default all of: {', '.join(TASKS)}")
     parser.add_argument("--library", choices=LIBRARIES, default="rollick", help="what trains (default: rollick)")
-    parser.add_argument("--seeds", type=int, default=3, help="how many, from seed 0 (default: 3)")
+    parser.add_argument("--seeds", type=int, default=5, help="how many seeds in a row (default: 5)")
+    parser.add_argument("--first-seed", type=int, default=0, help="the first of them (default: 0)")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time (default: one a core)")
     parser.add_argument("--folder", type=Path, default=ROOT / "runs" / "results", help="where runs are kept")
     parser.add_argument("--write", action="store_true", help="train nothing, and write the page from the kept runs")
@@ -112,11 +112,17 @@ def main():
         parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(TASKS)}")
     if min(options.seeds, options.jobs) < 1:
         parser.error("--seeds and --jobs must be 1 or more")
+    if options.first_seed < 0:
+        parser.error("--first-seed must be 0 or more")
     if options.write:
         write_page(options.folder)
         return
     options.folder.mkdir(parents=True, exist_ok=True)
-    runs = [(name, options.library, seed) for name in options.names or TASKS for seed in range(options.seeds)]
+    os.environ.update(_ONE_THREAD)  # before the server that forks the runs starts
+    # The longest runs go first, so that short ones keep every core busy at the end.
+    names = [name for name in reversed(TASKS) if name in options.names or not options.names]
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    runs = [(name, options.library, seed) for name in names for seed in seeds]
     with ThreadPoolExecutor(options.jobs) as pool:
         if failures := list(pool.map(lambda run: train(options.folder, *run), runs)).count(False):
             raise SystemExit(f"{failures} of {len(runs)} runs failed.")
