@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # The tests start hundreds of interpreters, each of which would otherwise compile Rollick's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kernels lint bench
+.PHONY: demo test test-kernels lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/rollick train CartPole-v1 --seed 0
@@ -29,6 +29,10 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# The checks that need a GPU, which are skipped without one, and how the work scales with the cores.
+gpu-check: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -190,9 +190,10 @@ class Algorithm(SB3Model[PolicyT]):
             learner, added_parameters = self._make_networks(spec)
             policy = learner.policy
             self.policy = policy
-            device = choose_device(parts.settings.device, policy)
+            settings = parts.settings
+            device = choose_device(settings.device, policy, settings.cuda_graphs)
             policy.to(device).eval()
-            policy.runner = choose_runner(parts.settings.engine, policy, self.optimiser_for(), device)
+            policy.runner = choose_runner(settings.engine, policy, self.optimiser_for(), device, settings.cuda_graphs)
             parts.make_predictor()
             learner.set_engine(ChosenEngine(policy.runner, self._checked_groups(added_parameters)))
             parts.source = self.make_source(learner)

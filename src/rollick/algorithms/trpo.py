@@ -100,6 +100,11 @@ class _NaturalGradient:
         if self.start.device != self._model.policy.device:
             self._allocate()
 
+    def tensors(self) -> list[Tensor]:
+        """All that the steps hand on to each other."""
+        vectors = [self.start, self.direction, self.residual, self.probe]
+        return [*vectors, self.objective, self.curvature, self.length, self.tried]
+
     def _allocate(self) -> None:
         device = self._model.policy.device
         size = sum(parameter.numel() for parameter in self._model.policy.parameters())
@@ -213,14 +218,15 @@ class _TrustRegionSource(RolloutSource):
         search = self._search
         search.follow_device()
 
-        def repeat(phase: Phase, count: int) -> Stepwise[int]:
+        def repeat(phase: Phase, count: int, steps_per_wait: int = 1) -> Stepwise[int]:
             repeated = dataclasses.replace(minibatch, order=np.tile(minibatch.order, count))
-            return self.learner.engine.run(self.learner, phase, repeated)
+            return self.learner.engine.run_epochs(self.learner, phase, [repeated], steps_per_wait)
 
         yield from repeat(self._begin, 1)
-        if not math.isfinite(search.objective.item() + search.curvature.item()):
+        first_objective, squared_norm = torch.stack([search.objective, search.curvature]).tolist()
+        if not math.isfinite(first_objective + squared_norm):
             raise diverged(self.learner.progress.num_updates)
-        yield from repeat(self._solve, self.settings.cg_max_steps)
+        yield from repeat(self._solve, self.settings.cg_max_steps, steps_per_wait=self.settings.cg_max_steps)
         yield from repeat(self._measure, 1)
         if search.curvature.item() > 0:
             most_tries = self.settings.line_search_max_iter
@@ -228,7 +234,7 @@ class _TrustRegionSource(RolloutSource):
             if failed_tries < most_tries:
                 objective, kl = search.tried.tolist()
                 return {"policy_objective": objective, "kl_divergence_loss": kl, "is_line_search_success": 1}
-        return {"policy_objective": search.objective.item(), "kl_divergence_loss": 0, "is_line_search_success": 0}
+        return {"policy_objective": first_objective, "kl_divergence_loss": 0, "is_line_search_success": 0}
 
     def _step_critic(self, batch: RolloutBatch) -> None:
         loss = single("The result of critic_loss", self._model.critic_loss(batch))
@@ -253,7 +259,7 @@ class _TrustRegionSource(RolloutSource):
             with _twice_differentiable(self.learner.policy.has_recurrent_state), full_precision:
                 function(batch)
 
-        return Phase(step, set_mode=lambda: self.learner.policy.eval(), counts=False)
+        return Phase(step, set_mode=lambda: self.learner.policy.eval(), counts=False, changed=self._search.tensors)
 
     def rehearsals(self, n_envs: int) -> Iterator[tuple[Phase, Minibatches]]:
         if self.learner.policy.has_recurrent_state:

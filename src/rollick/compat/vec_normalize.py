@@ -20,6 +20,7 @@ from rollick.kernels import replay
 from rollick.learning.batches import ReplayBatch
 from rollick.learning.settings import ModelSettings
 from rollick.networks.batches import PolicyBatch
+from rollick.networks.devices import to_tensor
 from rollick.networks.policy import Policy
 from rollick.spaces.tree import Array
 
@@ -120,8 +121,9 @@ class VecNormalizeReplay:
                 scale.std.fill_(1)
                 scale.limit.fill_(math.inf)
             else:
-                scale.mean.copy_(torch.as_tensor(statistics.mean))
-                scale.std.copy_(torch.as_tensor(np.sqrt(statistics.var + wrapper.epsilon)))
+                scale.mean.copy_(to_tensor(np.array(statistics.mean, np.float32), scale.mean.device))
+                std = np.sqrt(statistics.var + wrapper.epsilon)
+                scale.std.copy_(to_tensor(np.array(std, np.float32), scale.std.device))
                 scale.limit.fill_(wrapper.clip_obs)
         if wrapper.norm_reward:
             terms[replay.REWARD_FACTOR] = 1 / math.sqrt(wrapper.ret_rms.var + wrapper.epsilon)

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from rollick.engines.device.acting import GraphRunner
+from rollick.engines.device.engine import DeviceEngine
 from rollick.engines.fused.acting import FusedRunner
 from rollick.engines.fused.engine import FusedEngine
 from rollick.engines.fused.graph import UntraceableError
@@ -18,7 +20,9 @@ from rollick.learning.learner import Engine, Learner
 from rollick.learning.minibatches import Minibatches
 from rollick.learning.steps import Phase, Tallies
 from rollick.learning.updates import Stepwise
+from rollick.networks.devices import accelerator_of
 from rollick.networks.policy import Policy, Runner
+from rollick.spaces.tree import Array
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -30,11 +34,11 @@ class ParameterGroup(NamedTuple):
     optimiser: OptimiserSpec
 
 
-def choose_device(asked: str | torch.device, policy: Policy) -> torch.device:
-    """The device for the setting `device`. With "auto", only a policy with convolutions goes to a GPU."""
-    has_convolutions = any(isinstance(module, _CONVOLUTIONS) for module in policy.modules())
+def choose_device(asked: str | torch.device, policy: Policy, cuda_graphs: bool) -> torch.device:
+    """The device for the setting `device`. With "auto", a GPU is taken only for convolutions or for `cuda_graphs`."""
+    suits_gpu = cuda_graphs or any(isinstance(module, _CONVOLUTIONS) for module in policy.modules())
     if asked == "auto":
-        return torch.device("cuda" if has_convolutions and torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if suits_gpu and torch.cuda.is_available() else "cpu")
     device = torch.device(asked)
     if device.type == "cpu":
         return device
@@ -46,13 +50,20 @@ def choose_device(asked: str | torch.device, policy: Policy) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"device={asked!r} can't be used here: {cause:.200}. Use 'cpu'.") from None
-    if not has_convolutions:
+    if not suits_gpu:
         warnings.warn(f"Dense networks usually train faster with device='cpu' than on {asked!r}.", stacklevel=5)
     return device
 
 
-def choose_runner(asked: str, policy: Policy, optimiser: OptimiserSpec, device: torch.device) -> Runner:
+def choose_runner(
+    asked: str, policy: Policy, optimiser: OptimiserSpec, device: torch.device, cuda_graphs: bool
+) -> Runner:
     """What runs the policy, for the setting `engine`. A fused runner may yet give up, when a trace fails."""
+    if cuda_graphs:
+        if device.type == "cpu" or not accelerator_of(device).has_graphs:
+            warnings.warn(f"cuda_graphs=True has no effect, since the model's device is {device}.", stacklevel=5)
+        elif asked != "fused":  # which is refused below
+            return GraphRunner(policy, f"the device is {device}")
     if asked == "torch":
         return Runner(policy, "it was asked for")
     runner = FusedRunner(policy, is_required=asked == "fused")
@@ -70,6 +81,7 @@ class ChosenEngine(Engine):
     def __init__(self, runner: Runner, groups: Mapping[str, ParameterGroup]) -> None:
         self.tallies = Tallies()
         self._runner = runner
+        self._on_device: DeviceEngine | None = None
         self._engine: FusedEngine | TorchEngine
         if isinstance(runner, FusedRunner) and runner.engine == "fused":
             fused = {name: FusedOptimiser(group.parameters.items(), group.optimiser) for name, group in groups.items()}
@@ -107,7 +119,37 @@ class ChosenEngine(Engine):
                 return engine.run(learner, phase, minibatches)
             except UntraceableError as error:
                 self._give_up(error)
+        on_device = self.on_device()
+        if on_device is not None:
+            return (yield from on_device.run(learner, phase, [minibatches], minibatches.n_steps))
         return (yield from self.on_torch().run(learner, phase, minibatches))
+
+    def run_epochs(
+        self, learner: Learner, phase: Phase, lists: Iterable[Minibatches], steps_per_epoch: int
+    ) -> Stepwise[int]:
+        on_device = self.on_device()
+        if on_device is None:
+            return super().run_epochs(learner, phase, lists, steps_per_epoch)
+        if learner.pretrained.anchor is not None:
+            phase = learner.anchored(phase)
+        return on_device.run(learner, phase, lists, steps_per_epoch)
+
+    def read(self, tensor: Tensor) -> Array:
+        if tensor.is_cpu or self._on_device is None:
+            return super().read(tensor)
+        return self._on_device.read(tensor)
+
+    def on_device(self) -> DeviceEngine | None:
+        """What takes the torch engine's steps while the policy isn't on the CPU. Lightning moves it there and back."""
+        if self._runner.engine == "fused":
+            return None
+        device = self._runner.policy.device
+        if device.type == "cpu":
+            self._on_device = None
+        elif self._on_device is None or self._on_device.device != device:
+            with_graphs = isinstance(self._runner, GraphRunner)
+            self._on_device = DeviceEngine(self.on_torch().optimisers, self.tallies, device, with_graphs)
+        return self._on_device
 
     def leave_fused(self, reason: str) -> None:
         """Go on with torch for this reason, whether or not the fused engine could."""

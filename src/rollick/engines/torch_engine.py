@@ -1,4 +1,4 @@
-"""The torch engine: it runs each gradient step as it is written, on any device."""
+"""The torch engine: it runs each gradient step as it is written. On a GPU, `engines.device` takes its place."""
 
 import math
 
@@ -29,15 +29,13 @@ class _TorchStep(Step):
         self._minibatches = minibatches
 
     def now(self, name: str) -> Tensor:
-        return torch.tensor(self._learner.now(name), dtype=torch.float32, device=self._learner.policy.device)
+        return torch.tensor(self._learner.now(name), dtype=torch.float32)
 
     def every(self, period: int) -> bool:
         return (self._learner.progress.num_updates + 1) % period == 0
 
     def record(self, name: str, value: Tensor) -> None:
-        tally = self._engine.tallies[name]
-        tally[Tallies.SUM] += value.item()
-        tally[Tallies.COUNT] += 1
+        self._engine.tallies.add(name, value.item())
 
     def minimize(self, loss: Tensor, group: str, clips: bool) -> None:
         learner = self._learner
@@ -56,11 +54,11 @@ class _TorchStep(Step):
 
     def prioritise(self, errors: Tensor) -> None:
         assert isinstance(self._minibatches, ReplayedMinibatches)
-        self._minibatches.prioritise(errors.detach().float().cpu().numpy())
+        self._minibatches.prioritise(errors.detach().float().numpy())
 
 
 class TorchEngine:
-    """Runs gradient steps in eager torch."""
+    """Runs gradient steps in eager torch, on the CPU."""
 
     def __init__(self, optimisers: dict[str, TorchOptimiser], tallies: Tallies) -> None:
         self.optimisers = optimisers

@@ -48,6 +48,7 @@ class ReplayBuffer:
         key: Decides the draws, together with their count.
         table: The stored rows by column. None until rows are added.
         ring: The same storage as kernels take it. None until rows are added.
+        most_moved: No cursor of the ring has moved on by more slots than this, in all.
     """
 
     moving_properties: ClassVar = {"len": len}  # for the fused engine to watch
@@ -93,6 +94,7 @@ class ReplayBuffer:
         """Forget all rows. The next rollout gives the buffer its shape anew."""
         self.table: Table | None = None
         self.ring: replay.Ring | None = None
+        self.most_moved = 0
         # The kernel that appends rows, attached to the ring, and the layout of the rows that it is prepared for.
         self._append: Callable[..., None] | None = None
         self._source: Layout | None = None
@@ -230,6 +232,7 @@ class ReplayBuffer:
             self._append = attach(replay.append, (ring, plan.spans, plan.obs_bytes), *arguments)
             self._source = table.layout
         self._append(*arguments)
+        self.most_moved += table.capacity * (ring.history + 2)  # a row may bring a gap and its past along
 
     def widen(self, columns: Mapping[str, Column]) -> None:
         """Give columns that the buffer keeps types which also hold the values of these."""

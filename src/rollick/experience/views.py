@@ -15,6 +15,8 @@ from rollick.errors import BadValueError, ConfigError, suggest
 from rollick.experience.layout import DERIVED, RESERVED, Layout
 from rollick.experience.table import Table
 from rollick.kernels import noise, views
+from rollick.kernels.jit import kernel
+from rollick.kernels.pointers import address_of
 from rollick.machine import SURELY_FITS, require_memory
 from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Path
@@ -146,6 +148,7 @@ class Reader:
         padding: What stands in outside the episode, as a code of `kernels.views`.
         constants: The padding value of each leaf that is read, by its index.
         row_bytes: The bytes of the view's value for one row.
+        is_unshifted: Whether the view is each row's own value, without a time axis.
     """
 
     def __init__(self, view: View, layout: Layout, only: int | None = None) -> None:
@@ -173,7 +176,7 @@ class Reader:
         self.row_bytes = len(view.shifts) * sum(constant.nbytes for constant in self.constants.values())
         if self.row_bytes > SURELY_FITS:
             self._require_room(n_rows=1)
-        self._is_unshifted = view.shifts == (0,) and not view.has_time_axis and root not in DERIVED
+        self.is_unshifted = view.shifts == (0,) and not view.has_time_axis and root not in DERIVED
 
     def read(self, table: Table, rows: Array, ahead: int = 0) -> tuple[Any, Array]:
         """The view's nested value for `rows`, or one step `ahead` of them, and which entries are real."""
@@ -187,7 +190,7 @@ class Reader:
         """
         if len(rows) * self.row_bytes > SURELY_FITS:
             self._require_room(len(rows))
-        if self._is_unshifted and not ahead:
+        if self.is_unshifted and not ahead:
             stored = table.leaves(self.stored)
             return {i: stored[i][rows] for i in self.indices}, np.ones(len(rows), bool)
         valid = np.empty((len(rows), len(self.shifts)), bool)
@@ -211,6 +214,20 @@ class Reader:
                 valid,
             )
         return arrays, valid.reshape(leading_shape)
+
+    def record_numbers(self, table: Table, rows: Array, ahead: int = 0) -> tuple[Array, Array]:
+        """The record that `read_leaves` takes each entry from, and which entries are real. Both are like its flags.
+
+        The table's `finals` are counted after its other records, and -1 stands for the view's constant.
+        """
+        if self.is_unshifted and not ahead:
+            return rows, np.ones(len(rows), bool)
+        numbers = np.empty((len(rows), len(self.shifts)), np.int64)
+        valid = np.empty(numbers.shape, bool)
+        _find_records(table.records, table.finals, rows, self.shifts, ahead, self.timing, self.padding, numbers, valid)
+        if self.view.has_time_axis:
+            return numbers, valid
+        return numbers[:, 0], valid[:, 0]
 
     def _require_room(self, n_rows: int) -> None:
         view = self.view
@@ -269,6 +286,32 @@ class Reader:
         except BadValueError as error:
             raise ConfigError(f"In {self.view}, {error}. Choose another pad.") from None
         return np.array(checked, leaf.dtype, order="C")
+
+
+@kernel
+def _find_records(
+    records: Array,
+    finals: Array,
+    rows: Array,
+    shifts: Array,
+    ahead: int,
+    timing: int,
+    padding: int,
+    numbers: Array,
+    valid: Array,
+) -> None:
+    """Like `views.gather`, but `numbers` `[B, K]` gets each record's number, as `Reader.record_numbers` counts."""
+    n_streams, capacity, width = records.shape
+    n_records = n_streams * capacity
+    for i in range(len(rows)):
+        for k in range(len(shifts)):
+            at, valid[i, k] = views.source(records, finals, rows[i], shifts[k], ahead, timing, padding)
+            if at == views.NO_RECORD:
+                numbers[i, k] = views.NO_ROW
+            elif 0 <= at - address_of(records) < n_records * width:
+                numbers[i, k] = (at - address_of(records)) // width
+            else:
+                numbers[i, k] = n_records + (at - address_of(finals)) // width
 
 
 def _keys_by_text(node: object) -> dict[str, str | int]:

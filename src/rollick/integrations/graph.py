@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from rollick.errors import ConfigError
 from rollick.experience.views import Reader, View
 from rollick.kernels import acting, views
-from rollick.networks.batches import PolicyBatch, to_tensor
+from rollick.networks.batches import PolicyBatch
+from rollick.networks.devices import to_tensor
 from rollick.networks.policy import Policy
 from rollick.spaces.spec import MASK_KEY
 from rollick.spaces.tree import Array, Leaf, Path, Space

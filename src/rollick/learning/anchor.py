@@ -66,8 +66,11 @@ class Anchor:
             finally:
                 self._is_in_force = False
 
+        def changed() -> list[Tensor]:
+            return [*phase.changed(), self._logit, self._recent_kl]
+
         if phase not in self._phases:  # the fused engine keeps its programs by this object
-            self._phases[phase] = dataclasses.replace(phase, function=take_step)
+            self._phases[phase] = dataclasses.replace(phase, function=take_step, changed=changed)
         return self._phases[phase]
 
     def restrains(self, named: Mapping[str, nn.Parameter], step: Step) -> bool:

@@ -36,7 +36,8 @@ class Minibatch(PolicyBatch):
             values = stored.reshape(len(stored), -1)
             starts = [start for start, _ in leaf.categories()]
             if starts:
-                choices.append(values.long() - torch.tensor(starts, device=self.device))
+                first_options = self.rows.from_host(("first options", *starts), functools.partial(torch.tensor, starts))
+                choices.append(values.long() - first_options)
             else:
                 reals.append(values.float())
         if not spec.n_reals:
@@ -53,12 +54,12 @@ class Minibatch(PolicyBatch):
         if not isinstance(self._policy, ContinuousPolicy):
             return drawn
         spec = self._policy.space_spec.action
-        low = torch.from_numpy(spec.low.astype(np.float32)).to(self.device)
-        high = torch.from_numpy(spec.high.astype(np.float32)).to(self.device)
+        low = self.rows.from_host("lowest action", lambda: torch.from_numpy(spec.low.astype(np.float32)))
+        high = self.rows.from_host("highest action", lambda: torch.from_numpy(spec.high.astype(np.float32)))
         return torch.where(high > low, 2 * (drawn.clamp(low, high) - low) / (high - low) - 1, 0)
 
     def normal(self, n: int) -> Tensor:
-        """`[B, n]` standard normal numbers from the seed, new at every call, and the same on both engines."""
+        """`[B, n]` standard normal numbers from the seed, new at every call. On the CPU, both engines draw the same."""
         return self.rows.normal(checks.whole(0)("n", n), StepNoise(next(self.rows.purposes)))
 
 

@@ -58,7 +58,7 @@ class _Steps(PolicyBatch):
 
     @functools.cached_property
     def opens(self) -> Tensor:
-        return self.rows.column("step_opens")
+        return self.rows.column_on_host("step_opens")
 
 
 def add_unroll(batch: ReplayBatch, policy: Policy) -> None:

@@ -115,7 +115,8 @@ class DatasetSource:
             is_last = breaks(rows, self.table["_position"])
             is_last[size - 1 :: size] = True
             columns["opens"] = (places_in_pieces(is_last) % self._chunk_length == 0).astype(np.float32)
-        return ListedMinibatches(self.table, columns, np.arange(len(rows)), size, self._key, DatasetBatch)
+        order = np.arange(len(rows))
+        return ListedMinibatches(self.table, columns, order, size, self._key, DatasetBatch, fixed_columns=())
 
 
 def _remembered_columns(policy: Policy) -> list[str]:

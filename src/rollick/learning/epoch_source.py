@@ -1,5 +1,6 @@
 """What the sources have in common that go through each rollout in epochs of minibatches, and then drop it."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -107,10 +108,8 @@ class EpochSource(Source, Generic[ValuingPolicyT]):
         n_epochs, batch_size = self.passes(len(data.rows))
         if shuffler is None and batch_size < len(data.rows):
             shuffler = self.epochs.shuffler()
-        for minibatches in self.epochs.several(data, n_epochs, batch_size, shuffler):
-            n_completed = yield from self.learner.engine.run(self.learner, phase, minibatches)
-            if n_completed < minibatches.n_steps:
-                return
+        lists = self.epochs.several(data, n_epochs, batch_size, shuffler)
+        yield from self.learner.engine.run_epochs(self.learner, phase, lists, math.ceil(len(data.rows) / batch_size))
 
     def update_observation_statistics(self, table: Table, rows: Array) -> None:
         """Merge rows into the policy's normaliser. That follows the gradient steps, so that their first ratio is 1."""

@@ -121,13 +121,14 @@ class Epochs:
     def _listed(self, data: Experience, order: Array, size: int, opens: Array | None) -> ListedMinibatches:
         columns = {ROWS: data.rows, "advantage": data.advantage, "returns": data.returns, "value": data.value}
         columns |= data.further
+        fixed_columns = tuple(name for name in columns if name != ROWS)
         if opens is not None:
             columns["opens"] = opens
         bound = self._settings.rollout_bound()
         is_regular = isinstance(bound, Steps) and len(data.rows) % bound.n == 0
         size_varies = not is_regular and size != getattr(self._settings, "batch_size", None)
         key = _noise_key(self._learner.seed) ^ self._learner.ranks.rank
-        return ListedMinibatches(data.table, columns, order, size, key, RolloutBatch, size_varies)
+        return ListedMinibatches(data.table, columns, order, size, key, RolloutBatch, size_varies, fixed_columns)
 
 
 def _order_of_rows(count: int, shuffler: Shuffler) -> Array:

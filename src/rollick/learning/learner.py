@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from rollick import checks
@@ -22,6 +22,7 @@ from rollick.learning.steps import Phase, Step, Tallies, methods_uncovered
 from rollick.learning.updates import Stepwise
 from rollick.networks.batches import PolicyBatch
 from rollick.networks.policy import Policy
+from rollick.spaces.tree import Array
 
 MEASURES_OF_PROGRESS = ("num_timesteps", "progress_remaining")
 """The names that `now` takes besides those of settings."""
@@ -64,6 +65,22 @@ class Engine(ABC):
     @abstractmethod
     def run(self, learner: "Learner", phase: Phase, minibatches: Minibatches) -> Stepwise[int]:
         """Take a step on each minibatch, up to one that stops. Returns how many were completed."""
+
+    def run_epochs(
+        self, learner: "Learner", phase: Phase, lists: Iterable[Minibatches], steps_per_epoch: int
+    ) -> Stepwise[int]:
+        """Like `run`, for several lists of one table. A device looks for a stop after every `steps_per_epoch`."""
+        done = 0
+        for minibatches in lists:
+            n_completed = yield from self.run(learner, phase, minibatches)
+            done += n_completed
+            if n_completed < minibatches.n_steps:
+                break
+        return done
+
+    def read(self, tensor: Tensor) -> Array:
+        """The values of a tensor that steps have just changed. A device sends them along with its other results."""
+        return tensor.detach().cpu().numpy()
 
 
 class Learner(Generic[PolicyT]):

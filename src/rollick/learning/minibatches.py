@@ -29,6 +29,8 @@ class ListedMinibatches:
         key: With the number of a gradient step, it decides that step's random numbers.
         make_batch: Turns a minibatch's rows into what a loss is given.
         size_varies: Whether later updates are likely to have other sizes in the place of this one.
+        fixed_columns: If given, the table stays as it is for all lists that have this very array under ROWS, and a
+            device may keep a copy of it. So do the columns that are named here, whose entries go by the row alone.
     """
 
     table: Table
@@ -38,6 +40,7 @@ class ListedMinibatches:
     key: int
     make_batch: MakeBatch
     size_varies: bool = False
+    fixed_columns: tuple[str, ...] | None = None
 
     @property
     def n_steps(self) -> int:
@@ -52,7 +55,10 @@ class ListedMinibatches:
 
 @dataclass(slots=True)
 class ReplayedMinibatches:
-    """`n_steps` draws from a replay ring, into `drawn`. The other fields are like those of `ListedMinibatches`."""
+    """`n_steps` draws from a replay ring, into `drawn`.
+
+    `most_moved` is that of the ring's `ReplayBuffer`. The other fields are like those of `ListedMinibatches`.
+    """
 
     table: Table
     ring: replay.Ring
@@ -61,6 +67,7 @@ class ReplayedMinibatches:
     n_steps: int
     key: int
     make_batch: MakeBatch
+    most_moved: int = 0
     size_varies: ClassVar[bool] = False
 
     @property

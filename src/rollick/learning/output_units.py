@@ -32,7 +32,7 @@ class OutputUnits:
         self._layer = layer
         if layer is not None:
             self._units = torch.ones(layer.out_features, device=layer.weight.device)
-            self._units[layer.out_features - len(sizes) :] = torch.from_numpy(np.exp2(np.log2(sizes).round()))
+            self._units[layer.out_features - len(sizes) :] = torch.from_numpy(np.exp2(np.log2(sizes).round())).float()
 
     @contextlib.contextmanager
     def divided(self) -> Iterator[None]:

@@ -122,7 +122,7 @@ class PretrainingSteps:
         if spec.n_reals:
             errors = distribution.mean - reals
             if policy.action_head.squashed:
-                reach = torch.from_numpy((spec.high - spec.low) / 2).to(errors)
+                reach = torch.from_numpy((spec.high - spec.low) / 2).float().to(errors)
                 errors = reach * (distribution.mean.tanh() - reals.tanh())
             terms["squared_error"] = errors.square().mean(1)
         return terms

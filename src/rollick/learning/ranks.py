@@ -38,10 +38,10 @@ class RankGroup:
         """A context after which every rank has what any of them added to `statistics.moments` within it."""
         return contextlib.nullcontext()
 
-    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[float, float | None]:
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, float | None]:
         """Give the parameters their mean gradients. Returns the mean loss, and the factor of any loss scaling."""
         loss.backward(inputs=parameters)
-        return loss.item(), None
+        return loss.detach(), None
 
     def step(self, optimiser: torch.optim.Optimizer) -> None:
         """Have a torch optimiser apply the gradients."""

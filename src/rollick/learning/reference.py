@@ -11,6 +11,7 @@ from torch import Tensor
 from rollick.experience.table import Table
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
+from rollick.networks.devices import deterministic, to_arrays
 from rollick.networks.distributions import Distribution
 from rollick.networks.policy import Policy
 from rollick.networks.torch_actor import Outputs
@@ -70,9 +71,10 @@ class Reference:
             outputs, log_std = policy.runner.each_row(_greedy_distribution, table, rows)
             return {_OUTPUTS: outputs, _LOG_STD: log_std}
         columns = blank_columns(policy, len(rows))
-        for block, results in self._unroll(table, rows):
-            for column, values in zip(columns.values(), _distribution_of(results), strict=True):
-                column[np.searchsorted(rows, block)] = values.cpu().numpy()
+        with deterministic(device):
+            for block, results in self._unroll(table, rows):
+                for column, values in zip(columns.values(), to_arrays(_distribution_of(results)), strict=True):
+                    column[np.searchsorted(rows, block)] = values
         return columns
 
     def _unroll(self, table: Table, rows: Array) -> Iterator[tuple[Array, Outputs]]:

@@ -286,6 +286,7 @@ class ReplaySource(Source):
             )
             self._last_draws = draws
         draws.n_steps = n_steps
+        draws.most_moved = buffer.most_moved
         draws.key = buffer.key ^ self.learner.ranks.rank
         return draws
 

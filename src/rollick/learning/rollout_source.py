@@ -14,6 +14,7 @@ from rollick.learning.epochs import Experience
 from rollick.learning.settings import OnPolicySettings
 from rollick.learning.updates import NewRows, Stepwise
 from rollick.networks.actor_critic import ActorCritic
+from rollick.networks.devices import deterministic
 from rollick.sampling.actors import Actor
 from rollick.sampling.policy_actor import PolicyActor
 from rollick.spaces.tree import Array
@@ -43,7 +44,7 @@ class RolloutSource(EpochSource[ActorCritic]):
         metrics["explained_variance"] = _explained_variance(data)
         if policy.space_spec.action.n_reals:
             log_std = policy.log_std if policy.sde is None else policy.sde.log_std
-            metrics["std"] = np.exp(log_std.detach().cpu().numpy()).mean()
+            metrics["std"] = np.exp(self.learner.engine.read(log_std)).mean()
         return metrics
 
     def with_targets(self, table: Table, rows: Array, is_lagging: bool = False) -> Experience:
@@ -76,7 +77,7 @@ class RolloutSource(EpochSource[ActorCritic]):
         zeros = np.zeros(len(rows), np.float32)
         data = Experience(table, rows, advantage=zeros, returns=zeros, value=zeros)
         results = []
-        with torch.no_grad():
+        with torch.no_grad(), deterministic(policy.device):
             for batch in self.epochs.batches(data, _ROWS_AT_ONCE, shuffler=None):
                 distribution, value = policy(batch)
                 results.append(torch.stack([value.float(), distribution.log_prob(batch.actions)]))

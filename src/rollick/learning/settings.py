@@ -97,7 +97,14 @@ class ModelSettings(Settings):
         "compile_env",
     )
     """The settings that say where and how a sampler's workers run."""
-    placement: ClassVar[tuple[str, ...]] = (*machinery, "device", "verbose", "tensorboard_log", "action_log_limit")
+    placement: ClassVar[tuple[str, ...]] = (
+        *machinery,
+        "device",
+        "cuda_graphs",
+        "verbose",
+        "tensorboard_log",
+        "action_log_limit",
+    )
     """The settings that say where a run takes place and what it prints. They don't make it another run."""
 
     learning_rate: Schedule = setting(3e-4, _rate, "The optimiser's step size, or a schedule for it.", live=True)
@@ -122,6 +129,9 @@ class ModelSettings(Settings):
         "auto", checks.one_of("auto", "fused", "torch"), "What computes the networks: 'fused', 'torch' or 'auto'."
     )
     device: str | torch.device = setting("auto", _device, "Where the networks are. 'auto' keeps dense ones on the CPU.")
+    cuda_graphs: bool = setting(
+        False, checks.flag, "On a GPU, run acting and the gradient step as CUDA graphs. This is untested on a real GPU."
+    )
     backend: str = setting(
         "auto", check_backend, "Where the environments run: 'inline', 'thread', 'process', 'ray' or 'auto'."
     )

@@ -32,12 +32,14 @@ class Phase:
         set_mode: Puts the policy's modules in training or evaluation mode.
         counts: Whether each step adds one to `num_updates`.
         trained: Gives the only parameters that the step may train. Without it, all may be trained.
+        changed: Gives the tensors outside the policy that the step changes in place, for a device to undo it.
     """
 
     function: Callable[[Any], None]
     set_mode: Callable[[], object]
     counts: bool = True
     trained: Callable[[], Sequence[nn.Parameter]] | None = None
+    changed: Callable[[], Sequence[Tensor]] = tuple
 
 
 class Step(ABC):
@@ -93,6 +95,12 @@ class Tallies(dict[str, Array]):
     def __missing__(self, name: str) -> Array:
         self[name] = np.zeros(16)  # a cache line to itself, since threads write to different tallies
         return self[name]
+
+    def add(self, name: str, value: float) -> None:
+        """Take a number into the mean of that name."""
+        tally = self[name]
+        tally[self.SUM] += value
+        tally[self.COUNT] += 1
 
     def take_means(self, prefix: str = "") -> dict[str, float]:
         """The mean of each name that was recorded since the last call, with `prefix` before the name."""

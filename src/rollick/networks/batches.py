@@ -16,6 +16,7 @@ from rollick.errors import ConfigError, suggest
 from rollick.experience.table import Table
 from rollick.experience.views import Reader, View
 from rollick.kernels.noise import fill_noise, mix
+from rollick.networks.devices import to_tensor
 from rollick.spaces.tree import Array
 
 ROWS = "rows"
@@ -76,11 +77,18 @@ class StepNoise(NamedTuple):
 TensorOrigin = ViewOrigin | ColumnOrigin | StreamNoise | StepNoise
 
 
-def to_tensor(array: Array, device: torch.device) -> Tensor:
-    """An array as a tensor on `device`, not copied if it needn't be. Unsigned types beyond a byte become int64."""
-    if array.dtype.kind == "u" and array.dtype.itemsize > 1:  # torch has few operations for these
-        array = array.astype(np.int64)
-    return torch.from_numpy(array).to(device)
+class DeviceFeed(Protocol):
+    """Makes the tensors of some rows on a device, without an upload for each. `Rows` describes what they hold."""
+
+    def leaves(self, reader: Reader, numbers: str, ahead: int) -> dict[int, Tensor]: ...
+
+    def validity(self, reader: Reader, numbers: str, ahead: int) -> Tensor: ...
+
+    def column(self, name: str) -> Tensor: ...
+
+    def stream_noise(self, n: int, noise: StreamNoise, numbers: str) -> Tensor: ...
+
+    def from_host(self, key: Hashable, read: Callable[[], Tensor]) -> Tensor: ...
 
 
 @dataclass
@@ -97,6 +105,7 @@ class Rows:
         step_key: In an update, the key of this gradient step's random numbers.
         observer: A function that is called with every tensor that is made, and its origin. A tracer sets it.
         purposes: A counter that gives each `StepNoise` of this gradient step its purpose.
+        feed: On a device, what makes the tensors. Without one, each is made on the host and uploaded.
     """
 
     table: Table
@@ -108,6 +117,7 @@ class Rows:
     step_key: int = 0
     observer: Callable[[Tensor, TensorOrigin], None] | None = None
     purposes: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    feed: DeviceFeed | None = None
 
     def __len__(self) -> int:
         return len(self.columns[self.numbers])
@@ -121,6 +131,8 @@ class Rows:
 
     def leaves(self, reader: Reader) -> dict[int, Tensor]:
         """A view's leaves at these rows, by their index in its column."""
+        if self.feed is not None:
+            return self.feed.leaves(reader, self.numbers, self.ahead)
         arrays, _ = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
         return {i: self._tensor(array, ViewOrigin(reader, i, self.numbers, self.ahead)) for i, array in arrays.items()}
 
@@ -130,6 +142,8 @@ class Rows:
 
     def validity(self, reader: Reader) -> Tensor:
         """False where an entry of a view is padding: `[B, shifts]`, or `[B]` for a view without a time axis."""
+        if self.feed is not None:
+            return self.feed.validity(reader, self.numbers, self.ahead)
         _, valid = reader.read_leaves(self.table, self.columns[self.numbers], self.ahead)
         return self._tensor(valid, ViewOrigin(reader, reader.indices[0], self.numbers, self.ahead, is_validity=True))
 
@@ -140,7 +154,26 @@ class Rows:
 
     def column(self, name: str) -> Tensor:
         """One of the minibatch's own `columns`, as float32."""
+        if self.feed is not None:
+            return self.feed.column(name)
         return self._tensor(self.columns[name].astype(np.float32), ColumnOrigin(name))
+
+    def column_on_host(self, name: str) -> Tensor:
+        """Like `column`, but on the CPU. Python can read such a tensor without waiting for a device."""
+        if self.device.type == "cpu":
+            return self.column(name)
+        return torch.from_numpy(self.columns[name].astype(np.float32))
+
+    def from_host(self, key: Hashable, read: Callable[[], Tensor]) -> Tensor:
+        """A small tensor of the CPU's, on the rows' device. Calls with one `key` must have the same `read`.
+
+        A feed keeps that function, and calls it again for each later step.
+        """
+        if self.feed is not None:
+            return self.feed.from_host(key, read)
+        if self.device.type == "cpu":
+            return read()
+        return to_tensor(read().numpy(), self.device)
 
     def keys(self, noise: StreamNoise | StepNoise) -> tuple[Array, Array]:
         """The keys and the counters that decide a noise, each `[B]`, as `kernels.noise.fill_noise` takes them."""
@@ -156,12 +189,25 @@ class Rows:
         return keys, counters
 
     def normal(self, n: int, noise: StreamNoise | StepNoise) -> Tensor:
-        """Standard normal numbers, `[B, n]`. The same `noise` gives the same numbers again."""
+        """Standard normal numbers, `[B, n]`.
+
+        A device draws a `StepNoise` from its own generator, which the engine has seeded. Otherwise the same `noise`
+        gives the same numbers again.
+        """
+        if isinstance(noise, StepNoise):
+            if self.device.type != "cpu":
+                return torch.randn(len(self), n, device=self.device)
+        elif self.feed is not None:
+            return self.feed.stream_noise(n, noise, self.numbers)
+        return self._tensor(self.normal_numbers(n, noise), noise)
+
+    def normal_numbers(self, n: int, noise: StreamNoise | StepNoise) -> Array:
+        """The float32 numbers that the `keys` of a noise decide, `[B, n]`."""
         numbers = np.empty((len(self), n))
         keys, counters = self.keys(noise)
         gaussian = True
         fill_noise(keys, counters, gaussian, numbers)
-        return self._tensor(numbers.astype(np.float32), noise)
+        return numbers.astype(np.float32)
 
 
 class _Kept(NamedTuple):
@@ -220,9 +266,9 @@ class PolicyBatch(dict[str, Any]):
     def opens(self) -> Tensor | None:
         """For rows that are runs of consecutive steps laid end to end, `[B]`: 1 at each run's first row, and else 0.
 
-        It is None in any other batch.
+        It is None in any other batch. It stays on the CPU, since the shapes of the padded runs follow from it.
         """
-        return self.rows.column("opens") if "opens" in self.rows.columns else None
+        return self.rows.column_on_host("opens") if "opens" in self.rows.columns else None
 
     def replace(self, **values: Any) -> Self:
         """A batch like this one, with other values for `obs` or for views. It suits data augmentation."""

@@ -1,7 +1,7 @@
 """From stored values to a network's input."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from rollick.experience.layout import Layout
 from rollick.experience.table import Table
 from rollick.experience.views import Reader
 from rollick.networks.batches import PolicyBatch
+from rollick.networks.devices import to_tensor
 from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Path, Space
 
@@ -25,7 +26,8 @@ class Inputs(nn.Module):
     Attributes:
         features: The fields of the input. Each is one leaf of the observation or of a view.
         normalized: The fields that are normalised.
-        moments: If any are, the running count, mean and variance of every feature, `[3, features.width]`.
+        moments: If any are, the running count, mean and variance of every feature, `[3, features.width]`. They
+            stay on the CPU, where they are merged in float64, and a device is sent them with each batch.
         space: The space of what `nested` returns, which a features extractor is made from.
     """
 
@@ -41,6 +43,12 @@ class Inputs(nn.Module):
         self._paths = _input_paths(features)
         field_spaces = [input_space(field) for field in features.fields]
         self.space: Space = nest(self._paths, field_spaces, spaces.Dict, spaces.Tuple)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Leave `moments` where they are when torch moves the policy to a device."""
+        if fn(torch.empty(0, device="cpu")).is_cpu:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field as `[B, width]`, or as `[B, channels, height, width]` if it is an image."""
@@ -64,17 +72,23 @@ class Inputs(nn.Module):
             elif categories := field.categories:
                 encoded.append(one_hot(stored, field.frames, categories))
             else:
-                encoded.append(self._encode_numbers(field, stored))
+                encoded.append(self._encode_numbers(field, stored, batch))
         return encoded
 
-    def _encode_numbers(self, field: InputField, stored: Tensor) -> Tensor:
+    def _encode_numbers(self, field: InputField, stored: Tensor, batch: Mapping[str, Any]) -> Tensor:
         """A field that is neither an image nor one-hot, flattened to `[B, width]` and normalised or scaled."""
         x = stored.reshape(len(stored), field.width).float()
         if self.normalized and field.is_measurement:
-            _, mean, variance = self.moments[:, field.span].float().unbind()
+            moments = self.moments if x.is_cpu else self._moments_on(x.device, batch)
+            _, mean, variance = moments[:, field.span].float().unbind()
             standardised = (x - mean) * (variance + 1e-8).rsqrt()
             return standardised.clamp(-CLIP, CLIP)
         return x if field.scale == 1 else x * field.scale
+
+    def _moments_on(self, device: torch.device, batch: Mapping[str, Any]) -> Tensor:
+        if isinstance(batch, PolicyBatch):
+            return batch.rows.from_host(self, lambda: self.moments.float())
+        return to_tensor(self.moments.float().numpy(), device)
 
     def nested(self, encoded: list[Tensor]) -> Any:
         """The result of `forward`, shaped and nested like `space`."""
@@ -90,22 +104,17 @@ class Inputs(nn.Module):
         """Merge these rows into the running means and variances, if anything is normalised."""
         if not self.normalized:
             return
-        moments = self.moments.cpu().numpy()  # on the CPU, this is the buffer's own memory
+        moments = self.moments.numpy()  # this is the buffer's own memory
         readers = table.layout.plans.get(self.features) or self._make_readers(table.layout)
         for field, reader in zip(self.normalized, readers, strict=True):
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 leaves, _ = reader.read_leaves(table, rows[first : first + _ROWS_AT_ONCE])
                 values = leaves[field.index]
                 merge_moments(moments, values.reshape(len(values), -1), field.first)
-        if not self.moments.is_cpu:
-            self.moments.copy_(torch.from_numpy(moments))
 
     def absorb_values(self, field: InputField, values: Array) -> None:
         """Merge further values of a normalised field's leaf, `[B, ...]`, into the statistics of each of its frames."""
-        moments = self.moments.cpu().numpy()
-        merge_moments(moments, np.tile(values.reshape(len(values), -1), field.frames), field.first)
-        if not self.moments.is_cpu:
-            self.moments.copy_(torch.from_numpy(moments))
+        merge_moments(self.moments.numpy(), np.tile(values.reshape(len(values), -1), field.frames), field.first)
 
     def _make_readers(self, layout: Layout) -> list[Reader]:
         """Make a reader for each normalised field, and have the layout keep them for later calls of `absorb`."""

@@ -22,10 +22,11 @@ from rollick.kernels import acting
 from rollick.networks.batches import ROWS, BatchReader, PolicyBatch, Rows
 from rollick.networks.blueprint import Blueprint, NormalizeOptions, PolicySettings
 from rollick.networks.critic_inputs import CriticOnlyEncoder
+from rollick.networks.devices import deterministic, to_arrays
 from rollick.networks.encoders import Encoder, UserEncoder
 from rollick.networks.inputs import Inputs
 from rollick.networks.sb3_inputs import SB3Inputs, is_sb3_extractor
-from rollick.networks.torch_actor import Outputs, TorchActor, to_float32_array
+from rollick.networks.torch_actor import Outputs, TorchActor
 from rollick.sampling.policy_actor import ActionHead, LiveActor, PolicyActor
 from rollick.spaces.spec import CENTRAL_STATE, Spec
 from rollick.spaces.tree import Array
@@ -269,11 +270,11 @@ class Runner:
         """
         read_batch = self.policy.eval().batch_reader(table)
         blocks = []
-        with torch.no_grad():
+        with torch.no_grad(), deterministic(self.policy.device):
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 batch = read_batch(rows[first : first + _ROWS_AT_ONCE], ahead)
-                blocks.append([to_float32_array(result) for result in function(self.policy, batch)])
-        return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+                blocks.append([result.float() for result in function(self.policy, batch)])
+            return to_arrays([torch.cat(parts) for parts in zip(*blocks, strict=True)])
 
 
 def critic_sees_more(plan: Blueprint[PolicySettings, NormalizeOptions]) -> bool:

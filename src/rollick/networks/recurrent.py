@@ -15,6 +15,7 @@ from rollick import checks
 from rollick.errors import ConfigError
 from rollick.kernels.program import call
 from rollick.kernels.recurrent import TAPE_PARTS, scratch_floats
+from rollick.networks.devices import to_tensor
 
 _STATE_PARTS = {"lstm": 2, "gru": 1}
 """The vectors in one layer's state: its last output, and in an LSTM its cell."""
@@ -104,7 +105,7 @@ class Recurrent(nn.Module):
     def _unroll_with_padding(self, x: Tensor, states: Tensor, opens: Tensor) -> Tensor:
         if x.is_cpu and torch.is_autocast_enabled("cpu"):  # or torch picks oneDNN, even on a CPU without bfloat16
             x = x.to(torch.get_autocast_dtype("cpu"))
-        padding = _Padding(opens)
+        padding = _Padding(opens, x.device)
         first_states = states[padding.first_rows].permute(1, 2, 0, 3).contiguous()  # [parts, layers, runs, hidden]
         padded_input = padding.pad(x)
         padded_output, _ = self.rnn(padded_input, tuple(first_states) if self._is_lstm else first_states[0])
@@ -125,15 +126,15 @@ class _Padding:
         first_rows: The first row of each run.
     """
 
-    def __init__(self, opens: Tensor) -> None:
+    def __init__(self, opens: Tensor, device: torch.device) -> None:
         first_rows = np.flatnonzero(opens.cpu().numpy())
         lengths = np.diff(first_rows, append=len(opens))
         self._n_runs = len(first_rows)
         self._longest = int(lengths.max())
         run_of_row = np.repeat(np.arange(self._n_runs), lengths)
         step_of_row = np.arange(len(opens)) - first_rows[run_of_row]
-        self._padded_places = torch.from_numpy(step_of_row * self._n_runs + run_of_row).to(opens.device)
-        self.first_rows = torch.from_numpy(first_rows).to(opens.device)
+        self._padded_places = to_tensor(step_of_row * self._n_runs + run_of_row, device)
+        self.first_rows = to_tensor(first_rows, device)
 
     def pad(self, rows: Tensor) -> Tensor:
         """Turn `[B, n]` into `[longest, runs, n]`, with zeros after the end of each run."""

@@ -52,13 +52,14 @@ class SB3Inputs(Inputs):
 
     def forward(self, batch: Mapping[str, Any]) -> list[Tensor]:
         """Each field in the shape of its space, or as `[B, width]` if it is one-hot."""
-        return [self._encode(field, inputs.stored_value(batch, field)) for field in self._fields]
+        return [self._encode(field, batch) for field in self._fields]
 
     def nested(self, encoded: list[Tensor]) -> Any:
         """The result of `forward`, nested like `space`."""
         return inputs.nest(self._paths, encoded, dict, tuple)
 
-    def _encode(self, field: InputField, stored: Tensor) -> Tensor:
+    def _encode(self, field: InputField, batch: Mapping[str, Any]) -> Tensor:
+        stored = inputs.stored_value(batch, field)
         if field in self._masks:
             return stored.reshape(len(stored), *inputs.stacked_shape(field)).float()
         if _is_sb3_image(field):
@@ -67,7 +68,7 @@ class SB3Inputs(Inputs):
             return _encode_grid(field, stored)
         if field.categories:
             return inputs.one_hot(stored, field.frames, field.categories)
-        return self._encode_numbers(field, stored).reshape(len(stored), *inputs.stacked_shape(field))
+        return self._encode_numbers(field, stored, batch).reshape(len(stored), *inputs.stacked_shape(field))
 
 
 def _mask_fields(features: Features, layout: Layout) -> list[InputField]:

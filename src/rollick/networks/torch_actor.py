@@ -1,6 +1,6 @@
 """The actor of the torch engine: it calls a policy's modules, and stores the actions that follow from their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from rollick.errors import BadValueError, ConfigError
 from rollick.experience.table import Table
 from rollick.kernels import acting
 from rollick.networks.batches import BatchReader, PolicyBatch
+from rollick.networks.devices import deterministic, to_arrays
 from rollick.sampling.actors import Acting
 from rollick.sampling.policy_actor import ActionHead, PolicyActor
 from rollick.spaces.tree import Array
@@ -54,9 +55,23 @@ class ActingPolicy(Protocol):
     def acting_outputs(self, batch: PolicyBatch, greedy: bool) -> Outputs: ...
 
 
-def to_float32_array(tensor: Tensor) -> Array:
-    """A tensor's values as a contiguous float32 array, as kernels take them. The two may share their memory."""
-    return tensor.detach().float().cpu().contiguous().numpy()
+OutputArrays = Mapping[tuple[str, ...], Array]
+"""A policy's `Outputs` on the host, under the names that `named_outputs` gives."""
+
+RunNetworks = Callable[[Array], OutputArrays]
+"""Takes the numbers of rows that wait for an action, and runs the policy on those."""
+
+
+def named_outputs(outputs: Outputs) -> dict[tuple[str, ...], Tensor]:
+    """Each tensor of `outputs`: a column under `("columns", name)`, and any other as float32 under `(field,)`."""
+    named: dict[tuple[str, ...], Tensor] = {("outputs",): outputs.outputs.float()}
+    if outputs.log_std is not None:
+        named["log_std",] = outputs.log_std.float()
+    if outputs.noise is not None:
+        named["noise",] = outputs.noise.float()
+    for name, column in outputs.columns.items():
+        named["columns", name] = column
+    return named
 
 
 class TorchActor(PolicyActor):
@@ -69,29 +84,39 @@ class TorchActor(PolicyActor):
         self.policy = policy
         self.on_cpu = policy.device.type == "cpu"
 
+    def networks_for(self, table: Table) -> RunNetworks:
+        """Make the function that runs the policy on rows of `table`."""
+        policy = self.policy
+        read_batch = policy.batch_reader(table)
+        device = policy.device
+
+        def run(rows: Array) -> OutputArrays:
+            with torch.inference_mode(), deterministic(device):
+                outputs = named_outputs(policy.acting_outputs(read_batch(rows), self.greedy))
+                return dict(zip(outputs, to_arrays(list(outputs.values())), strict=True))
+
+        return run
+
     def attach_with(self, table: Table, acting_state: Array) -> Acting:
         policy = self.policy
         head = self.action_head.layout_in(table.layout)
-        read_batch = policy.batch_reader(table)
+        run_networks = self.networks_for(table)
         declared = set(self.columns) - WRITTEN_BY_DECIDE
 
         def act(rows: Array) -> int:
             if policy.training:
                 policy.eval()
-            with torch.inference_mode():
-                outputs, log_std, noise, columns = policy.acting_outputs(read_batch(rows), self.greedy)
-                output_array = to_float32_array(outputs)
-                # `decide` takes an array also where it has no use for a log deviation.
-                log_std_array = output_array if log_std is None else to_float32_array(log_std)
-                noise_array = _NO_NOISE if noise is None else to_float32_array(noise)
-            unsound = acting.decide(
-                table.records, rows, self.greedy, acting_state, head, output_array, log_std_array, noise_array
-            )
+            arrays = run_networks(rows)
+            outputs = arrays["outputs",]
+            log_std = arrays.get(("log_std",), outputs)  # `decide` takes an array also where it has no use for one
+            noise = arrays.get(("noise",), _NO_NOISE)
+            unsound = acting.decide(table.records, rows, self.greedy, acting_state, head, outputs, log_std, noise)
+            columns = {name[1]: array for name, array in arrays.items() if name[0] == "columns"}
             try:
                 if columns.keys() != declared:
                     raise BadValueError(f"it returns {sorted(columns)}, but declares {sorted(declared)}")
-                for name, value in columns.items():
-                    write_column(table, name, rows, value.detach().cpu().numpy(), rows.shape)
+                for name, array in columns.items():
+                    write_column(table, name, rows, array, rows.shape)
             except BadValueError as error:
                 raise ConfigError(f"The policy's columns don't fit: {error}.") from None
             return unsound

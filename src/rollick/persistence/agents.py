@@ -145,7 +145,7 @@ def load_agent(asked: type[Loadable] | None, given: archive.Given, env: Any, ove
         history = CODEC.decode(content.get("history"), arrays)
         saved_class = _class_for(identity, asked, path)
         # Where a run took place is no part of its agent, and a file must not name clusters or folders to use.
-        of_the_machine = {*saved_class.settings_class.machinery, "device", "tensorboard_log"}
+        of_the_machine = {*saved_class.settings_class.machinery, "device", "cuda_graphs", "tensorboard_log"}
         settings = {name: value for name, value in identity["settings"].items() if name not in of_the_machine}
         budget = _weight_budget(identity, saved_class.settings_class.parse(settings, saved_class.__name__), state)
         spec = Spec(

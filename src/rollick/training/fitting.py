@@ -245,5 +245,5 @@ class Fitting:
         means: dict[str, float] = {}
         for batch in self.source.batches(rows):
             for name, values in terms(batch).items():
-                means[name] = means.get(name, 0.0) + values.sum(dtype=torch.float64).item() / len(rows)
+                means[name] = means.get(name, 0.0) + values.cpu().sum(dtype=torch.float64).item() / len(rows)
         return means

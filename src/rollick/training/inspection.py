@@ -14,6 +14,7 @@ from rollick.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
 from rollick.networks.continuous import ContinuousPolicy, SquashedPolicy
+from rollick.networks.devices import deterministic
 from rollick.networks.distributions import ILLEGAL, Distribution
 from rollick.networks.online_q import OnlineQPolicy
 from rollick.networks.policy import Policy
@@ -68,7 +69,7 @@ class Inspection(Mapping[str, Array]):
 
 def inspect_rows(policy: Policy, acted: ActedRows, has_trained_critic: bool) -> Inspection:
     """Run the policy's networks with torch on rows that hold observations and actions."""
-    with keeping_modes(policy), torch.no_grad():
+    with keeping_modes(policy), torch.no_grad(), deterministic(policy.device):
         batch = policy.eval().batch_reader(acted.table)(acted.rows)
         if isinstance(policy, QPolicy | OnlineQPolicy):
             found = _of_q_policy(policy, batch)

@@ -25,6 +25,7 @@ from rollick.learning.cloning import labels_for
 from rollick.learning.critics import acts_by_values, has_critic
 from rollick.learning.dataset_source import held_out_rows
 from rollick.learning.replay_source import ReplaySource
+from rollick.networks.devices import deterministic
 from rollick.networks.targets import Target
 from rollick.seeding import Purpose, generator
 from rollick.spaces.spec import CENTRAL_STATE, has_mask
@@ -81,7 +82,8 @@ def pretrain(parts: ModelParts, data: object, arguments: PretrainArguments, can_
     if anchor_steps is None:
         anchor_steps = _ANCHOR_STEPS if can_be_anchored else 0
     parts.prepare_to_train()
-    with contextlib.closing(PretrainingDisplay(arguments.progress_bar)) as display:
+    device = parts.learner.policy.device
+    with contextlib.closing(PretrainingDisplay(arguments.progress_bar)) as display, deterministic(device):
         pretraining = _Pretraining(parts, arguments, display)
         if isinstance(data, Dataset):
             pretraining.learn_from_dataset(data)

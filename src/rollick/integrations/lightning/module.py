@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rollick import checks
 from rollick.engines.choice import ChosenEngine
+from rollick.engines.torch_engine import TorchEngine
 from rollick.errors import ConfigError
 from rollick.integrations.lightning import states
 from rollick.integrations.lightning.data import EnvDataModule, EpisodeLoader, StepCounter, refuse_loader
@@ -25,6 +26,7 @@ from rollick.integrations.lightning.pickling import pickle_model, unpickle_model
 from rollick.integrations.lightning.ranks import TrainerRanks
 from rollick.integrations.lightning.starting import start_run
 from rollick.integrations.lightning.stepping import SteppedRun
+from rollick.networks.inputs import Inputs
 from rollick.networks.policy import Policy
 from rollick.training.model import Model
 
@@ -92,6 +94,10 @@ class AgentModule(LightningModule):
         self._saved_ranks = None
         if stage == "fit" or trainer.strategy.root_device.type != "cpu":
             self._engine.leave_fused("Lightning trains the model")
+        if trainer.strategy.root_device.type != "cpu":
+            # These stay on the CPU, where DDP can't broadcast them. `TrainerRanks.sharing` keeps them equal.
+            inputs = [name for name, module in self.named_modules() if isinstance(module, Inputs)]
+            self._ddp_params_and_buffers_to_ignore = [f"{name}.moments" for name in inputs]
         if stage == "fit":
             if self.total_timesteps is not None and (trainer.min_epochs or trainer.min_steps):
                 raise ConfigError("min_epochs and min_steps could train beyond total_timesteps. Leave them out.")
@@ -125,6 +131,13 @@ class AgentModule(LightningModule):
         model.policy.runner.forget_actors()
         model.policy.take_in_edits()
         model.parts.make_predictor()
+
+    def _fit_optimisers_to_device(self) -> None:
+        """Lightning moves an optimiser's moments with the weights, but neither its step counts nor its kernels."""
+        engine = self._engine.present()
+        if isinstance(engine, TorchEngine):
+            for optimiser in engine.optimisers.values():
+                optimiser.fit_to_device()
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         """The model's own optimisers, at its present learning rate."""
@@ -167,6 +180,7 @@ class AgentModule(LightningModule):
         self._saved_ranks = None
         self.model.policy.eval()
         run = start_run(self.model, self.trainer, ranks, limits=self, saved_ranks=saved_ranks, cleanup=self._cleanup)
+        self._fit_optimisers_to_device()  # only now, since a checkpoint brings options and state of its own
         self._stepped = SteppedRun(run, limits=self, ranks=ranks, device=self.device)
         self._cleanup.callback(self._stepped.drop_update)
         self.trainer.should_stop |= self._stepped.is_over
@@ -209,6 +223,7 @@ class AgentModule(LightningModule):
         self.leave_fit(None)
         self.model.policy.eval()
         self._renew_actors()
+        self._fit_optimisers_to_device()
         self._returns_to_parent = stage == "fit" and self._is_in_child_process
 
     # Playing.

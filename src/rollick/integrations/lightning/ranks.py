@@ -88,7 +88,7 @@ class TrainerRanks(RankGroup):
             moments.copy_(before)
         moments.copy_(_pooled_moments(torch.cat([before[None], added_by_rank])))
 
-    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[float, float | None]:
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, float | None]:
         with self._without_ddp_reduction():
             self._module.manual_backward(loss, inputs=parameters)
         self.loss = loss.detach()
@@ -98,7 +98,7 @@ class TrainerRanks(RankGroup):
             self._average_in_place([self.loss, *gradients])
         scaler = getattr(self._strategy.precision_plugin, "scaler", None)
         scale = None if scaler is None else scaler.get_scale()
-        return self.loss.item(), scale
+        return self.loss, scale
 
     def step(self, optimiser: torch.optim.Optimizer) -> None:
         # Only Lightning's wrapper of an optimiser calls the hooks, and counts `global_step`.

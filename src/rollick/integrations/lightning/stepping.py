@@ -4,11 +4,10 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
 
+from rollick.engines.global_state import RandomState
 from rollick.integrations.lightning.budget import StepLimits, scheduled_settings
 from rollick.learning.ranks import RankGroup
 from rollick.learning.updates import Stepwise
@@ -34,7 +33,7 @@ class SteppedRun:
         self._round: Stepwise[None] | None = None  # the one that is paused
         self._epoch_start = 0  # the `num_timesteps` at which the latest epoch began
         self._any_rank_stops = False
-        self._random_state = _RandomState.of(device)
+        self._random_state = RandomState(device)
 
     @property
     def is_between_epochs(self) -> bool:
@@ -111,27 +110,10 @@ class SteppedRun:
 
         An update seeds them, and pauses. Whatever runs in the pause must not see or use that state.
         """
-        outer = _RandomState.of(self._device)
-        self._random_state.restore(self._device)
+        outer = RandomState(self._device)
+        self._random_state.restore()
         try:
             yield
         finally:
-            self._random_state = _RandomState.of(self._device)
-            outer.restore(self._device)
-
-
-class _RandomState(NamedTuple):
-    """The states of torch's global generators: the CPU's, and a CUDA device's if one is in use."""
-
-    cpu: Tensor
-    cuda: Tensor | None
-
-    @classmethod
-    def of(cls, device: torch.device) -> Self:
-        cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-        return cls(torch.get_rng_state(), cuda)
-
-    def restore(self, device: torch.device) -> None:
-        torch.set_rng_state(self.cpu)
-        if self.cuda is not None:
-            torch.cuda.set_rng_state(self.cuda, device)
+            self._random_state = RandomState(self._device)
+            outer.restore()
