@@ -143,7 +143,7 @@ class Describer:
         if isinstance(value, np.random.Generator):
             return [value.bit_generator.state]
         if isinstance(value, types.GeneratorType):
-            return [value.gi_frame and value.gi_frame.f_locals]
+            return [value.gi_frame and dict(value.gi_frame.f_locals)]  # since Python 3.13, those are a proxy
         if isinstance(value, Iterator) and package_of(type(value)) == "builtins":
             return [operator.length_hint(value)]
         if any(value is layer for layer in layers(self._env)) or isinstance(value, random.Random):
