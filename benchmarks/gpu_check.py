@@ -220,6 +220,8 @@ def sb3_speed(race, device, subprocesses):
         games = env_util.make_atari_env(lambda: gymnasium.make(f"ale_py:{race.env}", frameskip=1), **options)
         env = vec_env.VecFrameStack(games, 4)
     else:
+        if device.type == "mps":  # SB3 would send it float64, which it lacks
+            options["wrapper_class"] = lambda env: gymnasium.wrappers.DtypeObservation(env, np.float32)
         env = env_util.make_vec_env(lambda: gymnasium.make(race.env), **options)
     try:
         model = getattr(stable_baselines3, race.algorithm)(race.policy, env, seed=0, device=device, **race.settings)

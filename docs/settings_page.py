@@ -10,9 +10,12 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-Each is a keyword of the algorithm, as in `PPO("MlpPolicy", env, n_steps=128)`, an option of
-[`rollick train`](cli.md), as in `--n-steps 128`, and a key of a [settings file](settings-files.md). Those that
-Stable-Baselines3 has keep its name, default and meaning. One marked * may be assigned later, as in `model.gamma = 0.9`.
+A setting can be given in three ways: as a keyword, as in `PPO("MlpPolicy", env, n_steps=128)`; as an option of
+[`rollick train`](cli.md), as in `--n-steps 128`; or as a key of a [settings file](settings-files.md).
+
+A setting that Stable-Baselines3 (SB3) also has keeps its name, default and meaning. A setting that is marked with * can
+be changed after the model is made, as in `model.gamma = 0.9`. Where defaults differ, the usual one comes first, and
+then those of the algorithms that are named. A *row* is one stored step of one agent.
 
 `python docs/settings_page.py` writes this page from the source.
 """
@@ -56,7 +59,10 @@ def refusals(classes):
                 reason += ", so this is only a warning"
             found.setdefault((name, reason), []).append(algorithm)
     rows = "".join(f"| `{name}` | {takers(owners)} | {reason} |\n" for (name, reason), owners in found.items())
-    introduction = "A value that asks for nothing, such as `rollout_buffer_class=None`, passes."
+    introduction = (
+        "Giving one of these is an error, for the reason shown. "
+        "A value that asks for nothing, such as `rollout_buffer_class=None`, is accepted."
+    )
     return f"\n## Names that are refused\n\n{introduction}\n\n| Name | By | Why |\n| --- | --- | --- |\n{rows}"
 
 

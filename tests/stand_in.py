@@ -9,6 +9,7 @@ Importing this module changes torch for good, so only a process of its own may d
 
 import collections
 import contextlib
+import functools
 import types
 import warnings
 
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 NAME = "standin"
 
 counts = collections.Counter()
-"""Of "waits", "uploads", "bytes" uploaded, "operations" called from Python, and graphs' "replays"."""
+"""Of "waits", "uploads", "bytes" uploaded, and graphs' "replays"."""
 state = types.SimpleNamespace(has_float64=True, free_memory=1 << 30, recording=None, warns_of_waits=False)
 _generator = torch.Generator()
 
@@ -117,7 +118,7 @@ class OnDevice(torch.Tensor):
     def __new__(cls, values):
         if values.dtype == torch.float64 and not state.has_float64:
             raise TypeError("The device has no float64.")
-        with torch.inference_mode(False):
+        with _outside_inference_mode():
             tensor = torch.Tensor._make_wrapper_subclass(
                 cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
             )
@@ -140,10 +141,20 @@ class OnDevice(torch.Tensor):
         return _dispatch(operation, args, kwargs or {})
 
 
+def _outside_inference_mode():
+    """A wrapper can't be a view in that mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+@functools.cache
+def _tags(operation):
+    return {tag.name for tag in operation.tags}
+
+
 def _map(function, value):
     if isinstance(value, torch.Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return type(value)([_map(function, item) for item in value])
     return value
 
@@ -176,7 +187,7 @@ def _upload(tensor, non_blocking=False):
 
 
 def _compute(operation, args, kwargs):
-    if torch.Tag.nondeterministic_seeded not in operation.tags:
+    if "nondeterministic_seeded" not in _tags(operation):
         return operation(*args, **kwargs)
     of_host = torch.get_rng_state()
     torch.set_rng_state(_generator.get_state())
@@ -192,7 +203,6 @@ def _dispatch(operation, args, kwargs):
         return _lstm_cell(*args)
     if torch.is_inference_mode_enabled() and operation._can_decompose():  # autograd would have done that
         return operation.decompose(*args, **kwargs)
-    counts["operations"] += 1
     target = kwargs.get("device")
     stays_on_device = target is None or target.type == NAME
     if target is not None:
@@ -214,7 +224,7 @@ def _dispatch(operation, args, kwargs):
     elif operation.__name__.startswith(("index.", "index_put")):
         if any(index is not None and index.dtype == torch.bool for index in args[1]):
             _wait()
-    elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+    elif {"data_dependent_output", "dynamic_output_shape"} & _tags(operation):
         _wait()
 
     def unwrap(tensor):
@@ -230,13 +240,13 @@ def _dispatch(operation, args, kwargs):
             if is_statistic or (argument.alias_info is not None and argument.alias_info.is_write):
                 written = _tensors(args[place] if place < len(args) else kwargs.get(argument.name))
                 state.recording.overwritten += [(tensor, tensor.clone()) for tensor in written]
-    with torch.inference_mode(False), torch.no_grad():
+    with _outside_inference_mode():
         result = _compute(operation, args, kwargs)
     if state.recording is not None and not operation.is_view:
         state.recording.calls.append((operation, args, kwargs, _tensors(result)))
 
     def wrap(values):
-        if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`: the wrapper needs the new shape too
+        if "inplace_view" in _tags(operation):  # such as `squeeze_`: the wrapper needs the new shape too
             with torch._C._DisableTorchDispatch():
                 aten.as_strided_.default.redispatch(_CPU, by_values[id(values)], values.shape, values.stride())
         if id(values) in by_values and operation._schema.is_mutable:

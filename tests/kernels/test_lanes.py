@@ -63,7 +63,13 @@ def assert_same_bits_on(n_lanes, name, way, monkeypatch):
         busy_lanes.append(np.count_nonzero(segments[:, 0, lanes.END] > segments[:, 0, lanes.FIRST]))
         work(own, board, code, segments, n_steps)
 
-    for cost in ("_SIGNAL", "_HANDOVER", "_TRANSFER", "_WAKING", "_OVERHEAD"):  # so that these small networks repay threads
+    for cost in (
+        "_SIGNAL",
+        "_HANDOVER",
+        "_TRANSFER",
+        "_WAKING",
+        "_OVERHEAD",
+    ):  # so that these small networks repay threads
         monkeypatch.setattr(schedule, cost, 0.0)
     monkeypatch.setattr(schedule, "_WORTH_SPLITTING", 1.0)
     monkeypatch.setattr(assembly, "best_schedule", way)

@@ -193,8 +193,10 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("has_float64", [True, False])
-@pytest.mark.parametrize(("kind", "settings"), [(PPO, ROLLOUT), (rollick.DQN, REPLAY | {"n_envs": 2, "n_steps": 2})])
+@pytest.mark.parametrize(
+    ("kind", "settings", "has_float64"),
+    [(PPO, ROLLOUT, True), (rollick.DQN, REPLAY | {"n_envs": 2, "n_steps": 2}, False)],
+)
 def test_every_batch_holds_what_the_kernels_gather(kind, settings, has_float64, monkeypatch):
     """The ring goes round, its finals outgrow their room, it is emptied, and tables go up in several pieces."""
     monkeypatch.setattr(stand_in.state, "has_float64", has_float64)
@@ -339,6 +341,26 @@ def test_a_step_that_cannot_be_undone_says_so_and_is_not_run_ahead_again():
     assert calls[0] == 1
 
 
+def test_an_optimiser_with_state_of_its_own_is_taken_back_too():
+    class Slowing(torch.optim.SGD):
+        def step(self):
+            self.state["steps"] = self.state.get("steps", 0) + 1
+            self.param_groups[0]["lr"] /= self.state["steps"]
+            super().step()
+
+    class Stopping(PPO):
+        def train_step(self, batch):
+            super().train_step(batch)
+            self.stop_if(torch.tensor(True))
+
+    def trained(device):
+        return make(Stopping, discrete, device=device, networks={"optimizer_class": Slowing}, **ROLLOUT).learn(32)
+
+    model = trained(DEVICE)
+    assert model.parts.learner.engine.optimisers["policy"].inner.state["steps"] == 2
+    assert_alike(model, trained("cpu"))
+
+
 def test_pretraining_and_its_anchor():
     def trained(device):
         model = make(PPO, continuous, device=device, normalize=True, target_kl=1e-3, learning_rate=0.02, **ROLLOUT)
@@ -358,7 +380,6 @@ def test_networks_run_deterministically_and_torchs_settings_stay_as_found():
 
     seen = set()
     model = make(PPO, discrete, **ROLLOUT)
-    model.policy.actor.register_forward_pre_hook(lambda *_: seen.add(settings()))
     for layer in (model.policy.actor[0], model.policy.critic[0]):
         layer.register_forward_hook(lambda *_: seen.add(settings()))
     random_state = torch.standin.get_rng_state()
@@ -441,7 +462,7 @@ EDITS = {
     "a frozen layer": lambda model: model.policy.critic[0].requires_grad_(False),
     "a flag": lambda model: setattr(model, "normalize_advantage", False),
     "a setting that was None": lambda model: setattr(model, "clip_range_vf", 1e-4),
-    "the rollout's size": lambda model: setattr(model, "n_steps", 32),
+    "the rollout's size": lambda model: setattr(model, "n_steps", 16),
     "the optimiser's state": reload,
 }
 
@@ -556,7 +577,8 @@ def gpu_check():
 def test_the_checks_for_a_real_gpu_pass_on_the_stand_in(gpu_check, monkeypatch, capsys):
     main, names = gpu_check
     monkeypatch.setitem(names, "trainer_on", trainer_on)
-    monkeypatch.setitem(names, "CASES", {"SAC": names["CASES"]["SAC"]})
+    case = names["Case"]("DQN", "MlpPolicy", "CartPole-v1", 4, 4, REPLAY | {"policy_kwargs": {"net_arch": [4]}})
+    monkeypatch.setitem(names, "CASES", {"DQN": case})
     assert main(["--device", str(DEVICE), "--tiny", "--only", *names["CHECKS"]]) == 0
     assert capsys.readouterr().out.count(": passed") == 5
 

@@ -47,12 +47,23 @@ class ARSSettings(ModelSettings):
 
     learning_rate: Schedule = ModelSettings.with_default("learning_rate", 0.02)
     gamma: float = ModelSettings.with_default("gamma", 1.0)
-    n_delta: int = setting(8, checks.whole(), "The random directions that an update tries, each both ways.", live=True)
+    n_delta: int = setting(
+        8,
+        checks.whole(),
+        "How many random directions an update tries. Each gives two candidates, plus and minus.",
+        live=True,
+    )
     n_top: int | None = setting(
-        None, checks.optional(checks.whole()), "How many of the best directions an update uses. None is all.", live=True
+        None,
+        checks.optional(checks.whole()),
+        "How many of the best directions an update uses. With None, it uses all.",
+        live=True,
     )
     delta_std: Schedule = setting(
-        0.05, checks.scheduled(checks.positive), "How far a candidate's weights are moved; or a schedule.", live=True
+        0.05,
+        checks.scheduled(checks.positive),
+        "The standard deviation of the noise on a candidate's weights. It may be a schedule.",
+        live=True,
     )
     zero_policy: bool = setting(True, checks.flag, "Start with all weights at zero.")
     alive_bonus_offset: float = setting(

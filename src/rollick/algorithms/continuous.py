@@ -44,7 +44,7 @@ class ContinuousSettings(OffPolicySettings, CriticInputSettings):
         None, checks.optional(checks.one_of(*_NOISES)), "In place of action_noise: 'normal' or 'ornstein-uhlenbeck'."
     )
     noise_std: float | None = setting(
-        None, checks.optional(checks.real()), "The deviation of the noise that noise_type names."
+        None, checks.optional(checks.real()), "The standard deviation of the noise that noise_type names."
     )
 
     def __post_init__(self) -> None:

@@ -45,13 +45,19 @@ class QLearningSettings(OffPolicySettings):
     exploration_fraction: float = setting(
         0.1, checks.real(), "The share of training over which the chance of a random action falls.", live=True
     )
-    exploration_initial_eps: float = setting(1.0, checks.share, "The first chance of a random action.", live=True)
-    exploration_final_eps: float = setting(0.05, checks.share, "The last chance of a random action.", live=True)
+    exploration_initial_eps: float = setting(
+        1.0, checks.share, "The chance of a random action at the start.", live=True
+    )
+    exploration_final_eps: float = setting(
+        0.05, checks.share, "The chance of a random action once it has stopped falling.", live=True
+    )
     max_grad_norm: float = setting(10.0, checks.limit, "The gradient is clipped to this norm.", live=True)
     double_q: bool = setting(False, checks.flag, "The online network picks the action that the target network values.")
-    dueling: bool = setting(False, checks.flag, "Learn a state's value and its options' advantages.")
+    dueling: bool = setting(
+        False, checks.flag, "Use a dueling network, which learns a state's value and each action's advantage."
+    )
     noisy: bool = setting(False, checks.flag, "Explore through noise on the dense layers' weights.")
-    noisy_std: float = setting(0.5, checks.positive, "With noisy=True: the first scale of the weights' noise.")
+    noisy_std: float = setting(0.5, checks.positive, "With noisy=True: the initial scale of the weights' noise.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -45,12 +45,17 @@ class PPOSettings(PolicyGradientSettings, CriticInputSettings):
 
     batch_size: int = setting(64, checks.whole(), "The rows in a minibatch. For a policy with memory, 128.", live=True)
     n_epochs: int = setting(10, checks.whole(), "The passes over each rollout.", live=True)
-    clip_range: Schedule = setting(0.2, _width, "How far the probability ratio may leave 1; or a schedule.", live=True)
+    clip_range: Schedule = setting(
+        0.2, _width, "The probability ratio is clipped to 1 plus or minus this. It may be a schedule.", live=True
+    )
     clip_range_vf: Schedule | None = setting(
-        None, checks.optional(_width), "How far a value may move in an update; or a schedule.", live=True
+        None, checks.optional(_width), "How far a value may move in an update. It may be a schedule.", live=True
     )
     target_kl: float | None = setting(
-        None, checks.optional(checks.positive), "An update ends when the KL passes 1.5 times this.", live=True
+        None,
+        checks.optional(checks.positive),
+        "An update ends early once the approximate KL exceeds 1.5 times this.",
+        live=True,
     )
 
     @classmethod

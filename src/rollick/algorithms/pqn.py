@@ -52,7 +52,7 @@ class PQNSettings(RolloutSettings):
     n_epochs: int = EpochSettings.with_default("n_epochs", 4)
     max_grad_norm: float = EpochSettings.with_default("max_grad_norm", 10.0)
     q_lambda: float = setting(
-        0.95, checks.share, "The decay of the targets' trace. 0 gives one-step targets.", live=True
+        0.95, checks.share, "The lambda of the Q(lambda) targets. 0 gives one-step targets.", live=True
     )
     reward_scale: float = setting(1.0, checks.positive, "What rewards, and so all values, are multiplied by.")
     exploration_fraction: float = DQNSettings.with_default("exploration_fraction", 0.2)

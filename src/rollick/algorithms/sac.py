@@ -47,18 +47,20 @@ class EntropySettings(ContinuousSettings):
     """The settings that SAC, TQC and CrossQ share."""
 
     ent_coef: float | str = setting(
-        "auto", _ent_coef, "The entropy's weight. 'auto' learns it from 1, 'auto_0.1' from 0.1."
+        "auto", _ent_coef, "The entropy's weight. 'auto' learns it, starting at 1, and 'auto_0.1' starts at 0.1."
     )
     target_entropy: float | str = setting(
         "auto",
         _target_entropy,
-        "The entropy that a learnt ent_coef aims at. 'auto' is -1 for each number of an action.",
+        "The entropy that a learnt ent_coef aims at. 'auto' is minus the action's dimension.",
     )
     policy_delay: int = setting(
-        1, checks.whole(), "The steps of the critics for each step of the actor network.", live=True
+        1, checks.whole(), "How many gradient steps the critics take for each one of the actor network.", live=True
     )
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
-    sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
+    sde_sample_freq: int = setting(
+        -1, checks.period, "The steps between draws of gSDE's noise. With -1, it is drawn once for each rollout."
+    )
     use_sde_at_warmup: bool = setting(
         False, checks.flag, "Before learning starts, explore with gSDE and not with random actions."
     )

@@ -19,12 +19,14 @@ class TD3Settings(ContinuousSettings):
 
     learning_rate: Schedule = ContinuousSettings.with_default("learning_rate", 1e-3)
     policy_delay: int = setting(
-        2, checks.whole(), "The steps of the critics for each step of the actor network.", live=True
+        2, checks.whole(), "How many gradient steps the critics take for each one of the actor network.", live=True
     )
     target_policy_noise: float = setting(
-        0.2, checks.real(), "The deviation of the noise on a target's action.", live=True
+        0.2, checks.real(), "The standard deviation of the noise on a target's action.", live=True
     )
-    target_noise_clip: float = setting(0.5, checks.real(), "The limit of the noise on a target's action.", live=True)
+    target_noise_clip: float = setting(
+        0.5, checks.real(), "The noise on a target's action is clipped to plus or minus this.", live=True
+    )
 
 
 class TD3(ContinuousAlgorithm[DeterministicPolicy], TD3Settings):

@@ -20,7 +20,9 @@ class TQCSettings(SACSettings):
     """The settings of `TQC`."""
 
     top_quantiles_to_drop_per_net: int = setting(
-        2, checks.whole(0), "Targets leave out the highest of all critics' quantiles, this many for each critic."
+        2,
+        checks.whole(0),
+        "Targets pool all critics' quantiles, and drop the highest: this many times the number of critics.",
     )
 
 

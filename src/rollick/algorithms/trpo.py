@@ -39,11 +39,13 @@ class TRPOSettings(OnPolicySettings, CriticInputSettings):
     learning_rate: Schedule = OnPolicySettings.with_default("learning_rate", 1e-3)
     batch_size: int = setting(128, checks.whole(), "The rows in a minibatch of the critic.", live=True)
     n_critic_updates: int = setting(10, checks.whole(), "The critic's passes over each rollout.", live=True)
-    target_kl: float = setting(0.01, checks.positive, "The KL that a step of the actor network may reach.", live=True)
-    cg_max_steps: int = setting(15, checks.whole(), "The most steps of conjugate gradients.", live=True)
+    target_kl: float = setting(
+        0.01, checks.positive, "The largest KL between the policy before and after a step.", live=True
+    )
+    cg_max_steps: int = setting(15, checks.whole(), "The most iterations of the conjugate gradient method.", live=True)
     cg_damping: float = setting(0.1, checks.real(), "What is added to the Fisher matrix's diagonal.", live=True)
     line_search_shrinking_factor: float = setting(
-        0.8, checks.real(0, 1, above=True), "What the line search multiplies a refused step by.", live=True
+        0.8, checks.real(0, 1, above=True), "The factor by which the line search shortens a rejected step.", live=True
     )
     line_search_max_iter: int = setting(10, checks.whole(), "The most tries of the line search.", live=True)
     sub_sampling_factor: int = setting(

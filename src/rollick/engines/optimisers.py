@@ -96,7 +96,8 @@ class TorchOptimiser:
         vars(inner)["_warned_capturable_if_run_uncaptured"] = for_graphs
 
         counts_on_host = not any(options.values())
-        for parameter, entries in inner.state.items():
+        for parameter in self.parameters:
+            entries = inner.state.get(parameter, {})
             for key, value in entries.items():
                 if isinstance(value, Tensor):
                     entries[key] = value.to("cpu" if counts_on_host and key in _COUNTERS else parameter.device)
@@ -165,7 +166,9 @@ class TorchOptimiser:
 
     def state_tensors(self) -> list[Tensor]:
         """The tensors that hold the moments and step counts. A parameter gets its own in its first step."""
-        values = (value for entries in self.inner.state.values() for value in entries.values())
+        values: list[object] = []
+        for entries in self.inner.state.values():  # some optimisers keep a bare counter there too
+            values += entries.values() if isinstance(entries, dict) else [entries]
         return [value for value in values if isinstance(value, Tensor)]
 
     def state_dict(self) -> State:

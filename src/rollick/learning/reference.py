@@ -11,7 +11,7 @@ from torch import Tensor
 from rollick.experience.table import Table
 from rollick.networks.actor_critic import ActorCritic
 from rollick.networks.batches import PolicyBatch
-from rollick.networks.devices import deterministic, to_arrays
+from rollick.networks.devices import deterministic, to_arrays, to_tensor
 from rollick.networks.distributions import Distribution
 from rollick.networks.policy import Policy
 from rollick.networks.torch_actor import Outputs
@@ -99,7 +99,7 @@ class Reference:
             kept = self._streams.get(key)
             if table["t"][rows[index]] > 0 and kept is not None and kept.position == position:
                 states[index] = kept.state
-        batch[f"last_{column}"] = torch.from_numpy(states).to(batch.device)
+        batch[f"last_{column}"] = to_tensor(states, batch.device)
 
         outputs = self.policy.acting_outputs(batch, greedy=True)
         new_states = outputs.columns[column].float().cpu().numpy()

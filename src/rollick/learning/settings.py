@@ -110,16 +110,18 @@ class ModelSettings(Settings):
     learning_rate: Schedule = setting(3e-4, _rate, "The optimiser's step size, or a schedule for it.", live=True)
     gamma: float = setting(0.99, checks.share, "The discount of future rewards.", live=True)
     policy_kwargs: dict[str, Any] = setting({}, checks.mapping, "The networks' settings, such as net_arch.")
-    seed: int | None = setting(None, checks.optional(checks.whole(0)), "Decides the whole run. None draws one.")
+    seed: int | None = setting(
+        None, checks.optional(checks.whole(0)), "The seed of the whole run. With None, one is drawn."
+    )
     n_envs: int | None = setting(None, _count, "How many environments to make from an id or a factory.")
     normalize: bool | str | Mapping[str, bool] = setting(
-        False, _normalize, "Normalise 'obs', 'reward', or with True both."
+        False, _normalize, "What to normalise by running statistics: 'obs', 'reward', or True for both."
     )
     views: dict[str, View] = setting({}, named_views, "Views that the policy sees beside the observation.")
     frame_stack: int | None = setting(
-        None, _count, "How many last observations the policy sees. By default 1, for Atari 4."
+        None, _count, "How many of the latest observations the policy sees. The default is 1, or 4 for Atari."
     )
-    fallback_action: Any = setting(None, checks.anything, "The action that is legal where a mask leaves none.")
+    fallback_action: Any = setting(None, checks.anything, "The action to allow in a state whose mask allows none.")
     info_keys: Sequence[str] | Mapping[str, Any] = setting(
         (),
         _info_keys,
@@ -128,7 +130,9 @@ class ModelSettings(Settings):
     engine: str = setting(
         "auto", checks.one_of("auto", "fused", "torch"), "What computes the networks: 'fused', 'torch' or 'auto'."
     )
-    device: str | torch.device = setting("auto", _device, "Where the networks are. 'auto' keeps dense ones on the CPU.")
+    device: str | torch.device = setting(
+        "auto", _device, "The torch device. 'auto' takes a GPU only for convolutions or for cuda_graphs."
+    )
     cuda_graphs: bool = setting(
         False, checks.flag, "On a GPU, run acting and the gradient step as CUDA graphs. This is untested on a real GPU."
     )
@@ -137,27 +141,33 @@ class ModelSettings(Settings):
     )
     n_workers: int | None = setting(None, _count, "How many workers share the environments.")
     inference: str = setting(
-        "auto", check_inference, "Act in each worker ('local'), or in this process for all ('central')."
+        "auto", check_inference, "Where the policy acts: in each worker ('local'), or in this process ('central')."
     )
     timeout: float | None = setting(
         None, checks.optional(checks.positive), "The seconds that one call to an environment may take."
     )
     max_restarts: int | None = setting(
-        None, checks.optional(checks.whole(0)), "How many dead or hung workers are replaced."
+        None, checks.optional(checks.whole(0)), "How many times a dead or hung worker may be replaced."
     )
     compile_env: bool | Literal["auto"] = setting(
-        False, check_compile_env, "Compile the environment's Python code. With 'auto', a refusal is only a warning."
+        False,
+        check_compile_env,
+        "Compile the environment's Python code. With 'auto', what can't be compiled warns and runs as Python.",
     )
-    action_log_limit: int = setting(ACTION_LOG_LIMIT, checks.whole(0), "The longest episode that a resume repeats.")
+    action_log_limit: int = setting(
+        ACTION_LOG_LIMIT,
+        checks.whole(0),
+        "A resume restores an episode by repeating its actions, if it has at most this many.",
+    )
     ray_options: dict[str, Any] = setting({}, check_options, "The Ray cluster's address, and each worker's resources.")
     pool_size: int = setting(0, checks.whole(0), "In self-play, how many past versions are kept to play against.")
     pool_every: int = setting(20_000, checks.whole(), "In self-play, the steps between new past versions.", live=True)
     pool_share: float = setting(0.5, checks.share, "In self-play, the share of games that are against a past version.")
-    verbose: int = setting(0, _verbose, "From 1 up, print the choices made and the metrics.", live=True)
+    verbose: int = setting(0, _verbose, "With 1 or more, print the metrics and choices such as the engine.", live=True)
     tensorboard_log: str | os.PathLike[str] | None = setting(
         None, checks.optional(checks.path), "A folder for TensorBoard's files.", live=True
     )
-    stats_window_size: int = setting(100, checks.whole(), "How many episodes the logged means cover.")
+    stats_window_size: int = setting(100, checks.whole(), "How many of the latest episodes the logged means cover.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -211,7 +221,10 @@ class RolloutSettings(ModelSettings):
         2048, checks.whole(), "The steps of each environment in a rollout. For PPO with memory, 128.", live=True
     )
     bound: Bound | None = setting(
-        None, checks.optional(check_bound), "Any bound or hook that ends a rollout, in place of n_steps.", live=True
+        None,
+        checks.optional(check_bound),
+        "What ends a rollout in place of n_steps: a bound such as Episodes(4), or a hook.",
+        live=True,
     )
     max_seq_len: int = setting(32, checks.whole(), "The most steps that an LSTM or GRU is unrolled for.", live=True)
 
@@ -235,11 +248,15 @@ class RolloutSettings(ModelSettings):
 class OnPolicySettings(RolloutSettings):
     """The settings of every algorithm that trains an actor network and a critic on each rollout."""
 
-    gae_lambda: float = setting(0.95, checks.share, "The decay of the advantages' trace.", live=True)
+    gae_lambda: float = setting(0.95, checks.share, "The lambda of generalised advantage estimation (GAE).", live=True)
     normalize_advantage: bool = setting(True, checks.flag, "Standardise advantages in each minibatch.", live=True)
     use_sde: bool = setting(False, checks.flag, "Explore with state-dependent noise (gSDE).")
-    sde_sample_freq: int = setting(-1, checks.period, "The steps between draws of gSDE's noise; -1 for once a rollout.")
-    max_staleness: int = setting(0, checks.whole(0), "Above 0, collect while learning, up to this many updates behind.")
+    sde_sample_freq: int = setting(
+        -1, checks.period, "The steps between draws of gSDE's noise. With -1, it is drawn once for each rollout."
+    )
+    max_staleness: int = setting(
+        0, checks.whole(0), "Above 0, workers collect while the model learns, with weights up to this many updates old."
+    )
     max_reuse: int = setting(
         1, checks.whole(), "With max_staleness above 0: how many updates may use one worker's rollout."
     )
@@ -272,9 +289,11 @@ class PolicyGradientSettings(OnPolicySettings):
     vf_coef: float = setting(0.5, checks.real(), "The weight of the value loss.", live=True)
     max_grad_norm: float = setting(0.5, checks.limit, "The gradient is clipped to this norm.", live=True)
     reference_kl_coef: Schedule = setting(
-        0.0, _rate, "The weight of the KL from the policy as it first was; or a schedule."
+        0.0, _rate, "The weight of a penalty on the KL from the starting policy. It may be a schedule."
     )
-    value_warmup_steps: int = setting(0, checks.whole(0), "For this many first steps, only the critic is trained.")
+    value_warmup_steps: int = setting(
+        0, checks.whole(0), "Only the critic is trained until this many environment steps have passed."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -316,7 +335,10 @@ class OffPolicySettings(ModelSettings):
         1, _frequency, "The steps of each environment in a rollout, or (n, 'episode')."
     )
     gradient_steps: int = setting(
-        1, checks.whole(-1), "The gradient steps after each rollout; -1 for one for each environment step.", live=True
+        1,
+        checks.whole(-1),
+        "The gradient steps after each rollout. With -1, as many as it had environment steps.",
+        live=True,
     )
     updates_per_step: float | None = setting(
         None,
@@ -325,17 +347,21 @@ class OffPolicySettings(ModelSettings):
         live=True,
     )
     n_steps: int = setting(1, checks.whole(), "The most rewards that a target sums up before it bootstraps.")
-    prioritized_replay: bool = setting(False, checks.flag, "Draw rows by the size of their last error.")
+    prioritized_replay: bool = setting(False, checks.flag, "Draw rows more often if their last error was large.")
     prioritized_replay_alpha: float = setting(0.6, checks.real(), "A row's priority is its error to this power.")
     prioritized_replay_beta0: float = setting(
-        0.4, checks.share, "The first power of the importance weights. It rises to 1."
+        0.4, checks.share, "The initial exponent of the importance weights. It rises to 1 over training."
     )
-    max_seq_len: int = setting(16, checks.whole(), "With an LSTM or GRU: the consecutive rows that are drawn together.")
+    max_seq_len: int = setting(
+        16, checks.whole(), "With an LSTM or GRU: how many consecutive rows are drawn as one sequence."
+    )
     burn_in: int = setting(
-        8, checks.whole(0), "With an LSTM or GRU: the steps that it runs over before those rows, with no loss on them."
+        8,
+        checks.whole(0),
+        "With an LSTM or GRU: how many steps before a drawn sequence warm up its state, without a loss.",
     )
     replay_buffer_class: type | str | None = setting(
-        None, check_buffer_class, "HerReplayBuffer, ours or SB3's, for hindsight replay."
+        None, check_buffer_class, "For hindsight replay: HerReplayBuffer, from Rollick or from SB3."
     )
     replay_buffer_kwargs: dict[str, Any] | None = setting(
         None, check_buffer_kwargs, "For HerReplayBuffer: n_sampled_goal, goal_selection_strategy and copy_info_dict."

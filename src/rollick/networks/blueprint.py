@@ -65,7 +65,7 @@ class PolicySettings(Settings):
     extractor_inputs: str | None = setting(
         None,
         checks.optional(checks.one_of("sb3", "rollick")),
-        "Whose spaces and axes the extractor gets. By default 'sb3' if it derives from SB3's base, else 'rollick'.",
+        "The form of the extractor's input, 'sb3' or 'rollick'. By default 'sb3' only for a subclass of SB3's base.",
     )
     normalize_images: bool = setting(True, checks.flag, "Divide pixel values by 255.")
     optimizer_class: type[torch.optim.Optimizer] | None = setting(

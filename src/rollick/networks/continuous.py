@@ -55,7 +55,9 @@ class ContinuousPolicySettings(MemorySettings):
     )
     layer_norm: bool = setting(False, checks.flag, "Normalise each hidden layer of the critics before its activation.")
     dropout_rate: float = setting(
-        0.0, _dropout_rate, "The share of the critics' hidden units that training drops, in their targets too."
+        0.0,
+        _dropout_rate,
+        "The dropout rate of the critics' hidden layers in training. It applies to the target critics too.",
     )
 
     def before_critic_activations(self) -> list[LayerOfWidth]:
@@ -92,7 +94,9 @@ class SquashedSettings(ContinuousPolicySettings):
     )
     use_expln: bool = setting(False, checks.flag, "With use_sde: deviations above 1 grow only logarithmically.")
     clip_mean: float = setting(
-        2.0, checks.real(), "With use_sde: the largest size of an action's mean before tanh; 0 for no limit."
+        2.0,
+        checks.real(),
+        "With use_sde: an action's mean is clipped to plus or minus this before tanh. 0 is no limit.",
     )
 
 
@@ -115,7 +119,9 @@ class RenormalisedSettings(SquashedSettings):
     batch_norm_momentum: float = setting(0.01, checks.share, "How far the running statistics move toward a batch's.")
     batch_norm_eps: float = setting(0.001, checks.positive, "What batch renormalisation adds to a variance.")
     renorm_warmup_steps: int = setting(
-        100_000, _warmup_steps, "For this many steps of a network, its batch renormalisation is plain batch norm."
+        100_000,
+        _warmup_steps,
+        "In a network's first gradient steps, this many, batch renormalisation is plain batch norm.",
     )
 
     def __post_init__(self) -> None:

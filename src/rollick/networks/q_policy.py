@@ -35,7 +35,7 @@ class QPolicySettings(MemorySettings):
 class QuantileQSettings(QPolicySettings):
     """The `policy_kwargs` of QR-DQN."""
 
-    n_quantiles: int = setting(200, checks.whole(), "How many quantiles of each option's return are learnt.")
+    n_quantiles: int = setting(200, checks.whole(), "How many quantiles of each action's return are learnt.")
 
 
 class QNetworkOptions(NormalizeOptions, Protocol):

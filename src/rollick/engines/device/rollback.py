@@ -28,7 +28,7 @@ class TensorCopies:
     def take(self, tensors: Iterable[Tensor], optimisers: Collection[TorchOptimiser] = ()) -> None:
         """Copy the present values. The memory of the last call is used again, if that had the same tensors."""
         self._random_state = RandomState(self._device)
-        self._entries = [(optimiser.inner, _entries_of(optimiser.inner)) for optimiser in optimisers]
+        self._entries = [(optimiser.inner, _with_same_tensors(optimiser.inner.state)) for optimiser in optimisers]
         self._groups = [(group, dict(group)) for optimiser in optimisers for group in optimiser.inner.param_groups]
         tensors = [*tensors, *(tensor for optimiser in optimisers for tensor in optimiser.state_tensors())]
         if list(map(id, tensors)) != list(map(id, self._tensors)):
@@ -65,12 +65,11 @@ def _can_be_written(tensor: Tensor) -> bool:
     return all(stride or size <= 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _entries_of(optimiser: torch.optim.Optimizer) -> dict[Any, dict[str, Any]]:
-    """An optimiser's state in dicts of its own. They hold the very tensors, and copies of all else."""
-    return {
-        parameter: {key: value if isinstance(value, Tensor) else copy.deepcopy(value) for key, value in state.items()}
-        for parameter, state in optimiser.state.items()
-    }
+def _with_same_tensors(state: Any) -> Any:
+    """A deep copy of an optimiser's state, or of a part of it, that holds the very same tensors."""
+    if isinstance(state, dict):
+        return {key: _with_same_tensors(value) for key, value in state.items()}
+    return state if isinstance(state, Tensor) else copy.deepcopy(state)
 
 
 def code_of(learner: Learner) -> tuple[Mapping[str, object], list[str]]:
