@@ -46,10 +46,7 @@ class ShortRun:
 def _env_id(name):
     if name.startswith("Fetch"):
         return f"fetch:{name}-v4"
-    return max(
-        (spec for spec in gymnasium.registry.values() if spec.name == name and not spec.namespace),
-        key=lambda spec: spec.version,
-    ).id
+    return f"{name}-v{gymnasium.envs.registration.find_highest_version(None, name)}"
 
 
 def short_run(algorithm, name):

@@ -28,7 +28,9 @@ def training(runner, workloads):
                 if runner.options.limits:
                     limit_rows.append(_limit_row(runner, workload, results))
         header = ["Workload", "Rollick", "SB3", "Ratio", "Rollick ran on", "SB3's threads and envs"]
-        print_table(heading, header, rows)
+        lacking = [own.algorithm for name, own in group.items() if name in workloads and own.baseline != "sb3"]
+        note = " ".join(f"SB3 has no {name}, so that row compares with Rollick's own torch engine." for name in lacking)
+        print_table(heading, header, rows, note)
     print_table("Other libraries, in steps a second", ["Workload", "Library", "Rate", "Rollick over it"], peer_rows)
     if limit_rows:
         note = f"The limits use a matrix rate of {figure(2 * runner.matrix_rate() / 1e9)} GFLOP/s."
