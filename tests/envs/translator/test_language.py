@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from translating import same_for_all
+from translating import same, same_for_all
 
 CASES = {}
 
@@ -621,3 +621,23 @@ def linked_objects(n):
 def test_compiled_code_agrees_with_python(name):
     function, argument_sets = CASES[name]
     same_for_all(function, argument_sets)
+
+
+def test_a_sum_rounds_as_this_python_does():
+    """Python 3.12 began to make up for rounding, so that ten times 0.1 is 1 there, and a little less before."""
+    lists = [
+        [0.1] * 10,
+        [1e16, 1.0, -1e16],
+        [1e16, 1, True, 1, -1e16],
+        [3, 1e16, 1.0, -1e16],
+        [1e16, 1.0, 1.0, np.float64(1), 1.0, -1e16],
+        [np.float64(0.1)] + [0.1] * 9,
+        [1e308, 1e308, 1.0],
+        [1, 2, True],
+        [],
+    ]
+
+    def sums(lists):
+        return [sum(items) for items in lists] + [sum([np.ones(2), np.ones(2)], 0.5)[0], len(sum(lists, []))]  # noqa: RUF017
+
+    assert list(map(repr, same(sums, lists))) == list(map(repr, sums(lists)))

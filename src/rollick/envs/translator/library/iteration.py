@@ -2,12 +2,17 @@
 
 import functools
 import itertools
+import math
 import operator
+import sys
 from typing import Any, NamedTuple
 
+from rollick.envs.translator.library.maths import rounded_off
 from rollick.envs.translator.library.primitives import any_order, is_static, iterable
 from rollick.envs.translator.library.registry import replaces
 from rollick.envs.translator.refusals import LimitError
+
+_COMPENSATED = (int, float) if sys.version_info >= (3, 14) else (float,)  # by `sum`
 
 
 class _Zip(NamedTuple):
@@ -118,11 +123,35 @@ def _filter(function: Any, items: Any) -> Any:
     return [each for each in items if (each if function is None else function(each))]
 
 
-@replaces(sum)
-def _sum(items: Any, start: Any = 0) -> Any:
+def _plain_sum(items: Any, start: Any = 0) -> Any:
     for each in any_order(items):
         start = start + each
     return start
+
+
+def _compensated_sum(items: Any, start: Any = 0) -> Any:
+    """Python's `sum` since 3.12. Until it meets a number that isn't its own, it makes up for what floats round off."""
+    total = start
+    lost = 0.0
+    is_pythons = type(start) is int or type(start) is float
+    for each in any_order(items):
+        if is_pythons and not (type(each) is float or isinstance(each, int)):
+            is_pythons = False
+            total = _made_up(total, lost)
+            lost = 0.0
+        if is_pythons and isinstance(total, float) and isinstance(each, _COMPENSATED):
+            lost += rounded_off(total, each)
+        total = total + each
+    return _made_up(total, lost)
+
+
+def _made_up(total: Any, lost: float) -> Any:
+    if isinstance(total, float) and lost != 0 and math.isfinite(lost):
+        return total + lost
+    return total
+
+
+replaces(sum)(_compensated_sum if sys.version_info >= (3, 12) else _plain_sum)
 
 
 @replaces(any)

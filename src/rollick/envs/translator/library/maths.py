@@ -101,6 +101,14 @@ def _prod(numbers: Any, *, start: Any = 1) -> Any:
     return start
 
 
+def rounded_off(a: Any, b: Any) -> Any:
+    """What the sum of two numbers loses, as a float, of the exact one."""
+    x = to_float(a)
+    y = to_float(b)
+    total = x + y
+    return (x - total) + y if abs(x) >= abs(y) else (y - total) + x
+
+
 @replaces(math.fsum)
 def _fsum(numbers: Any) -> Any:
     """Neumaier's compensated sum, which is within rounding of the exact one."""
@@ -108,9 +116,8 @@ def _fsum(numbers: Any) -> Any:
     lost = 0.0
     for item in numbers:
         x = to_float(item)
-        new_total = total + x
-        lost += (total - new_total) + x if abs(total) >= abs(x) else (x - new_total) + total
-        total = new_total
+        lost += rounded_off(total, x)
+        total += x
     return total + lost if abs(total) < math.inf else total
 
 
