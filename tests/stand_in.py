@@ -151,17 +151,21 @@ def _tags(operation):
     return {tag.name for tag in operation.tags}
 
 
-def _map(function, value):
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)([_map(function, item) for item in value])
-    return value
+def _map(function, values):
+    """A list or tuple like `values`, with `function` applied to the tensors in it and in its lists."""
+    mapped = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            value = function(value)
+        elif type(value) is list or type(value) is tuple:
+            value = _map(function, value)
+        mapped.append(value)
+    return type(values)(mapped)
 
 
 def _tensors(value):
     found = []
-    _map(found.append, value)
+    _map(found.append, [value])
     return found
 
 
@@ -207,7 +211,7 @@ def _dispatch(operation, args, kwargs):
     stays_on_device = target is None or target.type == NAME
     if target is not None:
         kwargs = kwargs | {"device": torch.device("cpu")}
-    inputs = _tensors([args, list(kwargs.values())])
+    inputs = _tensors([*args, *kwargs.values()])
     of_host = [tensor for tensor in inputs if not isinstance(tensor, OnDevice)]
     by_values = {id(tensor.values_): tensor for tensor in inputs if isinstance(tensor, OnDevice)}
 
@@ -233,7 +237,7 @@ def _dispatch(operation, args, kwargs):
         return tensor if state.recording is None else tensor.clone()  # a graph freezes the host's numbers
 
     args = _map(unwrap, args)
-    kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
+    kwargs = dict(zip(kwargs, _map(unwrap, list(kwargs.values())), strict=True))
     if state.recording is not None:
         for place, argument in enumerate(operation._schema.arguments):
             is_statistic = argument.name.startswith("running_")  # batch norm writes these unannounced
@@ -254,7 +258,7 @@ def _dispatch(operation, args, kwargs):
         is_hosts = any(values is tensor for tensor in of_host)
         return OnDevice(values) if stays_on_device and not is_hosts else values
 
-    return _map(wrap, result)
+    return _map(wrap, [result])[0]
 
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

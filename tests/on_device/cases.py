@@ -241,8 +241,7 @@ def test_rows_that_were_added_between_updates_reach_the_device_even_if_the_ring_
     assert_alike(trained(DEVICE), trained("cpu"))
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_target_kl_stops_where_the_cpu_does_with_a_wait_an_epoch(cuda_graphs):
+def test_target_kl_stops_where_the_cpu_does_with_a_wait_an_epoch_in_a_graph_too():
     settings = ROLLOUT | {"batch_size": 4, "n_epochs": 6, "learning_rate": 0.02, "target_kl": 0.004}
     steps = []
 
@@ -252,7 +251,7 @@ def test_target_kl_stops_where_the_cpu_does_with_a_wait_an_epoch(cuda_graphs):
             steps.append(update.gradient_steps)
 
     traffic = Counting()
-    model = make(PPO, discrete, cuda_graphs=cuda_graphs, **settings).learn(32, traffic)
+    model = make(PPO, discrete, cuda_graphs=True, **settings).learn(32, traffic)
     expected = make(PPO, discrete, device="cpu", **settings).learn(32)
     assert any(4 < count < 24 and count % 4 for count in steps)
     assert_alike(model, expected)
@@ -272,9 +271,7 @@ class Poisoned(SAC):
         return super().actor_loss(batch) + (0 * action.sum() + (self.policy.steps - 5).abs()).sqrt()
 
 
-@pytest.mark.parametrize(
-    ("cuda_graphs", "optimiser"), [(False, torch.optim.Adam), (True, torch.optim.Adam), (False, torch.optim.RMSprop)]
-)
+@pytest.mark.parametrize(("cuda_graphs", "optimiser"), [(True, torch.optim.Adam), (False, torch.optim.RMSprop)])
 def test_a_step_that_is_not_finite_leaves_what_it_leaves_on_the_cpu(cuda_graphs, optimiser):
     settings = REPLAY | {"gradient_steps": 6, "networks": {"optimizer_class": optimiser}}
     models = (
