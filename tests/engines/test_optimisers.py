@@ -12,7 +12,7 @@ from rollick.engines.fused.assembly import update_program
 from rollick.engines.fused.graph import Graph
 from rollick.engines.fused.optimiser import FusedOptimiser, obstacle_in
 from rollick.engines.fused.tracer import Tracer
-from rollick.engines.optimisers import OptimiserSpec
+from rollick.engines.optimisers import OptimiserSpec, TorchOptimiser
 from rollick.errors import ConfigError
 from rollick.kernels import lanes
 from rollick.kernels.instructions import DONE
@@ -177,3 +177,16 @@ def test_options_that_torch_rejects_are_errors(spec):
         spec.kind([nn.Parameter(torch.ones(1))], **spec.options)
     with pytest.raises(ConfigError):
         FusedOptimiser([], spec)
+
+
+def test_a_weight_that_is_not_contiguous_goes_on_from_loaded_moments():
+    def trained(reloads):
+        weight = nn.Parameter(torch.arange(6.0).reshape(2, 3).T)
+        optimiser = TorchOptimiser([("weight", weight)], OptimiserSpec(Adam, {}))
+        for updates in range(2):
+            optimiser.step(weight.square().sum(), rate=0.1, updates=updates)
+            if reloads:
+                optimiser.load_state_dict(optimiser.state_dict())
+        return weight
+
+    assert torch.equal(trained(reloads=True), trained(reloads=False))

@@ -189,7 +189,8 @@ class TorchOptimiser:
                 if np.ndim(value) and key in _MOMENTS and value.shape != self.named[name].shape:
                     raise ValueError(f"the optimiser's {key} of {name} has the shape {value.shape}")
             # "count" is the fused engine's, and would go stale here.
-            by_place[places[name]] = {key: _to_torch(value) for key, value in entries.items() if key != "count"}
+            kept = {key: value for key, value in entries.items() if key != "count"}
+            by_place[places[name]] = {key: _to_torch(value, self.named[name]) for key, value in kept.items()}
         self.inner.load_state_dict(self.inner.state_dict() | {"state": by_place})
 
 
@@ -197,5 +198,11 @@ def _to_numpy(value: object) -> object:
     return value.detach().cpu().numpy().copy() if isinstance(value, Tensor) else value
 
 
-def _to_torch(value: object) -> object:
-    return torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+def _to_torch(value: object, parameter: Tensor) -> object:
+    """An entry of a parameter's state. A moment gets the parameter's order in memory, which fused kernels assume."""
+    if not isinstance(value, np.ndarray):
+        return value
+    tensor = torch.from_numpy(value.copy())
+    if tensor.shape != parameter.shape or parameter.is_contiguous():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype, device="cpu").copy_(tensor)
