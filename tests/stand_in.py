@@ -25,6 +25,7 @@ NAME = "standin"
 counts = collections.Counter()
 """Of "waits", "uploads", "bytes" uploaded, and graphs' "replays"."""
 state = types.SimpleNamespace(has_float64=True, free_memory=1 << 30, recording=None, warns_of_waits=False)
+state.has_workspace = False
 _generator = torch.Generator()
 
 
@@ -47,7 +48,7 @@ class Stream:
         pass
 
     def wait_stream(self, other):
-        pass
+        state.has_workspace = True  # work on a stream leaves it one
 
 
 class Library(backend_registration._DummyBackendModule):
@@ -84,6 +85,7 @@ class Library(backend_registration._DummyBackendModule):
     @contextlib.contextmanager
     def graph(self, graph, stream, capture_error_mode):
         """Operations do run, for the sake of their shapes, and are then undone."""
+        assert not state.has_workspace, "Torch would free this graph's cuBLAS workspace along with any other graph."
         random_state = _generator.get_state()
         state.recording = graph
         try:
@@ -107,6 +109,9 @@ class StandIn(devices.Cuda):
         staged = torch.empty(tuple(shape), dtype=dtype)  # this torch may be built without pinned memory
         staged.stands_for_pinned = True
         return staged
+
+    def _forget_workspaces(self):
+        state.has_workspace = False
 
 
 devices.ACCELERATORS[NAME] = StandIn

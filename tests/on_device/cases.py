@@ -483,6 +483,7 @@ UNFIT = {
     "waits for the device's values": lambda self, loss: loss * float(loss > 0),
     "uses a tensor that is on the host": lambda self, loss: loss * _ON_HOST,
     "copies a tensor between the host and the device": lambda self, loss: loss * torch.ones(1).to(loss.device),
+    "uploads Python's numbers": lambda self, loss: loss.expand(2)[[1, 0]].mean(),
     "changes .*calls": lambda self, loss: vars(self).update(calls=self.calls + 1) or loss * self.calls,
     "reads num_updates": lambda self, loss: loss * self.num_updates,
     "changes the setting vf_coef": lambda self, loss: setattr(self, "vf_coef", self.vf_coef / 2) or loss,
@@ -504,6 +505,22 @@ def test_a_step_runs_eagerly_with_a_warning_if_it(reason):
 
     with pytest.warns(UserWarning, match=f"The gradient step runs without CUDA graphs, since .*{reason}"):
         with_and_without_graphs(train)
+
+
+def test_a_policy_with_memory_is_told_why_it_trains_without_graphs():
+    with pytest.warns(UserWarning, match="without CUDA graphs, since the sequences that an LSTM or GRU trains on vary"):
+        make(PPO, discrete, cuda_graphs=True, n_steps=2, batch_size=2, n_epochs=1, **MEMORY).learn(2)
+
+
+def test_a_capture_that_fails_names_the_setting_and_the_cause():
+    class Unseen(PPO):
+        def loss(self, batch):
+            if stand_in.state.recording is not None:
+                batch.returns.sum().item()  # as some of CUDA's kernels do within themselves
+            return super().loss(batch)
+
+    with pytest.raises(rollick.RollickError, match=r"Use cuda_graphs=False.*can't wait"):
+        make(Unseen, discrete, cuda_graphs=True, n_steps=2, batch_size=2, n_epochs=3).learn(2)
 
 
 def test_python_that_changed_unseen_is_an_error():

@@ -123,11 +123,24 @@ class Cuda(Accelerator):
     def capture(self, function: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         cuda = self._library
         graph = cuda.CUDAGraph()
-        with cuda.device(self.device):
-            # Other threads may be acting on the device meanwhile.
-            recording = cuda.graph(graph, stream=self._capturing_stream, capture_error_mode="thread_local")
-            with recording:
-                return function(), graph.replay
+        self._forget_workspaces()
+        try:
+            # `cuda.graph` sets the stream too, but doesn't set it back if the capture fails.
+            with cuda.device(self.device), cuda.stream(self._capturing_stream):
+                # Other threads may be acting on the device meanwhile.
+                recording = cuda.graph(graph, stream=self._capturing_stream, capture_error_mode="thread_local")
+                with recording:
+                    return function(), graph.replay
+        finally:
+            self._forget_workspaces()
+
+    def _forget_workspaces(self) -> None:
+        """Have the next matrix product get new scratch memory, which within a capture belongs to that graph alone.
+
+        Otherwise all graphs of a stream share theirs, and torch frees it as soon as any one of them is deleted. Torch's
+        own compiler makes this call before and after each capture too.
+        """
+        torch._C._cuda_clearCublasWorkspaces()  # noqa: SLF001
 
 
 class Mps(Accelerator):

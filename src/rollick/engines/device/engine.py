@@ -101,7 +101,7 @@ class DeviceEngine:
             mirror = self._mirror if self._mirror.follow(minibatches) else None
             turns += [_Turn(minibatches, place, mirror) for place in range(minibatches.n_steps)]
         is_under_lightning = learner.ranks is not SINGLE_RANK
-        self._prepare_graphs(is_under_lightning)
+        self._prepare_graphs(is_under_lightning, getattr(learner.policy, "has_recurrent_state", False))
         phase.set_mode()
         with seeded(derive(learner.seed, Purpose.MODULES, learner.progress.num_updates), self.device):
             done = 0
@@ -122,10 +122,12 @@ class DeviceEngine:
                     break
         return done
 
-    def _prepare_graphs(self, is_under_lightning: bool) -> None:
+    def _prepare_graphs(self, is_under_lightning: bool, has_recurrent_state: bool) -> None:
         graphs = self.graphs
         if graphs is not None and is_under_lightning:
             graphs.give_up("Lightning's hooks take part in it")
+        if graphs is not None and has_recurrent_state:
+            graphs.give_up("the sequences that an LSTM or GRU trains on vary in length")
         for optimiser in self.optimisers.values():
             optimiser.follow_device(for_graphs=graphs is not None and graphs.is_in_use)
             if graphs is not None and not optimiser.is_capturable:

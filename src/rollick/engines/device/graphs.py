@@ -41,6 +41,7 @@ _RELATIVE_TOLERANCE = 1e-3
 _ABSOLUTE_TOLERANCE = 1e-5
 
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+_COPIES = ("aten::_to_copy", "aten::copy_", *_INDEXING)  # indexing uploads what it is given, even one number
 _CONSTANTS = ("aten::lift_fresh", "aten::scalar_tensor")
 
 
@@ -100,7 +101,9 @@ class _OnlyTheDevice(TorchDispatchMode):
         result = operation(*args, **kwargs)
 
         outputs = _tensors_in(result)
-        is_copy = name in ("aten::_to_copy", "aten::copy_")
+        if name == "aten::lift_fresh" and reads_device:  # no mode sees the upload that came before it
+            raise UntraceableError("it uploads Python's numbers, as torch.tensor and a list of indices do")
+        is_copy = name in _COPIES
         if is_copy and len({tensor.device for tensor in (*inputs, *outputs)}) > 1:
             raise UntraceableError("it copies a tensor between the host and the device")
         is_constant = name in _CONSTANTS and not outputs[0].dim()
@@ -139,7 +142,12 @@ class _Graph(Generic[T]):
             self._guard = work.guard(notes, self._watch)
             self._answers = self._requests.answer(work.rows)
             gc.collect()  # autograd's nodes of earlier steps are tied to the stream that those ran on
-            self._result, self._replay = accelerator.capture(lambda: work(self._feed(work, self._answers)))
+            try:
+                self._result, self._replay = accelerator.capture(lambda: work(self._feed(work, self._answers)))
+            except RuntimeError as error:  # it may have left torch's generator unusable, so the run can't go on
+                raise RollickError(
+                    f"Capturing a CUDA graph failed. Use cuda_graphs=False. The cause: {error}"
+                ) from error
 
     def _feed(self, work: Work[T], answers: Tensor) -> Feed:
         return Feed(work.rows, self._requests, answers, work.mirror)

@@ -181,7 +181,7 @@ class Mirror:
         accelerator = self._accelerator
         layout = table.layout
         records = table.records.reshape(-1, layout.width)
-        at_once = max(1, _MOST_PINNED_BYTES // self._width)
+        at_once = max(1, _MOST_PINNED_BYTES // (self._width + _WORD))  # torch rounds pinned memory up to 2^n
         for first in range(0, len(numbers), at_once):
             if first:
                 accelerator.wait()  # or all of a large table would be in pinned memory at once
