@@ -15,8 +15,6 @@ from rollick.errors import BadValueError, ConfigError, suggest
 from rollick.experience.layout import DERIVED, RESERVED, Layout
 from rollick.experience.table import Table
 from rollick.kernels import noise, views
-from rollick.kernels.jit import kernel
-from rollick.kernels.pointers import address_of
 from rollick.machine import SURELY_FITS, require_memory
 from rollick.spaces.spec import CENTRAL_STATE
 from rollick.spaces.tree import Array, Path
@@ -224,7 +222,9 @@ class Reader:
             return rows, np.ones(len(rows), bool)
         numbers = np.empty((len(rows), len(self.shifts)), np.int64)
         valid = np.empty(numbers.shape, bool)
-        _find_records(table.records, table.finals, rows, self.shifts, ahead, self.timing, self.padding, numbers, valid)
+        views.find_records(
+            table.records, table.finals, rows, self.shifts, ahead, self.timing, self.padding, numbers, valid
+        )
         if self.view.has_time_axis:
             return numbers, valid
         return numbers[:, 0], valid[:, 0]
@@ -286,32 +286,6 @@ class Reader:
         except BadValueError as error:
             raise ConfigError(f"In {self.view}, {error}. Choose another pad.") from None
         return np.array(checked, leaf.dtype, order="C")
-
-
-@kernel
-def _find_records(
-    records: Array,
-    finals: Array,
-    rows: Array,
-    shifts: Array,
-    ahead: int,
-    timing: int,
-    padding: int,
-    numbers: Array,
-    valid: Array,
-) -> None:
-    """Like `views.gather`, but `numbers` `[B, K]` gets each record's number, as `Reader.record_numbers` counts."""
-    n_streams, capacity, width = records.shape
-    n_records = n_streams * capacity
-    for i in range(len(rows)):
-        for k in range(len(shifts)):
-            at, valid[i, k] = views.source(records, finals, rows[i], shifts[k], ahead, timing, padding)
-            if at == views.NO_RECORD:
-                numbers[i, k] = views.NO_ROW
-            elif 0 <= at - address_of(records) < n_records * width:
-                numbers[i, k] = (at - address_of(records)) // width
-            else:
-                numbers[i, k] = n_records + (at - address_of(finals)) // width
 
 
 def _keys_by_text(node: object) -> dict[str, str | int]:

@@ -123,3 +123,29 @@ def gather(
             value_at = at + offset if at != NO_RECORD else address_of(constant)
             move(target, value_at, nbytes)
             target += nbytes
+
+
+@kernel
+def find_records(
+    records: Array,
+    finals: Array,
+    rows: Array,
+    shifts: Array,
+    ahead: int,
+    timing: int,
+    padding: int,
+    numbers: Array,
+    valid: Array,
+) -> None:
+    """Like `gather`, but `numbers` `[B, K]` gets each record's number. Those of `finals` follow the `records`."""
+    n_streams, capacity, width = records.shape
+    n_records = n_streams * capacity
+    for i in range(len(rows)):
+        for k in range(len(shifts)):
+            at, valid[i, k] = source(records, finals, rows[i], shifts[k], ahead, timing, padding)
+            if at == NO_RECORD:
+                numbers[i, k] = NO_ROW
+            elif 0 <= at - address_of(records) < n_records * width:
+                numbers[i, k] = (at - address_of(records)) // width
+            else:
+                numbers[i, k] = n_records + (at - address_of(finals)) // width
