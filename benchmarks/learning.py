@@ -15,6 +15,7 @@ from rollick.experiments.config import presets
 
 EPISODES = 100
 _POINTS = 50
+_WORTH_COMPILING = 500_000  # steps
 _EVALUATION_SEED = 1_000_000
 
 
@@ -76,6 +77,8 @@ def train_rollick(task, seed, episodes):
             episodes.append((self.model.num_timesteps, episode.reward))
 
     _, policy, steps, settings = task.preset()
+    if steps >= _WORTH_COMPILING:
+        settings["compile_env"] = "auto"
     with getattr(rollick, task.algorithm)(policy, task.make_env, seed=seed, backend="inline", **settings) as model:
         return model.learn(steps, Note()).predict
 

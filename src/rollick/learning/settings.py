@@ -329,7 +329,7 @@ class OffPolicySettings(ModelSettings):
     learning_starts: int = setting(
         100, checks.whole(0), "The steps of random actions before the first update.", live=True
     )
-    batch_size: int = setting(256, checks.whole(), "The rows in a minibatch.")
+    batch_size: int = setting(256, checks.whole(), "The rows in a minibatch. For a policy with memory, 256.")
     tau: float = setting(0.005, checks.share, "How far a target network moves toward its online one.", live=True)
     train_freq: int | tuple[int, str] = setting(
         1, _frequency, "The steps of each environment in a rollout, or (n, 'episode')."
