@@ -10,6 +10,7 @@ import gc
 import itertools
 import logging
 import random
+import sys
 import types
 import weakref
 import zlib
@@ -88,8 +89,16 @@ def _attribute_values(env: object) -> list[Any]:
     """The values of an object with several attributes, without `vars`, which would slow every later access to them."""
     held = [value for value in gc.get_referents(env) if value is not type(env)]
     if len(held) == 1 and isinstance(held[0], dict):  # somebody has called `vars` before
-        return list(held[0].values())
+        return [held[0][name] for name in _in_stored_order(held[0], type(env))]
     return held
+
+
+def _in_stored_order(attributes: dict[str, Any], kind: type) -> list[str]:
+    """The names as an object without a dict orders them. Python 3.14 begins with those that the class assigns."""
+    if sys.version_info < (3, 14):
+        return list(attributes)
+    first = [name for name in vars(kind).get("__static_attributes__", ()) if name in attributes]
+    return list(dict.fromkeys([*first, *attributes]))
 
 
 def module_of(kind: type) -> str:
