@@ -5,13 +5,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # The tests start hundreds of interpreters, each of which would otherwise compile Rollick's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kernels lint bench gpu-check
+.PHONY: demo test test-system test-kernels lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/rollick train CartPole-v1 --seed 0
 
+TESTS := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(TESTS) -m "not system"
+
+# The manual's code, Ray, Lightning, ONNX, Jupyter, and runs whose processes are killed.
+test-system: .venv/.dev
+	$(TESTS) -m system
 
 # The kernels with bounds checking on, and at each vector width. Every line compiles them anew.
 KERNEL_TESTS := $(BIN)/python -m pytest --quiet --numprocesses 2 tests/kernels tests/engines

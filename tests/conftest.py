@@ -25,17 +25,35 @@ settings.register_profile(
 )
 settings.load_profile("rollick")
 
-# From an empty cache, the first worker compiles the kernels for the docs, while the second needs none for the
+# These start whole programs, clusters or other frameworks, and get the mark "system". `make test-system` runs them.
+SYSTEM = (
+    "tests/test_docs.py",
+    "tests/benchmarks/",
+    "tests/integrations/",
+    "tests/experiments/comparison/test_comparing.py",
+    "tests/experiments/tuning/test_tune.py",
+    "tests/persistence/test_soak.py",
+    "tests/sampling/backends/test_lost_workers.py",
+    "tests/sampling/backends/test_ray.py",
+    "tests/sampling/test_asynchronous.py",
+    "tests/training/test_signals.py",
+)
+
+# From an empty cache, the first worker compiles the kernels for a long file, while the second needs none for the
 # translator. Short files come last, so that neither worker waits long for the other.
-FIRST = ("tests/test_docs.py", "tests/envs/translator/")
+FIRST = ("tests/persistence/test_resume.py", "tests/envs/translator/", "tests/test_docs.py")
 LAST = ("tests/experience/", "tests/spaces/")
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest chooses tests by their marks
 def pytest_collection_modifyitems(items):
     def turn(item):
         is_first = [item.nodeid.startswith(start) for start in FIRST]
         return is_first.index(True) if any(is_first) else len(FIRST) + item.nodeid.startswith(LAST)
 
+    for item in items:
+        if item.nodeid.startswith(SYSTEM):
+            item.add_marker(pytest.mark.system)
     items.sort(key=turn)
 
 
