@@ -153,7 +153,10 @@ def close_row(records: Array, row: int, checks: Array) -> bool:
     next_at = at + records.shape[2]
     reward = load(at + REWARD, np.float64)
     store(at + STATE, np.uint8, CLOSED)
-    move(next_at, at, HEADER_BYTES)
+    # Field by field, since a load of the whole header would have to wait for the narrow stores just made to it.
+    store(next_at + KEY, np.int64, load(at + KEY, np.int64))
+    store(next_at + VERSION, np.int64, load(at + VERSION, np.int64))
+    store(next_at + PLAYER, np.uint8, load(at + PLAYER, np.uint8))
     store(next_at + POSITION, np.int64, load(at + POSITION, np.int64) + 1)
     _make_waiting(
         next_at,

@@ -75,7 +75,8 @@ TRACE = 176  # the lines that a fault has passed through, from the innermost
 MOST_TRACED = 10
 CONTEXT_BYTES = 256
 
-SMALLEST_CHUNK = 2048
+SMALLEST_CHUNK = 8192
+"""Each full chunk costs a collection, and the chunks of a block of environments should fit into the cache."""
 MOST_HEAP_BYTES = 1 << 31
 ROUNDS_BETWEEN_POLLS = 1 << 20
 
