@@ -13,6 +13,14 @@ from rollick.kernels.jit import cache_folder
 OPTIMISATION = 2
 """LLVM's level. Tests of much code lower it, to wait less."""
 
+_NO_UNWIND_TABLE = "nounwind"
+"""An attribute for every function. Compiled code throws no C++ exception, so it needs no table for unwinding the stack.
+
+A table would be registered with libgcc, for all addresses from the module's first function to its last. Those may lie
+far apart, with other modules between them. Newer libgcc then fails to forget a freed module, and the next exception in
+torch ends the process.
+"""
+
 
 def _target_machine() -> Any:
     llvm.initialize_native_target()
@@ -27,6 +35,8 @@ def _compile(text: str) -> bytes:
     module = llvm.parse_assembly(text)
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
+    for function in module.functions:
+        function.add_function_attribute(_NO_UNWIND_TABLE)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=OPTIMISATION)
     # Environments' loops are short, and unrolling them would double the wait.
@@ -42,7 +52,8 @@ class MachineCode:
 
     def __init__(self, text: str) -> None:
         processor = f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {llvm.get_host_cpu_features().flatten()}"
-        digest = hashlib.sha256(f"{llvm.llvm_version_info} {processor} {OPTIMISATION} {text}".encode()).hexdigest()[:32]
+        compiler = f"{llvm.llvm_version_info} {OPTIMISATION} {_NO_UNWIND_TABLE}"
+        digest = hashlib.sha256(f"{compiler} {processor} {text}".encode()).hexdigest()[:32]
         folder = cache_folder()
         path = None if folder is None else folder / f"environment-{digest}.o"
         with global_compiler_lock:  # LLVM is shared with Numba
