@@ -33,6 +33,12 @@ def test_cuda_without_a_gpu_is_the_cpu():
     assert (model.device.type, model.engine) == ("cpu", "fused")
 
 
+@pytest.mark.skipif(torch.backends.mps.is_built(), reason="this torch has Apple's backend")
+def test_a_device_that_torch_lacks_is_refused_in_whole_sentences():
+    with pytest.raises(ConfigError, match=r"^device='mps' can't be used here: .* 'MPS' backend\. Use 'cpu'\.$"):
+        PPO("MlpPolicy", "CartPole-v1", device="mps")
+
+
 class Climbing(gym.Env):
     """Episodes of five steps, in which the height rises by two a step."""
 

@@ -48,8 +48,8 @@ def choose_device(asked: str | torch.device, policy: Policy, cuda_graphs: bool) 
     try:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise ConfigError(f"device={asked!r} can't be used here: {cause:.200}. Use 'cpu'.") from None
+        first_sentence = str(error).splitlines()[0].partition(". ")[0]
+        raise ConfigError(f"device={asked!r} can't be used here: {first_sentence}. Use 'cpu'.") from None
     if not suits_gpu:
         warnings.warn(f"Dense networks usually train faster with device='cpu' than on {asked!r}.", stacklevel=5)
     return device
