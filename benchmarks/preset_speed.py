@@ -18,7 +18,8 @@ _METHOD = f"""\
 Each figure is the median over the turns of Rollick's steps a second over SB3's, at SB3's better number of threads.
 In a turn, both take the same environment and gradient steps, or in ARS the same number of episodes, whose lengths
 may differ. SB3 uses `DummyVecEnv`. Making the models and their first updates aren't timed, and Rollick chooses its
-backend as it would for the preset's whole budget. These settings are changed alike for both:
+backend as it would for the preset's whole budget. A turn times SB3 for {_SECONDS} s or more.
+These settings are changed alike for both:
 
 - A rollout has at most {MOST_ROLLOUT_STEPS:,} steps. That lowers `n_steps`, or in ARS `n_delta` and `n_top`.
 - `learning_starts` is at most {MOST_LEARNING_STARTS}, and the steps before it aren't timed.

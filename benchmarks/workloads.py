@@ -107,6 +107,10 @@ _USUAL = {
         "PPO Acrobot, layers of 200, 100 and 50", "PPO", "Acrobot-v1", 1024, 8192, ppo(6, 3, 4, (200, 100, 50)), 8,
         settings=_SHORT | {"policy_kwargs": {"net_arch": [200, 100, 50]}},
     ),
+    "odd": Workload(
+        "PPO Pendulum, 3 envs, layers of 37, 19 and 5", "PPO", "Pendulum-v1", 1050, 21_000, ppo(3, 1, 7, (37, 19, 5)),
+        3, settings={"n_steps": 350, "batch_size": 75, "n_epochs": 7, "policy_kwargs": {"net_arch": [37, 19, 5]}},
+    ),
     "taxi": Workload("A2C Taxi, with masks in Rollick", "A2C", "Taxi-v4", 400, 5000, ppo(500, 6, 1)),
     "lander": Workload(
         "DQN LunarLander, layers of 256", "DQN", "LunarLander-v3", 400, 4000, dqn(128 / 4, 8, 256, 256, 4),
